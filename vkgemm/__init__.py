@@ -1,0 +1,1 @@
+"""Language-model kernels for NVIDIA, AMD and Intel GPUs, through Vulkan."""
