@@ -1,6 +1,41 @@
-"""Language-model kernels for NVIDIA, AMD and Intel GPUs, through Vulkan."""
+"""Language-model kernels for NVIDIA, AMD and Intel GPUs, through Vulkan. The names below are the whole public API."""
 
+from vkgemm._array import Array, asarray, empty, zeros
+from vkgemm._device import Device, default_device
+from vkgemm._discovery import DeviceInfo, devices
+from vkgemm._errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkgemmError
 from vkgemm._gguf import load_gguf
-from vkgemm._quantized import Quantized, dequantize, from_blocks, quantize
+from vkgemm._graph import Graph
+from vkgemm._ops.call import explain
+from vkgemm._ops.dequantize import dequantize
+from vkgemm._ops.matmul import linear, matmul
+from vkgemm._plan.plan import Plan
+from vkgemm._quantized import Quantized, from_blocks, quantize
+from vkgemm._version import __version__
 
-__all__ = ["Quantized", "dequantize", "from_blocks", "load_gguf", "quantize"]
+__all__ = [
+    "Array",
+    "Device",
+    "DeviceInfo",
+    "DeviceLostError",
+    "Graph",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "Plan",
+    "Quantized",
+    "UnsupportedError",
+    "VkgemmError",
+    "__version__",
+    "asarray",
+    "default_device",
+    "dequantize",
+    "devices",
+    "empty",
+    "explain",
+    "from_blocks",
+    "linear",
+    "load_gguf",
+    "matmul",
+    "quantize",
+    "zeros",
+]

@@ -1,0 +1,225 @@
+#!/usr/bin/env python3
+"""Compile shaders/ into vkgemm/_spirv: one compressed module for each kernel variant, and their manifest.
+
+Needs glslc (shaderc 2025.3 or later) and spirv-val on PATH. Only modules whose sources changed are rebuilt, and a
+file is rewritten only if its SPIR-V changed, which keeps the churn in git low.
+"""
+
+import argparse
+import hashlib
+import json
+import lzma
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vkgemm._formats import FORMATS, Format
+
+ROOT = Path(__file__).resolve().parent
+SHADERS = ROOT / "shaders"
+OUTPUT = ROOT / "vkgemm" / "_spirv"
+MANIFEST = OUTPUT / "manifest.json"
+MATRIX_DEFINES = ("HALF_MATH", "MATRICES", "SUBGROUPS")
+
+
+class BuildError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    defines: tuple[str, ...] = ()
+    dense: bool = False  # a variant for dense weights
+    quantized: bool = False  # a variant for each format
+    half_sums: bool = False  # each variant again, with float16 accumulators
+    target: str = "vulkan1.2"
+
+
+KERNELS = (
+    Kernel("copy"),
+    Kernel("sum_splits"),
+    Kernel("narrow_rows", ("SUBGROUPS",), half_sums=True),
+    Kernel("find_lanes", MATRIX_DEFINES, half_sums=True),
+    Kernel("check_lanes", MATRIX_DEFINES, half_sums=True),
+    Kernel("pack", quantized=True),
+    Kernel("unpack", quantized=True),
+    Kernel("matvec", ("SUBGROUPS",), dense=True, quantized=True),
+    Kernel("matmul_plain", dense=True, quantized=True),
+    Kernel("matmul_coopmat", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True),
+    Kernel("matmul_direct", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True),
+    Kernel("matmul_coopmat2", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True, target="vulkan1.3"),
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    kernel: Kernel
+    defines: tuple[str, ...]
+    format_file: Path | None
+
+    def source_hash(self) -> str:
+        digest = hashlib.sha256(repr((self.defines, self.kernel.target)).encode())
+        for path in self._sources(SHADERS / f"{self.kernel.name}.comp"):
+            digest.update(path.read_text(encoding="utf-8").encode())
+        return digest.hexdigest()[:16]
+
+    def _sources(self, path: Path) -> Iterator[Path]:
+        yield path
+        for name in re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE):
+            included = self.format_file if name == "format.glsl" else path.parent / name
+            if included:
+                yield from self._sources(included)
+
+
+def format_defines(row: Format) -> tuple[str, ...]:
+    fields = ("block_weights", "gguf_bytes", "low_bytes", "high_bytes", "side_bytes", "block_bytes", "table_words")
+    return tuple(f"{field.upper()}={getattr(row, field)}" for field in fields)
+
+
+def variants() -> Iterator[Variant]:
+    for kernel in KERNELS:
+        weights: list[tuple[str, tuple[str, ...], Path | None]] = [(".dense", ("DENSE",), None)] if kernel.dense else []
+        if kernel.quantized:
+            for name, row in FORMATS.items():
+                weights.append((f".{name.lower()}", format_defines(row), SHADERS / "formats" / f"{name.lower()}.glsl"))
+        for suffix, defines, format_file in weights or [("", (), None)]:
+            yield Variant(kernel.name + suffix, kernel, kernel.defines + defines, format_file)
+            if kernel.half_sums:
+                yield Variant(
+                    f"{kernel.name}{suffix}.half", kernel, (*kernel.defines, *defines, "HALF_SUMS"), format_file
+                )
+
+
+def run_tool(*command: str | Path) -> None:
+    if shutil.which(command[0]) is None:
+        raise BuildError(f"{command[0]} is not on PATH: install shaderc and spirv-tools")
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise BuildError(result.stderr or result.stdout)
+
+
+def compile_variant(variant: Variant, shaders: Path = SHADERS) -> bytes:
+    """Unoptimised, because drivers optimise after specialization anyway and the manifest needs the names."""
+    with tempfile.TemporaryDirectory() as folder:
+        if variant.format_file:
+            Path(folder, "format.glsl").write_text(f'#include "formats/{variant.format_file.name}"\n')
+        module, target = Path(folder, "module.spv"), variant.kernel.target
+        defines = [f"-D{define}" for define in variant.defines]
+        source = shaders / f"{variant.kernel.name}.comp"
+        try:
+            includes = ("-I", folder, "-I", shaders)
+            run_tool("glslc", f"--target-env={target}", "-Werror", *includes, *defines, source, "-o", module)
+            run_tool("spirv-val", "--target-env", target, module)
+        except BuildError as error:
+            raise BuildError(f"{variant.name}: {error}") from None
+        return module.read_bytes()
+
+
+OP_NAME, OP_MEMBER_NAME, OP_DECORATE, OP_MEMBER_DECORATE = 5, 6, 71, 72
+OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_VECTOR, OP_TYPE_STRUCT = 21, 22, 23, 30
+SPEC_ID, OFFSET = 1, 35
+
+
+def reflect(module: bytes) -> dict[str, Any]:
+    """The constants' ids and the push-constant layout. The host packs by these, so the shader is their one definition."""
+    words = struct.unpack(f"<{len(module) // 4}I", module)
+    operands: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
+    at = 5
+    while at < len(words):
+        operands[words[at] & 0xFFFF].append(words[at + 1 : at + (words[at] >> 16)])
+        at += words[at] >> 16
+
+    def text(packed: tuple[int, ...]) -> str:
+        return struct.pack(f"<{len(packed)}I", *packed).split(b"\0")[0].decode()
+
+    names = {o[0]: text(o[1:]) for o in operands[OP_NAME]}
+    codes = {o[0]: "Q" if o[1] == 64 else "i" if o[2] else "I" for o in operands[OP_TYPE_INT]}
+    codes |= {o[0]: "f" for o in operands[OP_TYPE_FLOAT]}
+    codes |= {o[0]: f"{o[2]}{codes[o[1]]}" for o in operands[OP_TYPE_VECTOR] if o[1] in codes}
+    block, *member_types = next(o for o in operands[OP_TYPE_STRUCT] if names.get(o[0]) == "Arguments")
+    members = {o[1]: text(o[2:]) for o in operands[OP_MEMBER_NAME] if o[0] == block}
+    offsets = {o[1]: o[3] for o in operands[OP_MEMBER_DECORATE] if o[0] == block and o[2] == OFFSET}
+    return {
+        "constants": {names[o[0]]: o[2] for o in operands[OP_DECORATE] if o[1] == SPEC_ID and o[2] != 0},
+        "arguments": {members[i]: [offsets[i], codes[kind]] for i, kind in enumerate(member_types)},
+    }
+
+
+def module_path(name: str) -> Path:
+    return OUTPUT / f"{name}.spv.xz"
+
+
+def stored_hash(name: str) -> str | None:
+    try:
+        return hashlib.sha256(lzma.decompress(module_path(name).read_bytes())).hexdigest()[:16]
+    except (OSError, lzma.LZMAError):
+        return None
+
+
+def build(variant: Variant) -> dict[str, Any]:
+    module = compile_variant(variant)
+    module_hash = hashlib.sha256(module).hexdigest()[:16]
+    if module_hash != stored_hash(variant.name):
+        module_path(variant.name).write_bytes(lzma.compress(module))
+    return {"source": variant.source_hash(), "spirv": module_hash, **reflect(module)}
+
+
+def write_manifest(entries: dict[str, Any]) -> None:
+    lines = (f"{json.dumps(name)}: {json.dumps(entries[name], separators=(',', ':'))}" for name in sorted(entries))
+    MANIFEST.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="change nothing, and fail if any module is stale")
+    parser.add_argument("--only", default="", metavar="REGEX", help="build only the modules whose names match")
+    options = parser.parse_args()
+
+    wanted = {variant.name: variant for variant in variants()}
+    entries = json.loads(MANIFEST.read_text()) if MANIFEST.exists() else {}
+    stale = [
+        variant
+        for name, variant in wanted.items()
+        if name not in entries
+        or (entries[name]["source"], entries[name]["spirv"]) != (variant.source_hash(), stored_hash(name))
+    ]
+    stored = {path.name.removesuffix(".spv.xz") for path in OUTPUT.glob("*.spv.xz")}
+    orphans = sorted((stored | set(entries)) - set(wanted))
+    if options.check:
+        for name in [variant.name for variant in stale] + orphans:
+            print(f"stale: {name}")
+        print("run build_shaders.py" if stale or orphans else f"{len(wanted)} modules are up to date")
+        return 1 if stale or orphans else 0
+
+    OUTPUT.mkdir(exist_ok=True)
+    for name in orphans:
+        module_path(name).unlink(missing_ok=True)
+        entries.pop(name, None)
+    stale = [variant for variant in stale if re.search(options.only, variant.name)]
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for variant, entry in zip(stale, pool.map(build, stale), strict=True):
+                entries[variant.name] = entry
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 1
+    finally:
+        write_manifest(entries)
+    print(f"built {len(stale)} of {len(wanted)} modules")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,7 @@
+// Q4_0: float16 d, 16 bytes of nibbles. weight = d * (code - 8)
+#define CODE_ZERO 8
+
+uint ggufCode(Bytes block, uint i) { return stripedField(block, 2, 16, 4, i); }
+uint ggufSide(Bytes block, uint chunk) { return shortAt(block, 0); }
+
+float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.side).x; }

@@ -1,0 +1,66 @@
+// What every kernel starts with: typed pointers, and its place in the grid.
+#extension GL_EXT_buffer_reference2 : require
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_8bit_storage : require
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#ifdef HALF_MATH
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
+#ifdef MATRICES
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#endif
+#ifdef SUBGROUPS
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
+
+layout(local_size_x_id = 0) in;
+const uint THREADS = gl_WorkGroupSize.x;
+
+#define Address uint64_t
+#define UNROLL [[unroll]]
+
+#ifdef HALF_SUMS
+#define Sum float16_t
+#else
+#define Sum float
+#endif
+
+// Read-only pointers let the driver use its faster caches, so each type has a reader and a writer.
+#define POINTERS(Name, type, bytes) \
+    layout(buffer_reference, buffer_reference_align = bytes) restrict readonly buffer Name { type at[]; }; \
+    layout(buffer_reference, buffer_reference_align = bytes) buffer Name##Out { type at[]; };
+POINTERS(Bytes, uint8_t, 1)
+POINTERS(Shorts, uint16_t, 2)
+POINTERS(Words, uint, 4)
+POINTERS(Words2, uvec2, 8)
+POINTERS(Words4, uvec4, 16)
+
+uint ceilDiv(uint a, uint b) { return (a + b - 1) / b; }
+
+// The host folds one long row of workgroups into three axes, so a few past the end may run.
+uint groupIndex() {
+    return gl_WorkGroupID.x + gl_NumWorkGroups.x * (gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z);
+}
+
+// A field of 0, 1, 2, 4, 8 or 16 bytes.
+uvec4 loadField(Address array, uint index, uint bytes) {
+    if (bytes == 16) return Words4(array).at[index];
+    if (bytes == 8) return uvec4(Words2(array).at[index], 0, 0);
+    if (bytes == 4) return uvec4(Words(array).at[index], 0, 0, 0);
+    if (bytes == 2) return uvec4(uint(Shorts(array).at[index]), 0, 0, 0);
+    if (bytes == 1) return uvec4(uint(Bytes(array).at[index]), 0, 0, 0);
+    return uvec4(0);
+}
+
+void storeField(Address array, uint index, uint bytes, uvec4 value) {
+    if (bytes == 16) Words4Out(array).at[index] = value;
+    if (bytes == 8) Words2Out(array).at[index] = value.xy;
+    if (bytes == 4) WordsOut(array).at[index] = value.x;
+    if (bytes == 2) ShortsOut(array).at[index] = uint16_t(value.x);
+    if (bytes == 1) BytesOut(array).at[index] = uint8_t(value.x);
+}
+
+uint bitsOf(uint word, uint first, uint count) { return (word >> first) & ((1u << count) - 1); }

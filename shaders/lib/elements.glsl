@@ -1,0 +1,94 @@
+// Loads and stores of dense elements. `type` is always a constant, so the branches cost nothing.
+
+// The same numbers as ELEMENT_TYPES in vkgemm/_dtypes.py.
+const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, I8 = 4, U8 = 5, ABSENT = 255;
+
+uint sizeOf(uint type) { return type == F32 || type == I32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
+
+Address rowAddress(Address array, uint row, uint stride, uint type) {
+    return array + uint64_t(row) * stride * sizeOf(type);
+}
+
+float widen(uint bits, uint type) {
+    if (type == F32) return uintBitsToFloat(bits);
+    if (type == F16) return unpackHalf2x16(bits).x;
+    if (type == BF16) return uintBitsToFloat(bits << 16);
+    if (type == U8) return float(bits);
+    return float(type == I8 ? bitfieldExtract(int(bits), 0, 8) : int(bits));
+}
+
+vec2 widenTwo(uint bits, uint type) {
+    return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
+}
+
+// Rounds to nearest even by hand, because packHalf2x16 truncates on some drivers.
+uint halfBits(float value) {
+    float size = abs(value);
+    float shifter = 8192.0 * max(uintBitsToFloat(floatBitsToUint(size) & 0x7F800000u), 1.0 / 16384.0);
+    precise float rounded = (size + shifter) - shifter;
+    uint magnitude = size >= 65520.0 ? 0x7C00u : packHalf2x16(vec2(rounded, 0));
+    return magnitude | ((floatBitsToUint(value) >> 16) & 0x8000u);
+}
+
+uint narrow(float value, uint type) {
+    uint bits = floatBitsToUint(value);
+    if (type == F32) return bits;
+    if (type == F16) return halfBits(value);
+    if (type == BF16) return (bits << 1) > 0xFF000000u ? 0x7FC0u : (bits + 0x7FFFu + bitsOf(bits, 16, 1)) >> 16;
+    return uint(int(value));
+}
+
+uint narrowTwo(vec2 values, uint type) { return narrow(values.x, type) | narrow(values.y, type) << 16; }
+
+float loadOne(Address array, uint index, uint type) { return widen(loadField(array, index, sizeOf(type)).x, type); }
+
+void storeOne(Address array, uint index, uint type, float value) {
+    storeField(array, index, sizeOf(type), uvec4(narrow(value, type)));
+}
+
+// From here on: floating-point types only, in arrays aligned to 16 bytes.
+
+vec4 loadFour(Address array, uint four, uint type) {
+    if (type == F32) return uintBitsToFloat(Words4(array).at[four]);
+    uvec2 bits = Words2(array).at[four];
+    return vec4(widenTwo(bits.x, type), widenTwo(bits.y, type));
+}
+
+void storeFour(Address array, uint four, uint type, vec4 values) {
+    if (type == F32) Words4Out(array).at[four] = floatBitsToUint(values);
+    else Words2Out(array).at[four] = uvec2(narrowTwo(values.xy, type), narrowTwo(values.zw, type));
+}
+
+// A piece is eight neighbours in a row: the unit in which kernels load and decode.
+#define Eight mat2x4
+struct DensePiece { uvec4 front, back; };  // `back` is used by float32 alone
+const DensePiece ZERO_PIECE = DensePiece(uvec4(0), uvec4(0));
+
+DensePiece fetchDense(Address row, uint piece, uint type) {
+    if (type == F32) return DensePiece(Words4(row).at[2 * piece], Words4(row).at[2 * piece + 1]);
+    return DensePiece(Words4(row).at[piece], uvec4(0));
+}
+
+Eight widenEight(DensePiece bits, uint type) {
+    if (type == F32) return Eight(uintBitsToFloat(bits.front), uintBitsToFloat(bits.back));
+    return Eight(widenTwo(bits.front.x, type), widenTwo(bits.front.y, type),
+                 widenTwo(bits.front.z, type), widenTwo(bits.front.w, type));
+}
+
+Eight loadEight(Address row, uint piece, uint type) { return widenEight(fetchDense(row, piece, type), type); }
+
+void storeEight(Address row, uint piece, uint type, Eight values) {
+    if (type == F32) {
+        storeFour(row, 2 * piece, type, values[0]);
+        storeFour(row, 2 * piece + 1, type, values[1]);
+    } else {
+        Words4Out(row).at[piece] = uvec4(narrowTwo(values[0].xy, type), narrowTwo(values[0].zw, type),
+                                         narrowTwo(values[1].xy, type), narrowTwo(values[1].zw, type));
+    }
+}
+
+// Eight float16 values in four words, by the driver's own rounding.
+uvec4 packEight(Eight values) {
+    return uvec4(packHalf2x16(values[0].xy), packHalf2x16(values[0].zw),
+                 packHalf2x16(values[1].xy), packHalf2x16(values[1].zw));
+}

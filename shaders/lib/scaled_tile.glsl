@@ -1,0 +1,21 @@
+// For kernels that multiply in float16: the scaling of a tile's rows (exponents.glsl), and its undoing.
+
+shared int xShifts[TILE_M], wShifts[TILE_N];
+
+uint weightExponent(uint j) { return WEIGHTS_SCALED ? uint(Bytes(p.wExponents).at[wRowOf(j)]) : UNSCALED; }
+
+// Both need a barrier before the sums are finished.
+void loadWeightShifts() {
+    for (uint j = gl_LocalInvocationIndex; j < TILE_N; j += THREADS) wShifts[j] = shiftOf(weightExponent(j));
+}
+
+void loadActivationShifts() {
+    for (uint i = gl_LocalInvocationIndex; i < tile.rows; i += THREADS)
+        xShifts[i] = shiftOf(uint(Bytes(p.xExponents).at[tile.xRow + i]));
+}
+
+void finishScaledFour(uint i, uint j, vec4 sums) {
+    if (i >= tile.rows) return;
+    UNROLL for (uint c = 0; c < 4; c++) sums[c] = unscale(sums[c], xShifts[i] + wShifts[j + c]);
+    finishFour(tile.yRow + i, tile.column + j, sums);
+}

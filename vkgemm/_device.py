@@ -1,0 +1,171 @@
+"""An open GPU: its lifetime, its lock, and its cache of programs."""
+
+import dataclasses
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from vkgemm._caps import Caps, configured
+from vkgemm._discovery import choose, open_instance
+from vkgemm._errors import DeviceLostError, VkgemmError
+from vkgemm._executor import Executor
+from vkgemm._graph import Graph
+from vkgemm._lanes import find_lane_orders
+from vkgemm._plan.plan import Plan
+from vkgemm._program import Program
+
+if TYPE_CHECKING:
+    from vkgemm._runtime.context import Context
+
+MOST_PROGRAMS = 4096
+
+
+class MemoryUse(NamedTuple):
+    """Bytes of device memory: held by arrays and graphs, taken from the driver, and available in all."""
+
+    in_use: int
+    reserved: int
+    limit: int
+
+
+class Device:
+    """One GPU, safe to share between threads. `selector` is an index into `devices()`, or part of a name."""
+
+    def __init__(
+        self,
+        selector: int | str | None = None,
+        *,
+        disable: Iterable[str] = (),
+        subgroup_size: int | None = None,
+        limits: Mapping[str, int] | None = None,
+        validation: bool = False,
+    ) -> None:
+        if isinstance(selector, bool) or not isinstance(selector, int | str | None):
+            raise TypeError(f"Device: selector must be an index or part of a name, not {selector!r}")
+        instance = open_instance(validation or os.environ.get("VKGEMM_VALIDATION") == "1")
+        try:
+            from vkgemm._runtime.context import Context
+
+            physical = choose(instance, selector)
+            self._caps = configured(physical.caps(), disable, subgroup_size, limits)
+            context = Context(physical, self._caps)
+        except BaseException:
+            instance.close()
+            raise
+        self._lock = threading.RLock()
+        self._executor = Executor(context)
+        self._programs: dict[Hashable, Program] = {}
+        self._unusable: str | None = None
+        self._validation_messages = instance.messages
+        self._poison = False  # fill scratch and new results with NaN, to expose unwritten elements
+        self._finalizer = weakref.finalize(self, _release, context, self._lock)
+        _open_devices.add(self)
+        self._caps = dataclasses.replace(self._caps, lane_orders=find_lane_orders(self._executor, self._caps))
+
+    @property
+    def caps(self) -> Caps:
+        """The device's features and limits."""
+        return self._caps
+
+    def memory(self) -> MemoryUse:
+        with self._session() as executor:
+            pool = executor.context.pool
+            return MemoryUse(pool.in_use, pool.reserved, self._caps.max_memory)
+
+    def synchronize(self) -> None:
+        """Wait for all work so far."""
+        with self._session("synchronize") as executor:
+            executor.context.stream.synchronize()
+
+    def capture(self) -> Graph:
+        """A context manager that records this thread's calls, for `replay()`."""
+        return Graph(self)
+
+    def close(self) -> None:
+        """Free everything on the device. Its arrays and graphs can no longer be used."""
+        with self._lock:
+            self._unusable = self._unusable or "this Device is closed"
+            self._finalizer()
+
+    def __enter__(self) -> "Device":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Device({self._caps.name!r}{', closed' if self._unusable else ''})"
+
+    def _check_usable(self) -> None:
+        if self._unusable:
+            raise VkgemmError(self._unusable)
+        if self._executor.context.stream.lost:
+            raise DeviceLostError(f"{self._caps.name} was lost; open a new Device")
+
+    def _require_no_capture(self, action: str) -> None:
+        if self._executor.capture():
+            raise VkgemmError(
+                f"{action} is not possible during capture, where nothing runs yet: put inputs on the device with "
+                "asarray before it, and read results after replay()"
+            )
+
+    @contextmanager
+    def _session(self, uncapturable: str | None = None) -> Iterator[Executor]:
+        """Exclusive use of the device. `uncapturable` names an action that a graph cannot hold."""
+        with self._lock:
+            self._check_usable()
+            if uncapturable:
+                self._require_no_capture(uncapturable)
+            yield self._executor
+
+    def _program(self, key: Hashable, make_plan: Callable[[], Plan]) -> Program:
+        """Compiles without the lock, so that other threads go on working."""
+        program = self._programs.get(key)
+        if program is None:
+            self._check_usable()
+            program = Program(make_plan(), self._executor.context.pipelines)
+            if len(self._programs) >= MOST_PROGRAMS:
+                self._programs.clear()
+            self._programs[key] = program
+        return program
+
+
+_open_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+_default: Device | None = None
+_default_lock = threading.Lock()
+_warned_of_cpu = False
+
+
+def default_device() -> Device:
+    """The device that `VKGEMM_DEVICE` names, or else the best one. It is opened on first use."""
+    global _default, _warned_of_cpu
+    with _default_lock:
+        if _default is None or _default._unusable or _default._executor.context.stream.lost:
+            _default = Device()
+            if _default.caps.kind == "cpu" and not os.environ.get("VKGEMM_DEVICE") and not _warned_of_cpu:
+                _warned_of_cpu = True
+                warnings.warn(f"vkgemm found no GPU, and runs slowly on {_default.caps.name}", RuntimeWarning, 2)
+        return _default
+
+
+def _release(context: "Context", lock: threading.RLock) -> None:
+    with lock:
+        context.close()
+
+
+def _forget_parents_devices() -> None:
+    # A driver's threads and mappings do not survive fork(), so the child must not even clean up.
+    global _default_lock
+    _default_lock = threading.Lock()
+    for device in _open_devices:
+        device._lock = threading.RLock()
+        device._unusable = "a Device cannot be used after fork(); start workers with multiprocessing's 'spawn' method"
+        device._finalizer.detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_devices)

@@ -1,0 +1,74 @@
+"""Lists the machine's Vulkan devices, and picks one."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vkgemm._driver_advice import install_advice
+from vkgemm._errors import NoDeviceError
+
+if TYPE_CHECKING:
+    from vkgemm._runtime.instance import Instance
+    from vkgemm._runtime.probe import PhysicalDevice
+
+PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One Vulkan device. `problem` says why vkgemm cannot use it, and is None if it can."""
+
+    index: int
+    name: str
+    kind: str
+    driver: str
+    problem: str | None
+
+
+def devices() -> list[DeviceInfo]:
+    """Every Vulkan device on this machine; none if there is no driver."""
+    try:
+        instance = open_instance(validation=False)
+    except NoDeviceError:
+        return []
+    try:
+        return [
+            DeviceInfo(index, each.name, each.kind, "" if each.problem else each.caps().driver, each.problem)
+            for index, each in enumerate(_physical_devices(instance))
+        ]
+    finally:
+        instance.close()
+
+
+def open_instance(validation: bool) -> "Instance":
+    # Imported here, so that `import vkgemm` loads no driver.
+    from vkgemm._runtime.instance import Instance
+
+    return Instance(validation)
+
+
+def choose(instance: "Instance", selector: int | str | None) -> "PhysicalDevice":
+    if selector is None:
+        selector = os.environ.get("VKGEMM_DEVICE", "").strip() or None
+    found = _physical_devices(instance)
+    if not found:
+        raise NoDeviceError(f"no Vulkan device was found. {install_advice()}")
+    if isinstance(selector, str) and selector.isdecimal() and int(selector) < len(found):
+        selector = int(selector)  # any other number is part of a name, such as "4090"
+    if isinstance(selector, str):
+        matching = [each for each in found if selector.casefold() in each.name.casefold()]
+    else:
+        matching = [each for index, each in enumerate(found) if selector in (None, index)]
+    if not matching:
+        names = "; ".join(f"{index}: {each.name}" for index, each in enumerate(found))
+        raise NoDeviceError(f"no device matches {selector!r}. The devices are {names}")
+    best = min(matching, key=lambda each: (each.problem is not None, PREFERENCE.index(each.kind)))
+    if best.problem:
+        raise NoDeviceError(f"{best.name} cannot be used: {best.problem}. {install_advice()}")
+    return best
+
+
+def _physical_devices(instance: "Instance") -> list["PhysicalDevice"]:
+    from vkgemm._runtime.probe import PhysicalDevice
+
+    return [PhysicalDevice(instance, handle) for handle in instance.physical_devices()]

@@ -1,0 +1,40 @@
+"""The element types that a device array can hold."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# In the order of their numbers in shaders/lib/elements.glsl.
+ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "I32": np.dtype(np.int32),
+    "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
+    "BOOL": np.dtype(np.bool_),
+}
+FLOAT_TYPES = ("F32", "F16", "BF16")
+ABSENT = 255
+SHADER_TYPES = {name: number for number, name in enumerate(ELEMENT_TYPES)}
+SHADER_TYPES["BOOL"] = SHADER_TYPES["U8"]
+ITEM_SIZES = {name: dtype.itemsize for name, dtype in ELEMENT_TYPES.items()}
+
+_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
+_NAMES |= {np.dtype(np.float64): "F32"}
+_NAMES |= {np.dtype(wide): "I32" for wide in (np.int16, np.uint16, np.uint32, np.int64, np.uint64)}
+
+
+def element_type(op: str, dtype: Any) -> str:
+    """The type that holds `dtype` on the device: float64 becomes float32, and wide integers int32."""
+    try:
+        return _NAMES[np.dtype(dtype).newbyteorder("=")]
+    except (KeyError, TypeError):
+        known = ", ".join(str(dtype) for dtype in ELEMENT_TYPES.values())
+        raise TypeError(f"{op}: a device array cannot hold {dtype!s}; use one of {known}") from None
+
+
+def type_name(type: str) -> str:
+    """A type as users know it: "float16", or a quantized format's name."""
+    return str(ELEMENT_TYPES.get(type, type))

@@ -1,0 +1,109 @@
+"""Runs programs on a device: at once, or into the graph that this thread is capturing."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vkgemm._program import Program, Step
+from vkgemm._runtime.pool import Arena, Buffer
+
+if TYPE_CHECKING:
+    from vkgemm._runtime.context import Context
+    from vkgemm._runtime.recorder import Recorder
+    from vkgemm._runtime.stream import Recording
+
+NAN_WORD = 0xFFFFFFFF
+MOST_DERIVED = 256  # for one buffer; its views each have their own
+
+
+class Derived:
+    """Scratch computed from one buffer, which stays right until that buffer is written."""
+
+    def __init__(self, step: Step, target: Buffer, addresses: list[int], blocks: list[Any]) -> None:
+        self.target = target
+        self._step, self._addresses, self._blocks = step, addresses, blocks
+        self._version = -1
+
+    def refresh(self, source: Buffer, recorder: "Recorder") -> None:
+        if source.volatile or source.version != self._version:
+            self._step.record(recorder, self._addresses, self._blocks)
+            self._version = source.version
+
+
+class Capture:
+    """What a graph needs in order to run again."""
+
+    def __init__(self, recording: "Recording", arena: Arena) -> None:
+        self.recording, self.arena = recording, arena
+        self.kept: set[Buffer] = set()
+        self.prerequisites: dict[Derived, Buffer] = {}
+
+    def keep(self, buffer: Buffer) -> None:
+        # The graph's own blocks stay in its arena, where later calls of the same capture can reuse them.
+        if buffer.arena is not self.arena:
+            self.kept.add(buffer)
+
+
+class Executor:
+    """Its methods need the device's lock."""
+
+    def __init__(self, context: "Context") -> None:
+        self.context = context
+        self.captures: dict[int, Capture] = {}
+
+    def capture(self) -> Capture | None:
+        return self.captures.get(threading.get_ident()) if self.captures else None
+
+    def recorder(self) -> "Recorder":
+        capture = self.capture()
+        return capture.recording if capture else self.context.stream
+
+    def allocate(self, size: int, poison: bool = False) -> Buffer:
+        capture, pool = self.capture(), self.context.pool
+        buffer = pool.take(size, capture.arena if capture else pool.arena)
+        if poison:
+            self.recorder().fill(buffer.block, NAN_WORD)
+        return buffer
+
+    def run(self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], poison: bool) -> None:
+        """`buffers` and `addresses` are those of the inputs and outputs."""
+        capture = self.capture()
+        recorder = capture.recording if capture else self.context.stream
+        scratch = [self.allocate(size, poison) for size in program.scratch_bytes]
+        blocks: list[Any] = [buffer and buffer.block for buffer in (*buffers, *scratch)]
+        addresses = [*addresses, *[buffer.block.address for buffer in scratch], 0]
+        if program.derivation:
+            self._derive(program, buffers, addresses, blocks)
+        for slot in program.written_slots:
+            written: Any = buffers[slot]
+            written.version += 1
+            written.volatile |= capture is not None
+        for step in program.steps:
+            step.record(recorder, addresses, blocks)
+        if capture:
+            for buffer in filter(None, buffers):
+                capture.keep(buffer)
+        recorder.add_work(program.estimate_us)
+
+    def _derive(
+        self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], blocks: list[Any]
+    ) -> None:
+        assert program.derivation
+        assert program.deriving_step
+        (source_slot, slot, recipe, _), capture = program.derivation, self.capture()
+        source = buffers[source_slot]
+        assert source
+        if source.volatile or (capture and source.arena is capture.arena):
+            program.deriving_step.record(self.recorder(), addresses, blocks)
+            return
+        if source.derived is None or len(source.derived) > MOST_DERIVED:
+            source.derived = {}
+        key = (addresses[source_slot], recipe)
+        derived = source.derived.get(key)
+        target = derived.target if derived else self.context.pool.take(blocks[slot].size, self.context.pool.arena)
+        addresses[slot], blocks[slot] = target.block.address, target.block
+        derived = source.derived.setdefault(key, derived or Derived(program.deriving_step, target, addresses, blocks))
+        if capture:
+            capture.prerequisites[derived] = source
+        else:
+            derived.refresh(source, self.context.stream)

@@ -1,0 +1,128 @@
+"""The way from a public function to the device: gather the operands, find or make the program, run it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from vkgemm._array import Array, check_same_device, upload
+from vkgemm._device import Device, default_device
+from vkgemm._dtypes import element_type
+from vkgemm._host import HostData
+from vkgemm._layout import contiguous
+from vkgemm._plan.matmul.choice import restriction
+from vkgemm._plan.plan import Plan
+
+Arguments = ParamSpec("Arguments")
+
+
+class Call:
+    """One call of an operation, before any work on the device.
+
+    The planner takes the capabilities, each input's layout, `out`'s layout, whether `out` overlaps an input, and the
+    options. It is a pure function of these, so they are the key of the program cache.
+    """
+
+    __slots__ = ("device", "inputs", "key", "on_host", "out")
+
+    def __init__(
+        self,
+        name: str,
+        planner: Callable[..., Plan],
+        inputs: tuple[Any, ...],
+        out: Any,
+        options: Any,
+        in_place: tuple[int, ...] = (),
+    ) -> None:
+        """`in_place` lists the inputs that may be `out` itself, element for element."""
+        device: Device | None = None
+        layouts, overlapping = [], False
+        self.inputs, self.out, self.on_host = list(inputs), out, False
+        for slot, value in enumerate((*inputs, out)):
+            if type(value) is Array:
+                if device is not value._device:
+                    device = device or value._device
+                    check_same_device(name, device, value._device)
+                layouts.append(value._layout)
+            elif value is None:
+                layouts.append(None)
+            elif slot < len(inputs):
+                self.inputs[slot] = HostData(name, value)
+                layouts.append(self.inputs[slot].layout)
+                self.on_host = True
+            elif isinstance(value, np.ndarray) and value.flags.writeable:
+                layouts.append(contiguous(element_type(name, value.dtype), value.shape))
+            else:
+                raise TypeError(f"{name}: out must be an Array or a writable ndarray, not {type(value).__name__}")
+        if type(out) is Array:
+            for slot, value in enumerate(inputs):
+                if type(value) is Array and value._buffer is out._buffer and not out._layout.quantized:
+                    is_out = slot in in_place and (value._address, value._layout) == (out._address, out._layout)
+                    overlapping |= not is_out and out._overlaps(value)
+        self.device = device or default_device()
+        self.key = (planner, restriction.get(), *layouts, overlapping, options)
+
+    def plan(self) -> Plan:
+        planner, _, *arguments = self.key
+        plan: Plan = planner(self.device.caps, *arguments)
+        return plan
+
+    def run(self) -> Any:
+        device, arrays, out = self.device, self.inputs, self.out
+        try:
+            program = device._programs.get(self.key) or device._program(self.key, self.plan)
+        except TypeError:
+            self.plan()  # an option that cannot be hashed is a wrong one, and the planner says which
+            raise
+        to_host = type(out) is not Array and (out is not None or type(arrays[0]) is not Array)
+        if to_host:
+            device._require_no_capture("a call with host arrays")
+        if self.on_host:
+            arrays = [upload(device, value) if type(value) is HostData else value for value in arrays]
+        executor = device._executor
+        with device._lock:  # not `_session`, which would add a tenth to the cost of a call
+            device._check_usable()
+            results = [out] if type(out) is Array else []
+            for index in range(len(results), len(program.outputs)):
+                buffer = executor.allocate(program.output_bytes[index], device._poison)
+                results.append(Array(device, buffer, program.outputs[index], buffer.block.address))
+            arrays = arrays + results
+            buffers = [None if array is None else array._buffer for array in arrays]
+            executor.run(program, buffers, [0 if array is None else array._address for array in arrays], device._poison)
+        if to_host:
+            results = [result.numpy() for result in results]
+            if out is not None:
+                out[...], results[0] = results[0], out
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+_describers: dict[object, Callable[..., Call]] = {}
+
+
+def operation(describe: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
+    """Make a public operation from a function that describes its call."""
+
+    @functools.wraps(describe)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        return describe(*args, **kwargs).run()
+
+    _describers[run] = describe
+    return run
+
+
+def describe(caller: str, op: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    if not callable(op) or op not in _describers:
+        raise TypeError(f"{caller}: the first argument must be an operation such as vkgemm.linear, not {op!r}")
+    return _describers[op](*args, **kwargs)
+
+
+def require(op: str, **operands: object) -> None:
+    for name, value in operands.items():
+        if value is None:
+            raise TypeError(f"{op}: {name} must be an array, not None")
+
+
+def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
+    """How `op(*args, **kwargs)` would run, without running it."""
+    return describe("explain", op, args, kwargs).plan()

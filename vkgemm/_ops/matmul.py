@@ -1,0 +1,40 @@
+"""`linear` and `matmul`."""
+
+from typing import Any
+
+from vkgemm._ops.call import Call, operation, require
+from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
+
+RESIDUAL_SLOT = 3
+
+
+@operation
+def linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    accumulate: str = "float32",
+    path: str | None = None,
+) -> Call:
+    """`activation(x @ w.T + bias) + residual`, for x `[..., k]` and dense or quantized w `[n, k]`.
+
+    A NumPy x gives a NumPy result. An `Array` gives an `Array`, without waiting for it.
+    """
+    if x is None or w is None:
+        require("linear", x=x, w=w)
+    options = Options(out_dtype, accumulate, path, activation)
+    return Call("linear", plan_linear, (x, w, bias, residual), out, options, (RESIDUAL_SLOT,))
+
+
+@operation
+def matmul(
+    a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, accumulate: str = "float32", path: str | None = None
+) -> Call:
+    """`a @ b` by NumPy's rule, with batches and broadcasting. b may be quantized weights, or their `.T`."""
+    require("matmul", a=a, b=b)
+    return Call("matmul", plan_matmul, (a, b), out, Options(out_dtype, accumulate, path))

@@ -1,0 +1,1 @@
+"""Pure functions from layouts and capabilities to plans. Nothing here touches Vulkan."""

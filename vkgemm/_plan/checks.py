@@ -1,0 +1,37 @@
+"""Argument checks that several operations share."""
+
+from typing import Any
+
+import numpy as np
+
+from vkgemm._dtypes import FLOAT_TYPES, element_type, type_name
+from vkgemm._layout import Layout, Shape, contiguous
+
+
+def check_floats(op: str, **operands: Layout | None) -> None:
+    for name, layout in operands.items():
+        if layout and layout.type not in FLOAT_TYPES:
+            mend = "only weights may be quantized" if layout.quantized else "convert it with astype"
+            raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, not {type_name(layout.type)}; {mend}")
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return broadcast_shapes(shape, target) == target
+
+
+def result_layout(op: str, shape: Shape, default_type: str, out: Layout | None, out_dtype: Any = None) -> Layout:
+    type = element_type(op, out_dtype) if out_dtype is not None else out.type if out else default_type
+    result = out or contiguous(type, shape)
+    check_floats(op, **{"out" if out else "out_dtype": result})
+    if result.shape != shape:
+        raise ValueError(f"{op}: out has shape {result.shape}, but the result has {shape}")
+    if result.type != type:
+        raise TypeError(f"{op}: out is {type_name(result.type)}, but out_dtype is {type_name(type)}; give only one")
+    return result

@@ -1,0 +1,131 @@
+"""Copies and conversions, and the staging of operands that a kernel cannot read where they lie."""
+
+import itertools
+import math
+
+from vkgemm._caps import Caps
+from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._layout import VECTOR_BYTES, Layout, Shape, contiguous, merged_axes
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
+from vkgemm._plan.rates import rates_of
+
+THREADS = 128
+PIECE = 8
+KERNEL_AXES = 4
+
+
+def plan_copy(caps: Caps, source: Layout, target: Layout | None, overlapping: bool, type: str) -> Plan:
+    """Into `target` with broadcasting, or else into a new contiguous array of `type`."""
+    builder = Builder("copy", caps, inputs=1)
+    result = builder.output(target or contiguous(type, source.shape))
+    operand = Operand(0, source)
+    if source.quantized:
+        direct = target is None and type in FLOAT_TYPES and not source.transposed
+        operand = _unpack(builder, operand, result if direct else None)
+        if direct:
+            return builder.plan
+    elif overlapping:
+        operand = packed_copy(builder, operand)
+    copy(builder, operand.viewed(operand.layout.broadcast(result.layout.shape)), result)
+    return builder.plan
+
+
+def copy(builder: Builder, source: Operand, target: Operand) -> None:
+    """The shapes match, except that the target's last axis may be longer, and is then padded with zeros."""
+    if not target.layout.size:
+        return
+    shape, strides = target.layout.shape, (source.layout.strides, target.layout.strides)
+    if shape == source.layout.shape:
+        by_target = sorted(range(len(shape)), key=lambda axis: -abs(target.layout.strides[axis]))
+        *outer, run = merged_axes(*(tuple(row[a] for a in by_target) for row in (shape, *strides))) or [[1, 1, 1]]
+        source_length = run[0]
+    else:
+        outer = merged_axes(shape[:-1], strides[0][:-1], strides[1][:-1])
+        run, source_length = [shape[-1], strides[0][-1], strides[1][-1]], source.layout.shape[-1]
+    aligned = source_length == run[0] and run[0] % PIECE == 0 and run[1:] == [1, 1]
+    for side, layout in enumerate((source.layout, target.layout), 1):
+        aligned &= layout.type in FLOAT_TYPES and _aligned(layout, [axis[side] for axis in outer])
+
+    looped, inner = outer[: 1 - KERNEL_AXES], outer[1 - KERNEL_AXES :]
+    runs = [ceil_div(run[0], PIECE), *run[1:]]
+    axes = sorted([runs, *inner], key=lambda axis: abs(axis[1]) or math.inf)
+    run_axis = next(at for at, axis in enumerate(axes) if axis is runs)
+    counts, source_strides, target_strides = zip(*axes, *[[1, 0, 0]] * (KERNEL_AXES - len(axes)), strict=True)
+    constants = {
+        "SOURCE_TYPE": SHADER_TYPES[source.layout.type],
+        "TARGET_TYPE": SHADER_TYPES[target.layout.type],
+        "RUN_AXIS": run_axis,
+        "ALIGNED": aligned,
+    }
+    for index in itertools.product(*(range(axis[0]) for axis in looped)):
+        source_at, target_at = (
+            operand.offset
+            + ITEM_SIZES[operand.layout.type] * sum(i * a[side] for i, a in zip(index, looped, strict=True))
+            for side, operand in enumerate((source, target), 1)
+        )
+        arguments = {
+            "source": source._replace(offset=source_at).read(),
+            "target": target._replace(offset=target_at).write(),
+            "counts": counts,
+            "sourceStrides": source_strides,
+            "targetStrides": target_strides,
+            "sourceLength": source_length,
+            "targetLength": run[0],
+        }
+        estimate = LAUNCH_US + math.prod(counts) * PIECE * 8 / rates_of(builder.caps).memory_bytes
+        builder.dispatch("copy", THREADS, ceil_div(math.prod(counts), THREADS), constants, arguments, estimate)
+
+
+def packed_copy(builder: Builder, source: Operand, type: str | None = None) -> Operand:
+    target = builder.scratch(type or source.layout.type, source.layout.shape)
+    copy(builder, source, target)
+    return target
+
+
+def rows_are_aligned(layout: Layout, multiple: int = PIECE) -> bool:
+    """Whether kernels can access the last axis in vectors of `multiple` elements."""
+    outer = [stride for size, stride in zip(layout.shape[:-1], layout.strides, strict=False) if size > 1]
+    whole = layout.shape[-1] % multiple == 0 and layout.strides[-1] == 1
+    return whole and _aligned(layout, outer) and all(stride >= 0 for stride in outer)
+
+
+def padded_copy(builder: Builder, source: Operand) -> Operand:
+    """A copy whose rows are aligned, and zero up to the next whole piece. The view keeps the source's shape."""
+    shape = source.layout.shape
+    target = builder.scratch(source.layout.type, (*shape[:-1], round_up(shape[-1], PIECE)))
+    copy(builder, source, target)
+    return target.viewed(target.layout._replace(shape=shape))
+
+
+def as_rows(layout: Layout, shape: Shape) -> Layout | None:
+    """`layout` as [rows, columns] with neighbouring columns, if it can be viewed so."""
+    rows = layout.reshaped(shape)
+    if rows is None or (shape[1] > 1 and rows.strides[1] != 1) or (shape[0] > 1 and rows.strides[0] < 0):
+        return None
+    return rows._replace(strides=(rows.strides[0] if shape[0] > 1 else 0, 1))
+
+
+def _aligned(layout: Layout, strides: list[int]) -> bool:
+    item = ITEM_SIZES[layout.type]
+    return layout.misalignment == 0 and all(stride * item % VECTOR_BYTES == 0 for stride in strides)
+
+
+def _unpack(builder: Builder, source: Operand, target: Operand | None) -> Operand:
+    layout = source.layout.swapped() if source.layout.transposed else source.layout
+    target = target or builder.scratch("F32", layout.shape)
+    k = layout.shape[-1]
+    axes = merged_axes(layout.shape[:-1], layout.strides[:-1])
+    rows = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
+    for done, index in enumerate(itertools.product(*(range(size) for size, _ in axes)) if layout.size else ()):
+        arguments = {
+            "w": source.read(),
+            "y": target._replace(offset=done * rows * k * ITEM_SIZES[target.layout.type]).write(),
+            "firstRow": layout.first_row + sum(i * stride for i, (_, stride) in zip(index, axes, strict=True)),
+            "rows": rows,
+            "k": k,
+        }
+        constants = {"Y_TYPE": SHADER_TYPES[target.layout.type]}
+        builder.dispatch(
+            f"unpack.{layout.type.lower()}", THREADS, ceil_div(rows * k // PIECE, THREADS), constants, arguments
+        )
+    return target.viewed(target.layout.swapped()) if source.layout.transposed else target

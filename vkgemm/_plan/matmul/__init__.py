@@ -1,0 +1,1 @@
+"""Planning for `linear` and `matmul`: calls -> problem -> choice (tilings, cost) -> lowering."""

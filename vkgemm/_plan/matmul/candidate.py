@@ -1,0 +1,44 @@
+"""One way to run a product: a tiling, and a split of k among workgroups."""
+
+from typing import NamedTuple
+
+from vkgemm._caps import Caps
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.tilings import Tiling
+from vkgemm._plan.plan import ceil_div, round_up
+
+
+class Candidate(NamedTuple):
+    tiling: Tiling
+    splits: int
+
+    @property
+    def kernel(self) -> str:
+        return self.tiling.kernel
+
+    def split_length(self, problem: Problem) -> int:
+        return round_up(ceil_div(problem.k, self.splits), self.tiling.k_multiple)
+
+    def layers(self, problem: Problem) -> int:
+        """The splits that get any of k, once their length is rounded up."""
+        return ceil_div(problem.k, self.split_length(problem))
+
+    def groups(self, problem: Problem) -> int:
+        tiles = ceil_div(problem.m, self.tiling.tile_m) * ceil_div(problem.n, self.tiling.tile_n)
+        return tiles * problem.batches * self.layers(problem)
+
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int:
+        return self.tiling.shared_bytes(problem, caps, self.split_length(problem)) + problem.table_bytes
+
+    def fits(self, problem: Problem, caps: Caps) -> bool:
+        threads = self.tiling.threads(caps)
+        return (
+            threads <= caps.max_threads
+            and (self.tiling.path == "plain" or threads % caps.subgroup_size == 0)
+            and self.shared_bytes(problem, caps) <= caps.max_shared_memory
+        )
+
+    def __str__(self) -> str:
+        return f"{self.kernel}, {self.tiling.tile_m} × {self.tiling.tile_n} tiles" + f", k in {self.splits}" * (
+            self.splits > 1
+        )

@@ -1,0 +1,107 @@
+"""Turns one product into its passes: narrow x, multiply, and add up the splits."""
+
+from typing import Any, NamedTuple
+
+from vkgemm._dtypes import ABSENT, SHADER_TYPES
+from vkgemm._formats import FORMATS
+from vkgemm._plan.copy import rows_are_aligned
+from vkgemm._plan.matmul import narrowing
+from vkgemm._plan.matmul.choice import select
+from vkgemm._plan.matmul.cost import estimate_us
+from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
+from vkgemm._plan.matmul.rows import Rows
+from vkgemm._plan.plan import Builder, Operand, ceil_div, round_up
+
+SUM_THREADS = 128
+# Below this many weights, a pipeline for this very k costs more to compile than it can save.
+FIXED_K_WEIGHTS = 1 << 18
+
+
+class Epilogue(NamedTuple):
+    """y = activation(sums + bias) + residual. All three are [rows, n] with neighbouring columns."""
+
+    y: Operand
+    bias: Operand | None = None
+    residual: Operand | None = None
+    activation: str | None = None
+
+    def constants(self) -> dict[str, int]:
+        present = [operand for operand in (self.y, self.bias, self.residual) if operand]
+        return {
+            "Y_TYPE": SHADER_TYPES[self.y.layout.type],
+            "BIAS_TYPE": SHADER_TYPES[self.bias.layout.type] if self.bias else ABSENT,
+            "RESIDUAL_TYPE": SHADER_TYPES[self.residual.layout.type] if self.residual else ABSENT,
+            "ACTIVATION": ACTIVATIONS.index(self.activation),
+            "Y_ALIGNED": all(rows_are_aligned(operand.layout, 4) for operand in present),
+        }
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "y": self.y.write(),
+            "yStride": self.y.layout.strides[0],
+            "bias": self.bias.read() if self.bias else 0,
+            "residual": self.residual.read() if self.residual else 0,
+            "residualStride": self.residual.layout.strides[0] if self.residual else 0,
+        }
+
+
+def multiply(builder: Builder, problem: Problem, x: Rows, w: Rows, epilogue: Epilogue, path: str | None) -> None:
+    caps = builder.caps
+    has_half_sums = any(shape.sums == "F16" for shape in caps.matrix_shapes)
+    problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
+    candidate, verdicts = select(builder.operation, problem._replace(k=max(problem.k, 1)), caps, path)
+    builder.report(candidate.tiling.path, str(candidate), verdicts)
+    if problem.k == 0:
+        _sum_splits(builder, epilogue.y, 0, epilogue)
+        return
+
+    tiling, split_length, layers = candidate.tiling, candidate.split_length(problem), candidate.layers(problem)
+    half_sums = problem.half_sums and tiling.uses_matrices
+    arguments: dict[str, Any] = {"xExponents": 0, "wExponents": 0}
+    if tiling.uses_matrices and problem.quantized:
+        arguments["wExponents"] = w.operand.read(FORMATS[w.type].exponents_offset(w.operand.layout.stored_rows, w.k))
+    elif tiling.uses_matrices and w.type != "F16":
+        exponents = narrowing.find_exponents(builder, w, half_sums)
+        builder.keep_last_result(w.operand, exponents, recipe=w)
+        arguments["wExponents"] = exponents.read()
+    if (order := tiling.narrowed_order(problem)) is not None:
+        x, exponents = narrowing.narrow(builder, x, order, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
+        arguments["xExponents"] = exponents.read()
+
+    target = epilogue
+    if layers > 1:
+        partials = builder.scratch("F32", (layers * problem.batches * problem.m, round_up(problem.n, 4)))
+        target = Epilogue(partials)
+    constants = tiling.constants(problem, caps, split_length) | target.constants()
+    constants["RAGGED"] = problem.n % tiling.tile_n != 0 or caps.kind == "cpu"
+    if problem.n * problem.k >= FIXED_K_WEIGHTS and (problem.quantized or problem.k % 64 == 0) and caps.kind != "cpu":
+        constants["FIXED_K"] = problem.k
+    if not problem.quantized:
+        constants["W_TYPE"] = SHADER_TYPES[w.type]
+    arguments |= target.arguments() | {
+        "x": x.operand.read(),
+        "w": w.operand.read(),
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "batches": problem.batches,
+        "xStride": x.stride,
+        "wStride": w.stride,
+        "xBatchRows": x.batch_rows,
+        "wBatchRows": w.batch_rows,
+        "wBatches": w.batches,
+        "wFirstRow": w.operand.layout.first_row,
+        "splitLength": split_length,
+    }
+    module = f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums
+    estimate = estimate_us(candidate, problem, caps)
+    builder.dispatch(module, tiling.threads(caps), candidate.groups(problem), constants, arguments, estimate)
+    if layers > 1:
+        _sum_splits(builder, target.y, layers, epilogue)
+
+
+def _sum_splits(builder: Builder, partials: Operand, splits: int, epilogue: Epilogue) -> None:
+    rows, n = epilogue.y.layout.shape
+    arguments = epilogue.arguments() | {"partials": partials.read(), "rows": rows, "n": n, "splits": splits}
+    groups = ceil_div(rows * ceil_div(n, 4), SUM_THREADS)
+    builder.dispatch("sum_splits", SUM_THREADS, groups, epilogue.constants(), arguments)

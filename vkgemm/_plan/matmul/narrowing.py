@@ -1,0 +1,59 @@
+"""The pass that scales rows into float16's range (shaders/narrow_rows.comp)."""
+
+from enum import IntEnum
+
+from vkgemm._dtypes import ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.matmul.rows import Rows
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two, round_up
+from vkgemm._plan.rates import rates_of
+
+
+class Order(IntEnum):
+    NOWHERE = 0
+    ROW_MAJOR = 1
+    LANES_DENSE = 2
+    LANES_QUANTIZED = 3
+
+
+def narrow(
+    builder: Builder, x: Rows, order: Order, padded_k: int, tile_m: int, half_sums: bool
+) -> tuple[Rows, Operand]:
+    """x in float16, and its exponents. Kernels read whole tiles, so there is room for them after the last row."""
+    batch_rows = round_up(x.count, 8)
+    total = (x.batches - 1) * batch_rows + round_up(x.count, tile_m)
+    narrowed, exponents = builder.scratch("F16", (total, padded_k)), builder.scratch("U8", (total,))
+    result = Rows(narrowed, x.count, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0)
+    _dispatch(builder, x, result, exponents, order, half_sums)
+    return result, exponents
+
+
+def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
+    """The exponents of dense weights, numbered as their rows are."""
+    exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.count,))
+    _dispatch(builder, w, w._replace(operand=exponents), exponents, Order.NOWHERE, half_sums)
+    return exponents
+
+
+def _dispatch(builder: Builder, source: Rows, target: Rows, exponents: Operand, order: Order, half_sums: bool) -> None:
+    caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.count
+    # A few rows are a matter of latency, and get all the threads they can use.
+    pieces_each = 2 if rows <= rates.units else 4
+    most = 64 if caps.kind == "cpu" else caps.max_threads
+    row_threads = min(max(next_power_of_two(ceil_div(source.k, 8 * pieces_each)), caps.subgroup_size, 64), most)
+    threads = min(max(row_threads, 128), most)
+    constants = {"X_TYPE": SHADER_TYPES[source.type], "ORDER": order, "PEAK_ROWS": threads // row_threads}
+    arguments = {
+        "x": source.operand.read(),
+        "narrowed": target.operand.write(),
+        "exponents": exponents.write(),
+        "rows": rows,
+        "k": source.k,
+        "paddedK": target.stride,
+        "xStride": source.stride,
+        "batchRows": source.count,
+        "xBatchRows": source.batch_rows,
+        "narrowedBatchRows": target.batch_rows,
+    }
+    estimate = LAUNCH_US + rows * source.k * (ITEM_SIZES[source.type] + 2) / rates.memory_bytes
+    groups = ceil_div(rows, threads // row_threads)
+    builder.dispatch("narrow_rows" + ".half" * half_sums, threads, groups, constants, arguments, estimate)

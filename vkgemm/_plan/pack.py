@@ -1,0 +1,24 @@
+"""The pass that turns uploaded GGUF blocks into the device's layout."""
+
+from vkgemm._caps import Caps
+from vkgemm._formats import BAND_ROWS, FORMATS
+from vkgemm._layout import Layout
+from vkgemm._plan.plan import Builder, Plan, Pointer, ceil_div
+
+THREADS = 128
+
+
+def plan_pack(caps: Caps, weights: Layout, first_row: int, rows: int) -> Plan:
+    """Slot 0 holds `rows` rows of blocks, which become the rows from `first_row` of the stored weights in slot 1."""
+    builder = Builder("asarray", caps, inputs=1)
+    target, k = builder.output(weights), weights.shape[weights.packed_axis]
+    arguments = {
+        "blocks": Pointer(0),
+        "w": target.write(),
+        "exponents": target._replace(offset=FORMATS[weights.type].exponents_offset(weights.stored_rows, k)).write(),
+        "firstRow": first_row,
+        "rows": rows,
+        "k": k,
+    }
+    builder.dispatch(f"pack.{weights.type.lower()}", THREADS, ceil_div(rows, BAND_ROWS), {}, arguments)
+    return builder.plan

@@ -1,0 +1,38 @@
+"""The four kernel paths, and why a device cannot take one."""
+
+from vkgemm._caps import Caps
+from vkgemm._quirks import quirk_against
+
+PATHS = ("coopmat2", "coopmat", "plain", "matvec")
+_NEEDS = {
+    "coopmat2": ("coopmat2", "coopmat", "float16", "subgroup_ops"),
+    "coopmat": ("coopmat", "float16", "subgroup_ops"),
+    "plain": (),
+    "matvec": ("subgroup_ops",),
+}
+
+
+def path_rejection(path: str, caps: Caps) -> str | None:
+    return next(filter(None, (_feature_rejection(feature, caps) for feature in _NEEDS[path])), None)
+
+
+def check_path(op: str, path: object) -> None:
+    if path is not None and path not in PATHS:
+        raise ValueError(f"{op}: path must be None or one of {', '.join(map(repr, PATHS))}, not {path!r}")
+
+
+def _feature_rejection(feature: str, caps: Caps) -> str | None:
+    if feature in caps.disabled:
+        return f"{feature} is disabled"
+    if feature == "coopmat2" and caps.coopmat2_missing:
+        return f"the device lacks {', '.join(caps.coopmat2_missing)}"
+    if feature == "coopmat":
+        if not any(shape.operands == "F16" and shape.sums == "F32" for shape in caps.matrix_shapes):
+            return "the device has no float16 matrices with float32 sums (VK_KHR_cooperative_matrix)"
+        if not caps.full_subgroups:
+            return "the device lacks computeFullSubgroups"
+    if feature == "float16" and not caps.float16:
+        return "the device lacks float16 arithmetic"
+    if feature == "subgroup_ops" and not caps.subgroup_ops:
+        return "the device lacks subgroup arithmetic and shuffles"
+    return quirk_against(feature, caps)

@@ -1,0 +1,146 @@
+"""A plan is a list of dispatches over numbered slots: the call's inputs, then its outputs, then scratch."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vkgemm._caps import Caps
+from vkgemm._errors import UnsupportedError
+from vkgemm._layout import Layout, Shape, contiguous
+
+LAUNCH_US = 2.1
+
+
+class Pointer(NamedTuple):
+    slot: int
+    offset: int = 0
+    written: bool = False
+
+
+class Operand(NamedTuple):
+    slot: int
+    layout: Layout
+    offset: int = 0  # bytes from the slot's address
+
+    def read(self, offset: int = 0) -> Pointer:
+        return Pointer(self.slot, self.offset + offset)
+
+    def write(self) -> Pointer:
+        return Pointer(self.slot, self.offset, written=True)
+
+    def viewed(self, layout: Layout) -> "Operand":
+        return Operand(self.slot, layout, self.offset)
+
+    def indexed(self, key: Any) -> "Operand":
+        layout, distance = self.layout.indexed(key)
+        return Operand(self.slot, layout, self.offset + distance)
+
+
+class Dispatch(NamedTuple):
+    module: str
+    threads: int
+    grid: tuple[int, int, int]
+    constants: Mapping[str, int]  # specialization constants and push constants, by their names in the shader
+    arguments: Mapping[str, Any]
+    estimate_us: float
+
+
+class Derivation(NamedTuple):
+    """Scratch that depends on one input alone, and so is kept until that input is written."""
+
+    source: int
+    target: int
+    recipe: Hashable  # equal for calls that derive the same thing
+    dispatch: Dispatch
+
+
+@dataclass
+class Plan:
+    """How one call would run. `path` names the choice, and `str()` explains it."""
+
+    _operation: str
+    _caps: Caps
+    _slots: int
+    path: str = "plain"
+    kernel: str = ""
+    _outputs: list[Layout] = field(default_factory=list)
+    _scratch_bytes: list[int] = field(default_factory=list)
+    _dispatches: list[Dispatch] = field(default_factory=list)
+    _derivation: Derivation | None = None
+    _verdicts: dict[str, str] = field(default_factory=dict)  # why each other path lost
+
+    def __str__(self) -> str:
+        lines = [f"{self._operation} on {self._caps.name}: {self.path}" + (f" ({self.kernel})" if self.kernel else "")]
+        for dispatch in self._dispatches:
+            groups = dispatch.grid[0] * dispatch.grid[1] * dispatch.grid[2]
+            lines.append(f"  runs {dispatch.module}: {groups} workgroups of {dispatch.threads}")
+        lines += [f"  not {path}: {verdict}" for path, verdict in self._verdicts.items()]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"Plan({self._operation}, path={self.path!r}, kernel={self.kernel!r})"
+
+
+class Builder:
+    """Collects one call's dispatches. Declare the outputs before any scratch."""
+
+    def __init__(self, operation: str, caps: Caps, inputs: int) -> None:
+        self.caps, self.operation, self._inputs = caps, operation, inputs
+        self.plan = Plan(operation, caps, inputs)
+
+    def output(self, layout: Layout) -> Operand:
+        self.plan._outputs.append(layout)
+        return self._next_slot(layout)
+
+    def scratch(self, type: str, shape: Shape) -> Operand:
+        layout = contiguous(type, shape)
+        self.plan._scratch_bytes.append(layout.nbytes)
+        return self._next_slot(layout)
+
+    def report(self, path: str, kernel: str, verdicts: dict[str, str]) -> None:
+        self.plan.path, self.plan.kernel, self.plan._verdicts = path, kernel, verdicts
+
+    def dispatch(
+        self,
+        module: str,
+        threads: int,
+        groups: int,
+        constants: Mapping[str, int],
+        arguments: Mapping[str, Any],
+        estimate_us: float = LAUNCH_US,
+    ) -> None:
+        if groups * threads >= 1 << 32:
+            raise UnsupportedError(f"{self.operation}: the arrays are too large for one call; split them by rows")
+        if groups:
+            self.plan._dispatches.append(
+                Dispatch(module, threads, self._grid(groups), constants, arguments, estimate_us)
+            )
+
+    def keep_last_result(self, source: Operand, target: Operand, recipe: Hashable) -> None:
+        """The last dispatch computes `target` from `source` alone, and need not run again until that changes."""
+        if source.slot < self._inputs and self.plan._derivation is None:
+            self.plan._derivation = Derivation(source.slot, target.slot, recipe, self.plan._dispatches.pop())
+
+    def _next_slot(self, layout: Layout) -> Operand:
+        self.plan._slots += 1
+        return Operand(self.plan._slots - 1, layout)
+
+    def _grid(self, groups: int) -> tuple[int, int, int]:
+        limit = self.caps.max_workgroup_count
+        depth = ceil_div(groups, limit * limit)
+        if depth > limit:
+            raise UnsupportedError(f"{self.operation}: {groups:,} workgroups are over this device's {limit}^3")
+        height = ceil_div(groups, limit * depth)
+        return ceil_div(groups, height * depth), height, depth
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_two(a: int) -> int:
+    return 1 << max(a - 1, 0).bit_length()

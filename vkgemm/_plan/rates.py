@@ -1,0 +1,35 @@
+"""Rough speeds of a device, for the cost models. Only their ratios decide anything."""
+
+from typing import NamedTuple
+
+from vkgemm._caps import Caps
+
+
+class Rates(NamedTuple):
+    """Amounts are for each microsecond."""
+
+    units: int  # cores that each run whole workgroups
+    memory_bytes: float
+    cache_bytes: float  # from the last-level cache
+    instructions: float  # scalar ones, on one unit
+    matrix_products: float  # multiply-adds in the matrix hardware, on one unit
+    registers: int  # 32-bit ones, on one unit
+
+
+# Vulkan reports neither bandwidth nor clocks. The NVIDIA row is an H100's, measured; the others are from
+# data sheets of mid-range parts, and scale with the number of units.
+_FOR_EACH_UNIT = {
+    "NVIDIA": Rates(1, 23.3e3, 42e3, 225e3, 2400e3, 65536),
+    "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152),
+    "Intel": Rates(1, 20e3, 60e3, 300e3, 2400e3, 65536),
+}
+_CPU = Rates(4, 10e3, 40e3, 2e3, 1e3, 16384)
+_ASSUMED_UNITS = {"discrete": 24, "integrated": 8}
+
+
+def rates_of(caps: Caps) -> Rates:
+    if caps.kind == "cpu":
+        return _CPU
+    units = caps.compute_units or _ASSUMED_UNITS.get(caps.kind, 16)
+    unit = _FOR_EACH_UNIT.get(caps.vendor, _FOR_EACH_UNIT["AMD"])
+    return unit._replace(units=units, memory_bytes=unit.memory_bytes * units, cache_bytes=unit.cache_bytes * units)

@@ -1,0 +1,55 @@
+"""A plan made ready for one device: pipelines compiled, and arguments packed but for the buffers' addresses."""
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vkgemm._errors import UnsupportedError
+from vkgemm._plan.plan import Dispatch, Plan, Pointer
+from vkgemm._runtime import modules
+from vkgemm._runtime.pool import Block
+
+if TYPE_CHECKING:
+    from vkgemm._runtime.pipelines import Pipelines
+    from vkgemm._runtime.recorder import Recorder
+
+HOST_US = 5.0  # added to each estimate, so that a long run of tiny dispatches is submitted too
+
+
+class Step:
+    def __init__(self, dispatch: Dispatch, pipelines: "Pipelines") -> None:
+        self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants)
+        self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
+        layout: dict[str, tuple[int, str]] = modules.manifest()[dispatch.module]["arguments"]
+        assert set(layout) == set(dispatch.arguments), set(layout) ^ set(dispatch.arguments)
+        packed = bytearray(max(offset + struct.calcsize(code) for offset, code in layout.values()))
+        # Every shader lists its addresses first. An absent one reads slot -1, whose address is 0.
+        pointers = [dispatch.arguments[name] or Pointer(-1) for name, (_, code) in layout.items() if code == "Q"]
+        for name, (offset, code) in list(layout.items())[len(pointers) :]:
+            value: Any = dispatch.arguments[name]
+            try:
+                struct.pack_into(code, packed, offset, *(value if isinstance(value, tuple) else (value,)))
+            except struct.error:
+                raise UnsupportedError(f"{name} = {value} is past the kernels' 32 bits; split the arrays") from None
+        self._pack = struct.Struct(f"{len(pointers)}Q{len(packed) - 8 * len(pointers)}s").pack
+        self._scalars = bytes(packed[8 * len(pointers) :])
+        self._pointers = [(pointer.slot, pointer.offset) for pointer in pointers]
+        self._reads = [pointer.slot for pointer in pointers if pointer.slot >= 0 and not pointer.written]
+        self.writes = [pointer.slot for pointer in pointers if pointer.written]
+
+    def record(self, recorder: "Recorder", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
+        arguments = self._pack(*[addresses[slot] + offset for slot, offset in self._pointers], self._scalars)
+        reads, writes = [blocks[slot] for slot in self._reads], [blocks[slot] for slot in self.writes]
+        recorder.dispatch(self.pipeline, arguments, self.grid, reads, writes)
+
+
+class Program:
+    def __init__(self, plan: Plan, pipelines: "Pipelines") -> None:
+        self.outputs, self.scratch_bytes = plan._outputs, plan._scratch_bytes
+        self.output_bytes = [layout.nbytes for layout in plan._outputs]
+        self.steps = [Step(dispatch, pipelines) for dispatch in plan._dispatches]
+        self.estimate_us = sum(step.estimate_us for step in self.steps)
+        first_scratch = plan._slots - len(plan._scratch_bytes)
+        self.written_slots = sorted({slot for step in self.steps for slot in step.writes if slot < first_scratch})
+        self.derivation = plan._derivation
+        self.deriving_step = plan._derivation and Step(plan._derivation.dispatch, pipelines)

@@ -1,0 +1,1 @@
+"""Vulkan, with no knowledge of operations or formats. Importing `binding` loads the Vulkan loader."""

@@ -1,0 +1,54 @@
+"""A logical device and the parts that live as long as it does."""
+
+from typing import Any
+
+from vkgemm._caps import Caps
+from vkgemm._runtime.binding import NULL, create, ffi, lib, struct
+from vkgemm._runtime.features import FeatureChain
+from vkgemm._runtime.heaps import Heaps
+from vkgemm._runtime.instance import c_strings
+from vkgemm._runtime.pipelines import Pipelines
+from vkgemm._runtime.pool import Pool
+from vkgemm._runtime.probe import PhysicalDevice
+from vkgemm._runtime.staging import Staging
+from vkgemm._runtime.stream import Stream
+
+
+class Context:
+    def __init__(self, physical: PhysicalDevice, caps: Caps) -> None:
+        self.physical = physical
+        keep: list[Any] = []
+        extensions = physical.extensions_to_enable()
+        features = FeatureChain(physical.api_version, extensions)
+        features.enable(physical.features)
+        priority = ffi.new("float[]", [1.0])
+        queue = struct(
+            "VkDeviceQueueCreateInfo",
+            "DEVICE_QUEUE_CREATE_INFO",
+            queueFamilyIndex=physical.queue_family,
+            queueCount=1,
+            pQueuePriorities=priority,
+        )
+        info = struct(
+            "VkDeviceCreateInfo",
+            "DEVICE_CREATE_INFO",
+            pNext=features.head,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=c_strings([name.encode() for name in extensions], keep),
+        )
+        self.handle = create("Device", physical.handle, info)
+        self.pipelines = Pipelines(self.handle, caps)
+        self.stream = Stream(self.handle, physical.queue_family, self.pipelines.layout)
+        self.heaps = Heaps(self.handle, physical.memory)
+        self.pool = Pool(self.heaps, caps, self.stream.synchronize)
+        self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
+
+    def close(self) -> None:
+        lib.vkDeviceWaitIdle(self.handle)
+        self.stream.close()
+        self.pipelines.close()
+        self.heaps.close()
+        lib.vkDestroyDevice(self.handle, NULL)
+        self.physical.instance.close()

@@ -1,0 +1,81 @@
+"""Compute pipelines, compiled on first use. Different threads compile different pipelines at the same time."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from vkgemm._caps import Caps
+from vkgemm._errors import VkgemmError
+from vkgemm._runtime import modules
+from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
+
+PUSH_CONSTANT_BYTES = 128
+
+
+class Pipelines:
+    def __init__(self, device: Handle, caps: Caps) -> None:
+        self._device, self._caps = device, caps
+        self._compiled: dict[Any, Handle] = {}
+        self._locks: dict[Any, threading.Lock] = {}
+        self._closed = False
+        push_range = ffi.new("VkPushConstantRange*", [lib.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_CONSTANT_BYTES])
+        info = struct(
+            "VkPipelineLayoutCreateInfo",
+            "PIPELINE_LAYOUT_CREATE_INFO",
+            pushConstantRangeCount=1,
+            pPushConstantRanges=push_range,
+        )
+        self.layout = create("PipelineLayout", device, info)
+
+    def __len__(self) -> int:
+        return len(self._compiled)
+
+    def get(self, module: str, threads: int, constants: Mapping[str, int]) -> Handle:
+        ids = modules.manifest()[module]["constants"]
+        values = ((0, threads), *sorted((ids[name], int(value)) for name, value in constants.items()))
+        with self._locks.setdefault((module, values), threading.Lock()):
+            if self._closed:
+                raise VkgemmError("this Device is closed")
+            if (module, values) not in self._compiled:
+                self._compiled[module, values] = self._compile(module, dict(values))
+            return self._compiled[module, values]
+
+    def close(self) -> None:
+        self._closed = True
+        for key, lock in list(self._locks.items()):
+            with lock:
+                lib.vkDestroyPipeline(self._device, self._compiled.pop(key, NULL), NULL)
+        lib.vkDestroyPipelineLayout(self._device, self.layout, NULL)
+
+    def _compile(self, name: str, values: dict[int, int]) -> Handle:
+        code = ffi.from_buffer("uint32_t[]", modules.spirv(name))
+        source = struct("VkShaderModuleCreateInfo", "SHADER_MODULE_CREATE_INFO", codeSize=4 * len(code), pCode=code)
+        module = create("ShaderModule", self._device, source)
+        entries = ffi.new("VkSpecializationMapEntry[]", [(number, 4 * i, 4) for i, number in enumerate(values)])
+        data = ffi.new("uint32_t[]", list(values.values()))
+        specialization = ffi.new("VkSpecializationInfo*", [len(values), entries, 4 * len(values), data])
+        size, threads = self._caps.subgroup_size, values[0]
+        whole_subgroups = threads % size == 0 and threads <= self._caps.max_threads
+        pin = struct(
+            "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
+            "PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO",
+            requiredSubgroupSize=size,
+        )
+        entry_point = ffi.new("char[]", b"main")
+        stage = struct(
+            "VkPipelineShaderStageCreateInfo",
+            "PIPELINE_SHADER_STAGE_CREATE_INFO",
+            pNext=pin if whole_subgroups and self._caps.subgroup_sizes else NULL,
+            flags=lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            * (whole_subgroups and self._caps.full_subgroups),
+            stage=lib.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName=entry_point,
+            pSpecializationInfo=specialization,
+        )
+        info = struct("VkComputePipelineCreateInfo", "COMPUTE_PIPELINE_CREATE_INFO", stage=stage[0], layout=self.layout)
+        pipeline = ffi.new("VkPipeline*")
+        result = lib.vkCreateComputePipelines(self._device, NULL, 1, info, NULL, pipeline)
+        lib.vkDestroyShaderModule(self._device, module, NULL)
+        check(result, f"compile the kernel {name}")
+        return pipeline[0]

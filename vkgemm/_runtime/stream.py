@@ -1,0 +1,164 @@
+"""The device's one queue. Commands are batched, submitted without waiting, and known by a rising ticket."""
+
+from collections import deque
+
+from vkgemm._errors import DeviceLostError
+from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
+from vkgemm._runtime.recorder import Recorder
+
+BATCH_US = 1000.0  # enough work to pay for a submission, and far too little for a watchdog
+MOST_IN_FLIGHT = 32
+WAIT_SLICE_NS = 100_000_000  # Python handles Ctrl-C between slices
+GRAPH_BATCH_US = 50_000.0
+
+
+class Stream(Recorder):
+    def __init__(self, device: Handle, queue_family: int, layout: Handle) -> None:
+        super().__init__(layout)
+        self.device = device
+        self.lost = False
+        queue = ffi.new("VkQueue*")
+        lib.vkGetDeviceQueue(device, queue_family, 0, queue)
+        self._queue = queue[0]
+        pool = struct(
+            "VkCommandPoolCreateInfo",
+            "COMMAND_POOL_CREATE_INFO",
+            flags=lib.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+            queueFamilyIndex=queue_family,
+        )
+        self._pool = create("CommandPool", device, pool)
+        timeline = struct(
+            "VkSemaphoreTypeCreateInfo", "SEMAPHORE_TYPE_CREATE_INFO", semaphoreType=lib.VK_SEMAPHORE_TYPE_TIMELINE
+        )
+        semaphore = create(
+            "Semaphore", device, struct("VkSemaphoreCreateInfo", "SEMAPHORE_CREATE_INFO", pNext=timeline)
+        )
+        self._semaphore = ffi.new("VkSemaphore[]", [semaphore])
+        self._value, self._submitted = ffi.new("uint64_t*"), ffi.new("VkCommandBuffer*")
+        self._signal = struct(
+            "VkTimelineSemaphoreSubmitInfo",
+            "TIMELINE_SEMAPHORE_SUBMIT_INFO",
+            signalSemaphoreValueCount=1,
+            pSignalSemaphoreValues=self._value,
+        )
+        self._submission = struct(
+            "VkSubmitInfo",
+            "SUBMIT_INFO",
+            pNext=self._signal,
+            commandBufferCount=1,
+            pCommandBuffers=self._submitted,
+            signalSemaphoreCount=1,
+            pSignalSemaphores=self._semaphore,
+        )
+        self._wait = struct(
+            "VkSemaphoreWaitInfo",
+            "SEMAPHORE_WAIT_INFO",
+            semaphoreCount=1,
+            pSemaphores=self._semaphore,
+            pValues=self._value,
+        )
+        self.last_ticket = self._finished_ticket = 0
+        self._retired: deque[tuple[int, Handle]] = deque()  # command buffers, reusable after their tickets
+
+    def add_work(self, microseconds: float) -> None:
+        self._work_us += microseconds
+        if self._work_us > BATCH_US:
+            self.flush()
+
+    def flush(self) -> int:
+        """Submit what has been recorded. The ticket covers all work so far."""
+        commands, self._commands = self._commands, None
+        if commands is not None:
+            self._check(lib.vkEndCommandBuffer(commands), "record commands")
+            self.submit(commands)
+            self.retire(commands)
+        return self.last_ticket
+
+    def submit(self, commands: Handle) -> None:
+        self.wait(self.last_ticket - MOST_IN_FLIGHT)
+        self._submitted[0], self._value[0] = commands, self.last_ticket + 1
+        # Counted first: an interrupt as the call returns must not let the same ticket be signalled twice.
+        self.last_ticket += 1
+        result = lib.vkQueueSubmit(self._queue, 1, self._submission, NULL)
+        if result < 0:
+            self.lost = True
+            raise DeviceLostError(f"the driver refused a submission (VkResult {result}); open a new Device")
+
+    def wait(self, ticket: int) -> None:
+        while ticket > self._finished_ticket:
+            self._value[0] = ticket
+            result = lib.vkWaitSemaphores(self.device, self._wait, WAIT_SLICE_NS)
+            self._check(result, "wait for results")
+            if result == lib.VK_SUCCESS:
+                self._finished_ticket = ticket
+
+    def synchronize(self) -> None:
+        self.wait(self.flush())
+
+    def begin(self, flags: int) -> Handle:
+        self.wait(self.last_ticket - MOST_IN_FLIGHT + 1)  # here rather than in submit, where nothing may be dropped
+        if self._retired and self._retired[0][0] <= self._finished_ticket:
+            commands = self._retired.popleft()[1]
+        else:
+            info = struct(
+                "VkCommandBufferAllocateInfo",
+                "COMMAND_BUFFER_ALLOCATE_INFO",
+                commandPool=self._pool,
+                commandBufferCount=1,
+            )
+            allocated = ffi.new("VkCommandBuffer*")
+            self._check(lib.vkAllocateCommandBuffers(self.device, info, allocated), "allocate a command buffer")
+            commands = allocated[0]
+        info = struct("VkCommandBufferBeginInfo", "COMMAND_BUFFER_BEGIN_INFO", flags=flags)
+        self._check(lib.vkBeginCommandBuffer(commands, info), "record commands")
+        return commands
+
+    def retire(self, commands: Handle) -> None:
+        self._retired.append((self.last_ticket, commands))
+
+    def close(self) -> None:
+        lib.vkDestroyCommandPool(self.device, self._pool, NULL)
+        lib.vkDestroySemaphore(self.device, self._semaphore[0], NULL)
+
+    def _begin(self) -> Handle:
+        return self.begin(lib.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+
+    def _check(self, result: int, action: str) -> None:
+        self.lost |= result == lib.VK_ERROR_DEVICE_LOST
+        check(result, action)
+
+
+class Recording(Recorder):
+    """Commands that are kept, to be submitted many times."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream._layout)
+        self._stream = stream
+        self._buffers: list[Handle] = []
+        self.full_barrier()
+
+    def add_work(self, microseconds: float) -> None:
+        self._work_us += microseconds
+        if self._work_us > GRAPH_BATCH_US:
+            self._end_buffer()
+
+    def finish(self) -> None:
+        self.full_barrier()
+        self._end_buffer()
+
+    def replay(self) -> None:
+        self._stream.flush()
+        for commands in self._buffers:
+            self._stream.submit(commands)
+
+    def _begin(self) -> Handle:
+        self._buffers.append(self._stream.begin(lib.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT))
+        return self._buffers[-1]
+
+    def _end_buffer(self) -> None:
+        commands, self._commands = self._commands, None
+        check(lib.vkEndCommandBuffer(commands), "record commands")
+
+    def __del__(self) -> None:
+        for commands in self._buffers:
+            self._stream.retire(commands)
