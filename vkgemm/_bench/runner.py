@@ -1,0 +1,176 @@
+"""Times and checks the cases of any workload."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import vkgemm as vg
+from vkgemm._bench.results import Row
+from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload
+from vkgemm._timing import measure
+
+AUTOMATIC = "auto"
+
+_ROTATED_BYTES = 300_000_000  # several times the largest GPU caches, so that weights come from memory as a model's do
+_MOST_COPIES = 1024  # tiny weights would otherwise take minutes to upload and record
+_GPU_WARMUP_S = 0.3  # a GPU drops its clock whenever the host keeps it waiting
+_COMPILE_THREADS = 16
+_CANNOT_RUN = (vg.UnsupportedError, vg.OutOfMemoryError)
+
+
+@dataclass
+class _Group:
+    """The cases that share weights."""
+
+    format: str
+    shape: Shape
+    weight_bytes: int = 0
+    other_bytes: int = 0
+    problem: str | None = None
+    subject: Subject | None = None
+    copies: list[Any] = field(default_factory=list)
+    trials: dict[int, Trial] = field(default_factory=dict)
+
+
+def run_benchmark(
+    device: vg.Device, workload: Workload, sweep: Sweep, paths: Sequence[str] = (AUTOMATIC,)
+) -> Generator[Row, None, None]:
+    """One row for each shape, format, path and m, in that order, as soon as it is measured."""
+    groups = [_size_up(device, workload, sweep, format, shape) for shape in sweep.shapes for format in sweep.formats]
+    # The other half is for the rotated copies, for scratch and for other programs.
+    for batch in _batches(groups, device.caps.max_memory // 2):
+        _load(device, workload, sweep, batch)
+        _compile(batch, paths)
+        for group in batch:
+            _add_copies(device, group)
+            for path in paths:
+                for m in sweep.ms:
+                    yield _run_case(device, workload, group, m, path)
+            group.subject, group.copies, group.trials = None, [], {}
+
+
+def copies_to_rotate(weight_bytes: int, max_memory: int) -> int:
+    return max(1, min(math.ceil(_ROTATED_BYTES / weight_bytes), max_memory // 4 // weight_bytes, _MOST_COPIES))
+
+
+def _size_up(device: vg.Device, workload: Workload, sweep: Sweep, format: str, shape: Shape) -> _Group:
+    """Refuse what cannot fit before the host spends time and memory on making it."""
+    try:
+        group = _Group(format, shape, *workload.footprint(format, shape, max(sweep.ms)))
+    except vg.UnsupportedError as error:
+        return _Group(format, shape, problem=str(error))
+    needed = group.weight_bytes + group.other_bytes
+    if needed > device.caps.max_memory:
+        reason = f"needs {needed >> 20} MiB at m = {max(sweep.ms)}; the device has {device.caps.max_memory >> 20} MiB"
+        return _Group(format, shape, problem=reason)
+    return group
+
+
+def _batches(groups: Sequence[_Group], budget: int) -> Iterator[list[_Group]]:
+    """Runs of groups that can be loaded together. Most benchmarks are one."""
+    # The host keeps the weights too, and may have much less memory than a large GPU.
+    budget = min(budget, 4 << 30)
+    batch: list[_Group] = []
+    for group in groups:
+        shared = {member.shape: member.other_bytes for member in (*batch, group) if not member.problem}
+        if batch and sum(shared.values()) + sum(member.weight_bytes for member in (*batch, group)) > budget:
+            yield batch
+            batch = []
+        batch.append(group)
+    yield batch
+
+
+def _load(device: vg.Device, workload: Workload, sweep: Sweep, batch: Sequence[_Group]) -> None:
+    makers: dict[Shape, Callable[[str], Subject]] = {}
+    for group in batch:
+        if group.problem:
+            continue
+        try:
+            if group.shape not in makers:
+                makers[group.shape] = workload.prepare(device, group.shape, max(sweep.ms))
+            subject = makers[group.shape](group.format)
+            group.copies = [subject.upload()]
+            group.subject, group.trials = subject, {m: subject.trial(m) for m in sweep.ms}
+        except (*_CANNOT_RUN, MemoryError) as error:
+            group.problem = str(error) or "the host is out of memory"
+
+
+def _compile(batch: Sequence[_Group], paths: Sequence[str]) -> None:
+    """Drivers compile in parallel, and a first call is what builds a pipeline."""
+
+    def call_once(trial: Trial, weights: Any, path: str) -> None:
+        # The timed call meets the same refusal, and reports it.
+        with suppress(*_CANNOT_RUN):
+            trial.function(*trial.arguments(weights), **_keywords(trial, path))
+
+    pool = ThreadPoolExecutor(_COMPILE_THREADS)
+    try:
+        calls = [
+            pool.submit(call_once, trial, group.copies[0], path)
+            for group in batch
+            for trial in group.trials.values()
+            for path in paths
+        ]
+        for call in calls:
+            call.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _add_copies(device: vg.Device, group: _Group) -> None:
+    if group.subject is None or device.caps.kind == "cpu":
+        return
+    # Other programs may hold much of the memory. The row says how many copies there were.
+    with suppress(vg.OutOfMemoryError):
+        for _ in range(1, copies_to_rotate(group.weight_bytes, device.caps.max_memory)):
+            group.copies.append(group.subject.upload())
+
+
+def _keywords(trial: Trial, path: str) -> dict[str, Any]:
+    return {**trial.keywords, "path": None if path == AUTOMATIC else path}
+
+
+def _run_case(device: vg.Device, workload: Workload, group: _Group, m: int, path: str) -> Row:
+    shape = "x".join(map(str, group.shape))
+    row = Row("vkgemm", workload.name, group.format, shape, m, path, status="skipped", reason=group.problem)
+    if group.problem:
+        return row
+    trial = group.trials[m]
+    keywords = _keywords(trial, path)
+    arguments = [trial.arguments(weights) for weights in group.copies]
+    try:
+        plan = vg.explain(trial.function, *arguments[0], **keywords)
+        trial.poison()
+        time_us = measure(
+            device,
+            lambda i: trial.function(*arguments[i % len(arguments)], **keywords),
+            min_repeats=len(arguments),
+            warmup_s=0.0 if device.caps.kind == "cpu" else _GPU_WARMUP_S,
+        )
+    except _CANNOT_RUN as refusal:
+        return replace(row, reason=str(refusal))
+    # This reads what the timed calls wrote, so a fault that shows only in a captured graph is caught too.
+    error = trial.error()
+    right = error <= trial.tolerance
+    return replace(
+        row,
+        status="ok" if right else "wrong",
+        reason=None if right else f"the error is {error:.1e}, and the limit is {trial.tolerance:.0e}",
+        path=plan.path,
+        kernel=plan.kernel,
+        time_us=round(time_us, 3),
+        tflops=_rate(trial.flops / 1e6, time_us),
+        gb_per_s=_rate(trial.bytes_moved / 1e3, time_us),
+        error=float(f"{error:.3g}") if math.isfinite(error) else None,
+        copies=len(arguments),
+    )
+
+
+def _rate(amount: float, time_us: float) -> float | None:
+    # A coarse timestamp clock can read zero.
+    return float(f"{amount / time_us:.5g}") if time_us > 0 else None

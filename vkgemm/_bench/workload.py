@@ -1,0 +1,66 @@
+"""What the runner needs to know about an operation.
+
+Every operation has a large operand that is read from memory, such as weights or a KV cache. It is made once for each
+format and shape, and serves every m, the number of activation rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from vkgemm import Device
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Every combination of these is one case."""
+
+    formats: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    ms: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One case, ready to call as `function(*arguments(weights), **keywords)` with any copy of the weights."""
+
+    function: Callable[..., Any]
+    arguments: Callable[[Any], tuple[Any, ...]]
+    keywords: Mapping[str, Any]
+    flops: int
+    bytes_moved: int  # each operand once, and the result
+    tolerance: float
+    poison: Callable[[], None]  # spoils the output, so that an earlier call's right answer cannot pass for this one's
+    error: Callable[[], float]  # of the output as it is now
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The weights of one format and shape."""
+
+    upload: Callable[[], Any]  # each call makes one more copy on the device
+    trial: Callable[[int], Trial]  # for a given m
+
+
+class Footprint(Protocol):
+    def __call__(self, format: str, shape: Shape, largest_m: int) -> tuple[int, int]:
+        """The bytes of one copy of the weights, and of all else. `UnsupportedError` if there is no such case."""
+
+
+class Prepare(Protocol):
+    def __call__(self, device: Device, shape: Shape, largest_m: int) -> Callable[[str], Subject]:
+        """Make the activations and the output, which the formats share, and return what makes each format's weights."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    axes: tuple[str, ...]  # what the numbers of a shape mean
+    gpu_defaults: Sweep
+    cpu_defaults: Sweep
+    footprint: Footprint
+    prepare: Prepare

@@ -1,0 +1,41 @@
+"""Argument types for argparse. Each takes a comma-separated list, and drops repeats."""
+
+from __future__ import annotations
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Sequence
+
+
+def names_from(choices: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
+    """Some of `choices`, in any letter case, or "all"."""
+    meanings = {**{name.lower(): (name,) for name in choices}, "all": tuple(choices)}
+
+    def parse(text: str) -> tuple[str, ...]:
+        names: list[str] = []
+        for word in _words(text):
+            if word.lower() not in meanings:
+                raise ArgumentTypeError(f"{word!r} is unknown; choose from {', '.join(choices)} or all")
+            names += meanings[word.lower()]
+        return tuple(dict.fromkeys(names))
+
+    return parse
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(_size(word) for word in _words(text)))
+
+
+def shapes(text: str) -> tuple[tuple[int, ...], ...]:
+    """Sizes joined by x, such as 4096x14336."""
+    return tuple(dict.fromkeys(tuple(map(_size, re.split("[xX×]", word))) for word in _words(text)))
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+def _size(word: str) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,12}\s*", word) or int(word) == 0:
+        raise ArgumentTypeError(f"{word!r} is not a positive whole number of at most 12 digits")
+    return int(word)

@@ -1,0 +1,48 @@
+"""Writing to the terminal. Text from drivers and files passes through `printable`, and is never parsed as markup."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def printable(text: object) -> str:
+    """One line, with every control character spelled out."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+
+
+def print_line(text: str = "") -> None:
+    print(printable(text).rstrip(), flush=True)
+
+
+def print_message(kind: str, message: object) -> None:
+    print(f"vkgemm: {kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=1, allow_nan=False))
+
+
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
+    """Show a bar on stderr if that is a terminal, and give the function that advances it."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True),
+        transient=True,
+        # Redirecting keeps printed lines above the bar, but it sends them to stderr, which would empty a pipe.
+        redirect_stdout=sys.stdout.isatty(),
+    ) as progress:
+        task = progress.add_task(printable(description), total=total)
+        yield lambda: progress.advance(task)
