@@ -1,0 +1,43 @@
+"""The direct matmul kernel's indexing, on emulated lanes. `vkgemm check` runs the real thing on NVIDIA GPUs."""
+
+import numpy as np
+import pytest
+from emulation import emulated_device
+
+import vkgemm as vg
+from vkgemm import _lanes, _reference
+from vkgemm._plan.matmul.candidate import Candidate
+from vkgemm._plan.matmul.choice import restricted
+from vkgemm._plan.matmul.tilings import Direct
+from vkgemm._samples import random_weights
+
+ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "w_ahead": 1, "x_ahead": 1}
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "n", "k", "tiling", "splits"),
+    [
+        ("Q4_K", 2, 40, 1024, Direct(**ONE_TILE, slices=2, own_rows=2), 2),
+        ("Q4_0", 19, 35, 480, Direct(**ONE_TILE | {"tile_m": 16, "tile_n": 32}, slices=2), 1),
+        ("Q8_0", 13, 16, 96, Direct(**ONE_TILE | {"tile_m": 16, "part_m": 16, "x_ahead": 4}, slices=1), 1),
+        ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32, "w_ahead": 2}, slices=1, share_pieces=1), 1),
+        ("F16", 1, 9, 250, Direct(**ONE_TILE, slices=2, share_pieces=2, own_rows=1), 1),
+    ],
+)
+def test_matches_the_reference(tmp_path, monkeypatch, format, m, n, k, tiling, splits):
+    w = random_weights(format, (n, k))
+    x = np.random.default_rng(0).standard_normal((m, k), np.float32) * np.logspace(-9, 9, m, dtype=np.float32)[:, None]
+    with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=Candidate(tiling, splits)):
+        y = vg.linear(x, vg.asarray(w, device=device))
+    assert _reference.row_error(y, _reference.linear(x, w)) < 2e-3
+
+
+def test_element_order_is_found_when_all_lanes_agree():
+    assert _lanes.element_order(_lanes.B_INDICES[:, [2, 3, 0, 1]], _lanes.B_INDICES) == 0x1032
+
+
+def test_another_layout_gives_no_order():
+    one_lane_differs = _lanes.B_INDICES.copy()
+    one_lane_differs[7] = one_lane_differs[7, ::-1]
+    assert _lanes.element_order(one_lane_differs, _lanes.B_INDICES) is None
+    assert _lanes.element_order(np.arange(128).reshape(32, 4), _lanes.B_INDICES) is None
