@@ -1,0 +1,75 @@
+"""The tolerances of the accuracy contract, and the comparisons that hold results to them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from vkgemm._reference import row_error
+
+F32: np.dtype[Any] = np.dtype(np.float32)
+F16: np.dtype[Any] = np.dtype(np.float16)
+BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
+
+PRODUCT_TOLERANCE = 2e-3
+FLOAT32_PRODUCT_TOLERANCE = 1e-5
+FLOAT16_SUMS_TOLERANCE = 2e-2
+_ROUNDING = {F32: 2.0**-24, F16: 2.0**-11, BF16: 2.0**-8}
+
+
+class Mismatch(Exception):
+    """The library ran, and did the wrong thing."""
+
+
+def expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise Mismatch(complaint)
+
+
+def expect_close(
+    actual: NDArray[Any], expected: NDArray[Any], dtype: np.dtype[Any], tolerance: float, units: Any = 1.0
+) -> float:
+    """Return the worst row's error, which may be `tolerance` plus the rounding to `dtype`. Measured in `units`."""
+    _expect_layout(actual, expected.shape, dtype)
+    found, wanted, limit = actual.astype(np.float64) / units, expected / units, tolerance + _ROUNDING[dtype]
+    error = row_error(found, wanted)
+    if error > limit:
+        with np.errstate(invalid="ignore"):
+            distance = np.nan_to_num(np.abs(found - wanted), nan=np.inf)
+        distance[(np.isnan(found) & np.isnan(wanted)) | (found == wanted)] = 0
+        raise Mismatch(f"row error {error:.2e} is over {limit:.2e}; {_worst(actual, expected, distance)}")
+    return error
+
+
+def expect_equal(actual: NDArray[Any], expected: NDArray[Any], what: str = "the result") -> float:
+    """Any NaN equals any other."""
+    _expect_layout(actual, expected.shape, expected.dtype)
+    found, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    wrong = (found != wanted) & ~(np.isnan(found) & np.isnan(wanted))
+    if wrong.any():
+        raise Mismatch(f"{what} differs in {wrong.sum()} of {wrong.size} places; {_worst(actual, expected, wrong)}")
+    return 0.0
+
+
+def expect_error(kind: type[Exception], pattern: str, call: Callable[[], object]) -> float:
+    try:
+        call()
+    except kind as error:
+        expect(re.search(pattern, str(error)), f"the message {str(error)!r} does not match {pattern!r}")
+        return 0.0
+    raise Mismatch(f"no {kind.__name__} was raised")
+
+
+def _expect_layout(actual: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    expect((actual.shape, actual.dtype) == (shape, dtype), f"got {actual.dtype} {actual.shape}, not {dtype} {shape}")
+
+
+def _worst(actual: NDArray[Any], expected: NDArray[Any], badness: NDArray[Any]) -> str:
+    index = tuple(map(int, np.unravel_index(np.argmax(badness), badness.shape)))
+    return f"at {list(index)} got {float(actual[index]):.7g}, expected {float(expected[index]):.7g}"

@@ -1,0 +1,88 @@
+"""`linear` over formats, shapes, dtypes, epilogues and views."""
+
+from collections.abc import Iterator
+
+from vkgemm._conformance.case import Case
+from vkgemm._conformance.expect import BF16, F16, F32
+from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED
+from vkgemm._conformance.products import Linear
+from vkgemm._formats import DENSE_FORMATS, FORMATS
+
+
+def cases() -> Iterator[Case]:
+    # The large ones go first, so that a pool of threads does not end by waiting for one of them.
+    for group in (_large, _formats, _edges, _splits, _dtypes, _epilogues, _views):
+        for problem in group():
+            yield from problem.cases()
+
+
+def _formats() -> Iterator[Linear]:
+    for format in (*DENSE_FORMATS, *FORMATS):
+        yield Linear("ragged", format)
+        yield Linear("one-row", format, m=1, n=128)
+
+
+def _edges() -> Iterator[Linear]:
+    """Sizes at which a tile or an unrolled loop could read or write too far."""
+    yield Linear("m512-n576-k576", m=512, n=576, k=576)
+    for k in (32, 96, 2880):
+        yield Linear(f"k{k}", k=k)
+    for k in (1, 255, 1025, 1057):
+        for m in range(1, 10):
+            yield Linear(f"m{m}-n129-k{k}", "F16", m=m, n=129, k=k)
+    for format in ("Q4_0", "F16"):
+        yield Linear("m0", format, m=0)
+        yield Linear("n0", format, n=0)
+        yield Linear("k0", format, k=0)
+    yield Linear("k0-epilogue", k=0, bias=F32, activation="relu", residual=F32)
+    yield Linear("batched", m=11, batch=(1, 3))
+
+
+def _splits() -> Iterator[Linear]:
+    for k in (2304, 11008):
+        yield Linear(f"m16-n16-k{k}", "Q4_K", m=16, n=16, k=k)
+        yield Linear(f"m16-n16-k{k}-split", "Q4_K", m=16, n=16, k=k, splits=2)
+    yield Linear("split-odd-k", "F16", m=9, n=129, k=1057, splits=2)
+    # The epilogue must be applied once, after the slices are added.
+    yield Linear("split-epilogue", splits=2, out_dtype=F16, bias=F32, activation="gelu", residual=F32)
+    yield Linear("split-residual-is-out", splits=2, residual=F32, residual_is_out=True)
+
+
+def _dtypes() -> Iterator[Linear]:
+    yield Linear("x-float16", x_dtype=F16, out_layout=None)
+    yield Linear("x-bfloat16", "BF16", x_dtype=BF16, out_layout=None)
+    yield Linear("x-float16-out-float32", "F32", x_dtype=F16, out_dtype=F32, out_layout=None)
+    yield Linear("x-bfloat16-out-float16", "Q4_K", m=3, n=128, x_dtype=BF16, out_dtype=F16)
+    yield Linear("out-bfloat16", "F16", n=128, out_dtype=BF16)
+    for format in ("Q4_K", "F32"):
+        yield Linear("float16-sums", format, accumulate="float16")
+
+
+def _epilogues() -> Iterator[Linear]:
+    # n = 128 takes the vector stores, and the usual n the scalar ones.
+    yield Linear("bias-relu", bias=F32, activation="relu")
+    yield Linear("bias-gelu-residual", n=128, bias=F16, activation="gelu", residual=BF16)
+    yield Linear("silu-residual", "F16", m=1, activation="silu", residual=F16)
+    # Only float32's tolerance tells the exact GELU from the tanh approximation.
+    yield Linear("bias-gelu", "F32", bias=BF16, activation="gelu")
+    yield Linear("residual-is-out", residual=F32, residual_is_out=True)
+    yield Linear("residual-transposed", residual=F32, residual_layout=TRANSPOSED)
+
+
+def _views() -> Iterator[Linear]:
+    for name, layout in LAYOUTS.items():
+        yield Linear(f"x-{name}", x_layout=layout)
+        yield Linear(f"w-{name}", "F16", w_layout=layout)
+        yield Linear(f"out-{name}", out_layout=layout)
+    yield Linear("out-misaligned-n128", m=1, n=128, out_layout=LAYOUTS["misaligned"])
+    yield Linear("x-contiguous-odd-k", "F16", m=9, n=129, k=1057, x_layout=CONTIGUOUS, w_layout=CONTIGUOUS)
+
+
+def _large() -> Iterator[Linear]:
+    """Enough work that the planner takes its big tiles."""
+    yield Linear("large", m=2048, n=4096, k=512, large=True)
+    yield Linear("large-ragged", "Q4_K", m=1031, n=4099, k=768, bias=F32, activation="silu", large=True)
+    yield Linear("large-ragged", "F16", m=2053, n=2051, k=520, x_dtype=F16, large=True)
+    yield Linear("large-float16-sums", "Q8_0", m=512, n=4096, k=1024, accumulate="float16", large=True)
+    yield Linear("large-few-rows", "Q6_K", m=16, n=4096, k=4096, large=True)
+    yield Linear("large-one-row", "Q4_K", m=1, n=1024, k=14336, large=True)

@@ -1,0 +1,98 @@
+"""`matmul`: NumPy's rule for batches, broadcasting and vectors, and quantized operands either way round."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import vkgemm as vg
+from vkgemm import _reference as reference
+from vkgemm._conformance.case import Case, Route, generator
+from vkgemm._conformance.expect import BF16, F32, expect_close
+from vkgemm._conformance.layouts import ALIGNED, TRANSPOSED, Layout, Output, Shape, upload
+from vkgemm._conformance.products import ROUTES, K, M, N, following, normal, tolerance, too_coarse, typical_weights
+from vkgemm._formats import DENSE_FORMATS, FORMATS
+
+
+@dataclass(frozen=True)
+class _Matmul:
+    """`a @ b`, where `b` is `w` or, with `transpose_w`, `w` with its last two axes swapped."""
+
+    name: str
+    format: str
+    a_shape: Shape
+    w_shape: Shape
+    transpose_w: bool = False
+    a_dtype: np.dtype[Any] = F32
+    a_layout: Layout = ALIGNED
+    out_layout: Layout = ALIGNED
+    splits: int | None = None
+
+    def cases(self) -> Iterator[Case]:
+        sums_across_blocks = self.format in FORMATS and not self.transpose_w
+        for route in ROUTES:
+            excuse = too_coarse(route, tolerance(self.format, self.a_dtype))
+            if sums_across_blocks and route.path not in ("plain", None):
+                excuse = "only the plain path sums across the rows of quantized weights"
+            yield Case("matmul", self.format, self.name, functools.partial(self._run, route), route, excuse)
+
+    def _run(self, route: Route, device: vg.Device) -> float:
+        rng = generator(f"{self.format}/{self.name}")
+        a, w = normal(rng, self.a_shape).astype(self.a_dtype), typical_weights(self.format, rng, self.w_shape)
+        if len(self.a_shape) == len(self.w_shape) == 1:
+            # A lone sum has no row to be measured against, so it must not cancel.
+            a, w = np.abs(a), np.abs(np.asarray(w))
+        if isinstance(w, vg.Quantized):
+            expected = reference.matmul(a, w.T if self.transpose_w else w)
+            b = upload(device, w).T if self.transpose_w else upload(device, w)
+        else:
+            w = w.swapaxes(-1, -2) if self.transpose_w else w
+            expected, b = reference.matmul(a, w), upload(device, w, TRANSPOSED if self.transpose_w else ALIGNED)
+
+        out = Output(device, expected.shape, self.a_dtype, self.out_layout) if expected.ndim else None
+        with following(route, self.splits):
+            result = vg.matmul(upload(device, a, self.a_layout), b, out=out.view if out else None, path=route.path)
+        actual = out.read() if out else np.asarray(result)
+        return expect_close(actual, expected, self.a_dtype, tolerance(self.format, self.a_dtype))
+
+
+def _dense() -> Iterator[_Matmul]:
+    for format in DENSE_FORMATS:
+        yield _Matmul("2d", format, (M, K), (K, N))
+    yield _Matmul("odd-k", "F16", (9, 255), (255, 129))
+    yield _Matmul("a-transposed", "F16", (M, K), (K, N), a_layout=TRANSPOSED)
+    yield _Matmul("batches", "F16", (3, M, K), (3, K, N))
+    yield _Matmul("batches-split", "F16", (3, M, K), (3, K, N), splits=2)
+    yield _Matmul("batches-b-transposed", "BF16", (3, M, K), (3, N, K), transpose_w=True, a_dtype=BF16)
+    yield _Matmul("batches-out-transposed", "F16", (3, M, K), (3, K, N), out_layout=TRANSPOSED)
+    yield _Matmul("broadcast-a", "F16", (M, K), (3, K, N))
+    yield _Matmul("broadcast-b", "F16", (3, 11, K), (K, N))
+    yield _Matmul("broadcast-both", "F16", (2, 1, M, K), (3, K, N))
+    yield _Matmul("broadcast-inner", "F16", (2, 3, M, K), (2, 1, K, N))
+    yield _Matmul("vector-matrix", "F16", (K,), (K, 128))
+    yield _Matmul("vector-batches", "F16", (K,), (3, K, 128))
+    yield _Matmul("matrix-vector", "F16", (M, K), (K,))
+    yield _Matmul("batches-vector", "F16", (3, M, K), (K,))
+    yield _Matmul("vector-vector", "F16", (K,), (K,))
+    yield _Matmul("no-batches", "F16", (0, M, K), (0, K, N))
+    yield _Matmul("k0", "F16", (3, M, 0), (3, 0, N))
+
+
+def _quantized() -> Iterator[_Matmul]:
+    for format in FORMATS:
+        yield _Matmul("w-transposed", format, (M, K), (N, K), transpose_w=True)
+        yield _Matmul("w", format, (M, N), (N, K))
+    yield _Matmul("batches-w-transposed", "Q4_K", (3, M, K), (3, N, K), transpose_w=True)
+    yield _Matmul("broadcast-w-transposed", "Q4_0", (2, 1, M, K), (3, N, K), transpose_w=True)
+    yield _Matmul("vector-w-transposed", "Q4_0", (K,), (128, K), transpose_w=True)
+    yield _Matmul("batches-w", "Q4_K", (3, M, N), (3, N, K))
+    yield _Matmul("vector-w", "Q4_0", (N,), (N, 96))
+
+
+def cases() -> Iterator[Case]:
+    for problem in (*_dense(), *_quantized()):
+        yield from problem.cases()

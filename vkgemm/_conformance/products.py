@@ -1,0 +1,164 @@
+"""What the cases of `linear` and `matmul` share: their routes, their tolerance, and one problem run on each route."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vkgemm as vg
+from vkgemm import _reference as reference
+from vkgemm._conformance import expect
+from vkgemm._conformance.case import AUTO, Case, Route, generator
+from vkgemm._conformance.expect import F32
+from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
+from vkgemm._plan.matmul.choice import restricted
+from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._samples import random_weights
+
+Weights = vg.Quantized | NDArray[Any]
+
+# Each new shape may cost a pipeline on each route, so cases keep to this one unless the shape is their point.
+M, N, K = 33, 65, 768
+
+_KERNELS = {"coopmat": ("matmul_coopmat", "matmul_direct")}
+_FLOAT16_PATHS = ("coopmat2", "coopmat")
+
+
+def _obstacle(path: str, kernel: str | None, device: vg.Device) -> str | None:
+    if rejection := path_rejection(path, device.caps):
+        return rejection
+    if kernel == "matmul_direct" and device.caps.lane_orders is None:
+        return "the layout of matrices over lanes is not known for this device"
+    return None
+
+
+ROUTES = (
+    *(
+        Route(path, kernel, functools.partial(_obstacle, path, kernel))
+        for path in PATHS
+        for kernel in _KERNELS.get(path, (None,))
+    ),
+    AUTO,
+)
+
+
+def following(route: Route, splits: int | None = None) -> AbstractContextManager[Any]:
+    """Holds the planner to the route's kernel. The call inside still passes `path=route.path`."""
+    fields = {"kernel": route.kernel, "splits": splits}
+    return restricted(**{name: value for name, value in fields.items() if value is not None})
+
+
+def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "float32") -> float:
+    if accumulate == "float16":
+        return expect.FLOAT16_SUMS_TOLERANCE
+    return expect.FLOAT32_PRODUCT_TOLERANCE if format == "F32" and x_dtype == F32 else expect.PRODUCT_TOLERANCE
+
+
+def too_coarse(route: Route, tolerance: float) -> str | None:
+    if route.path in _FLOAT16_PATHS and tolerance == expect.FLOAT32_PRODUCT_TOLERANCE:
+        return "float16 matrices cannot keep the accuracy of float32 x float32"
+    return None
+
+
+def normal(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+    return rng.standard_normal(shape, np.float32)
+
+
+def typical_weights(format: str, rng: np.random.Generator, shape: Shape, size: float = 0.02) -> Weights:
+    return random_weights(format, shape, int(rng.integers(1 << 32)), size=size)
+
+
+@dataclass(frozen=True)
+class _Operands:
+    x: NDArray[Any]
+    w: Weights
+    bias: NDArray[Any] | None
+    residual: NDArray[Any] | None
+    expected: NDArray[Any]
+
+
+@dataclass
+class Linear:
+    """One call of `linear`, described by how it differs from the usual one."""
+
+    name: str
+    format: str = "Q4_0"
+    m: int = M
+    n: int = N
+    k: int = K
+    batch: Shape = ()
+    make_x: Callable[[np.random.Generator, Shape], NDArray[Any]] = normal
+    make_w: Callable[[str, np.random.Generator, Shape], Weights] = typical_weights
+    x_dtype: np.dtype[Any] = F32
+    out_dtype: np.dtype[Any] | None = None
+    accumulate: str = "float32"
+    bias: np.dtype[Any] | None = None
+    activation: str | None = None
+    residual: np.dtype[Any] | None = None
+    residual_is_out: bool = False
+    x_layout: Layout = ALIGNED
+    w_layout: Layout = ALIGNED
+    residual_layout: Layout = ALIGNED
+    out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
+    splits: int | None = None
+    even_columns: bool = False  # measure each column against its own size, so that large ones hide no error
+    large: bool = False
+
+    def __post_init__(self) -> None:
+        self._tolerance = tolerance(self.format, self.x_dtype, self.accumulate)
+        self._lock = threading.Lock()
+        self._operands: _Operands | None = None
+
+    def cases(self) -> Iterator[Case]:
+        for route in ROUTES:
+            run = functools.partial(self._run, route)
+            yield Case("linear", self.format, self.name, run, route, too_coarse(route, self._tolerance), self.large)
+
+    def _shared_operands(self) -> _Operands:
+        """Made once for all the routes, since the reference costs more than the call."""
+        with self._lock:
+            if self._operands is None:
+                rng = generator(f"{self.format}/{self.name}")
+                x = self.make_x(rng, (*self.batch, self.m, self.k)).astype(self.x_dtype)
+                w = self.make_w(self.format, rng, (self.n, self.k))
+                # Both are about as large as the product, so that neither hides its errors.
+                bias, residual = (
+                    None if dtype is None else (0.5 * normal(rng, shape)).astype(dtype)
+                    for dtype, shape in ((self.bias, (self.n,)), (self.residual, (*x.shape[:-1], self.n)))
+                )
+                expected = reference.linear(x, w, bias, self.activation, residual)
+                self._operands = _Operands(x, w, bias, residual, expected)
+            return self._operands
+
+    def _run(self, route: Route, device: vg.Device) -> float:
+        host = self._shared_operands()
+        dtype = self.x_dtype if self.out_dtype is None else self.out_dtype
+        contents = host.residual if self.residual_is_out else np.nan
+        out = Output(device, host.expected.shape, dtype, self.out_layout, contents) if self.out_layout else None
+        if out and self.residual_is_out:
+            residual: vg.Array | None = out.view
+        else:
+            residual = None if host.residual is None else upload(device, host.residual, self.residual_layout)
+        with following(route, self.splits):
+            result = vg.linear(
+                upload(device, host.x, self.x_layout),
+                upload(device, host.w, self.w_layout),
+                None if host.bias is None else upload(device, host.bias),
+                activation=self.activation,
+                residual=residual,
+                out=out.view if out else None,
+                out_dtype=self.out_dtype,
+                accumulate=self.accumulate,
+                path=route.path,
+            )
+        expect.expect(isinstance(result, vg.Array), f"an Array gave a {type(result).__name__}")
+        actual = out.read() if out else np.asarray(result)
+        units = np.linalg.norm(host.expected, axis=0) if self.even_columns else 1.0
+        return expect.expect_close(actual, host.expected, dtype, self._tolerance, np.where(units == 0, 1, units))

@@ -1,0 +1,68 @@
+"""Runs cases on a device, and turns whatever happens into a result."""
+
+from __future__ import annotations
+
+import os
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from vkgemm._conformance.case import Case, Result, Status
+from vkgemm._conformance.expect import Mismatch
+from vkgemm._errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from vkgemm import Device
+
+_MOST_JOBS = 12
+
+
+def default_jobs(device: Device) -> int:
+    """On a GPU the time goes on compiling pipelines, which threads share out. A CPU driver needs the cores itself."""
+    return 1 if device.caps.kind == "cpu" else min(os.cpu_count() or 1, _MOST_JOBS)
+
+
+def run_cases(
+    cases: Sequence[Case], device: Device, jobs: int = 1, on_result: Callable[[Result], None] = lambda result: None
+) -> list[Result]:
+    """One result for each case, in order. `on_result` is called as each ends, on the thread that ran it."""
+
+    def run(case: Case) -> Result:
+        result = _run_case(case, device)
+        on_result(result)
+        return result
+
+    was_poisoned, device._poison = device._poison, True
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        return list((pool.map if jobs > 1 else map)(run, cases))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        device._poison = was_poisoned
+
+
+def _run_case(case: Case, device: Device) -> Result:
+    if obstacle := case.route.obstacle(device):
+        return Result(case, "skipped", obstacle)
+    if case.large and device.caps.kind == "cpu":
+        return Result(case, "skipped", "too large for a CPU driver")
+
+    status: Status = "failed"
+    reason, error = "", 0.0
+    start, earlier_messages = time.perf_counter(), len(device._validation_messages)
+    try:
+        error = case.run(device)
+        status = "passed"
+    except Mismatch as mismatch:
+        reason = str(mismatch)
+    except Exception as fault:
+        if case.excuse and isinstance(fault, UnsupportedError):
+            status, reason = "skipped", case.excuse
+        else:
+            frame = traceback.extract_tb(fault.__traceback__)[-1]
+            reason = f"{type(fault).__name__}: {fault} ({os.path.basename(frame.filename)}:{frame.lineno})"
+    if status != "failed" and (messages := device._validation_messages[earlier_messages:]):
+        status, reason = "failed", f"validation layer: {messages[0]}"
+    return Result(case, status, reason, error, time.perf_counter() - start)
