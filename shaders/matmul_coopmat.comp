@@ -36,23 +36,23 @@ Piece nextW[W_LOADS];
 float gains[W_LOADS];
 
 uint loadRow(uint load) { return (gl_LocalInvocationIndex + load * THREADS) / ROW_PIECES; }
-uint loadPiece() { return gl_LocalInvocationIndex % ROW_PIECES; }
+uint myPiece() { return gl_LocalInvocationIndex % ROW_PIECES; }
 
 void fetchTiles(uint k) {
     UNROLL for (uint load = 0; load < X_LOADS; load++) {
         Address row = rowAddress(p.x, tile.xRow + min(loadRow(load), tile.rows - 1), p.xStride, F16);
-        nextX[load] = Words4(row).at[k / 8 + loadPiece()];
+        nextX[load] = Words4(row).at[k / 8 + myPiece()];
     }
     UNROLL for (uint load = 0; load < W_LOADS; load++)
-        nextW[load] = fetchPiece(tileWeightRow(min(loadRow(load), TILE_N - 1)), k / 8 + loadPiece());
+        nextW[load] = fetchPiece(tileWeightRow(min(loadRow(load), TILE_N - 1)), k / 8 + myPiece());
 }
 
-void stageTiles() {
+void stageTiles(uint k) {
     UNROLL for (uint load = 0; load < X_LOADS; load++)
-        if (loadRow(load) < TILE_M) xTile[loadRow(load) * PITCH + loadPiece()] = nextX[load];
+        if (loadRow(load) < TILE_M) xTile[loadRow(load) * PITCH + myPiece()] = nextX[load];
     UNROLL for (uint load = 0; load < W_LOADS; load++)
         if (loadRow(load) < TILE_N)
-            wTile[loadRow(load) * PITCH + loadPiece()] = decodePiece(nextW[load], loadPiece(), gains[load]);
+            wTile[loadRow(load) * PITCH + myPiece()] = decodePiece(nextW[load], (k / 8 + myPiece()) % 4, gains[load]);
 }
 
 void finishMatrix(MatrixSums sums, uint row, uint column) {
@@ -79,7 +79,7 @@ void main() {
     UNROLL for (uint i = 0; i < COUNT_M * COUNT_N; i++) sums[i] = MatrixSums(0);
 
     [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
-        stageTiles();
+        stageTiles(k);
         barrier();
         if (k + TILE_K < tile.kEnd) fetchTiles(k + TILE_K);
         UNROLL for (uint piece = 0; piece < ROW_PIECES; piece += SHAPE_K / 8) {

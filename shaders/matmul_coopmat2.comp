@@ -21,22 +21,65 @@ layout(constant_id = 5) const bool RAGGED_K = true;
 #define MatrixSums coopmat<Sum, gl_ScopeWorkgroup, TILE_N, TILE_M, gl_MatrixUseAccumulator>
 
 layout(buffer_reference, buffer_reference_align = 16) readonly buffer Halves { float16_t at[]; };
-// A weight's fields lie in several planes, so the callback goes by coordinates and ignores its block pointer.
+// A weight's fields lie in several planes, so the callbacks go by coordinates and ignore their block pointer.
 layout(buffer_reference, buffer_reference_align = 16) readonly buffer UnusedBlock { uvec4 words; };
+
+const uint TURN = TILE_K * UNROLLED;
 
 shared float gains[TILE_N];
 
-// The driver calls this for eight neighbours at a time, and merges the work that they share.
-float16_t decodeWeight(const in UnusedBlock unused, const in uint block[2], const in uint inBlock[2]) {
-    Row row = tileWeightRow(block[0]);
 #ifdef DENSE
-    uvec4 words = decodePiece(fetchPiece(row, block[1] * 4 + inBlock[1] / 8), 0, gains[block[0]]);
-    return unpackFloat2x16(words[inBlock[1] / 2 % 4])[inBlock[1] % 2];
-#else
-    uint piece = inBlock[1] / 8, chunk = RAGGED_K ? min(block[1], K / 32 - 1) : block[1];
-    return decodePair(loadPiece(row, chunk, piece), piece, inBlock[1] / 2 % 4, gains[block[0]])[inBlock[1] % 2];
-#endif
+
+uint turnStart;
+
+void fetchTurn(uint turn) {}
+void stageTurn(uint turn) { turnStart = turn * TURN; }
+
+float16_t decodeWeight(const in UnusedBlock unused, const in uint block[2], const in uint inBlock[2]) {
+    uint k = turnStart + inBlock[1];
+    return k < K ? float16_t(loadOne(tileWeightRow(block[0]).start, k, W_TYPE) * gains[block[0]]) : float16_t(0);
 }
+
+#else
+
+// The driver calls back for each weight by itself, so all that weights share is done beforehand: their codes are
+// brought into shared memory by wide loads, and their scales are worked out.
+const uint TURN_CHUNKS = TURN / 32, CHUNK_LOADS = (TILE_N * TURN_CHUNKS + THREADS - 1) / THREADS;
+shared uvec4 lowWords[TILE_N * TURN_CHUNKS], highWords[HIGH_BYTES > 0 ? TILE_N * TURN_CHUNKS : 1];
+shared Pair lines[TILE_N * TURN_CHUNKS * 2];
+Chunk nextChunks[CHUNK_LOADS];
+
+uint chunkIndex(uint load) { return min(gl_LocalInvocationIndex + load * THREADS, TILE_N * TURN_CHUNKS - 1); }
+
+void fetchTurn(uint turn) {
+    UNROLL for (uint load = 0; load < CHUNK_LOADS; load++) {
+        uint chunk = turn * TURN_CHUNKS + chunkIndex(load) % TURN_CHUNKS;
+        nextChunks[load] = loadChunk(tileWeightRow(chunkIndex(load) / TURN_CHUNKS), min(chunk, K / 32 - 1));
+    }
+}
+
+void stageTurn(uint turn) {
+    barrier();
+    UNROLL for (uint load = 0; load < CHUNK_LOADS; load++) {
+        uint at = chunkIndex(load);
+        if (gl_LocalInvocationIndex + load * THREADS != at) continue;
+        Piece pieces[4];
+        UNROLL for (uint i = 0; i < 4; i++) pieces[i] = pieceOf(nextChunks[load], i);
+        lowWords[at] = uvec4(pieces[0].low, pieces[1].low, pieces[2].low, pieces[3].low);
+        if (HIGH_BYTES > 0) highWords[at] = uvec4(pieces[0].high, pieces[1].high, pieces[2].high, pieces[3].high);
+        UNROLL for (uint i = 0; i < 2; i++) lines[2 * at + i] = lineOf(pieces[2 * i], 2 * i, gains[at / TURN_CHUNKS]);
+    }
+    barrier();
+}
+
+float16_t decodeWeight(const in UnusedBlock unused, const in uint block[2], const in uint inBlock[2]) {
+    uint k = inBlock[1], at = block[0] * TURN_CHUNKS + k / 32, piece = k / 8 % 4;
+    Piece bits = Piece(lowWords[at][piece], HIGH_BYTES > 0 ? highWords[at][piece] : 0, 0, 0);
+    Pair two = decodePair(bits, piece, k / 2 % 4, lines[block[0] * TURN_CHUNKS * 2 + k / 16]);
+    return k % 2 == 0 ? two.x : two.y;
+}
+
+#endif
 
 Sum finishElement(const in uint j, const in uint i, const in Sum sum) {
     if (i < tile.rows && (!RAGGED || tile.column + j < p.n))
@@ -44,21 +87,21 @@ Sum finishElement(const in uint j, const in uint i, const in Sum sum) {
     return sum;
 }
 
-MatrixW loadWeights(uint k) {
+MatrixW loadWeights(uint turn, uint inTurn) {
     MatrixW w;
     Halves source = Halves(p.w);
 #ifdef DENSE
     if (W_TYPE == F16 && !RAGGED && !RAGGED_K) {
         tensorLayoutNV<2> rows = setTensorLayoutDimensionNV(createTensorLayoutNV(2), TILE_N, K);
-        rows = setTensorLayoutStrideNV(rows, p.wStride & ~7u, 1);  // the mask tells the driver the alignment
+        rows = setTensorLayoutStrideNV(rows, W_STRIDE & ~7u, 1);  // the mask tells the driver the alignment
         source = Halves(tileWeightRow(0).start);
-        coopMatLoadTensorNV(w, source.at, 0, sliceTensorLayoutNV(rows, 0, TILE_N, k, TILE_K));
+        coopMatLoadTensorNV(w, source.at, 0, sliceTensorLayoutNV(rows, 0, TILE_N, turn * TURN + inTurn, TILE_K));
         return w;
     }
 #endif
-    tensorLayoutNV<2> chunks = setTensorLayoutBlockSizeNV(createTensorLayoutNV(2), 1, 32);
-    chunks = setTensorLayoutDimensionNV(chunks, TILE_N, p.xStride);
-    coopMatLoadTensorNV(w, source.at, 0, sliceTensorLayoutNV(chunks, 0, TILE_N, k, TILE_K), decodeWeight);
+    tensorLayoutNV<2> turns = setTensorLayoutBlockSizeNV(createTensorLayoutNV(2), 1, TURN);
+    turns = setTensorLayoutDimensionNV(turns, TILE_N, TURN);
+    coopMatLoadTensorNV(w, source.at, 0, sliceTensorLayoutNV(turns, 0, TILE_N, inTurn, TILE_K), decodeWeight);
     return w;
 }
 
@@ -75,11 +118,13 @@ void main() {
     xLayout = setTensorLayoutStrideNV(xLayout, p.xStride & ~7u, 1);
     tensorViewNV<2, false, 1, 0> transposed = createTensorViewNV(2, false, 1, 0);
     MatrixSums sums = MatrixSums(0);
-    const uint TURN = TILE_K * UNROLLED;
+    fetchTurn(tile.kFirst / TURN);
     [[dont_unroll]] for (uint turn = tile.kFirst / TURN; turn < ceilDiv(tile.kEnd, TURN); turn++) {
+        stageTurn(turn);
+        fetchTurn(turn + 1);
         UNROLL for (uint i = 0; i < UNROLLED; i++) {
             uint k = turn * TURN + i * TILE_K;
-            MatrixW w = loadWeights(k);
+            MatrixW w = loadWeights(turn, i * TILE_K);
             MatrixX x;
             coopMatLoadTensorNV(x, xRows.at, 0, sliceTensorLayoutNV(xLayout, 0, TILE_M, k, TILE_K), transposed);
             sums = coopMatMulAdd(w, x, sums);

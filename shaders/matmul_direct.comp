@@ -12,8 +12,7 @@ layout(constant_id = 1) const uint FRAGMENTS_N = 2;  // 16 rows of w each, for o
 layout(constant_id = 2) const uint FRAGMENTS_M = 1;  // 8 rows of x each
 layout(constant_id = 3) const uint SUBGROUPS_N = 1;
 layout(constant_id = 4) const uint SUBGROUPS_M = 1;  // the remaining subgroups take turns along k
-layout(constant_id = 5) const uint W_AHEAD = 1;      // steps of weights held in registers
-layout(constant_id = 6) const uint X_AHEAD = 1;      // pieces of activations held in registers
+layout(constant_id = 6) const uint X_AHEAD = 1;      // pieces of x fetched ahead; 0 leaves it to the compiler
 // For a few rows, narrowing x here into shared memory is cheaper than a pass of narrow_rows.comp.
 layout(constant_id = 7) const uint OWN_ROWS = 0;
 layout(constant_id = 8) const uint OWN_STEPS = 0;
@@ -22,7 +21,7 @@ layout(constant_id = 9) const uint X_TYPE = F32;
 const uint PART_N = 16 * FRAGMENTS_N, PART_M = 8 * FRAGMENTS_M, BANDS = 2 * FRAGMENTS_N;
 const uint TILE_N = PART_N * SUBGROUPS_N, TILE_M = PART_M * SUBGROUPS_M;
 const uint PARTS = SUBGROUPS_N * SUBGROUPS_M, SLICES = THREADS / 32 / PARTS;
-const uint STEP_LOADS = SHARE_PIECES * FRAGMENTS_M;
+const uint STEP_LOADS = SHARE_PIECES * FRAGMENTS_M, X_RING = X_AHEAD > 0 ? X_AHEAD : 1;
 const uint PEAK_ROWS = OWN_ROWS > 0 ? OWN_ROWS : 1, SUM_ROWS = OWN_ROWS > 0 ? OWN_ROWS : 8;
 const uint SUM_PITCH = PART_N / 4 + 1;  // one spare vector keeps the rows in different banks
 
@@ -31,32 +30,46 @@ const uint SUM_PITCH = PART_N / 4 + 1;  // one spare vector keeps the rows in di
 #include "lib/fragments.glsl"
 #include "lib/row_peaks.glsl"
 
-shared uvec4 ownX[OWN_STEPS * SHARE_PIECES * 4 * OWN_ROWS + 1];
+const uint OWN_SLOTS = OWN_STEPS * SHARE_PIECES * 4, OWN_LOADS = (OWN_SLOTS + ROW_THREADS - 1) / ROW_THREADS;
+
+shared uvec4 ownX[OWN_SLOTS * OWN_ROWS + 1];
 shared vec4 partSums[THREADS / 32 * SUM_ROWS * SUM_PITCH];
 
 uint quad, laneRow, partN, partM, slice, firstStep, endStep;
 FragmentSums sums[FRAGMENTS_N * FRAGMENTS_M];
-Share shares[W_AHEAD * BANDS];
-uvec4 xPieces[X_AHEAD];
+Share shares[BANDS];
+uvec4 xPieces[X_RING];
+DensePiece ownPieces[OWN_LOADS + 1];
 float gains[BANDS];
+FragmentA front[FRAGMENTS_N], back[FRAGMENTS_N];  // the two halves of a piece
+
+void fetchOwnRows() {
+    Address row = rowAddress(p.x, tile.xRow + min(peakRow(), tile.rows - 1), p.xStride, X_TYPE);
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
+        uint slot = load * ROW_THREADS + peakLane();
+        uint piece = pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
+        ownPieces[load] = fetchOrZero(row, piece, ceilDiv(tile.kEnd, 8), X_TYPE);
+    }
+}
 
 void narrowOwnRows() {
-    Address row = rowAddress(p.x, tile.xRow + min(peakRow(), tile.rows - 1), p.xStride, X_TYPE);
-    uint end = ceilDiv(tile.kEnd, 8), exponent = rowExponent(row, tile.kFirst / 8, end, X_TYPE);
+    float peak = 0;
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++) peak = max(peak, peakOf(widenEight(ownPieces[load], X_TYPE)));
+    uint exponent = rowExponent(peak);
     if (peakLane() == 0) xShifts[peakRow()] = shiftOf(exponent);
-    UNROLL for (uint first = 0; first < OWN_STEPS * SHARE_PIECES * 4; first += ROW_THREADS) {
-        uint slot = first + peakLane();
-        uint piece = pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
-        uvec4 words = narrowedPiece(row, piece, end, X_TYPE, gainOf(exponent));
-        if (slot < OWN_STEPS * SHARE_PIECES * 4) ownX[(slot / 4 * OWN_ROWS + peakRow()) * 4 + slot % 4] = words;
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
+        uint slot = load * ROW_THREADS + peakLane();
+        uvec4 words = packEight(widenEight(ownPieces[load], X_TYPE) * gainOf(exponent));
+        if (slot < OWN_SLOTS) ownX[(slot / 4 * OWN_ROWS + peakRow()) * 4 + slot % 4] = words;
     }
     barrier();
 }
 
-// Fetches run ahead of the sums; past the end they repeat the last step, which keeps the loop free of branches.
-void fetchWeights(uint held, uint step) {
-    UNROLL for (uint band = 0; band < BANDS; band++)
-        shares[held * BANDS + band] = fetchShare(tileWeightRow(partN + laneRow, band), min(step, endStep - 1), quad);
+// Fetches run ahead of the sums; past the end they repeat the last step. A branch instead would cost a tenth, by
+// keeping the compiler from starting the loads early.
+void fetchWeights(uint step) {
+    step = min(step, endStep - 1);
+    EACH_OF_8(band, BANDS, shares[band] = fetchShare(tileWeightRow(partN + laneRow, band), step, quad))
 }
 
 uvec4 fetchX(uint step, uint load) {
@@ -69,42 +82,47 @@ uvec4 fetchX(uint step, uint load) {
     return Words4(stepStart + (fragment * paddedK + piece * 32) * 16).at[0];
 }
 
-void multiplyStep(uint held, uint step) {
-    UNROLL for (uint piece = 0; piece < SHARE_PIECES; piece++) {
-        FragmentA front[FRAGMENTS_N], back[FRAGMENTS_N];
-        UNROLL for (uint j = 0; j < FRAGMENTS_N; j++) {
-            uvec4 upper = decodeShare(shares[held * BANDS + 2 * j], piece, gains[2 * j]);
-            uvec4 lower = decodeShare(shares[held * BANDS + 2 * j + 1], piece, gains[2 * j + 1]);
-            front[j] = fragmentA(upper.xy, lower.xy);
-            back[j] = fragmentA(upper.zw, lower.zw);
-        }
-        if (piece == SHARE_PIECES - 1) fetchWeights(held, step + W_AHEAD * SLICES);
-        UNROLL for (uint i = 0; i < FRAGMENTS_M; i++) {
-            uint load = piece * FRAGMENTS_M + i, next = load + X_AHEAD, first = i * FRAGMENTS_N;
-            uvec4 x = xPieces[load % X_AHEAD];
-            UNROLL for (uint j = 0; j < FRAGMENTS_N; j++)
-                sums[first + j] = multiplyAdd(front[j], fragmentB(x.xy), sums[first + j]);
-            UNROLL for (uint j = 0; j < FRAGMENTS_N; j++)
-                sums[first + j] = multiplyAdd(back[j], fragmentB(x.zw), sums[first + j]);
-            xPieces[load % X_AHEAD] = fetchX(step + next / STEP_LOADS * SLICES, next % STEP_LOADS);
-        }
-    }
+void decodeFragments(uint piece, uint j) {
+    uvec4 upper = decodeShare(shares[2 * j], piece, gains[2 * j]);
+    uvec4 lower = decodeShare(shares[2 * j + 1], piece, gains[2 * j + 1]);
+    front[j] = fragmentA(upper.xy, lower.xy);
+    back[j] = fragmentA(upper.zw, lower.zw);
 }
+
+void multiplyFragments(uint step, uint piece, uint i) {
+    uint load = piece * FRAGMENTS_M + i, next = load + X_AHEAD, first = i * FRAGMENTS_N;
+    uvec4 x = X_AHEAD > 0 ? xPieces[load % X_RING] : fetchX(step, load);
+    FragmentB xFront = fragmentB(x.xy), xBack = fragmentB(x.zw);
+    EACH_OF_4(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(front[j], xFront, sums[first + j]))
+    EACH_OF_4(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(back[j], xBack, sums[first + j]))
+    if (X_AHEAD > 0) xPieces[load % X_RING] = fetchX(step + next / STEP_LOADS * SLICES, next % STEP_LOADS);
+}
+
+void multiplyPiece(uint step, uint piece) {
+    EACH_OF_4(j, FRAGMENTS_N, decodeFragments(piece, j))
+    if (piece == SHARE_PIECES - 1) fetchWeights(step + SLICES);
+    EACH_OF_16(i, FRAGMENTS_M, multiplyFragments(step, piece, i))
+}
+
+void clearSums(uint i) { EACH_OF_4(j, FRAGMENTS_N, sums[i * FRAGMENTS_N + j] = fragmentSums(vec4(0))) }
 
 void syncSlices() {
     if (SLICES > 1) barrier();
     else subgroupBarrier();
 }
 
+void shareSums(vec4 values, uint j) {
+    UNROLL for (uint e = 0; e < 4; e++) {
+        uint row = 2 * quad + e % 2, column = 16 * j + 8 * (e / 2) + laneRow;
+        if (row < SUM_ROWS) partSums[(gl_SubgroupID * SUM_ROWS + row) * SUM_PITCH + column / 4][column % 4] = values[e];
+    }
+}
+
+void shareFragments(uint i) { EACH_OF_4(j, FRAGMENTS_N, shareSums(sumsOf(sums[i * FRAGMENTS_N + j]), j)) }
+
 // Adds up the slices through shared memory, which also turns the sums into rows of y.
 void finishFragments(uint i) {
-    UNROLL for (uint j = 0; j < FRAGMENTS_N; j++) {
-        vec4 values = sumsOf(sums[i * FRAGMENTS_N + j]);
-        UNROLL for (uint e = 0; e < 4; e++) {
-            uint row = 2 * quad + e % 2, column = 16 * j + 8 * (e / 2) + laneRow;
-            if (row < SUM_ROWS) partSums[(gl_SubgroupID * SUM_ROWS + row) * SUM_PITCH + column / 4][column % 4] = values[e];
-        }
-    }
+    EACH_OF_16(fragment, FRAGMENTS_M, if (i == fragment) shareFragments(fragment))
     syncSlices();
     for (uint four = slice * 32 + gl_SubgroupInvocationID; four < SUM_ROWS * PART_N / 4; four += SLICES * 32) {
         uint row = four / (PART_N / 4), column = four % (PART_N / 4);
@@ -126,26 +144,26 @@ void main() {
     firstStep = tile.kFirst / STEP_WEIGHTS;
     endStep = ceilDiv(tile.kEnd, STEP_WEIGHTS);
 
-    // The weights come from furthest away, so they are asked for first.
+    // Every first load is under way before anything waits for one.
     uint step = firstStep + slice;
-    UNROLL for (uint held = 0; held < W_AHEAD; held++) fetchWeights(held, step + held * SLICES);
+    if (OWN_ROWS > 0) fetchOwnRows();
     uint exponents[BANDS];
     UNROLL for (uint band = 0; band < BANDS; band++) exponents[band] = weightExponent(partN + laneRow + 8 * band);
+    fetchWeights(step);
     loadTable();
     if (OWN_ROWS > 0) narrowOwnRows();
-    UNROLL for (uint load = 0; load < X_AHEAD; load++) xPieces[load] = fetchX(step, load);
+    EACH_OF_8(load, X_AHEAD, xPieces[load] = fetchX(step, load))
     if (OWN_ROWS == 0) loadActivationShifts();
     UNROLL for (uint band = 0; band < BANDS; band++) {
         gains[band] = gainOf(exponents[band]);
         if (quad == 0 && partM == 0 && slice == 0) wShifts[partN + laneRow + 8 * band] = shiftOf(exponents[band]);
     }
-    UNROLL for (uint i = 0; i < FRAGMENTS_N * FRAGMENTS_M; i++) sums[i] = fragmentSums(vec4(0));
+    EACH_OF_16(i, FRAGMENTS_M, clearSums(i))
 
-    [[dont_unroll]] for (; step < endStep; step += W_AHEAD * SLICES) {
-        UNROLL for (uint held = 0; held < W_AHEAD; held++)
-            if (held == 0 || step + held * SLICES < endStep) multiplyStep(held, step + held * SLICES);
+    [[dont_unroll]] for (; step < endStep; step += SLICES) {
+        EACH_OF_4(piece, SHARE_PIECES, multiplyPiece(step, piece))
     }
 
     if (SLICES == 1) barrier();  // the shifts were written by other subgroups
-    UNROLL for (uint i = 0; i < FRAGMENTS_M; i++) finishFragments(i);
+    [[dont_unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) finishFragments(i);
 }

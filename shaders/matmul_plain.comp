@@ -62,7 +62,7 @@ void stageTiles(uint firstLine, uint k) {
     UNROLL for (uint load = 0; load < W_LOADS; load++) {
         if (!loadExists(load, W_PIECES)) continue;
         uint index = loadIndex(load, W_PIECES), row = index % TILE_N, line = firstLine + index / TILE_N * 8;
-        Eight values = decodePiece(nextW[load], W_TRANSPOSED ? index : k / 8 + index / TILE_N, 1.0);
+        Eight values = decodePiece(nextW[load], (W_TRANSPOSED ? index : k / 8 + index / TILE_N) % 4, 1.0);
         if (W_TRANSPOSED) {
             UNROLL for (uint i = 0; i < 2; i++) wTile[firstLine * (TILE_N / 4) + 2 * index + i] = values[i];
         } else {

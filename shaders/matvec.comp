@@ -1,73 +1,88 @@
 #version 460
-// The matvec path: a few rows of x in float32, with no pass before it. Four lanes share a row of w and add up by
-// shuffles, so any subgroup of four or more lanes will do. Each 32 invocations are one slice of k.
+// The matvec path: a few rows of x in float32, with no pass before it. Lanes that share a row of w add up by
+// subgroup operations; any subgroup of four or more lanes will do.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/weights.glsl"
 
 layout(constant_id = 1) const uint TILE_M = 1;
-layout(constant_id = 2) const uint BANDS = 2;  // 8 rows of w each
+layout(constant_id = 2) const uint TILE_N = 16;
 layout(constant_id = 3) const uint X_TYPE = F32;
-layout(constant_id = 4) const uint W_AHEAD = 1;  // steps of weights held in registers
+layout(constant_id = 5) const uint SUBGROUP_SIZE = 4;  // at least
 
-const uint TILE_N = 8 * BANDS, SLICES = THREADS / 32;
+// Neighbouring quads follow the weights through memory: along a dense row, but down a quantized band.
+#ifdef DENSE
+const uint LANE_ROWS = 1, PARTIAL_SUMS = THREADS / SUBGROUP_SIZE;
+#else
+const uint LANE_ROWS = 8, PARTIAL_SUMS = THREADS / 32;
+#endif
+const uint ROWS = TILE_N / LANE_ROWS, SLICES = THREADS / 4 / LANE_ROWS;
 
 #include "lib/matmul.glsl"
 
-shared float sliceSums[SLICES * TILE_M * TILE_N];
+shared float partialSums[PARTIAL_SUMS * TILE_M * TILE_N];
 
 uint quad, laneRow, endStep;
-Share shares[W_AHEAD * BANDS];
-float sums[TILE_M * BANDS];
+Share shares[ROWS];
+float sums[TILE_M * ROWS];
+Eight x[TILE_M];
 
-void fetchWeights(uint held, uint step) {
-    UNROLL for (uint band = 0; band < BANDS; band++)
-        shares[held * BANDS + band] = fetchShare(tileWeightRow(laneRow, band), min(step, endStep - 1), quad);
+void fetchRow(uint step, uint j) {
+    shares[j] = fetchShare(LANE_ROWS == 1 ? tileWeightRow(j) : tileWeightRow(laneRow, j), step, quad);
 }
 
-void multiplyStep(uint held, uint step) {
-    UNROLL for (uint i = 0; i < SHARE_PIECES; i++) {
-        uint piece = pieceOfShare(step, quad, i);
-        Eight x[TILE_M];
-        UNROLL for (uint row = 0; row < TILE_M; row++) {
-            Address start = rowAddress(p.x, tile.xRow + min(row, tile.rows - 1), p.xStride, X_TYPE);
-            x[row] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(start, piece, X_TYPE) : Eight(0);
-        }
-        UNROLL for (uint band = 0; band < BANDS; band++) {
-            Eight w = decodeShare(shares[held * BANDS + band], i, 1.0);
-            UNROLL for (uint e = 0; e < 8 * TILE_M; e++) {
-                uint row = e / 8, at = row * BANDS + band;
-                sums[at] = fma(w[e / 4 % 2][e % 4], x[row][e / 4 % 2][e % 4], sums[at]);
-            }
-        }
-    }
-    fetchWeights(held, step + W_AHEAD * SLICES);
+void fetchWeights(uint step) {
+    if (step < endStep) { EACH_OF_8(j, ROWS, fetchRow(step, j)) }
+}
+
+void loadX(uint i, uint piece) {
+    Address row = rowAddress(p.x, tile.xRow + min(i, tile.rows - 1), p.xStride, X_TYPE);
+    x[i] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) : Eight(0);
+}
+
+float addProducts(vec4 a, vec4 b, float sum) { return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum)))); }
+
+void multiplyRow(uint j, Eight w) {
+    EACH_OF_4(i, TILE_M, sums[i * ROWS + j] = addProducts(w[1], x[i][1], addProducts(w[0], x[i][0], sums[i * ROWS + j])))
+}
+
+void multiplyPiece(uint step, uint piece) {
+    EACH_OF_4(i, TILE_M, loadX(i, pieceOfShare(step, quad, piece)))
+    EACH_OF_8(j, ROWS, multiplyRow(j, decodeShare(shares[j], piece, 1.0)))
+}
+
+void shareSum(uint at, float sum) {
+#ifdef DENSE
+    sum = subgroupAdd(sum);
+    if (subgroupElect()) partialSums[gl_SubgroupID * TILE_M * TILE_N + at] = sum;
+#else
+    sum += subgroupShuffleXor(sum, 1);
+    sum += subgroupShuffleXor(sum, 2);
+    if (quad == 0) partialSums[gl_LocalInvocationIndex / 32 * TILE_M * TILE_N + at * 8 + laneRow] = sum;
+#endif
 }
 
 void main() {
     if (!findTile()) return;
     quad = gl_LocalInvocationIndex % 4;
-    laneRow = gl_LocalInvocationIndex / 4 % 8;
+    laneRow = gl_LocalInvocationIndex / 4 % LANE_ROWS;
     endStep = ceilDiv(tile.kEnd, STEP_WEIGHTS);
-    uint slice = gl_LocalInvocationIndex / 32, step = tile.kFirst / STEP_WEIGHTS + slice;
-    UNROLL for (uint held = 0; held < W_AHEAD; held++) fetchWeights(held, step + held * SLICES);
-    UNROLL for (uint i = 0; i < TILE_M * BANDS; i++) sums[i] = 0;
+    uint step = tile.kFirst / STEP_WEIGHTS + gl_LocalInvocationIndex / 4 / LANE_ROWS;
+    fetchWeights(step);
+    UNROLL for (uint i = 0; i < TILE_M * ROWS; i++) sums[i] = 0;
     loadTable();
 
-    [[dont_unroll]] for (; step < endStep; step += W_AHEAD * SLICES) {
-        UNROLL for (uint held = 0; held < W_AHEAD; held++)
-            if (held == 0 || step + held * SLICES < endStep) multiplyStep(held, step + held * SLICES);
+    [[dont_unroll]] for (; step < endStep; step += SLICES) {
+        EACH_OF_4(piece, SHARE_PIECES, multiplyPiece(step, piece))
+        fetchWeights(step + SLICES);
     }
 
-    UNROLL for (uint i = 0; i < TILE_M * BANDS; i++) {
-        float sum = sums[i] + subgroupShuffleXor(sums[i], 1);
-        sum += subgroupShuffleXor(sum, 2);
-        if (quad == 0) sliceSums[slice * TILE_M * TILE_N + i * 8 + laneRow] = sum;
-    }
+    UNROLL for (uint i = 0; i < TILE_M * ROWS; i++) shareSum(i, sums[i]);
     barrier();
-    for (uint at = gl_LocalInvocationIndex; at < tile.rows * TILE_N; at += THREADS) {
+    uint partials = LANE_ROWS == 1 ? gl_NumSubgroups : PARTIAL_SUMS;
+    [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < tile.rows * TILE_N; at += THREADS) {
         float total = 0;
-        UNROLL for (uint s = 0; s < SLICES; s++) total += sliceSums[s * TILE_M * TILE_N + at];
+        for (uint i = 0; i < partials; i++) total += partialSums[i * TILE_M * TILE_N + at];
         if (tile.column + at % TILE_N < p.n) finishOne(tile.yRow + at / TILE_N, tile.column + at % TILE_N, total);
     }
 }

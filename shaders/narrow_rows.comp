@@ -20,29 +20,38 @@ layout(push_constant) uniform Arguments {
 
 #include "lib/row_peaks.glsl"
 
+// An invocation's first pieces stay in its registers. Only longer rows are read twice.
+const uint HELD = 4;
+
+uint pieceOfSlot(uint slot) { return ORDER == LANES_QUANTIZED ? (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4 : slot; }
+
+void storeSlot(uint row, uint slot, DensePiece bits, float gain) {
+    // Lane order interleaves eight rows, so that a subgroup's operand is 512 consecutive bytes.
+    Address start = rowAddress(p.narrowed, ORDER == ROW_MAJOR ? row : row & ~7u, p.paddedK, F16);
+    uint at = ORDER == ROW_MAJOR ? slot : slot / 4 * 32 + row % 8 * 4 + slot % 4;
+    if (slot < p.paddedK / 8) Words4Out(start).at[at] = packEight(widenEight(bits, X_TYPE) * gain);
+}
+
 void main() {
     if (groupIndex() * PEAK_ROWS >= p.rows) return;
     uint wanted = groupIndex() * PEAK_ROWS + peakRow(), index = min(wanted, p.rows - 1);
-    uint batch = index / p.batchRows, inBatch = index % p.batchRows, pieces = ceilDiv(p.k, 8);
+    uint batch = index < p.batchRows ? 0 : index / p.batchRows, inBatch = index - batch * p.batchRows;
+    uint pieces = ceilDiv(p.k, 8), firstUnheld = peakLane() + HELD * ROW_THREADS;
     Address source = rowAddress(p.x, batch * p.xBatchRows + inBatch, p.xStride, X_TYPE);
-    uint exponent = rowExponent(source, 0, pieces, X_TYPE), row = batch * p.narrowedBatchRows + inBatch;
+
+    DensePiece held[HELD];
+    float peak = 0;
+    UNROLL for (uint i = 0; i < HELD; i++)
+        held[i] = fetchOrZero(source, pieceOfSlot(peakLane() + i * ROW_THREADS), pieces, X_TYPE);
+    UNROLL for (uint i = 0; i < HELD; i++) peak = max(peak, peakOf(widenEight(held[i], X_TYPE)));
+    [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
+        peak = max(peak, peakOf(loadEight(source, piece, X_TYPE)));
+    uint exponent = rowExponent(peak), row = batch * p.narrowedBatchRows + inBatch;
     if (wanted >= p.rows) return;
     if (peakLane() == 0) storeField(p.exponents, row, 1, uvec4(exponent));
     if (ORDER == NOWHERE) return;
 
-    // Lane order interleaves eight rows, so that a subgroup's operand is 512 consecutive bytes.
-    Address target = rowAddress(p.narrowed, ORDER == ROW_MAJOR ? row : row & ~7u, p.paddedK, F16);
-    for (uint first = peakLane(); first < p.paddedK / 8; first += LOADS_IN_FLIGHT * ROW_THREADS) {
-        uvec4 words[LOADS_IN_FLIGHT];
-        UNROLL for (uint i = 0; i < LOADS_IN_FLIGHT; i++) {
-            uint slot = first + i * ROW_THREADS;
-            uint piece = ORDER == LANES_QUANTIZED ? (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4 : slot;
-            words[i] = narrowedPiece(source, piece, pieces, X_TYPE, gainOf(exponent));
-        }
-        UNROLL for (uint i = 0; i < LOADS_IN_FLIGHT; i++) {
-            uint slot = first + i * ROW_THREADS;
-            uint at = ORDER == ROW_MAJOR ? slot : slot / 4 * 32 + row % 8 * 4 + slot % 4;
-            if (slot < p.paddedK / 8) Words4Out(target).at[at] = words[i];
-        }
-    }
+    UNROLL for (uint i = 0; i < HELD; i++) storeSlot(row, peakLane() + i * ROW_THREADS, held[i], gainOf(exponent));
+    [[dont_unroll]] for (uint slot = firstUnheld; slot < p.paddedK / 8; slot += ROW_THREADS)
+        storeSlot(row, slot, fetchOrZero(source, pieceOfSlot(slot), pieces, X_TYPE), gainOf(exponent));
 }

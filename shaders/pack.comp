@@ -40,7 +40,7 @@ uint chunkExponent(Chunk bits) {
         exponent = max(exponent, exponentOf(line.x * float(1 << (LOW_BITS + HIGH_BITS)) + line.y));
 #else
         exponent = max(exponent, exponentOf(scale(pieceOf(bits, piece), piece)));
-        exponent = max(exponent, exponentOf(decodeShare(bits, piece, 1.0)));
+        exponent = max(exponent, exponentOf(peakOf(decodeShare(bits, piece, 1.0))));
 #endif
     }
     return exponent;

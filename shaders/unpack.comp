@@ -15,6 +15,6 @@ void main() {
     loadTable();
     uint index = groupIndex() * THREADS + gl_LocalInvocationIndex, row = index / (p.k / 8), piece = index % (p.k / 8);
     if (row >= p.rows) return;
-    Eight values = decodePiece(fetchPiece(quantizedRow(p.w, p.firstRow + row, p.k), piece), piece, 1.0);
+    Eight values = decodePiece(fetchPiece(quantizedRow(p.w, p.firstRow + row, p.k), piece), piece % 4, 1.0);
     storeEight(rowAddress(p.y, row, p.k, Y_TYPE), piece, Y_TYPE, values);
 }

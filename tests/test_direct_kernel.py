@@ -7,11 +7,11 @@ from emulation import emulated_device
 import vkgemm as vg
 from vkgemm import _lanes, _reference
 from vkgemm._plan.matmul.candidate import Candidate
-from vkgemm._plan.matmul.choice import restricted
 from vkgemm._plan.matmul.tilings import Direct
+from vkgemm._plan.selection import restricted
 from vkgemm._samples import random_weights
 
-ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "w_ahead": 1, "x_ahead": 1}
+ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "x_ahead": 1}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "w_ahead": 1, 
         ("Q4_K", 2, 40, 1024, Direct(**ONE_TILE, slices=2, own_rows=2), 2),
         ("Q4_0", 19, 35, 480, Direct(**ONE_TILE | {"tile_m": 16, "tile_n": 32}, slices=2), 1),
         ("Q8_0", 13, 16, 96, Direct(**ONE_TILE | {"tile_m": 16, "part_m": 16, "x_ahead": 4}, slices=1), 1),
-        ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32, "w_ahead": 2}, slices=1, share_pieces=1), 1),
+        ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32}, slices=1, share_pieces=1), 1),
         ("F16", 1, 9, 250, Direct(**ONE_TILE, slices=2, share_pieces=2, own_rows=1), 1),
     ],
 )

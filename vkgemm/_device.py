@@ -59,6 +59,7 @@ class Device:
         self._lock = threading.RLock()
         self._executor = Executor(context)
         self._programs: dict[Hashable, Program] = {}
+        self._tuned: dict[str, str] = {}
         self._unusable: str | None = None
         self._validation_messages = instance.messages
         self._poison = False  # fill scratch and new results with NaN, to expose unwritten elements

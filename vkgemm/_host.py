@@ -27,9 +27,9 @@ class HostData:
             return
         array = _as_ndarray(op, value)
         type = element_type(op, array.dtype if dtype is None else dtype)
-        if type == "I32" and array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, np.int32):
-            if array.min() < -(2**31) or array.max() >= 2**31:
-                raise ValueError(f"{op}: integers on the device have 32 bits, too few for {array.min()}..{array.max()}")
+        narrows = type == "I32" and array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
+        if narrows and array.size and (array.min() < -(2**31) or array.max() >= 2**31):
+            raise ValueError(f"{op}: integers on the device have 32 bits, too few for {array.min()}..{array.max()}")
         # The transpose of a contiguous matrix goes up as it lies, and is viewed transposed there.
         if array.ndim > 1 and not array.flags.c_contiguous and array.swapaxes(-1, -2).flags.c_contiguous:
             self.data = array.swapaxes(-1, -2)

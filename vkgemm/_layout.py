@@ -158,11 +158,11 @@ def as_shape(op: str, shape: Any) -> Shape:
 
 
 def _key_for_each_axis(key: Any, rank: int) -> list[Any]:
-    keys = []
+    keys: list[Any] = []
     for part in key if isinstance(key, tuple) else (key,):
         if part is None or part is ... or isinstance(part, slice):
             keys.append(part)
-        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "ndim", 0):
+        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "shape", None):
             raise TypeError(f"index an Array with integers, slices, None and ..., not {type(part).__name__}")
         else:
             keys.append(operator.index(part))

@@ -36,7 +36,8 @@ def _time_graph(device: Device, call: Callable[[int], object], repeats: int, sam
                     executor.recorder().barrier()
             with device._session():
                 stamps.write(executor.recorder(), 1)
-        times, warm_at = [], time.perf_counter() + warmup_s
+        times: list[float] = []
+        warm_at = time.perf_counter() + warmup_s
         while len(times) < samples:
             is_warm = time.perf_counter() >= warm_at
             graph.replay()

@@ -27,7 +27,9 @@ uint moveBits(uint word, uint from, uint to) { return from >= to ? word >> (from
 // Two integers, at bit `at` of each half word, less `zero`. Putting them in the mantissa of a float16 whose unit
 // is that bit is far cheaper than a conversion.
 Pair integerPair(uint bits, uint at, float zero) {
-    return halves(bits | inBothHalves((25 - at) << 10)) - Pair(float(1024 >> at) + zero);
+    // A zero that the compiler cannot see keeps this constant in a register, so that `&` and `|` fuse.
+    uint exponentBits = inBothHalves((25 - at) << 10) + (gl_NumWorkGroups.z >> 20);
+    return halves(bits | exponentBits) - Pair(float(1024 >> at) + zero);
 }
 
 // Reading a GGUF block, whose start is aligned to one byte only.
@@ -86,14 +88,22 @@ const float CENTRE = 0;
 Pair levels(Piece bits, uint piece, uint pair) { return codePair(bits, piece, pair, CODE_ZERO + CENTRE); }
 #endif
 
-// Weights 2 * pair and 2 * pair + 1 of a piece, times `gain`.
-Pair decodePair(Piece bits, uint piece, uint pair, float gain) {
+// The scale and offset that turn a piece's levels into weights times `gain`. Pieces 2i and 2i + 1 share theirs.
+Pair lineOf(Piece bits, uint piece, float gain) {
 #ifdef HAS_OFFSET
     vec2 line = scaleAndOffset(bits, piece) * gain;
-    Pair rounded = Pair(line.x, line.y + CENTRE * line.x);
-    return fma(levels(bits, piece, pair), rounded.xx, rounded.yy);
+    return Pair(line.x, line.y + CENTRE * line.x);
 #else
-    return levels(bits, piece, pair) * Pair(scale(bits, piece) * gain);
+    return Pair(scale(bits, piece) * gain, 0);
+#endif
+}
+
+// Weights 2 * pair and 2 * pair + 1 of a piece.
+Pair decodePair(Piece bits, uint piece, uint pair, Pair line) {
+#ifdef HAS_OFFSET
+    return fma(levels(bits, piece, pair), line.xx, line.yy);
+#else
+    return levels(bits, piece, pair) * line.xx;
 #endif
 }
 

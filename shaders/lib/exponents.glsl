@@ -1,6 +1,6 @@
 // Matrix units take float16, whose range is narrow. So each row of either operand is scaled by a power of two
 // that brings its peak to just under 2^(PEAK_POWER + 1), and the sums are scaled back in float32.
-// A row's "exponent" is one byte: the biased float32 exponent of its largest finite value.
+// A row's "exponent" is one byte: the biased float32 exponent of its largest value.
 
 #ifdef HALF_SUMS
 const int PEAK_POWER = -1;  // products stay under 1, so that float16 sums do not overflow
@@ -18,14 +18,10 @@ float gainOf(uint exponent) { return powerOfTwo(-shiftOf(exponent)); }
 // In two steps, since 2^shift may be outside float32 while the result is inside it.
 float unscale(float sum, int shift) { return sum * powerOfTwo(shift >> 1) * powerOfTwo(shift - (shift >> 1)); }
 
-// NaN and infinity count as zero here: they reach the result by themselves.
-uint exponentOf(float value) {
-    uint exponent = bitsOf(floatBitsToUint(value), 23, 8);
-    return exponent == 255 ? 0 : exponent;
-}
+// A NaN or an infinity may spoil a row's exponent, but it spoils all of that row's sums anyway.
+uint exponentOf(float peak) { return bitsOf(floatBitsToUint(peak), 23, 8); }
 
-uint exponentOf(Eight values) {
-    uint exponent = 0;
-    UNROLL for (uint i = 0; i < 8; i++) exponent = max(exponent, exponentOf(values[i / 4][i % 4]));
-    return exponent;
+float peakOf(Eight values) {
+    vec4 four = max(abs(values[0]), abs(values[1]));
+    return max(max(four.x, four.y), max(four.z, four.w));
 }

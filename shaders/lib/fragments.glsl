@@ -13,31 +13,40 @@ layout(constant_id = 42) const uint SUMS_ORDER = 0x3210;
 #define FragmentB coopmat<float16_t, gl_ScopeSubgroup, 16, 8, gl_MatrixUseB>
 #define FragmentSums coopmat<Sum, gl_ScopeSubgroup, 16, 8, gl_MatrixUseAccumulator>
 
+#define ELEMENT(fragment, order, i) fragment[(order >> 4 * (i)) & 15]
+#define SET_PAIR(fragment, order, i, word) \
+    ELEMENT(fragment, order, i) = unpackFloat2x16(word).x; ELEMENT(fragment, order, i + 1) = unpackFloat2x16(word).y
+
 // Each word is two float16 values: `upper` is row g, `lower` is row g + 8.
 FragmentA fragmentA(uvec2 upper, uvec2 lower) {
     FragmentA fragment;
-    uvec4 words = uvec4(upper, lower);
-    UNROLL for (uint i = 0; i < 8; i++) fragment[bitsOf(A_ORDER, 4 * i, 4)] = unpackFloat2x16(words[i / 2])[i % 2];
+    SET_PAIR(fragment, A_ORDER, 0, upper.x);
+    SET_PAIR(fragment, A_ORDER, 2, upper.y);
+    SET_PAIR(fragment, A_ORDER, 4, lower.x);
+    SET_PAIR(fragment, A_ORDER, 6, lower.y);
     return fragment;
 }
 
 FragmentB fragmentB(uvec2 words) {
     FragmentB fragment;
-    UNROLL for (uint i = 0; i < 4; i++) fragment[bitsOf(B_ORDER, 4 * i, 4)] = unpackFloat2x16(words[i / 2])[i % 2];
+    SET_PAIR(fragment, B_ORDER, 0, words.x);
+    SET_PAIR(fragment, B_ORDER, 2, words.y);
     return fragment;
 }
 
 // xy is row g, zw is row g + 8.
-vec4 sumsOf(FragmentSums fragment) {
-    vec4 sums;
-    UNROLL for (uint i = 0; i < 4; i++) sums[i] = float(fragment[bitsOf(SUMS_ORDER, 4 * i, 4)]);
-    return sums;
+vec4 sumsOf(FragmentSums sums) {
+    return vec4(ELEMENT(sums, SUMS_ORDER, 0), ELEMENT(sums, SUMS_ORDER, 1),
+                ELEMENT(sums, SUMS_ORDER, 2), ELEMENT(sums, SUMS_ORDER, 3));
 }
 
-FragmentSums fragmentSums(vec4 sums) {
-    FragmentSums fragment;
-    UNROLL for (uint i = 0; i < 4; i++) fragment[bitsOf(SUMS_ORDER, 4 * i, 4)] = Sum(sums[i]);
-    return fragment;
+FragmentSums fragmentSums(vec4 values) {
+    FragmentSums sums;
+    ELEMENT(sums, SUMS_ORDER, 0) = Sum(values.x);
+    ELEMENT(sums, SUMS_ORDER, 1) = Sum(values.y);
+    ELEMENT(sums, SUMS_ORDER, 2) = Sum(values.z);
+    ELEMENT(sums, SUMS_ORDER, 3) = Sum(values.w);
+    return sums;
 }
 
 FragmentSums multiplyAdd(FragmentA a, FragmentB b, FragmentSums sums) { return coopMatMulAdd(a, b, sums); }

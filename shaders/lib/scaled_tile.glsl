@@ -10,7 +10,7 @@ void loadWeightShifts() {
 }
 
 void loadActivationShifts() {
-    for (uint i = gl_LocalInvocationIndex; i < tile.rows; i += THREADS)
+    [[dont_unroll]] for (uint i = gl_LocalInvocationIndex; i < tile.rows; i += THREADS)
         xShifts[i] = shiftOf(uint(Bytes(p.xExponents).at[tile.xRow + i]));
 }
 

@@ -1,5 +1,5 @@
 // One way to read weights, dense or quantized. A kernel reads either
-//   - any one piece:       fetchPiece, then decodePiece; or
+//   - any one piece:       fetchPiece, then decodePiece with its place (0 to 3) in the chunk; or
 //   - a row step by step:  four lanes (a quad) each fetchShare, then decodeShare for each of its SHARE_PIECES.
 // Past the end of a row both give weights that a zero activation cancels.
 
@@ -76,15 +76,16 @@ Share fetchShare(Row row, uint step, uint quad) {
 #ifdef HALF_MATH
 #define Decoded uvec4
 Decoded decodePiece(Piece bits, uint piece, float gain) {
-    uvec4 words;
-    UNROLL for (uint pair = 0; pair < 4; pair++) words[pair] = packFloat2x16(decodePair(bits, piece % 4, pair, gain));
-    return words;
+    Pair line = lineOf(bits, piece, gain);
+    return uvec4(packFloat2x16(decodePair(bits, piece, 0, line)), packFloat2x16(decodePair(bits, piece, 1, line)),
+                 packFloat2x16(decodePair(bits, piece, 2, line)), packFloat2x16(decodePair(bits, piece, 3, line)));
 }
 #else
 #define Decoded Eight
 Decoded decodePiece(Piece bits, uint piece, float gain) {
-    return Eight(decodePair(bits, piece % 4, 0, gain), decodePair(bits, piece % 4, 1, gain),
-                 decodePair(bits, piece % 4, 2, gain), decodePair(bits, piece % 4, 3, gain));
+    Pair line = lineOf(bits, piece, gain);
+    return Eight(decodePair(bits, piece, 0, line), decodePair(bits, piece, 1, line),
+                 decodePair(bits, piece, 2, line), decodePair(bits, piece, 3, line));
 }
 #endif
 

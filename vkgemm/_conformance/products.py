@@ -18,8 +18,8 @@ from vkgemm._conformance import expect
 from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
-from vkgemm._plan.matmul.choice import restricted
 from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._plan.selection import restricted
 from vkgemm._samples import random_weights
 
 Weights = vg.Quantized | NDArray[Any]

@@ -10,9 +10,9 @@ from vkgemm._array import Array, check_same_device, upload
 from vkgemm._device import Device, default_device
 from vkgemm._dtypes import element_type
 from vkgemm._host import HostData
-from vkgemm._layout import contiguous
-from vkgemm._plan.matmul.choice import restriction
+from vkgemm._layout import Layout, contiguous
 from vkgemm._plan.plan import Plan
+from vkgemm._plan.selection import restriction, setting, tuning
 
 Arguments = ParamSpec("Arguments")
 
@@ -37,7 +37,8 @@ class Call:
     ) -> None:
         """`in_place` lists the inputs that may be `out` itself, element for element."""
         device: Device | None = None
-        layouts, overlapping = [], False
+        layouts: list[Layout | None] = []
+        overlapping = False
         self.inputs, self.out, self.on_host = list(inputs), out, False
         for slot, value in enumerate((*inputs, out)):
             if type(value) is Array:
@@ -61,11 +62,12 @@ class Call:
                     is_out = slot in in_place and (value._address, value._layout) == (out._address, out._layout)
                     overlapping |= not is_out and out._overlaps(value)
         self.device = device or default_device()
-        self.key = (planner, restriction.get(), *layouts, overlapping, options)
+        self.key: tuple[Any, ...] = (planner, restriction.get(), *layouts, overlapping, options)
 
     def plan(self) -> Plan:
         planner, _, *arguments = self.key
-        plan: Plan = planner(self.device.caps, *arguments)
+        with setting(tuning, self.device._tuned):
+            plan: Plan = planner(self.device.caps, *arguments)
         return plan
 
     def run(self) -> Any:
@@ -83,7 +85,7 @@ class Call:
         executor = device._executor
         with device._lock:  # not `_session`, which would add a tenth to the cost of a call
             device._check_usable()
-            results = [out] if type(out) is Array else []
+            results: list[Any] = [out] if type(out) is Array else []
             for index in range(len(results), len(program.outputs)):
                 buffer = executor.allocate(program.output_bytes[index], device._poison)
                 results.append(Array(device, buffer, program.outputs[index], buffer.block.address))

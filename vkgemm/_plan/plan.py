@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from vkgemm._caps import Caps
 from vkgemm._errors import UnsupportedError
 from vkgemm._layout import Layout, Shape, contiguous
+from vkgemm._plan.selection import Choice, Family, select
 
 LAUNCH_US = 2.1
 
@@ -67,14 +68,15 @@ class Plan:
     _scratch_bytes: list[int] = field(default_factory=list)
     _dispatches: list[Dispatch] = field(default_factory=list)
     _derivation: Derivation | None = None
-    _verdicts: dict[str, str] = field(default_factory=dict)  # why each other path lost
+    _choice: Choice | None = None
 
     def __str__(self) -> str:
         lines = [f"{self._operation} on {self._caps.name}: {self.path}" + (f" ({self.kernel})" if self.kernel else "")]
         for dispatch in self._dispatches:
             groups = dispatch.grid[0] * dispatch.grid[1] * dispatch.grid[2]
             lines.append(f"  runs {dispatch.module}: {groups} workgroups of {dispatch.threads}")
-        lines += [f"  not {path}: {verdict}" for path, verdict in self._verdicts.items()]
+        if self._choice:
+            lines += [f"  not {path}: {verdict}" for path, verdict in self._choice.verdicts.items()]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -97,8 +99,10 @@ class Builder:
         self.plan._scratch_bytes.append(layout.nbytes)
         return self._next_slot(layout)
 
-    def report(self, path: str, kernel: str, verdicts: dict[str, str]) -> None:
-        self.plan.path, self.plan.kernel, self.plan._verdicts = path, kernel, verdicts
+    def choose(self, family: Family, problem: Any, path: str | None) -> Any:
+        choice = self.plan._choice = select(self.operation, family, problem, self.caps, path)
+        self.plan.path, self.plan.kernel = choice.candidate.path, str(choice.candidate) + ", tuned" * choice.tuned
+        return choice.candidate
 
     def dispatch(
         self,

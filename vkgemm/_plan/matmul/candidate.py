@@ -16,6 +16,10 @@ class Candidate(NamedTuple):
     def kernel(self) -> str:
         return self.tiling.kernel
 
+    @property
+    def path(self) -> str:
+        return self.tiling.path
+
     def split_length(self, problem: Problem) -> int:
         return round_up(ceil_div(problem.k, self.splits), self.tiling.k_multiple)
 
@@ -39,6 +43,6 @@ class Candidate(NamedTuple):
         )
 
     def __str__(self) -> str:
-        return f"{self.kernel}, {self.tiling.tile_m} × {self.tiling.tile_n} tiles" + f", k in {self.splits}" * (
+        return f"{self.kernel}, {self.tiling.tile_m}x{self.tiling.tile_n} tiles" + f", k in {self.splits}" * (
             self.splits > 1
         )

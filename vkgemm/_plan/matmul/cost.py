@@ -5,7 +5,7 @@ from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.rates import rates_of
 
 
-def estimate_us(candidate: Candidate, problem: Problem, caps: Caps) -> float:
+def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
     rates, tiling = rates_of(caps), candidate.tiling
     weights = ceil_div(candidate.groups(problem), rates.units) * tiling.tile_n * candidate.split_length(problem)
     rate = rates.matrix_products if tiling.uses_matrices else rates.instructions

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
-from vkgemm._formats import FORMATS
+from vkgemm._formats import BAND_ROWS, FORMATS
 from vkgemm._plan.copy import rows_are_aligned
 from vkgemm._plan.matmul import narrowing
-from vkgemm._plan.matmul.choice import select
+from vkgemm._plan.matmul.candidate import Candidate
+from vkgemm._plan.matmul.choice import PRODUCTS, bucket
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.rows import Rows
@@ -49,8 +50,7 @@ def multiply(builder: Builder, problem: Problem, x: Rows, w: Rows, epilogue: Epi
     caps = builder.caps
     has_half_sums = any(shape.sums == "F16" for shape in caps.matrix_shapes)
     problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
-    candidate, verdicts = select(builder.operation, problem._replace(k=max(problem.k, 1)), caps, path)
-    builder.report(candidate.tiling.path, str(candidate), verdicts)
+    candidate: Candidate = builder.choose(PRODUCTS, problem._replace(m=bucket(problem.m), k=max(problem.k, 1)), path)
     if problem.k == 0:
         _sum_splits(builder, epilogue.y, 0, epilogue)
         return
@@ -73,9 +73,13 @@ def multiply(builder: Builder, problem: Problem, x: Rows, w: Rows, epilogue: Epi
         partials = builder.scratch("F32", (layers * problem.batches * problem.m, round_up(problem.n, 4)))
         target = Epilogue(partials)
     constants = tiling.constants(problem, caps, split_length) | target.constants()
-    constants["RAGGED"] = problem.n % tiling.tile_n != 0 or caps.kind == "cpu"
-    if problem.n * problem.k >= FIXED_K_WEIGHTS and (problem.quantized or problem.k % 64 == 0) and caps.kind != "cpu":
-        constants["FIXED_K"] = problem.k
+    if caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
+        off_band = w.operand.layout.first_row % BAND_ROWS or w.batch_rows % BAND_ROWS
+        constants["RAGGED"] = bool(problem.n % tiling.tile_n or off_band)
+        constants["ONE_TILE_HIGH"] = bucket(problem.m) <= tiling.tile_m
+        constants["ONE_LAYER"] = layers == problem.batches == 1
+        if problem.n * problem.k >= FIXED_K_WEIGHTS and (problem.quantized or (w.stride == w.k and w.k % 64 == 0)):
+            constants["FIXED_K"] = problem.k
     if not problem.quantized:
         constants["W_TYPE"] = SHADER_TYPES[w.type]
     arguments |= target.arguments() | {
@@ -94,7 +98,7 @@ def multiply(builder: Builder, problem: Problem, x: Rows, w: Rows, epilogue: Epi
         "splitLength": split_length,
     }
     module = f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums
-    estimate = estimate_us(candidate, problem, caps)
+    estimate = estimate_us(problem, caps, candidate)
     builder.dispatch(module, tiling.threads(caps), candidate.groups(problem), constants, arguments, estimate)
     if layers > 1:
         _sum_splits(builder, target.y, layers, epilogue)

@@ -19,23 +19,23 @@ def narrow(
     builder: Builder, x: Rows, order: Order, padded_k: int, tile_m: int, half_sums: bool
 ) -> tuple[Rows, Operand]:
     """x in float16, and its exponents. Kernels read whole tiles, so there is room for them after the last row."""
-    batch_rows = round_up(x.count, 8)
-    total = (x.batches - 1) * batch_rows + round_up(x.count, tile_m)
+    batch_rows = round_up(x.height, 8)
+    total = (x.batches - 1) * batch_rows + round_up(x.height, tile_m)
     narrowed, exponents = builder.scratch("F16", (total, padded_k)), builder.scratch("U8", (total,))
-    result = Rows(narrowed, x.count, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0)
+    result = Rows(narrowed, x.height, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0)
     _dispatch(builder, x, result, exponents, order, half_sums)
     return result, exponents
 
 
 def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
-    exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.count,))
+    exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
     _dispatch(builder, w, w._replace(operand=exponents), exponents, Order.NOWHERE, half_sums)
     return exponents
 
 
 def _dispatch(builder: Builder, source: Rows, target: Rows, exponents: Operand, order: Order, half_sums: bool) -> None:
-    caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.count
+    caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
     # A few rows are a matter of latency, and get all the threads they can use.
     pieces_each = 2 if rows <= rates.units else 4
     most = 64 if caps.kind == "cpu" else caps.max_threads
@@ -50,7 +50,7 @@ def _dispatch(builder: Builder, source: Rows, target: Rows, exponents: Operand, 
         "k": source.k,
         "paddedK": target.stride,
         "xStride": source.stride,
-        "batchRows": source.count,
+        "batchRows": source.height,
         "xBatchRows": source.batch_rows,
         "narrowedBatchRows": target.batch_rows,
     }

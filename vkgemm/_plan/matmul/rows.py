@@ -8,7 +8,7 @@ from vkgemm._plan.plan import Operand
 
 class Rows(NamedTuple):
     operand: Operand
-    count: int  # in each batch
+    height: int  # in each batch
     k: int
     stride: int  # elements from one row to the next
     batches: int = 1  # distinct ones; the product's batches cycle through them
@@ -19,18 +19,18 @@ class Rows(NamedTuple):
         return self.operand.layout.type
 
 
-def view_as_rows(operand: Operand, batches: int, count: int) -> Rows | None:
-    """`operand` as [batches, count, k], if its strides allow."""
+def view_as_rows(operand: Operand, batches: int, height: int) -> Rows | None:
+    """`operand` as [batches, height, k], if its strides allow."""
     layout: Layout = operand.layout
-    strides = reshaped_strides(layout.shape[:-1], layout.strides[:-1], (batches, count))
+    strides = reshaped_strides(layout.shape[:-1], layout.strides[:-1], (batches, height))
     if strides is None:
         return None
     between_batches = strides[0] if batches > 1 else 0
-    stride = strides[1] if count > 1 else 1 if layout.quantized else between_batches
+    stride = strides[1] if height > 1 else 1 if layout.quantized else between_batches
     if layout.quantized and stride != 1:
         return None
     if not between_batches:
-        return Rows(operand, count, layout.shape[-1], stride)
+        return Rows(operand, height, layout.shape[-1], stride)
     if not stride or between_batches % stride:
         return None
-    return Rows(operand, count, layout.shape[-1], stride, batches, between_batches // stride)
+    return Rows(operand, height, layout.shape[-1], stride, batches, between_batches // stride)

@@ -7,9 +7,10 @@ from typing import ClassVar
 
 from vkgemm._caps import Caps, MatrixShape
 from vkgemm._dtypes import SHADER_TYPES
+from vkgemm._formats import FORMATS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.plan import ceil_div
+from vkgemm._plan.plan import ceil_div, next_power_of_two
 
 STEP = 128  # splits of k, and narrowed rows, are whole multiples of this
 
@@ -61,28 +62,29 @@ class Matvec(Tiling):
     uses_matrices = False
 
     slices: int
-    w_ahead: int
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         tile_m = 1 if problem.m == 1 else 2 if problem.m == 2 else 4
-        for tile_n in (8, 16, 32):
+        for tile_n in (16, 32) if problem.quantized else (2, 4, 8):
             for slices in (2, 4, 8, 16):
-                yield cls(tile_m, tile_n, slices, w_ahead=1)
+                yield cls(tile_m, tile_n, slices)
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.slices * self.tile_m * self.tile_n
+        return 4 * self.threads(caps) // min(self._least_subgroup(caps), 32) * self.tile_m * self.tile_n
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {
-            "TILE_M": self.tile_m,
-            "BANDS": self.tile_n // 8,
-            "W_AHEAD": self.w_ahead,
-            "X_TYPE": SHADER_TYPES[problem.x_type],
-        }
+        constants = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
+        if not problem.quantized:
+            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": self._least_subgroup(caps)}
+        return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
+
+    @staticmethod
+    def _least_subgroup(caps: Caps) -> int:
+        return caps.subgroup_size if caps.subgroup_sizes else 4
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,9 @@ class Plain(Tiling):
         yield cls(64, 64, 16, 8, 4, 1)
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
             yield cls(128, 128, 16, 8, 8, 2)
+            yield cls(128, 128, 8, 16, 8, 2)
+            yield cls(128, 128, 8, 8, 16, 2)
+            yield cls(64, 128, 8, 8, 16, 2)
 
     def threads(self, caps: Caps) -> int:
         return self.tile_m // self.part_m * (self.tile_n // self.part_n)
@@ -144,6 +149,7 @@ class Staged(Tiling):
         yield cls(16, 64, 64, 16, 16)
         yield cls(4 * m, 4 * n, 32, 2 * m, 2 * n)
         yield cls(8 * m, 8 * n, 32, 4 * m, 2 * n)
+        yield cls(8 * m, 8 * n, 64, 4 * m, 2 * n)
 
     @staticmethod
     def shape(problem: Problem, caps: Caps) -> MatrixShape | None:
@@ -179,6 +185,40 @@ class Staged(Tiling):
         return self.tile_m // self.part_m * (self.tile_n // self.part_n)
 
 
+# tile_m, tile_n, part_m, part_n, slices, x_ahead
+DIRECT_TILES = [
+    (8, 16, 8, 16, 4, 4),
+    (8, 16, 8, 16, 8, 4),
+    (8, 16, 8, 16, 16, 4),
+    (8, 32, 8, 32, 4, 4),
+    (16, 16, 16, 16, 8, 8),
+    (16, 16, 16, 16, 4, 8),
+    (16, 32, 16, 32, 4, 8),
+    (16, 32, 16, 32, 8, 8),
+    (16, 32, 16, 32, 16, 0),
+    (32, 32, 32, 32, 4, 8),
+    (32, 32, 32, 32, 8, 0),
+    (32, 32, 32, 32, 8, 8),
+    (32, 32, 32, 32, 16, 0),
+    (32, 64, 32, 32, 4, 0),
+    (32, 128, 32, 32, 1, 8),
+    (64, 32, 64, 32, 8, 8),
+    (64, 64, 64, 32, 4, 8),
+    (64, 128, 64, 32, 2, 8),
+    (64, 128, 64, 32, 1, 8),
+    (64, 256, 64, 32, 1, 8),
+    (128, 128, 64, 32, 1, 8),
+    (96, 256, 48, 64, 1, 6),
+    (32, 256, 32, 64, 1, 8),
+]
+DENSE_DIRECT_TILES = [
+    (128, 128, 128, 32, 1, 8),
+    (128, 128, 128, 32, 2, 8),
+    (128, 128, 64, 64, 2, 8),
+    (128, 128, 64, 64, 1, 8),
+]
+
+
 @dataclass(frozen=True)
 class Direct(Tiling):
     kernel = "matmul_direct"
@@ -187,7 +227,6 @@ class Direct(Tiling):
     part_m: int
     part_n: int
     slices: int
-    w_ahead: int
     x_ahead: int
     share_pieces: int = 4
     own_rows: int = 0  # rows of x that the kernel narrows by itself
@@ -196,12 +235,16 @@ class Direct(Tiling):
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         if caps.lane_orders is None:
             return
-        if problem.m <= 2:
-            yield cls(8, 32, 8, 32, 16, 2, 1, own_rows=problem.m)
-        yield cls(8, 32, 8, 32, 8, 2, 4)
-        yield cls(16, 32, 16, 32, 8, 2, 8)
-        yield cls(64, 128, 64, 32, 2, 1, 8)
-        yield cls(128, 256, 64, 64, 1, 1, 4, 4 if problem.quantized else 1)
+        own_rows = next_power_of_two(problem.m)
+        for tile_n, part_n, slices in ((16, 16, 4), (16, 16, 8), (16, 16, 16), (32, 32, 8), (32, 32, 16), (128, 32, 2)):
+            if own_rows <= min(8, slices * tile_n // part_n):
+                yield cls(8, tile_n, 8, part_n, slices, 0, own_rows=own_rows)
+        for tile_m, tile_n, part_m, part_n, slices, x_ahead in DIRECT_TILES + DENSE_DIRECT_TILES * (
+            not problem.quantized
+        ):
+            # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
+            pieces = 4 if problem.quantized or part_m * part_n <= 512 else 1 if part_m > 64 else 2
+            yield cls(tile_m, tile_n, part_m, part_n, slices, x_ahead, pieces)
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices * (self.tile_m // self.part_m) * (self.tile_n // self.part_n)
@@ -217,7 +260,6 @@ class Direct(Tiling):
             "FRAGMENTS_M": self.part_m // 8,
             "SUBGROUPS_N": self.tile_n // self.part_n,
             "SUBGROUPS_M": self.tile_m // self.part_m,
-            "W_AHEAD": self.w_ahead,
             "X_AHEAD": self.x_ahead,
             "A_ORDER": caps.lane_orders.a,
             "B_ORDER": caps.lane_orders.b,
@@ -245,7 +287,13 @@ class Tensor(Tiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        for tiling in (cls(32, 64, 128, 1, 128), cls(128, 128, 64, 2, 256), cls(256, 128, 64, 4, 256)):
+        for tiling in (
+            cls(16, 64, 128, 2, 128),
+            cls(64, 64, 64, 2, 128),
+            cls(128, 128, 64, 2, 256),
+            cls(128, 128, 64, 4, 256),
+            cls(256, 128, 32, 4, 256),
+        ):
             if any(tiling._fits(shape, problem, caps) for shape in caps.workgroup_shapes):
                 yield tiling
 
@@ -253,7 +301,9 @@ class Tensor(Tiling):
         return self.invocations
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return caps.coopmat2_reserved_shared_memory + 4 * self.tile_n + self._shift_bytes
+        chunk_bytes = 24 + 16 * bool(FORMATS[problem.w_type].high_bytes) if problem.quantized else 0
+        staged = self.tile_n * self.tile_k * self.unrolled // 32 * chunk_bytes + 16
+        return caps.coopmat2_reserved_shared_memory + staged + 4 * self.tile_n + self._shift_bytes
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         return {
