@@ -8,8 +8,16 @@ settings.register_profile("vkgemm", derandomize=True, deadline=None, database=No
 settings.load_profile("vkgemm")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test reads or writes the user's tuning file, nor does any process that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VKGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
-def device():
+def device(private_cache):
     """The default device. With no driver this is an error, never a skip."""
     device = vg.default_device()
     device._poison = True

@@ -11,6 +11,7 @@ from vkgemm._ops.dequantize import dequantize
 from vkgemm._ops.matmul import linear, matmul
 from vkgemm._plan.plan import Plan
 from vkgemm._quantized import Quantized, from_blocks, quantize
+from vkgemm._tuning.tune import tune
 from vkgemm._version import __version__
 
 __all__ = [
@@ -37,5 +38,6 @@ __all__ = [
     "load_gguf",
     "matmul",
     "quantize",
+    "tune",
     "zeros",
 ]

@@ -17,6 +17,7 @@ from vkgemm._graph import Graph
 from vkgemm._lanes import find_lane_orders
 from vkgemm._plan.plan import Plan
 from vkgemm._program import Program
+from vkgemm._tuning import store
 
 if TYPE_CHECKING:
     from vkgemm._runtime.context import Context
@@ -59,7 +60,7 @@ class Device:
         self._lock = threading.RLock()
         self._executor = Executor(context)
         self._programs: dict[Hashable, Program] = {}
-        self._tuned: dict[str, str] = {}
+        self._tuned = store.load(self._caps)
         self._unusable: str | None = None
         self._validation_messages = instance.messages
         self._poison = False  # fill scratch and new results with NaN, to expose unwritten elements

@@ -1,0 +1,1 @@
+"""Measures an operation's candidates on request, and remembers the fastest."""
