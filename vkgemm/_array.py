@@ -109,7 +109,7 @@ class Array:
     def astype(self, dtype: DTypeLike) -> "Array":
         """A contiguous copy of this type. Quantized weights are decoded."""
         type = element_type("astype", dtype)
-        self._check_conversion("astype", type)
+        _check_conversion("astype", self.format, type)
         result = _allocate(self._device, contiguous(type, self.shape))
         self._copy_to(result, is_new=True)
         return result
@@ -120,11 +120,11 @@ class Array:
             raise TypeError(f"copy_from: {self!r} is read-only; upload the new weights with asarray")
         data = source if isinstance(source, Array) else HostData("copy_from", source, self.dtype)
         layout = data._layout if isinstance(data, Array) else data.layout
-        if not broadcasts_to(layout.shape, self.shape):
+        if not broadcasts_to(layout.shape, (1,) * (len(layout.shape) - self.ndim) + self.shape):
             raise ValueError(f"copy_from: shape {layout.shape} does not broadcast to {self.shape}")
+        _check_conversion("copy_from", layout.type, self.format)
         if isinstance(data, Array):
             check_same_device("copy_from", self._device, data._device)
-            data._check_conversion("copy_from", self.format)
             data._copy_to(self)
         elif layout[:3] == self._layout[:3] and layout.is_contiguous:
             self._write(data.as_bytes())
@@ -151,6 +151,8 @@ class Array:
         """Exports a host copy."""
         if options.get("copy") is False:
             raise BufferError("an Array is in device memory, so DLPack can only get a copy of it")
+        if self.format == "BF16":
+            raise BufferError("NumPy cannot export bfloat16 through DLPack; export .astype(np.float32), which is exact")
         return self.numpy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -171,10 +173,6 @@ class Array:
         (low, high), (other_low, other_high) = self._layout.byte_range(), other._layout.byte_range()
         return self._address + low < other._address + other_high and other._address + other_low < self._address + high
 
-    def _check_conversion(self, op: str, type: str) -> None:
-        if type != self.format and type not in (*FLOAT_TYPES, "I32"):
-            raise TypeError(f"{op}: the device converts to floats and int32 only, not {type_name(type)}; use NumPy")
-
     def _copy_to(self, target: "Array", is_new: bool = False) -> None:
         arguments = (self._layout, None if is_new else target._layout, self._overlaps(target), target.format)
         device = self._device
@@ -190,29 +188,32 @@ class Array:
 
 def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Array:
     """Put an ndarray, `Quantized`, CPU DLPack tensor or nested list on the device. Quantized weights stay so."""
-    if isinstance(obj, Array):
-        check_same_device("asarray", device or obj._device, obj._device)
-        array = obj
-    else:
-        data = HostData("asarray", obj, dtype)
-        array = upload(_device_or_default("asarray", device), data)
-    return array if dtype is None or element_type("asarray", dtype) == array.format else array.astype(dtype)
+    source = obj if isinstance(obj, Array) else HostData("asarray", obj, dtype)
+    held = source.format if isinstance(source, Array) else source.layout.type
+    wanted = held if dtype is None else element_type("asarray", dtype)
+    _check_conversion("asarray", held, wanted)
+    if isinstance(source, HostData):
+        source = upload(_device_or_default("asarray", device), source)
+    elif device is not None:
+        check_same_device("asarray", _device_or_default("asarray", device), source._device)
+    return source if wanted == held else source.astype(ELEMENT_TYPES[wanted])
 
 
 def empty(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
     """An array whose contents are whatever the memory held."""
-    sizes, type = as_shape("empty", shape), element_type("empty", dtype)
-    if min(sizes, default=0) < 0:
-        raise ValueError(f"empty: the shape {sizes} has a negative size")
-    return _allocate(_device_or_default("empty", device), contiguous(type, sizes))
+    layout, device = _new_layout("empty", shape, dtype), _device_or_default("empty", device)
+    with device._session() as executor:
+        buffer = executor.allocate_outside_capture(layout.nbytes, device._poison)
+    return Array(device, buffer, layout, buffer.block.address)
 
 
 def zeros(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
-    """An array of zeros."""
-    array = empty(shape, dtype, device=device)
-    with array._device._session() as executor:
-        executor.recorder().fill(array._buffer.block, 0)
-    return array
+    """An array of zeros. One made during capture is cleared again by each replay."""
+    layout, device = _new_layout("zeros", shape, dtype), _device_or_default("zeros", device)
+    with device._session() as executor:
+        buffer = executor.allocate(layout.nbytes)
+        executor.recorder().fill(buffer.block, 0)
+    return Array(device, buffer, layout, buffer.block.address)
 
 
 def upload(device: Device, host: HostData) -> Array:
@@ -228,6 +229,18 @@ def upload(device: Device, host: HostData) -> Array:
 def check_same_device(op: str, device: Device, other: Device) -> None:
     if device is not other:
         raise ValueError(f"{op}: the arrays are on different devices, {device!r} and {other!r}; copy through .numpy()")
+
+
+def _check_conversion(op: str, source: str, target: str) -> None:
+    if target != source and target not in (*FLOAT_TYPES, "I32"):
+        raise TypeError(f"{op}: the device converts to floats and int32 only, not {type_name(target)}; use NumPy")
+
+
+def _new_layout(op: str, shape: Any, dtype: DTypeLike) -> Layout:
+    sizes = as_shape(op, shape)
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{op}: the shape {sizes} has a negative size")
+    return contiguous(element_type(op, dtype), sizes)
 
 
 def _pack_rows(weights: Array, blocks: NDArray[np.uint8]) -> None:

@@ -30,7 +30,7 @@ def element_type(op: str, dtype: Any) -> str:
     """The type that holds `dtype` on the device: float64 becomes float32, and wide integers int32."""
     try:
         return _NAMES[np.dtype(dtype).newbyteorder("=")]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         known = ", ".join(str(dtype) for dtype in ELEMENT_TYPES.values())
         raise TypeError(f"{op}: a device array cannot hold {dtype!s}; use one of {known}") from None
 

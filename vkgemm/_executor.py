@@ -33,8 +33,8 @@ class Derived:
 class Capture:
     """What a graph needs in order to run again."""
 
-    def __init__(self, recording: "Recording", arena: Arena) -> None:
-        self.recording, self.arena = recording, arena
+    def __init__(self, recording: "Recording", shared_arena: Arena) -> None:
+        self.recording, self.arena, self._shared_arena = recording, Arena(), shared_arena
         self.kept: set[Buffer] = set()
         self.prerequisites: dict[Derived, Buffer] = {}
 
@@ -42,6 +42,10 @@ class Capture:
         # The graph's own blocks stay in its arena, where later calls of the same capture can reuse them.
         if buffer.arena is not self.arena:
             self.kept.add(buffer)
+
+    def __del__(self) -> None:
+        # Not left to the arena's own death, which any one result of the graph would put off.
+        self.arena.merge_into(self._shared_arena)
 
 
 class Executor:
@@ -63,6 +67,13 @@ class Executor:
         buffer = pool.take(size, capture.arena if capture else pool.arena)
         if poison:
             self.recorder().fill(buffer.block, NAN_WORD)
+        return buffer
+
+    def allocate_outside_capture(self, size: int, poison: bool) -> Buffer:
+        """Memory that no call captured so far writes, so that what is put there survives a replay."""
+        buffer = self.context.pool.take(size, self.context.pool.arena)
+        if poison:
+            self.context.stream.fill(buffer.block, NAN_WORD)
         return buffer
 
     def run(self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], poison: bool) -> None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from vkgemm._errors import VkgemmError
 from vkgemm._executor import Capture
-from vkgemm._runtime.pool import Arena
 
 if TYPE_CHECKING:
     from vkgemm._device import Device
@@ -26,16 +25,21 @@ class Graph:
             if executor.capture():
                 raise VkgemmError("capture: this thread is capturing already, and captures do not nest")
             context = executor.context
-            executor.captures[threading.get_ident()] = Capture(Recording(context.stream), Arena(context.pool.arena))
+            executor.captures[threading.get_ident()] = Capture(Recording(context.stream), context.pool.arena)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         capture = self._device._executor.captures.pop(threading.get_ident())
-        if kind is None:
+        self._capture = None
+        try:
             with self._device._session():
-                capture.recording.finish()
+                capture.recording.finish()  # after an error too: an open command buffer cannot be used again
+        except VkgemmError:
+            if kind is None:
+                raise
+        if kind is None:
             self._capture = capture
 
     def replay(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vkgemm._dtypes import ITEM_SIZES
@@ -69,8 +70,9 @@ class Layout(NamedTuple):
         return self.permuted((*range(rank - 2), rank - 1, rank - 2))
 
     def broadcast(self, shape: Shape) -> "Layout":
-        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + tuple(kept))
+        """Leading axes of size one that `shape` lacks are dropped, as in NumPy's assignment."""
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self._replace(shape=shape, strides=((0,) * len(shape) + tuple(kept))[len(kept) :])
 
     def reshaped(self, shape: Shape) -> "Layout | None":
         """The same elements in a new shape, or None if that needs a copy."""
@@ -162,10 +164,8 @@ def _key_for_each_axis(key: Any, rank: int) -> list[Any]:
     for part in key if isinstance(key, tuple) else (key,):
         if part is None or part is ... or isinstance(part, slice):
             keys.append(part)
-        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "shape", None):
-            raise TypeError(f"index an Array with integers, slices, None and ..., not {type(part).__name__}")
         else:
-            keys.append(operator.index(part))
+            keys.append(_integer_key(part))
     gap = next((at for at, part in enumerate(keys) if part is ...), len(keys))
     del keys[gap : gap + 1]
     missing = rank - sum(part is not None for part in keys)
@@ -173,3 +173,10 @@ def _key_for_each_axis(key: Any, rank: int) -> list[Any]:
         raise IndexError(f"too many indices for an Array with {rank} axes")
     keys[gap:gap] = [slice(None)] * missing
     return keys
+
+
+def _integer_key(part: Any) -> int:
+    if not isinstance(part, bool):
+        with suppress(TypeError):
+            return operator.index(part)
+    raise TypeError(f"index an Array with integers, slices, None and ..., not {type(part).__name__}")

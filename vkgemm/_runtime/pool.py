@@ -35,14 +35,14 @@ FreeLists = defaultdict[int, deque[Block]]
 class Arena:
     """Free blocks. A graph has an arena of its own, so that nothing else is given its temporaries."""
 
-    def __init__(self, parent: "Arena | None" = None) -> None:
+    def __init__(self) -> None:
         self.free: FreeLists = defaultdict(deque)
-        self._parent = parent
 
-    def __del__(self) -> None:
-        if self._parent is not None:
-            for size, blocks in self.free.items():
-                self._parent.free[size].extend(blocks)
+    def merge_into(self, other: "Arena") -> None:
+        """Hand over the free blocks, and also those that come free later."""
+        own, self.free = self.free, other.free
+        for size, blocks in list(own.items()):
+            other.free[size].extend(blocks)
 
 
 class Buffer:

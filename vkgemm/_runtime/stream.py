@@ -156,7 +156,7 @@ class Recording(Recorder):
         return self._buffers[-1]
 
     def _end_buffer(self) -> None:
-        commands, self._commands = self._commands, None
+        commands, self._commands, self._work_us = self._commands, None, 0.0
         check(lib.vkEndCommandBuffer(commands), "record commands")
 
     def __del__(self) -> None:

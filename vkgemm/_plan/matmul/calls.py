@@ -24,7 +24,7 @@ class Options(NamedTuple):
         check_path(op, self.path)
         if self.accumulate not in ("float32", "float16"):
             raise ValueError(f'{op}: accumulate must be "float32" or "float16", not {self.accumulate!r}')
-        if self.activation not in ACTIVATIONS:
+        if not isinstance(self.activation, str | None) or self.activation not in ACTIVATIONS:
             raise ValueError(f'{op}: activation must be None, "relu", "gelu" or "silu", not {self.activation!r}')
 
 
@@ -101,6 +101,12 @@ def _product(builder: Builder, x: Operand, w: Operand, epilogue: Epilogue, optio
     """x is [*batch, m, k], and w [..., n, k] broadcasts against it."""
     if not w.layout.quantized and not (rows_are_aligned(w.layout) and _weight_rows(w, w.layout.shape[:-2])):
         w = padded_copy(builder, w)
+    stored = w.layout.swapped() if w.layout.transposed else w.layout
+    if stored.quantized and stored.shape[-2] > 1 and stored.strides[-2] != 1:
+        raise ValueError(
+            f"{builder.operation}: the rows of this {stored.type} view are not neighbours in memory; "
+            "take the slice on the host and upload it, or dequantize it"
+        )
     _batched_product(builder, x, w, epilogue, options)
 
 
