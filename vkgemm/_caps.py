@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from vkgemm._errors import UnsupportedError
@@ -89,6 +90,10 @@ def preferred_subgroup_size(default: int, pinnable: tuple[int, ...]) -> int:
 
 def configured(caps: Caps, disable: Iterable[str], subgroup_size: int | None, limits: Mapping[str, int] | None) -> Caps:
     """`caps` as narrowed by the arguments of `Device`."""
+    if not isinstance(disable, Iterable):
+        raise TypeError(f"Device: disable must be a list of features from {', '.join(FEATURES)}, not {disable!r}")
+    if not isinstance(limits, Mapping | None):
+        raise TypeError(f"Device: limits must be a dict such as {{'max_memory': 1 << 30}}, not {limits!r}")
     disabled = (disable,) if isinstance(disable, str) else tuple(disable)
     for feature in disabled:
         if feature not in FEATURES:
@@ -98,9 +103,9 @@ def configured(caps: Caps, disable: Iterable[str], subgroup_size: int | None, li
     for limit, value in (limits or {}).items():
         if limit not in LIMITS:
             raise ValueError(f"Device: unknown limit {limit!r}; the limits are {', '.join(LIMITS)}")
-        if not isinstance(value, int) or value < 1:
+        if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
             raise ValueError(f"Device: the limit {limit} must be a positive integer, not {value!r}")
-        changes[limit] = min(value, getattr(caps, limit))
+        changes[limit] = min(int(value), getattr(caps, limit))
     if subgroup_size is not None:
         offered = caps.subgroup_sizes or (caps.subgroup_size,)
         if subgroup_size not in offered:

@@ -48,20 +48,22 @@ def open_instance(validation: bool) -> "Instance":
 
 
 def choose(instance: "Instance", selector: int | str | None) -> "PhysicalDevice":
+    request = repr(selector)
     if selector is None:
         selector = os.environ.get("VKGEMM_DEVICE", "").strip() or None
+        request = f"VKGEMM_DEVICE={selector!r}"
     found = _physical_devices(instance)
     if not found:
         raise NoDeviceError(f"no Vulkan device was found. {install_advice()}")
-    if isinstance(selector, str) and selector.isdecimal() and int(selector) < len(found):
-        selector = int(selector)  # any other number is part of a name, such as "4090"
+    if isinstance(selector, str) and selector.isdecimal() and len(selector) <= 2:
+        selector = int(selector)  # a longer number is part of a name, such as "4090"
     if isinstance(selector, str):
         matching = [each for each in found if selector.casefold() in each.name.casefold()]
     else:
         matching = [each for index, each in enumerate(found) if selector in (None, index)]
     if not matching:
         names = "; ".join(f"{index}: {each.name}" for index, each in enumerate(found))
-        raise NoDeviceError(f"no device matches {selector!r}. The devices are {names}")
+        raise NoDeviceError(f"no device matches {request}. The devices are {names}")
     best = min(matching, key=lambda each: (each.problem is not None, PREFERENCE.index(each.kind)))
     if best.problem:
         raise NoDeviceError(f"{best.name} cannot be used: {best.problem}. {install_advice()}")
