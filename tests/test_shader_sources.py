@@ -1,0 +1,56 @@
+"""The shaders agree with the modules that ship, and with the constants that Python also defines."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+import build_shaders
+from vkgemm._dtypes import ABSENT, SHADER_TYPES
+from vkgemm._plan.matmul.narrowing import Order
+from vkgemm._plan.matmul.problem import ACTIVATIONS
+
+SHARED_CONSTANTS = {
+    "lib/elements.glsl": {name: number for name, number in SHADER_TYPES.items() if name != "BOOL"} | {"ABSENT": ABSENT},
+    "lib/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
+    "narrow_rows.comp": {order.name: order.value for order in Order},
+}
+
+
+@pytest.mark.parametrize(("file", "expected"), SHARED_CONSTANTS.items(), ids=SHARED_CONSTANTS)
+def test_python_and_the_shaders_number_things_alike(file, expected):
+    source = (build_shaders.SHADERS / file).read_text(encoding="utf-8")
+    (declaration,) = re.findall(rf"^const uint ({next(iter(expected))} = [^;]+);", source, re.MULTILINE)
+    assert {name: int(number) for name, number in re.findall(r"(\w+) = (\d+)", declaration)} == expected
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """Runs `build_shaders.py --check`, and gives its status and the modules that it calls stale."""
+    monkeypatch.setattr(sys, "argv", ["build_shaders.py", "--check"])
+    return lambda: (build_shaders.main(), set(re.findall(r"stale: (.+)", capsys.readouterr().out)))
+
+
+def test_the_modules_that_ship_are_up_to_date(check):
+    assert check() == (0, set())
+
+
+@pytest.mark.parametrize(
+    ("file", "affected"),
+    [("copy.comp", "copy$"), ("formats/q4_0.glsl", r".*\.q4_0"), ("lib/k_scales.glsl", r".*\.q[45]_k")],
+)
+def test_check_names_the_modules_of_a_changed_source(check, monkeypatch, tmp_path, file, affected):
+    shaders = shutil.copytree(build_shaders.SHADERS, tmp_path / "shaders")
+    monkeypatch.setattr(build_shaders, "SHADERS", shaders)
+    with (shaders / file).open("a") as source:
+        source.write("const uint ADDED = 1;\n")
+    assert check() == (1, {variant.name for variant in build_shaders.variants() if re.match(affected, variant.name)})
+
+
+def test_check_sees_a_damaged_module_and_a_stray_one(check, monkeypatch, tmp_path):
+    output = shutil.copytree(build_shaders.OUTPUT, tmp_path / "spirv")
+    monkeypatch.setattr(build_shaders, "OUTPUT", output)
+    (output / "copy.spv.xz").write_bytes(b"cut off")
+    (output / "stray.spv.xz").touch()
+    assert check() == (1, {"copy", "stray"})
