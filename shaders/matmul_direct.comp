@@ -8,8 +8,8 @@
 #include "lib/exponents.glsl"
 #include "lib/weights.glsl"
 
-layout(constant_id = 1) const uint FRAGMENTS_N = 2;  // 16 rows of w each, for one subgroup
-layout(constant_id = 2) const uint FRAGMENTS_M = 1;  // 8 rows of x each
+layout(constant_id = 1) const uint FRAGMENTS_N = 2;  // 16 rows of w each, for one subgroup; up to 2
+layout(constant_id = 2) const uint FRAGMENTS_M = 1;  // 8 rows of x each; up to 8
 layout(constant_id = 3) const uint SUBGROUPS_N = 1;
 layout(constant_id = 4) const uint SUBGROUPS_M = 1;  // the remaining subgroups take turns along k
 layout(constant_id = 6) const uint X_AHEAD = 1;      // pieces of x fetched ahead; 0 leaves it to the compiler
@@ -69,7 +69,7 @@ void narrowOwnRows() {
 // keeping the compiler from starting the loads early.
 void fetchWeights(uint step) {
     step = min(step, endStep - 1);
-    EACH_OF_8(band, BANDS, shares[band] = fetchShare(tileWeightRow(partN + laneRow, band), step, quad))
+    EACH_OF_4(band, BANDS, shares[band] = fetchShare(tileWeightRow(partN + laneRow, band), step, quad))
 }
 
 uvec4 fetchX(uint step, uint load) {
@@ -93,18 +93,18 @@ void multiplyFragments(uint step, uint piece, uint i) {
     uint load = piece * FRAGMENTS_M + i, next = load + X_AHEAD, first = i * FRAGMENTS_N;
     uvec4 x = X_AHEAD > 0 ? xPieces[load % X_RING] : fetchX(step, load);
     FragmentB xFront = fragmentB(x.xy), xBack = fragmentB(x.zw);
-    EACH_OF_4(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(front[j], xFront, sums[first + j]))
-    EACH_OF_4(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(back[j], xBack, sums[first + j]))
+    EACH_OF_2(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(front[j], xFront, sums[first + j]))
+    EACH_OF_2(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(back[j], xBack, sums[first + j]))
     if (X_AHEAD > 0) xPieces[load % X_RING] = fetchX(step + next / STEP_LOADS * SLICES, next % STEP_LOADS);
 }
 
 void multiplyPiece(uint step, uint piece) {
-    EACH_OF_4(j, FRAGMENTS_N, decodeFragments(piece, j))
+    EACH_OF_2(j, FRAGMENTS_N, decodeFragments(piece, j))
     if (piece == SHARE_PIECES - 1) fetchWeights(step + SLICES);
-    EACH_OF_16(i, FRAGMENTS_M, multiplyFragments(step, piece, i))
+    EACH_OF_8(i, FRAGMENTS_M, multiplyFragments(step, piece, i))
 }
 
-void clearSums(uint i) { EACH_OF_4(j, FRAGMENTS_N, sums[i * FRAGMENTS_N + j] = fragmentSums(vec4(0))) }
+void clearSums(uint i) { EACH_OF_2(j, FRAGMENTS_N, sums[i * FRAGMENTS_N + j] = fragmentSums(vec4(0))) }
 
 void syncSlices() {
     if (SLICES > 1) barrier();
@@ -118,11 +118,11 @@ void shareSums(vec4 values, uint j) {
     }
 }
 
-void shareFragments(uint i) { EACH_OF_4(j, FRAGMENTS_N, shareSums(sumsOf(sums[i * FRAGMENTS_N + j]), j)) }
+void shareFragments(uint i) { EACH_OF_2(j, FRAGMENTS_N, shareSums(sumsOf(sums[i * FRAGMENTS_N + j]), j)) }
 
 // Adds up the slices through shared memory, which also turns the sums into rows of y.
 void finishFragments(uint i) {
-    EACH_OF_16(fragment, FRAGMENTS_M, if (i == fragment) shareFragments(fragment))
+    EACH_OF_8(fragment, FRAGMENTS_M, if (i == fragment) shareFragments(fragment))
     syncSlices();
     for (uint four = slice * 32 + gl_SubgroupInvocationID; four < SUM_ROWS * PART_N / 4; four += SLICES * 32) {
         uint row = four / (PART_N / 4), column = four % (PART_N / 4);
@@ -158,7 +158,7 @@ void main() {
         gains[band] = gainOf(exponents[band]);
         if (quad == 0 && partM == 0 && slice == 0) wShifts[partN + laneRow + 8 * band] = shiftOf(exponents[band]);
     }
-    EACH_OF_16(i, FRAGMENTS_M, clearSums(i))
+    EACH_OF_8(i, FRAGMENTS_M, clearSums(i))
 
     [[dont_unroll]] for (; step < endStep; step += SLICES) {
         EACH_OF_4(piece, SHARE_PIECES, multiplyPiece(step, piece))

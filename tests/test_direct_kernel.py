@@ -7,7 +7,7 @@ from emulation import emulated_device
 import vkgemm as vg
 from vkgemm import _lanes, _reference
 from vkgemm._plan.matmul.candidate import Candidate
-from vkgemm._plan.matmul.tilings import Direct
+from vkgemm._plan.matmul.matrix_tilings import Direct
 from vkgemm._plan.selection import restricted
 from vkgemm._samples import random_weights
 

@@ -25,11 +25,10 @@ const uint THREADS = gl_WorkGroupSize.x;
 // Unrolling by hand, for loops with large bodies. NVIDIA's compiler unrolls those too late to keep the arrays that
 // they index in registers, which makes a kernel ten times slower. `count` is a constant, at most the number named.
 #define AT(i, value, count, body) if (value < count) { uint i = value; body; }
-#define FOUR_FROM(i, first, count, body) \
-    AT(i, first, count, body) AT(i, first + 1, count, body) AT(i, first + 2, count, body) AT(i, first + 3, count, body)
-#define EACH_OF_4(i, count, body) FOUR_FROM(i, 0, count, body)
-#define EACH_OF_8(i, count, body) FOUR_FROM(i, 0, count, body) FOUR_FROM(i, 4, count, body)
-#define EACH_OF_16(i, count, body) EACH_OF_8(i, count, body) FOUR_FROM(i, 8, count, body) FOUR_FROM(i, 12, count, body)
+#define TWO_FROM(i, first, count, body) AT(i, first, count, body) AT(i, first + 1, count, body)
+#define EACH_OF_2(i, count, body) TWO_FROM(i, 0, count, body)
+#define EACH_OF_4(i, count, body) EACH_OF_2(i, count, body) TWO_FROM(i, 2, count, body)
+#define EACH_OF_8(i, count, body) EACH_OF_4(i, count, body) TWO_FROM(i, 4, count, body) TWO_FROM(i, 6, count, body)
 
 #ifdef HALF_SUMS
 #define Sum float16_t

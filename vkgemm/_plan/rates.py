@@ -14,16 +14,17 @@ class Rates(NamedTuple):
     instructions: float  # scalar ones, on one unit
     matrix_products: float  # multiply-adds in the matrix hardware, on one unit
     registers: int  # 32-bit ones, on one unit
+    shared_bytes: int  # on one unit
 
 
 # Vulkan reports neither bandwidth nor clocks. The NVIDIA row is an H100's, measured; the others are from
 # data sheets of mid-range parts, and scale with the number of units.
 _FOR_EACH_UNIT = {
-    "NVIDIA": Rates(1, 23.3e3, 42e3, 225e3, 2400e3, 65536),
-    "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152),
-    "Intel": Rates(1, 20e3, 60e3, 300e3, 2400e3, 65536),
+    "NVIDIA": Rates(1, 23.5e3, 42e3, 225e3, 2400e3, 65536, 200 << 10),
+    "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152, 64 << 10),
+    "Intel": Rates(1, 20e3, 60e3, 300e3, 2400e3, 65536, 128 << 10),
 }
-_CPU = Rates(4, 10e3, 40e3, 2e3, 1e3, 16384)
+_CPU = Rates(4, 10e3, 40e3, 2e3, 1e3, 16384, 32 << 10)
 _ASSUMED_UNITS = {"discrete": 24, "integrated": 8}
 
 
@@ -33,3 +34,14 @@ def rates_of(caps: Caps) -> Rates:
     units = caps.compute_units or _ASSUMED_UNITS.get(caps.kind, 16)
     unit = _FOR_EACH_UNIT.get(caps.vendor, _FOR_EACH_UNIT["AMD"])
     return unit._replace(units=units, memory_bytes=unit.memory_bytes * units, cache_bytes=unit.cache_bytes * units)
+
+
+def resident_groups(rates: Rates, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many workgroups one unit runs at a time."""
+    by_registers = rates.registers // (threads * min(registers, 255))
+    return max(1, min(by_registers, rates.shared_bytes // max(shared_bytes, 1), 2048 // threads))
+
+
+def slowest(*times: float) -> float:
+    """A little more than the longest, because hardware overlaps its work only in part."""
+    return float(sum(time**3 for time in times) ** (1 / 3))

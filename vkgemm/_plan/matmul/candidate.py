@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from vkgemm._caps import Caps
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.matmul.tilings import Tiling
+from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import ceil_div, round_up
 
 
@@ -39,6 +39,7 @@ class Candidate(NamedTuple):
         return (
             threads <= caps.max_threads
             and (self.tiling.path == "plain" or threads % caps.subgroup_size == 0)
+            and self.split_length(problem) <= self.tiling.longest_split(caps)
             and self.shared_bytes(problem, caps) <= caps.max_shared_memory
         )
 

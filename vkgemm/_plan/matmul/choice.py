@@ -3,13 +3,15 @@
 from vkgemm._caps import Caps
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.cost import estimate_us
+from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.matmul.tilings import TILINGS
+from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
 from vkgemm._plan.selection import Family
 from vkgemm._quirks import longest_sum
 
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+TILINGS = (Tensor, Direct, Staged, Plain, Matvec)
+SPLITS = (2, 4, 8, 16, 32)
 SHORTEST_SPLIT = 256
 MOST_PARTIAL_BYTES = 256 << 20
 

@@ -1,130 +1,36 @@
-"""The five product kernels: for each, its parameters, what they cost in shared memory, and the sets worth trying."""
+"""The product kernels on cooperative matrices."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from vkgemm._caps import Caps, MatrixShape
 from vkgemm._dtypes import SHADER_TYPES
 from vkgemm._formats import FORMATS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
 from vkgemm._plan.plan import ceil_div, next_power_of_two
 
-STEP = 128  # splits of k, and narrowed rows, are whole multiples of this
-
-
-@dataclass(frozen=True)
-class Tiling(ABC):
-    kernel: ClassVar[str]
-    path: ClassVar[str]
-    uses_matrices: ClassVar[bool] = True
-
-    tile_m: int
-    tile_n: int
-
-    @classmethod
-    @abstractmethod
-    def options(cls, problem: Problem, caps: Caps) -> Iterator["Tiling"]:
-        """The parameters worth trying."""
-
-    @abstractmethod
-    def threads(self, caps: Caps) -> int: ...
-
-    @abstractmethod
-    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int: ...
-
-    @abstractmethod
-    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]: ...
-
-    def narrowed_order(self, problem: Problem) -> Order | None:
-        """How the pass before this kernel must lay out x, if there is one."""
-        return Order.ROW_MAJOR if self.uses_matrices else None
-
-    @property
-    def k_multiple(self) -> int:
-        return STEP
-
-    @property
-    def _shift_bytes(self) -> int:
-        return 4 * (self.tile_m + self.tile_n)
+# tile_m, tile_n, part_m, part_n, slices, x_ahead. Larger parts than 64 x 32 spill registers.
+DIRECT_TILES = (
+    *((8, 16, 8, 16, slices, 4) for slices in (4, 8, 16)),
+    (16, 16, 16, 16, 8, 8),
+    (16, 32, 16, 32, 4, 8),
+    (16, 32, 16, 32, 16, 0),
+    (32, 32, 32, 32, 4, 8),
+    (32, 32, 32, 32, 16, 0),
+    (32, 64, 32, 32, 4, 0),
+    (32, 128, 32, 32, 1, 8),
+    *((64, 256 // slices, 64, 32, slices, 8) for slices in (2, 4, 8)),
+    (64, 128, 64, 32, 1, 8),
+)
+DENSE_DIRECT_TILES = (*DIRECT_TILES, (64, 256, 64, 32, 1, 8))
+OWN_ROWS_TILES = ((16, 16, 8), (16, 16, 16), (32, 32, 16), (128, 32, 2))  # tile_n, part_n, slices
+MOST_OWN_PIECES = 8  # that one invocation holds while it narrows x
 
 
 def _sums_type(problem: Problem) -> str:
     return "F16" if problem.half_sums else "F32"
-
-
-@dataclass(frozen=True)
-class Matvec(Tiling):
-    kernel = "matvec"
-    path = "matvec"
-    uses_matrices = False
-
-    slices: int
-
-    @classmethod
-    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        tile_m = 1 if problem.m == 1 else 2 if problem.m == 2 else 4
-        for tile_n in (16, 32) if problem.quantized else (2, 4, 8):
-            for slices in (2, 4, 8, 16):
-                yield cls(tile_m, tile_n, slices)
-
-    def threads(self, caps: Caps) -> int:
-        return 32 * self.slices
-
-    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.threads(caps) // min(self._least_subgroup(caps), 32) * self.tile_m * self.tile_n
-
-    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        constants = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
-        if not problem.quantized:
-            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": self._least_subgroup(caps)}
-        return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
-
-    @staticmethod
-    def _least_subgroup(caps: Caps) -> int:
-        return caps.subgroup_size if caps.subgroup_sizes else 4
-
-
-@dataclass(frozen=True)
-class Plain(Tiling):
-    kernel = "matmul_plain"
-    path = "plain"
-    uses_matrices = False
-
-    tile_k: int
-    part_m: int
-    part_n: int
-    buffers: int
-
-    @classmethod
-    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        yield cls(16, 64, 32, 4, 4, 1)
-        yield cls(64, 64, 16, 8, 4, 1)
-        if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
-            yield cls(128, 128, 16, 8, 8, 2)
-            yield cls(128, 128, 8, 16, 8, 2)
-            yield cls(128, 128, 8, 8, 16, 2)
-            yield cls(64, 128, 8, 8, 16, 2)
-
-    def threads(self, caps: Caps) -> int:
-        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
-
-    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.buffers * self.tile_k * (self.tile_m + self.tile_n)
-
-    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {
-            "TILE_M": self.tile_m,
-            "TILE_N": self.tile_n,
-            "TILE_K": self.tile_k,
-            "PART_M": self.part_m,
-            "PART_N": self.part_n,
-            "BUFFERS": self.buffers,
-            "X_TYPE": SHADER_TYPES[problem.x_type],
-            "W_TRANSPOSED": problem.w_transposed,
-        }
 
 
 @dataclass(frozen=True)
@@ -163,6 +69,11 @@ class Staged(Tiling):
     def threads(self, caps: Caps) -> int:
         return self._parts * caps.subgroup_size
 
+    def work(self, problem: Problem) -> Work:
+        area = self.tile_m * self.tile_n
+        reads = area // self.part_m + area // self.part_n
+        return Work(self.tile_n, reads, self.tile_k, self.part_m * self.part_n // 20 + 64, area)
+
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         return (self.tile_m + self.tile_n) * (2 * self.tile_k + 16) + self._parts * 1024 + self._shift_bytes
 
@@ -185,40 +96,6 @@ class Staged(Tiling):
         return self.tile_m // self.part_m * (self.tile_n // self.part_n)
 
 
-# tile_m, tile_n, part_m, part_n, slices, x_ahead
-DIRECT_TILES = [
-    (8, 16, 8, 16, 4, 4),
-    (8, 16, 8, 16, 8, 4),
-    (8, 16, 8, 16, 16, 4),
-    (8, 32, 8, 32, 4, 4),
-    (16, 16, 16, 16, 8, 8),
-    (16, 16, 16, 16, 4, 8),
-    (16, 32, 16, 32, 4, 8),
-    (16, 32, 16, 32, 8, 8),
-    (16, 32, 16, 32, 16, 0),
-    (32, 32, 32, 32, 4, 8),
-    (32, 32, 32, 32, 8, 0),
-    (32, 32, 32, 32, 8, 8),
-    (32, 32, 32, 32, 16, 0),
-    (32, 64, 32, 32, 4, 0),
-    (32, 128, 32, 32, 1, 8),
-    (64, 32, 64, 32, 8, 8),
-    (64, 64, 64, 32, 4, 8),
-    (64, 128, 64, 32, 2, 8),
-    (64, 128, 64, 32, 1, 8),
-    (64, 256, 64, 32, 1, 8),
-    (128, 128, 64, 32, 1, 8),
-    (96, 256, 48, 64, 1, 6),
-    (32, 256, 32, 64, 1, 8),
-]
-DENSE_DIRECT_TILES = [
-    (128, 128, 128, 32, 1, 8),
-    (128, 128, 128, 32, 2, 8),
-    (128, 128, 64, 64, 2, 8),
-    (128, 128, 64, 64, 1, 8),
-]
-
-
 @dataclass(frozen=True)
 class Direct(Tiling):
     kernel = "matmul_direct"
@@ -235,16 +112,30 @@ class Direct(Tiling):
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         if caps.lane_orders is None:
             return
-        own_rows = next_power_of_two(problem.m)
-        for tile_n, part_n, slices in ((16, 16, 4), (16, 16, 8), (16, 16, 16), (32, 32, 8), (32, 32, 16), (128, 32, 2)):
-            if own_rows <= min(8, slices * tile_n // part_n):
-                yield cls(8, tile_n, 8, part_n, slices, 0, own_rows=own_rows)
-        for tile_m, tile_n, part_m, part_n, slices, x_ahead in DIRECT_TILES + DENSE_DIRECT_TILES * (
-            not problem.quantized
+        for tile_n, part_n, slices in OWN_ROWS_TILES if problem.m <= 64 else ():
+            if part_n * slices < 512 or problem.k >= 8192:  # the largest workgroup needs a long k to pay for its start
+                yield cls(8, tile_n, 8, part_n, slices, 0, own_rows=min(next_power_of_two(problem.m), 8))
+        for tile_m, tile_n, part_m, part_n, slices, x_ahead in (
+            DIRECT_TILES if problem.quantized else DENSE_DIRECT_TILES
         ):
             # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
-            pieces = 4 if problem.quantized or part_m * part_n <= 512 else 1 if part_m > 64 else 2
+            pieces = 4 if problem.quantized or part_m * part_n <= 512 else 2
             yield cls(tile_m, tile_n, part_m, part_n, slices, x_ahead, pieces)
+
+    def longest_split(self, caps: Caps) -> int:
+        return (
+            8 * MOST_OWN_PIECES * self.threads(caps) // self.own_rows if self.own_rows else super().longest_split(caps)
+        )
+
+    def work(self, problem: Problem) -> Work:
+        registers = 40 + 3 * self.part_m * self.part_n // 32 + self.part_n // 2 + 40 * bool(self.own_rows)
+        return Work(
+            decodes=self.tile_n * self.tile_m // self.part_m,
+            operand_reads=self.tile_m * self.tile_n // self.part_n,
+            round_length=32 * self.share_pieces * self.slices,
+            registers=registers,
+            finished_sums=(self.own_rows or self.tile_m) * self.tile_n * self.slices,
+        )
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices * (self.tile_m // self.part_m) * (self.tile_n // self.part_n)
@@ -300,6 +191,11 @@ class Tensor(Tiling):
     def threads(self, caps: Caps) -> int:
         return self.invocations
 
+    def work(self, problem: Problem) -> Work:
+        area = self.tile_m * self.tile_n
+        registers = min(2 * area // self.invocations + 100, 255)
+        return Work(self.tile_n, 2 * (self.tile_m + self.tile_n), self.tile_k * self.unrolled, registers, area)
+
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         chunk_bytes = 24 + 16 * bool(FORMATS[problem.w_type].high_bytes) if problem.quantized else 0
         staged = self.tile_n * self.tile_k * self.unrolled // 32 * chunk_bytes + 16
@@ -325,6 +221,3 @@ class Tensor(Tiling):
             and self.tile_n % shape.m == self.tile_m % shape.n == self.tile_k % shape.k == 0
             and max(self.tile_m, self.tile_n, self.tile_k) <= caps.coopmat2_max_dimension
         )
-
-
-TILINGS: tuple[type[Tiling], ...] = (Tensor, Direct, Staged, Plain, Matvec)

@@ -1,0 +1,95 @@
+"""The product kernels that need no matrix hardware."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vkgemm._caps import Caps
+from vkgemm._dtypes import SHADER_TYPES
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.tiling import Tiling, Work
+
+
+@dataclass(frozen=True)
+class Matvec(Tiling):
+    kernel = "matvec"
+    path = "matvec"
+    uses_matrices = False
+
+    slices: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        tile_m = 1 if problem.m == 1 else 2 if problem.m == 2 else 4
+        if problem.quantized:
+            yield from (cls(tile_m, tile_n, slices) for tile_n in (16, 32) for slices in (2, 4, 8, 16))
+        else:  # many short workgroups stream best, until x is a large part of what they read
+            yield cls(tile_m, 2 if tile_m <= 2 else 8, 2 if problem.k < 2048 else 8)
+
+    def threads(self, caps: Caps) -> int:
+        return 32 * self.slices
+
+    def work(self, problem: Problem) -> Work:
+        rows = self.tile_n // 8 if problem.quantized else self.tile_n  # of one invocation
+        return Work(
+            decodes=self.tile_n,
+            operand_reads=self.tile_m * self.tile_n // rows,
+            round_length=self.slices * (128 if problem.quantized else 256),
+            registers=24 + rows * (8 + 2 * self.tile_m),
+            finished_sums=self.tile_m * rows * self.slices * 32,
+        )
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return 4 * self.threads(caps) // min(self._least_subgroup(caps), 32) * self.tile_m * self.tile_n
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        constants = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
+        if not problem.quantized:
+            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": self._least_subgroup(caps)}
+        return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
+
+    @staticmethod
+    def _least_subgroup(caps: Caps) -> int:
+        return caps.subgroup_size if caps.subgroup_sizes else 4
+
+
+@dataclass(frozen=True)
+class Plain(Tiling):
+    kernel = "matmul_plain"
+    path = "plain"
+    uses_matrices = False
+
+    tile_k: int
+    part_m: int
+    part_n: int
+    buffers: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        yield cls(16, 64, 32, 4, 4, 1)
+        yield cls(64, 64, 16, 8, 4, 1)
+        if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
+            yield cls(128, 128, 16, 8, 8, 2)
+            yield cls(128, 128, 8, 16, 8, 2)
+
+    def threads(self, caps: Caps) -> int:
+        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
+
+    def work(self, problem: Problem) -> Work:
+        area = self.tile_m * self.tile_n
+        reads = area // self.part_m + area // self.part_n
+        return Work(self.tile_n, reads, self.tile_k, self.part_m * self.part_n + 90, area)
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return 4 * self.buffers * self.tile_k * (self.tile_m + self.tile_n)
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return {
+            "TILE_M": self.tile_m,
+            "TILE_N": self.tile_n,
+            "TILE_K": self.tile_k,
+            "PART_M": self.part_m,
+            "PART_N": self.part_n,
+            "BUFFERS": self.buffers,
+            "X_TYPE": SHADER_TYPES[problem.x_type],
+            "W_TRANSPOSED": problem.w_transposed,
+        }

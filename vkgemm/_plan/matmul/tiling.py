@@ -1,0 +1,65 @@
+"""What the planner asks of a product kernel and one set of its parameters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from vkgemm._caps import Caps
+from vkgemm._plan.matmul.narrowing import Order
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._quirks import longest_sum
+
+STEP = 128  # splits of k, and narrowed rows, are whole multiples of this
+
+
+class Work(NamedTuple):
+    """What one workgroup does, for the cost model."""
+
+    decodes: int  # for each element of k
+    operand_reads: int  # from shared memory or the nearest cache, for each element of k
+    round_length: int  # elements of k between two waits for memory
+    registers: int  # of each invocation, roughly
+    finished_sums: int
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    kernel: ClassVar[str]
+    path: ClassVar[str]
+    uses_matrices: ClassVar[bool] = True
+
+    tile_m: int
+    tile_n: int
+
+    @classmethod
+    @abstractmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator["Tiling"]:
+        """The parameters worth trying."""
+
+    @abstractmethod
+    def threads(self, caps: Caps) -> int: ...
+
+    @abstractmethod
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int: ...
+
+    @abstractmethod
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]: ...
+
+    def narrowed_order(self, problem: Problem) -> Order | None:
+        """How the pass before this kernel must lay out x, if there is one."""
+        return Order.ROW_MAJOR if self.uses_matrices else None
+
+    @abstractmethod
+    def work(self, problem: Problem) -> Work: ...
+
+    def longest_split(self, caps: Caps) -> int:
+        return longest_sum(caps)
+
+    @property
+    def k_multiple(self) -> int:
+        return STEP
+
+    @property
+    def _shift_bytes(self) -> int:
+        return 4 * (self.tile_m + self.tile_n)
