@@ -12,7 +12,7 @@ import pytest
 
 import vkgemm as vg
 from vkgemm import _reference
-from vkgemm._bench import WORKLOADS, Sweep, read_results, run_benchmark, runner
+from vkgemm._bench import WORKLOADS, Sweep, pacing, read_results, run_benchmark, runner
 from vkgemm._cli import info, main
 from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._version import __version__
@@ -31,7 +31,8 @@ def cli(device, capsys, monkeypatch):
     monkeypatch.setattr(open_device, "close", lambda self: None if self is device else close(self))
     # Rotation and warm-up are for honest figures, and only slow these tests down on a GPU.
     monkeypatch.setattr(runner, "_MOST_COPIES", 2)
-    monkeypatch.setattr(runner, "_GPU_WARMUP_S", 0.0)
+    for name in ("COLD_WARMUP_S", "WARMUP_S", "HEAVY_WARMUP_S"):
+        monkeypatch.setattr(pacing, name, 0.0)
 
     def run(*argv):
         status = main(argv)

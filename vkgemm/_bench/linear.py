@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm import _reference
@@ -49,6 +50,30 @@ def _sample(size: int, count: int) -> list[int]:
     return sorted({0, size - 1, *between.tolist()})
 
 
+def random_activations(m: int, k: int) -> NDArray[np.float32]:
+    x = np.random.default_rng(0).random((m, k), np.float32)
+    x -= 0.5
+    return x
+
+
+class Answer:
+    """A sample of the right result. It is worked out ahead, because a GPU that waits for it would drop its clock."""
+
+    def __init__(self, x: NDArray[Any], columns: list[int], their_weights: NDArray[Any]) -> None:
+        self.rows, self._columns = _sample(len(x), _CHECKED_ROWS), columns
+        self._expected = _reference.linear(x[self.rows], their_weights)
+
+    def error(self, read_row: Callable[[int], NDArray[Any]]) -> float:
+        return _reference.row_error(np.stack([read_row(row)[self._columns] for row in self.rows]), self._expected)
+
+
+def answers(x: NDArray[Any], weights: Any) -> Callable[[int], Answer]:
+    """For weights [n, k], what gives the answer for the first m rows of x."""
+    columns = _sample(weights.shape[0], _CHECKED_COLUMNS)
+    their_weights = vg.dequantize(weights[columns], np.float64)
+    return lambda m: Answer(x[:m], columns, their_weights)
+
+
 class _Activations:
     """One input and one output, whose leading rows serve every m and every format."""
 
@@ -56,35 +81,28 @@ class _Activations:
         self._op = op
         self._device = device
         self._n, self._k = shape
-        self._host_x = np.random.default_rng(0).random((largest_m, self._k), np.float32)
-        self._host_x -= 0.5
+        self._host_x = random_activations(largest_m, self._k)
         self._x = vg.asarray(self._host_x, device=device)
         self._out = vg.empty((largest_m, self._n), np.float32, device=device)
-        self._columns = _sample(self._n, _CHECKED_COLUMNS)
 
     def __call__(self, format: str) -> Subject:
         # Blocks run along k, so only dense weights can be stored [k, n], as NumPy's users have them.
         stored_kn = self._op == "matmul" and format not in FORMATS
         weights = random_weights(format, (self._k, self._n) if stored_kn else (self._n, self._k))
-        checked_weights = (weights.T if stored_kn else weights)[self._columns]
+        answer_for = answers(self._host_x, weights.T if stored_kn else weights)
 
         def upload() -> vg.Array:
             array = vg.asarray(weights, device=self._device)
             return array.T if self._op == "matmul" and not stored_kn else array
 
-        return Subject(upload, partial(self._trial, format, checked_weights))
+        return Subject(upload, lambda m: self._trial(format, answer_for(m), m))
 
-    def _trial(self, format: str, checked_weights: Any, m: int) -> Trial:
+    def _trial(self, format: str, answer: Answer, m: int) -> Trial:
         x, out = self._x[:m], self._out[:m]
-        rows = _sample(m, _CHECKED_ROWS)
 
         def poison() -> None:
-            for row in rows:
+            for row in answer.rows:
                 out[row].copy_from(np.full(self._n, np.nan, np.float32))
-
-        def error() -> float:
-            actual = np.stack([out[row].numpy()[self._columns] for row in rows])
-            return _reference.row_error(actual, _reference.linear(self._host_x[rows], checked_weights))
 
         function: Callable[..., Any] = getattr(vg, self._op)
         return Trial(
@@ -95,7 +113,7 @@ class _Activations:
             bytes_moved=_weight_bytes(format, self._n, self._k) + _float32_bytes(m, self._n, self._k),
             tolerance=_FLOAT32_TOLERANCE if format == "F32" else _TOLERANCE,
             poison=poison,
-            error=error,
+            error=partial(answer.error, lambda row: out[row].numpy()),
         )
 
 

@@ -6,10 +6,11 @@ Adding a field keeps the version: readers ignore fields they do not know, and a 
 from __future__ import annotations
 
 import json
-import math
 import os
+import sys
+from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,11 @@ _JSON_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "int": ((int,), "a whole number"),
     "float": ((int, float), "a number"),
     "dict[str, Any]": ((dict,), "an object"),
+    "dict[str, float]": ((dict,), "an object"),
+    "Ceilings": ((dict,), "an object"),
     "list[Row]": ((list,), "a list"),
+    "list[int]": ((list,), "a list"),
+    "list[float]": ((list,), "a list"),
 }
 
 
@@ -50,6 +55,43 @@ class Row:
     gb_per_s: float | None = None
     error: float | None = None
     copies: int | None = None
+    flops: int | None = None
+    weight_bytes: int | None = None
+    floor_us: float | None = None
+    suite: str | None = None
+
+    @property
+    def case(self) -> tuple[str, str, str, str, int, str]:
+        return self.engine, self.op, self.format, self.shape, self.m, self.requested_path
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The most that a device was seen to do. It read each of `read_bytes` in the matching `read_us`."""
+
+    read_bytes: list[int]
+    read_us: list[float]
+    float32_tflops: float
+    matrix_tflops: float | None = None
+
+    def time_to_read(self, size: int) -> float:
+        """Interpolated between the measured sizes, and at the rate of the largest beyond them."""
+        sizes, times = self.read_bytes, self.read_us
+        above = bisect_left(sizes, size)
+        if above == 0:
+            return times[0]
+        if above == len(sizes):
+            return times[-1] * size / sizes[-1]
+        share = (size - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+        return times[above - 1] + share * (times[above] - times[above - 1])
+
+    def with_floor(self, row: Row) -> Row:
+        """The floor is the longer of reading the weights and doing the arithmetic. Activations may stay in a cache."""
+        if row.engine != "vkgemm" or row.flops is None or row.weight_bytes is None:
+            return row
+        # Float32 weights keep float32 accuracy, which rules out float16 matrices.
+        tflops = self.float32_tflops if row.format == "F32" else max(self.matrix_tflops or 0, self.float32_tflops)
+        return replace(row, floor_us=round(max(self.time_to_read(row.weight_bytes), row.flops / tflops / 1e6), 3))
 
 
 @dataclass(frozen=True)
@@ -59,11 +101,15 @@ class Results:
     date: str
     device: dict[str, Any]
     rows: list[Row]
+    ceilings: Ceilings | None = None
+    host: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def measured_now(cls, device: Device, rows: Iterable[Row]) -> Results:
+    def measured_now(cls, device: Device, rows: Iterable[Row], ceilings: Ceilings | None = None) -> Results:
         date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        return cls(__version__, shader_hash(), date, device.caps.to_json(), list(rows))
+        floored = [ceilings.with_floor(row) if ceilings else row for row in rows]
+        return cls(__version__, shader_hash(), date, device.caps.to_json(), floored, ceilings)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -88,7 +134,21 @@ def _parse_results(document: object) -> Results:
         raise ValueError(f"its format version is {version}, and this vkgemm reads {FORMAT_VERSION}; upgrade vkgemm")
     values = _checked_fields(Results, document, "the file")
     values["rows"] = [_parse_row(row, f"rows[{index}]") for index, row in enumerate(values["rows"])]
+    if "ceilings" in values:
+        values["ceilings"] = _parse_ceilings(values["ceilings"])
+    for name, figure in values.get("host", {}).items():
+        _check_value(figure, "float", f"{quote(name)} in host")
     return Results(**values)
+
+
+def _parse_ceilings(record: object) -> Ceilings:
+    ceilings = Ceilings(**_checked_fields(Ceilings, record, "ceilings"))
+    if not ceilings.read_bytes or len(ceilings.read_bytes) != len(ceilings.read_us):
+        raise ValueError("read_bytes and read_us in ceilings must be equally long, and not empty")
+    for size, time_us in zip(ceilings.read_bytes, ceilings.read_us, strict=True):
+        _check_value(size, "int", "each of read_bytes in ceilings")
+        _check_value(time_us, "float", "each of read_us in ceilings")
+    return ceilings
 
 
 def _parse_row(record: object, where: str) -> Row:
@@ -100,20 +160,24 @@ def _parse_row(record: object, where: str) -> Row:
     return row
 
 
-def _checked_fields(kind: type[Row] | type[Results], record: object, where: str) -> dict[str, Any]:
+def _checked_fields(kind: type[Row | Results | Ceilings], record: object, where: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise ValueError(f"{where} must be an object, not {quote(record)}")
     values = {}
-    for field in fields(kind):
-        value = record.get(field.name)
-        if value is None:
-            if field.default is MISSING:
-                raise ValueError(f"{where} has no {field.name}")
-            continue
-        types, description = _JSON_TYPES[str(field.type).removesuffix(" | None")]
-        if type(value) not in types:
-            raise ValueError(f"{field.name} in {where} must be {description}, not {quote(value)}")
-        if isinstance(value, int | float) and not 0 <= value < math.inf:
-            raise ValueError(f"{field.name} in {where} must be finite and not negative, not {quote(value)}")
-        values[field.name] = value
+    for member in fields(kind):
+        value = record.get(member.name)
+        if value is not None:
+            _check_value(value, str(member.type).removesuffix(" | None"), f"{member.name} in {where}")
+            values[member.name] = value
+        elif member.default is MISSING and member.default_factory is MISSING:
+            raise ValueError(f"{where} has no {member.name}")
     return values
+
+
+def _check_value(value: object, annotation: str, what: str) -> None:
+    types, description = _JSON_TYPES[annotation]
+    if type(value) not in types:
+        raise ValueError(f"{what} must be {description}, not {quote(value)}")
+    # JSON's whole numbers have no limit, and one past the largest float would overflow in arithmetic.
+    if isinstance(value, int | float) and not 0 <= value <= sys.float_info.max:
+        raise ValueError(f"{what} must be finite and not negative, not {quote(value)}")

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import vkgemm as vg
+from vkgemm._bench.pacing import Pacer
 from vkgemm._bench.results import Row
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload
+from vkgemm._plan.selection import restricted
 from vkgemm._timing import measure
 
 AUTOMATIC = "auto"
+PORTABLE = "portable"  # the coopmat path, held to the kernel that assumes nothing about lanes
 
 _ROTATED_BYTES = 300_000_000  # several times the largest GPU caches, so that weights come from memory as a model's do
 _MOST_COPIES = 1024  # tiny weights would otherwise take minutes to upload and record
-_GPU_WARMUP_S = 0.3  # a GPU drops its clock whenever the host keeps it waiting
 _COMPILE_THREADS = 16
 _CANNOT_RUN = (vg.UnsupportedError, vg.OutOfMemoryError)
 
@@ -29,6 +31,7 @@ class _Group:
 
     format: str
     shape: Shape
+    ms: tuple[int, ...]
     weight_bytes: int = 0
     other_bytes: int = 0
     problem: str | None = None
@@ -42,16 +45,50 @@ def run_benchmark(
 ) -> Generator[Row, None, None]:
     """One row for each shape, format, path and m, in that order, as soon as it is measured."""
     groups = [_size_up(device, workload, sweep, format, shape) for shape in sweep.shapes for format in sweep.formats]
+    pacer = Pacer(device.caps.kind != "cpu")
     # The other half is for the rotated copies, for scratch and for other programs.
     for batch in _batches(groups, device.caps.max_memory // 2):
         _load(device, workload, sweep, batch)
         _compile(batch, paths)
         for group in batch:
             _add_copies(device, group)
-            for path in paths:
-                for m in sweep.ms:
-                    yield _run_case(device, workload, group, m, path)
-            group.subject, group.copies, group.trials = None, [], {}
+            yield from _run_group(device, workload, group, paths, pacer)
+
+
+def prepare_benchmark(
+    device: vg.Device, workload: Workload, sweeps: Sequence[Sweep], paths: Sequence[str] = (AUTOMATIC,)
+) -> Iterator[Row]:
+    """Upload and compile everything now, so that the iterator only measures. It all has to fit in memory at once."""
+    groups: list[_Group] = []
+    for sweep in sweeps:
+        batch = [_size_up(device, workload, sweep, format, shape) for shape in sweep.shapes for format in sweep.formats]
+        _load(device, workload, sweep, batch)
+        groups += batch
+    _compile(groups, paths)
+    for group in groups:
+        _add_copies(device, group)
+    device.synchronize()
+    pacer = Pacer(device.caps.kind != "cpu")
+    return (row for group in groups for row in _run_group(device, workload, group, paths, pacer))
+
+
+def shape_name(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def judged(row: Row, time_us: float, error: float, tolerance: float, flops: int, bytes_moved: int) -> Row:
+    """`row` with the outcome of one measurement."""
+    right = error <= tolerance
+    return replace(
+        row,
+        status="ok" if right else "wrong",
+        reason=None if right else f"the error is {error:.1e}, and the limit is {tolerance:.0e}",
+        time_us=round(time_us, 3),
+        tflops=_rate(flops / 1e6, time_us),
+        gb_per_s=_rate(bytes_moved / 1e3, time_us),
+        error=float(f"{error:.3g}") if math.isfinite(error) else None,
+        flops=flops,
+    )
 
 
 def copies_to_rotate(weight_bytes: int, max_memory: int) -> int:
@@ -61,13 +98,13 @@ def copies_to_rotate(weight_bytes: int, max_memory: int) -> int:
 def _size_up(device: vg.Device, workload: Workload, sweep: Sweep, format: str, shape: Shape) -> _Group:
     """Refuse what cannot fit before the host spends time and memory on making it."""
     try:
-        group = _Group(format, shape, *workload.footprint(format, shape, max(sweep.ms)))
+        group = _Group(format, shape, sweep.ms, *workload.footprint(format, shape, max(sweep.ms)))
     except vg.UnsupportedError as error:
-        return _Group(format, shape, problem=str(error))
+        return _Group(format, shape, sweep.ms, problem=str(error))
     needed = group.weight_bytes + group.other_bytes
     if needed > device.caps.max_memory:
         reason = f"needs {needed >> 20} MiB at m = {max(sweep.ms)}; the device has {device.caps.max_memory >> 20} MiB"
-        return _Group(format, shape, problem=reason)
+        return _Group(format, shape, sweep.ms, problem=reason)
     return group
 
 
@@ -105,7 +142,7 @@ def _compile(batch: Sequence[_Group], paths: Sequence[str]) -> None:
 
     def call_once(trial: Trial, weights: Any, path: str) -> None:
         # The timed call meets the same refusal, and reports it.
-        with suppress(*_CANNOT_RUN):
+        with suppress(*_CANNOT_RUN), _restriction(path):
             trial.function(*trial.arguments(weights), **_keywords(trial, path))
 
     pool = ThreadPoolExecutor(_COMPILE_THREADS)
@@ -132,43 +169,41 @@ def _add_copies(device: vg.Device, group: _Group) -> None:
 
 
 def _keywords(trial: Trial, path: str) -> dict[str, Any]:
-    return {**trial.keywords, "path": None if path == AUTOMATIC else path}
+    return {**trial.keywords, "path": {AUTOMATIC: None, PORTABLE: "coopmat"}.get(path, path)}
 
 
-def _run_case(device: vg.Device, workload: Workload, group: _Group, m: int, path: str) -> Row:
-    shape = "x".join(map(str, group.shape))
-    row = Row("vkgemm", workload.name, group.format, shape, m, path, status="skipped", reason=group.problem)
-    if group.problem:
-        return row
-    trial = group.trials[m]
-    keywords = _keywords(trial, path)
+def _restriction(path: str) -> AbstractContextManager[None]:
+    return restricted(kernel="matmul_coopmat") if path == PORTABLE else nullcontext()
+
+
+def _run_group(
+    device: vg.Device, workload: Workload, group: _Group, paths: Sequence[str], pacer: Pacer
+) -> Iterator[Row]:
+    for path in paths:
+        for m in group.ms:
+            row = Row("vkgemm", workload.name, group.format, shape_name(group.shape), m, path, "skipped", group.problem)
+            yield row if group.problem else _run_case(device, group, row, pacer)
+    group.subject, group.copies, group.trials = None, [], {}
+
+
+def _run_case(device: vg.Device, group: _Group, row: Row, pacer: Pacer) -> Row:
+    trial = group.trials[row.m]
+    keywords = _keywords(trial, row.requested_path)
     arguments = [trial.arguments(weights) for weights in group.copies]
+
+    def call(index: int) -> None:
+        trial.function(*arguments[index % len(arguments)], **keywords)
+
     try:
-        plan = vg.explain(trial.function, *arguments[0], **keywords)
-        trial.poison()
-        time_us = measure(
-            device,
-            lambda i: trial.function(*arguments[i % len(arguments)], **keywords),
-            min_repeats=len(arguments),
-            warmup_s=0.0 if device.caps.kind == "cpu" else _GPU_WARMUP_S,
-        )
+        with _restriction(row.requested_path):
+            plan = vg.explain(trial.function, *arguments[0], **keywords)
+            trial.poison()
+            time_us = pacer.time_us(lambda seconds: measure(device, call, min_repeats=len(arguments), warmup_s=seconds))
     except _CANNOT_RUN as refusal:
         return replace(row, reason=str(refusal))
+    row = replace(row, path=plan.path, kernel=plan.kernel, copies=len(arguments), weight_bytes=group.weight_bytes)
     # This reads what the timed calls wrote, so a fault that shows only in a captured graph is caught too.
-    error = trial.error()
-    right = error <= trial.tolerance
-    return replace(
-        row,
-        status="ok" if right else "wrong",
-        reason=None if right else f"the error is {error:.1e}, and the limit is {trial.tolerance:.0e}",
-        path=plan.path,
-        kernel=plan.kernel,
-        time_us=round(time_us, 3),
-        tflops=_rate(trial.flops / 1e6, time_us),
-        gb_per_s=_rate(trial.bytes_moved / 1e3, time_us),
-        error=float(f"{error:.3g}") if math.isfinite(error) else None,
-        copies=len(arguments),
-    )
+    return judged(row, time_us, trial.error(), trial.tolerance, trial.flops, trial.bytes_moved)
 
 
 def _rate(amount: float, time_us: float) -> float | None:

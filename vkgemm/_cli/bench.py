@@ -7,6 +7,8 @@ from contextlib import closing
 
 from vkgemm import Device
 from vkgemm._bench import AUTOMATIC, WORKLOADS, Results, Row, Sweep, run_benchmark
+from vkgemm._bench.ceilings import prepare_ceilings
+from vkgemm._bench.plot import draw, plot_file
 from vkgemm._cli import arguments
 from vkgemm._cli.output import print_json, print_line, print_message, progress_bar
 from vkgemm._formats import DENSE_FORMATS, FORMATS
@@ -30,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=(AUTOMATIC,),
         metavar="LIST",
         help=f"{', '.join((AUTOMATIC, *PATHS))} or all (default: {AUTOMATIC})",
+    )
+    parser.add_argument(
+        "--plot",
+        type=plot_file,
+        metavar="FILE",
+        help="also measure the device's ceilings, and draw time against m as .svg, .png or .pdf (needs matplotlib)",
     )
 
 
@@ -57,12 +65,19 @@ def run(options: argparse.Namespace, device: Device) -> int:
             advance()
             if not options.json:
                 print_line(_table_line(row))
+    results = Results.measured_now(device, rows, prepare_ceilings(device)() if options.plot else None)
     if options.json:
-        print_json(Results.measured_now(device, rows).to_json())
+        print_json(results.to_json())
 
     wrong = sum(row.status == "wrong" for row in rows)
     if wrong:
         print_message("error", f"{wrong} of {total} results differ from the reference")
+    if options.plot:
+        try:
+            draw(results.rows, f"{device.caps.name}, {device.caps.driver}", options.plot)
+        except (OSError, ValueError) as error:
+            print_message("error", f"no plot was written: {error}")
+            return 1
     return 1 if wrong else 0
 
 
