@@ -1,0 +1,17 @@
+"""What runs each job, by engine and operation.
+
+Each is a generator. It uploads and compiles, yields `Ready`, and then measures, yielding each result.
+"""
+
+from collections.abc import Callable, Iterator
+
+from bench.engines import cublas, ggml_linear, host, ours
+from bench.jobs import Job, Message, Setup
+
+ENGINES: dict[tuple[str, str], Callable[[Job, Setup], Iterator[Message]]] = {
+    ("vkgemm", "ceilings"): ours.ceilings,
+    ("vkgemm", "host"): host.figures,
+    ("vkgemm", "linear"): ours.workload,
+    ("ggml", "linear"): ggml_linear.linear,
+    ("cublas", "linear"): cublas.linear,
+}

@@ -1,0 +1,99 @@
+"""Splits suites into jobs, each for one process, and jobs into waves that fit the machine together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from bench.suites import GGML_PATHS, Suite
+from vkgemm._bench import WORKLOADS, Row, Sweep
+from vkgemm._bench.results import Ceilings
+from vkgemm._bench.runner import AUTOMATIC, copies_to_rotate, shape_name
+from vkgemm._caps import Caps
+
+_PROCESS_BYTES = 400 << 20  # a driver's context, and scratch
+_OTHER_JOB_BYTES = 600 << 20  # the ceilings, or the host's figures
+
+
+@dataclass(frozen=True)
+class Job:
+    suite: str
+    engine: str
+    op: str
+    sweeps: tuple[Sweep, ...] = ()
+    paths: tuple[str, ...] = (AUTOMATIC,)
+    part: str = ""  # tells it from the engine's other jobs in the suite
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite}: {self.engine} {self.part}".rstrip()
+
+    def row(self, format: str, shape: Sequence[int], m: int, path: str = AUTOMATIC) -> Row:
+        """A case, as yet unmeasured."""
+        return Row(self.engine, self.op, format, shape_name(tuple(shape)), m, path, "skipped", suite=self.suite)
+
+    def rows(self) -> list[Row]:
+        return [
+            self.row(format, shape, m, path)
+            for sweep in self.sweeps
+            for shape in sweep.shapes
+            for format in sweep.formats
+            for path in self.paths
+            for m in sweep.ms
+            if self.op in WORKLOADS
+        ]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every job of a run shares."""
+
+    caps: Caps
+    selector: str | None
+    ggml_folder: str | None
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The job has nothing left to upload or compile, and waits for its turn."""
+
+    version: str = ""
+
+
+Message = Ready | Row | Ceilings | dict[str, float]
+CEILINGS = Job("ceilings", "vkgemm", "ceilings")
+
+
+def jobs_of(name: str, suite: Suite, peers: Sequence[str]) -> Iterator[Job]:
+    yield Job(name, "vkgemm", suite.op, suite.sweeps, suite.paths)
+    if "ggml" in suite.peers and "ggml" in peers:
+        # ggml compiles one pipeline at a time, and settles its path as it starts. So each gets a process.
+        for path in dict.fromkeys(GGML_PATHS[path] for path in suite.paths):
+            for sweep in suite.sweeps:
+                for format in sweep.formats:
+                    part = format if path == AUTOMATIC else f"{format} {path}"
+                    yield Job(name, "ggml", suite.op, (replace(sweep, formats=(format,)),), (path,), part)
+    if "cublas" in suite.peers and "cublas" in peers:
+        yield Job(name, "cublas", suite.op, tuple(replace(sweep, formats=("F16",)) for sweep in suite.sweeps))
+
+
+def waves(jobs: Sequence[Job], max_memory: int, most_jobs: int) -> Iterator[list[Job]]:
+    wave: list[Job] = []
+    for job in jobs:
+        needed = sum(_device_bytes(member, max_memory) for member in (*wave, job))
+        if wave and (len(wave) == most_jobs or needed > 0.7 * max_memory):
+            yield wave
+            wave = []
+        wave.append(job)
+    yield wave
+
+
+def _device_bytes(job: Job, max_memory: int) -> int:
+    if job.op not in WORKLOADS:
+        return _PROCESS_BYTES + _OTHER_JOB_BYTES
+    total = _PROCESS_BYTES
+    for sweep in job.sweeps:
+        for shape in sweep.shapes:
+            footprints = [WORKLOADS[job.op].footprint(format, shape, max(sweep.ms)) for format in sweep.formats]
+            total += footprints[0][1] + sum(size * copies_to_rotate(size, max_memory) for size, _ in footprints)
+    return total

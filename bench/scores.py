@@ -1,0 +1,104 @@
+"""Works out the figure for each target from a run's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from bench.suites import GGML_PATHS, LADDER_SHAPE
+from bench.targets import Fall, Host, SpeedUp, Target, Time
+from vkgemm._bench import AUTOMATIC, Results, Row
+from vkgemm._bench.runner import shape_name
+
+
+class Score(NamedTuple):
+    description: str
+    bound: float
+    is_most: bool
+    figure: float | None
+    where: str = ""
+    gaps: int = 0  # cases that should be behind the figure, and have no right result
+
+    @property
+    def verdict(self) -> str:
+        if self.figure is None:
+            return "not measured"
+        if self.figure > self.bound if self.is_most else self.figure < self.bound:
+            return "missed"
+        return "incomplete" if self.gaps else "met"
+
+
+class Times:
+    """A run's right results. A wrong result has no time worth quoting."""
+
+    def __init__(self, results: Results) -> None:
+        self._times = {row.case: row.time_us for row in results.rows if row.status == "ok" and row.time_us}
+        self._ours = [row for row in results.rows if row.engine == "vkgemm"]
+
+    def ours(self, suites: Sequence[str | None], format: str | None = None, path: str | None = None) -> list[Row]:
+        rows = (row for row in self._ours if row.suite in suites)
+        return [row for row in rows if format in (None, row.format) and path in (None, row.requested_path)]
+
+    def of(self, row: Row) -> float | None:
+        return self._times.get(row.case)
+
+    def ggml(self, row: Row) -> float | None:
+        return self._times.get(("ggml", row.op, row.format, row.shape, row.m, GGML_PATHS.get(row.requested_path, "")))
+
+    def cublas(self, row: Row) -> float | None:
+        return self._times.get(("cublas", row.op, "F16", row.shape, row.m, AUTOMATIC))
+
+    def speed_up(self, row: Row) -> float | None:
+        ours, theirs = self.of(row), self.ggml(row)
+        return theirs / ours if ours and theirs else None
+
+
+def score(target: Target, results: Results) -> Score:
+    if isinstance(target, Host):
+        return _host(target, results)
+    times = Times(results)
+    if isinstance(target, Time):
+        return _time(target, times)
+    return _fall(target, times) if isinstance(target, Fall) else _speed_up(target, times)
+
+
+def _time(target: Time, times: Times) -> Score:
+    rows = times.ours(("ladder",), target.format)
+    figure = next((times.of(row) for row in rows if (row.shape, row.m) == (shape_name(LADDER_SHAPE), target.m)), None)
+    return Score(f"{target.format} at m = {target.m}, µs", target.most_us, True, figure)
+
+
+def _speed_up(target: SpeedUp, times: Times) -> Score:
+    subject = " ".join(filter(None, (target.format or "any format", target.path)))
+    description = f"Speed-up over ggml, {target.statistic}: {subject} in {' and '.join(target.suites)}"
+    rows = times.ours(target.suites, target.format, target.path)
+    ratios = {row: ratio for row in rows if (ratio := times.speed_up(row))}
+    if not ratios:
+        return Score(description, target.least, False, None)
+    gaps = len(rows) - len(ratios) + sum(not times.ours((suite,)) for suite in target.suites)
+    if target.statistic == "geometric mean":
+        return Score(description, target.least, False, geometric_mean(ratios.values()), gaps=gaps)
+    worst = min(ratios, key=ratios.__getitem__)
+    return Score(description, target.least, False, ratios[worst], f"{worst.format} {worst.shape}, m = {worst.m}", gaps)
+
+
+def _fall(target: Fall, times: Times) -> Score:
+    description = f"Worst fall in {target.format}'s time as m grows, %"
+    rows = times.ours(("ladder", "steps"), target.format)
+    points = sorted((row.m, time_us) for row in rows if (time_us := times.of(row)))
+    if len(points) < 2 or not times.ours(("steps",)):
+        return Score(description, target.most_percent, True, None)
+    fall, low, high = max((1 - late / early, low, high) for (low, early), (high, late) in combinations(points, 2))
+    where = f"m = {low} to {high}" if fall > 0 else ""
+    return Score(description, target.most_percent, True, max(100 * fall, 0), where, len(rows) - len(points))
+
+
+def _host(target: Host, results: Results) -> Score:
+    figures = {name: figure for name, figure in results.host.items() if name.startswith(target.figure)}
+    if not figures:
+        return Score(target.description, target.bound, target.is_most, None)
+    worst = (max if target.is_most else min)(figures, key=figures.__getitem__)
+    where, failed = worst.removeprefix(target.figure).strip(), "host: vkgemm" in results.notes
+    return Score(target.description, target.bound, target.is_most, figures[worst], where, int(failed))

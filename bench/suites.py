@@ -1,0 +1,67 @@
+"""What is measured, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from vkgemm._bench.runner import AUTOMATIC, PORTABLE
+from vkgemm._bench.workload import Sweep
+from vkgemm._formats import DENSE_FORMATS, FORMATS
+
+LADDER_SHAPE = (4096, 14336)
+LADDER_FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")
+LADDER_MS = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048)
+# The ggml path that each of ours is set against.
+GGML_PATHS = {
+    AUTOMATIC: AUTOMATIC,
+    "coopmat2": "coopmat2",
+    "coopmat": "coopmat",
+    PORTABLE: "coopmat",
+    "plain": "plain",
+}
+
+_OTHER_FORMATS = tuple(name for name in (*FORMATS, *DENSE_FORMATS) if name not in LADDER_FORMATS)
+_LAYER_MS = (1, 4, 16, 128, 512)
+_Q4_K_LAYERS = (
+    (576, 1536),  # SmolLM2 135M: down
+    (1024, 4096),  # Llama 3 8B: keys
+    (4096, 4096),  # Llama 3 8B: queries
+    (14336, 4096),  # Llama 3 8B: gate
+    (3584, 18944),  # Qwen2.5 7B: down
+    (8192, 28672),  # Llama 3 70B: down
+    (152064, 3584),  # Qwen2.5 7B: output
+)
+_Q8_0_LAYERS = ((1536, 576),)  # SmolLM2 135M: gate, whose rows are no whole number of Q4_K's blocks
+# Many are just past the edge of a tile, where a cliff would be.
+_SMALL_STEPS = (3, 5, 6, 7, 9, 12, 17, 20, 24, 33, 40, 48, 56, 65, 80, 96, 112)
+_LARGE_STEPS = (129, 160, 192, 256, 257, 320, 384, 513, 640, 768, 1024, 1025, 1536)
+
+
+@dataclass(frozen=True)
+class Suite:
+    sweeps: tuple[Sweep, ...]
+    peers: tuple[str, ...] = ()
+    paths: tuple[str, ...] = (AUTOMATIC,)
+    op: str = "linear"
+
+    def shrunk(self) -> Suite:
+        """Two values of m, on weights small enough for a CPU driver."""
+        sweeps = (
+            Sweep(sweep.formats, tuple((n // 256 + k // 512, 256) for n, k in sweep.shapes), sweep.ms[:2])
+            for sweep in self.sweeps
+        )
+        return replace(self, sweeps=tuple(sweeps))
+
+
+SUITES = {
+    "ladder": Suite((Sweep(LADDER_FORMATS, (LADDER_SHAPE,), LADDER_MS),), ("ggml", "cublas")),
+    "formats": Suite((Sweep(_OTHER_FORMATS, (LADDER_SHAPE,), (1, 4, 16, 128, 512, 2048)),), ("ggml",)),
+    "layers": Suite(
+        (Sweep(("Q8_0",), _Q8_0_LAYERS, _LAYER_MS), Sweep(("Q4_K",), _Q4_K_LAYERS, _LAYER_MS)), ("ggml", "cublas")
+    ),
+    "steps": Suite((Sweep(("Q4_K",), (LADDER_SHAPE,), _SMALL_STEPS + _LARGE_STEPS),)),
+    "paths": Suite(
+        (Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), ("coopmat2", "coopmat", PORTABLE, "plain")
+    ),
+    "host": Suite((Sweep(("Q4_K", "F16"), (LADDER_SHAPE,), (1, 16)),), op="host"),
+}

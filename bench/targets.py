@@ -1,0 +1,69 @@
+"""The speed targets for an H100, as data. bench/scores.py sets a run's figures beside them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bench.suites import LADDER_MS
+from vkgemm._bench.runner import PORTABLE
+
+
+@dataclass(frozen=True)
+class Time:
+    """On the ladder."""
+
+    format: str
+    m: int
+    most_us: float
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """Over ggml, on the rows of some suites."""
+
+    statistic: Literal["geometric mean", "least"]
+    suites: tuple[str, ...]
+    least: float
+    format: str | None = None  # None is all of them
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Fall:
+    """From the time at one m to the time at any larger one."""
+
+    format: str
+    most_percent: float
+
+
+@dataclass(frozen=True)
+class Host:
+    """The worst of the host figures whose names start with `figure`."""
+
+    figure: str
+    description: str
+    bound: float
+    is_most: bool
+
+
+Target = Time | SpeedUp | Fall | Host
+
+_FOUR_BIT_US = dict(zip(LADDER_MS, (16, 19, 21, 22, 24, 34, 50, 80, 245, 765), strict=True))
+_LADDER_MEANS = {"Q4_0": 2.0, "Q4_K": 2.0, "Q6_K": 1.7, "Q8_0": 1.7, "F16": 1.5}
+_PATH_SPEED_UPS = {"coopmat2": 1.0, "coopmat": 2.0, PORTABLE: 2.0, "plain": 1.0}
+
+TARGETS: tuple[Target, ...] = (
+    *(Time(format, m, most_us) for format in ("Q4_0", "Q4_K") for m, most_us in _FOUR_BIT_US.items()),
+    *(SpeedUp("geometric mean", ("ladder",), least, format) for format, least in _LADDER_MEANS.items()),
+    *(SpeedUp("least", ("ladder",), 1.1, format) for format in ("Q4_0", "Q4_K", "Q6_K", "Q8_0")),
+    SpeedUp("least", ("ladder", "formats"), 1.0),
+    # The gain is to hold on other layers, so they get the ladder's bounds.
+    SpeedUp("geometric mean", ("layers",), _LADDER_MEANS["Q4_K"], "Q4_K"),
+    SpeedUp("least", ("layers",), 1.1),
+    Fall("Q4_K", 10.0),
+    *(SpeedUp("least", ("paths",), least, "Q4_K", path) for path, least in _PATH_SPEED_UPS.items()),
+    Host("call_us", "Host time of an eager call, µs", 30.0, is_most=True),
+    Host("first_result_s", "First result with cold caches, s", 2.0, is_most=True),
+    Host("upload_gb_per_s", "Upload, GB/s", 2.0, is_most=False),
+)

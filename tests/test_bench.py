@@ -1,0 +1,240 @@
+"""The ceilings, the plot, and the programs in bench/."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import vkgemm as vg
+from bench import compare, report, scores, targets
+from bench.engines import ENGINES
+from bench.jobs import CEILINGS, Job, Setup, jobs_of, waves
+from bench.run import Record, run_wave
+from bench.suites import SUITES
+from bench.worker import JobError, Worker
+from vkgemm._bench import WORKLOADS, Results, Row, Sweep, ceilings, pacing, read_results, runner
+from vkgemm._bench.results import Ceilings
+from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._plan.paths import path_rejection
+
+HOSTILE = "<b>$\\frac$ | [x](y) _a_\x1b[2J\n"
+TINY = Sweep(("Q4_K",), ((40, 256),), (3,))
+
+
+def row(m=1, time_us=10.0, engine="vkgemm", suite="ladder", path="auto", **fields):
+    fields = {"status": "ok", **fields}
+    return Row(engine, "linear", "Q4_K", "4096x14336", m, path, time_us=time_us, suite=suite, **fields)
+
+
+def results(*rows, **fields):
+    return Results("0.1.0", "0", "today", {"name": HOSTILE, "driver": "d"}, list(rows), **fields)
+
+
+def saved(path, run):
+    path.write_text(json.dumps(run.to_json()))
+    return str(path)
+
+
+def test_the_read_kernel_reads_its_bytes_and_no_others(device):
+    count = 4096
+    for place, expected in ((count - 1, False), (count, True), (2 * count - 1, True), (2 * count, False)):
+        words, found = np.zeros(3 * count, np.int32), vg.zeros(1, np.int32, device=device)
+        words[place] = ceilings.WANTED_WORD
+        ceilings.reader(vg.asarray(words, device=device), found, 4 * count, loads=2)(4 * count)
+        assert bool(found) == expected
+
+
+def test_the_float_kernel_does_the_operations_that_are_counted(device):
+    totals = []
+    for turns in (0, 5):
+        work = ceilings.float_arithmetic(device, turns)
+        work.run()
+        totals.append(work.sums.numpy().sum(dtype=np.float64))
+    assert 2 * (totals[1] - totals[0]) == work.flops
+
+
+def test_the_matrix_kernel_does_the_operations_that_are_counted(device):
+    if reason := path_rejection("coopmat", device.caps):
+        pytest.skip(reason)
+    work = ceilings.matrix_arithmetic(device, 5)
+    work.run()
+    assert 2 * work.sums.numpy().sum(dtype=np.float64) == work.flops
+
+
+@pytest.mark.parametrize(
+    ("format", "weight_bytes", "flops", "floor_us"),
+    [("Q4_K", 10, 0, 2), ("Q4_K", 200, 0, 3), ("Q4_K", 600, 0, 8), ("Q4_K", 200, 10**8, 10), ("F32", 200, 10**8, 100)],
+)
+def test_the_floor_is_the_longer_of_reading_and_arithmetic(format, weight_bytes, flops, floor_us):
+    case = replace(row(flops=flops, weight_bytes=weight_bytes), format=format)
+    assert Ceilings([100, 300], [2.0, 4.0], 1.0, 10.0).with_floor(case).floor_us == floor_us
+
+
+def test_warm_up_is_long_after_a_pause_and_for_heavy_calls(monkeypatch):
+    now, pacer = [0.0], pacing.Pacer(is_gpu=True)
+    monkeypatch.setattr(pacing.time, "perf_counter", lambda: now[0])
+
+    def warm_up(time_us, pause=0.0):
+        now[0] += pause
+        spent = []
+        assert pacer.time_us(lambda seconds: spent.append(seconds) or time_us) == time_us
+        return sum(spent)
+
+    assert [warm_up(10), warm_up(10), warm_up(300), warm_up(10, pause=1)] == pytest.approx([0.3, 0.05, 0.15, 0.3])
+
+
+def test_the_portable_path_runs_the_portable_kernel(device, monkeypatch):
+    if reason := path_rejection("coopmat", device.caps):
+        pytest.skip(reason)
+    monkeypatch.setattr(runner, "_MOST_COPIES", 2)
+    (measured,) = runner.prepare_benchmark(device, WORKLOADS["linear"], [TINY], (runner.PORTABLE,))
+    assert (measured.status, measured.kernel.partition(",")[0]) == ("ok", "matmul_coopmat")
+
+
+def test_suites_cover_every_format_and_no_case_twice():
+    jobs = [job for name, suite in SUITES.items() for job in jobs_of(name, suite, ("ggml", "cublas"))]
+    rows = [case for job in jobs for case in job.rows()]
+    assert len({case.case for case in rows}) == len(rows)
+    assert len({job.name for job in jobs}) == len(jobs)
+    assert {case.format for case in rows if case.engine == "ggml"} == {*FORMATS, *DENSE_FORMATS}
+    assert {(job.engine, job.op) for job in (CEILINGS, *jobs)} == set(ENGINES)
+    assert list(waves([CEILINGS, *jobs], 78 << 30, 48)) == [[CEILINGS, *jobs]]
+    for memory, most_jobs in ((4 << 30, 48), (78 << 30, 4)):
+        parts = list(waves(jobs, memory, most_jobs))
+        assert [job for part in parts for job in part] == jobs
+        assert max(map(len, parts)) <= 4
+
+
+def test_run_writes_a_file_that_reports(tmp_path, capsys):
+    out = tmp_path / "results.json"
+    command = [sys.executable, "-m", "bench.run", "--small", "--suites", "steps,host", "--out", out]
+    finished = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=400)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    run = read_results(out)
+    assert [(case.suite, case.m, case.status) for case in run.rows] == [("steps", 3, "ok"), ("steps", 5, "ok")]
+    assert all(case.floor_us > 0 for case in run.rows)
+    hosts = [target for target in targets.TARGETS if isinstance(target, targets.Host)]
+    assert all(scores.score(target, run).figure > 0 for target in hosts)
+    assert report.main([str(out)]) == 0
+    assert "floor, µs" in capsys.readouterr().out
+    assert ">floor<" in (tmp_path / "results.svg").read_text()
+
+
+def test_a_missing_peer_is_reported_and_the_run_goes_on(device, tmp_path):
+    jobs = [Job("tiny", engine, "linear", (TINY,)) for engine in ("ggml", "vkgemm")]
+    record = Record(device, jobs, tmp_path / "results.json")
+    run_wave(jobs, Setup(device.caps, None, str(tmp_path)), record, tmp_path, limit_s=200)
+    theirs, ours = read_results(tmp_path / "results.json").rows
+    assert (theirs.status, ours.status, record.vkgemm_failed) == ("skipped", "ok", False)
+    assert "ggml-base" in theirs.reason
+
+
+def test_a_worker_that_is_late_or_dies_says_so(device, tmp_path):
+    worker = Worker(CEILINGS, Setup(device.caps, None, None), tmp_path / "log")
+    try:
+        with pytest.raises(JobError, match="time limit"):
+            worker.wait_until_ready(time.monotonic())
+    finally:
+        worker.kill()
+        worker.wait_until_gone()
+    with pytest.raises(JobError, match="ended with status"):
+        list(worker.take_turn(time.monotonic() + 10))
+
+
+def test_speed_ups_are_scored_against_the_matching_ggml_rows():
+    run = results(row(1, 10), row(2, 10), row(1, 10, "ggml"), row(2, 90, "ggml"))
+    mean = targets.SpeedUp("geometric mean", ("ladder",), 2.0)
+    assert (scores.score(mean, run).figure, scores.score(mean, run).verdict) == (pytest.approx(3), "met")
+    least = scores.score(targets.SpeedUp("least", ("ladder",), 1.1), run)
+    assert (least.figure, least.where, least.verdict) == (1, "Q4_K 4096x14336, m = 1", "missed")
+    assert scores.score(mean, results(*run.rows, row(4, 1, status="wrong"), row(4, 9, "ggml"))).verdict == "incomplete"
+    assert scores.score(mean, results(row())).verdict == "not measured"
+    paths = results(
+        row(1, 5, suite="paths", path="portable"), row(1, 20, "ggml", "paths", "coopmat"), row(1, 1, "ggml")
+    )
+    assert scores.score(targets.SpeedUp("least", ("paths",), 2.0, path="portable"), paths).figure == 4
+
+
+def test_times_falls_and_host_figures_are_scored():
+    steps = (row(m, time_us, suite="steps") for m, time_us in ((3, 92), (5, 85), (6, 200)))
+    run = results(row(2, 100), *steps, host={"call_us m=1": 20, "call_us m=16": 31, "upload_gb_per_s F16": 3})
+    fall = scores.score(targets.Fall("Q4_K", 10), run)
+    assert (fall.figure, fall.where, fall.verdict) == (pytest.approx(15), "m = 2 to 5", "missed")
+    assert [scores.score(targets.Time("Q4_K", 2, most), run).verdict for most in (100, 99)] == ["met", "missed"]
+    hosts = [target for target in targets.TARGETS if isinstance(target, targets.Host)]
+    assert [scores.score(target, run).verdict for target in hosts] == ["missed", "not measured", "met"]
+
+
+def test_text_from_a_file_stays_text(tmp_path, capsys):
+    run = results(replace(row(), format=HOSTILE), row(2, status="skipped", reason=HOSTILE), notes={HOSTILE: HOSTILE})
+    assert report.main([saved(tmp_path / "results.json", run)]) == 0
+    out = capsys.readouterr().out
+    assert out.count(r"\<b\>\$\\frac\$ \| \[x\](y) \_a\_\\x1b\[2J\\n") == 5
+    assert "\x1b" not in out
+    assert "<b>$\\frac$" in "".join(ElementTree.parse(tmp_path / "results.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    ("new", "status", "expected"),
+    [
+        (row(time_us=10.9), 0, "0 of 1 cases regressed"),
+        (row(time_us=12.0), 1, "REGRESSION  linear Q4_K 4096x14336 m=1 auto: 10.0 -> 12.0 us (+20%)"),
+        (row(time_us=5.0), 0, "improved"),
+        (row(time_us=5.0, status="wrong"), 1, "ok -> wrong"),
+        (row(time_us=None, status="skipped", reason="\x1b[2J"), 1, r"ok -> skipped (\x1b[2J)"),
+        (row(m=2), 2, "no vkgemm case in common"),
+    ],
+)
+def test_compare(tmp_path, capsys, new, status, expected):
+    old_file = saved(tmp_path / "old.json", results(row(), row(engine="ggml")))
+    new_file = saved(tmp_path / "new.json", results(new, row(time_us=99.0, engine="ggml")))
+    assert compare.main([old_file, new_file]) == status
+    assert expected in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"host": {"call_us": "fast"}}, "must be a number"),
+        ({"host": {"call_us": 10**400}}, "must be finite"),
+        ({"ceilings": Ceilings([1, 2], [1.0], 1.0)}, "equally long"),
+        ({"ceilings": Ceilings([1], [None], 1.0)}, "must be a number"),
+    ],
+)
+def test_a_bad_file_gives_one_line(tmp_path, capsys, fields, expected):
+    path = saved(tmp_path / "results.json", results(row(), **fields))
+    assert (report.main([path]), compare.main([path, path]), report.main([str(tmp_path / "absent")])) == (2, 2, 2)
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), err.count(expected)) == ("", 3, 2)
+
+
+def vkgemm_command(*argv, before=""):
+    program = f"import sys; {before}\nfrom vkgemm._cli import main; sys.exit(main())"
+    return subprocess.run([sys.executable, "-c", program, *argv], capture_output=True, text=True, timeout=200)
+
+
+def test_bench_plot_draws_each_format_with_its_floor(tmp_path):
+    plot = tmp_path / "plot.svg"
+    finished = vkgemm_command(
+        "bench", "--json", "--formats", "q4_k,f16", "--shapes", "40x256", "-m", "1", "--plot", plot
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert all(case["floor_us"] > 0 for case in json.loads(finished.stdout)["rows"])
+    assert {"Q4_K, linear 40x256", "F16, linear 40x256", "floor"} <= set(ElementTree.parse(plot).getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("plot.svg", "pip install matplotlib"), ("plot.txt", "must end in"), ("absent/plot.png", "cannot write")],
+)
+def test_bench_plot_is_refused_before_the_device_opens(tmp_path, name, expected):
+    argv = ("bench", "--device", "no such device", "--plot", tmp_path / name)
+    finished = vkgemm_command(*argv, before="sys.modules['matplotlib'] = None")
+    assert (finished.returncode, finished.stdout) == (2, "")
+    assert expected in finished.stderr
