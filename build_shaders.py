@@ -62,6 +62,14 @@ KERNELS = (
     Kernel("matmul_coopmat", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True),
     Kernel("matmul_direct", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True),
     Kernel("matmul_coopmat2", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True, target="vulkan1.3"),
+    Kernel("attention_plain"),
+    Kernel("attention_coopmat", MATRIX_DEFINES),
+    Kernel("attention_direct", MATRIX_DEFINES),
+    Kernel("attention_coopmat2", MATRIX_DEFINES, target="vulkan1.3"),
+    Kernel("attention_merge"),
+    Kernel("merge_two"),
+    Kernel("kv_append"),
+    Kernel("kv_advance"),
 )
 
 
@@ -151,13 +159,16 @@ def reflect(module: bytes) -> dict[str, Any]:
     codes = {o[0]: "Q" if o[1] == 64 else "i" if o[2] else "I" for o in operands[OP_TYPE_INT]}
     codes |= {o[0]: "f" for o in operands[OP_TYPE_FLOAT]}
     codes |= {o[0]: f"{o[2]}{codes[o[1]]}" for o in operands[OP_TYPE_VECTOR] if o[1] in codes}
-    block, *member_types = next(o for o in operands[OP_TYPE_STRUCT] if names.get(o[0]) == "Arguments")
-    members = {o[1]: text(o[2:]) for o in operands[OP_MEMBER_NAME] if o[0] == block}
-    offsets = {o[1]: o[3] for o in operands[OP_MEMBER_DECORATE] if o[0] == block and o[2] == OFFSET}
-    return {
-        "constants": {names[o[0]]: o[2] for o in operands[OP_DECORATE] if o[1] == SPEC_ID and o[2] != 0},
-        "arguments": {members[i]: [offsets[i], codes[kind]] for i, kind in enumerate(member_types)},
-    }
+
+    def members_of(struct_name: str) -> dict[str, list[Any]]:
+        block, *kinds = next((o for o in operands[OP_TYPE_STRUCT] if names.get(o[0]) == struct_name), (0,))
+        members = {o[1]: text(o[2:]) for o in operands[OP_MEMBER_NAME] if o[0] == block}
+        offsets = {o[1]: o[3] for o in operands[OP_MEMBER_DECORATE] if o[0] == block and o[2] == OFFSET}
+        return {members[i]: [offsets[i], codes[kind]] for i, kind in enumerate(kinds)}
+
+    constants = {names[o[0]]: o[2] for o in operands[OP_DECORATE] if o[1] == SPEC_ID and o[2] != 0}
+    table = members_of("Table")  # for a kernel with more arguments than push constants can hold
+    return {"constants": constants, "arguments": members_of("Arguments")} | ({"table": table} if table else {})
 
 
 def module_path(name: str) -> Path:

@@ -40,8 +40,6 @@ void loadX(uint i, uint piece) {
     x[i] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) : Eight(0);
 }
 
-float addProducts(vec4 a, vec4 b, float sum) { return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum)))); }
-
 void multiplyRow(uint j, Eight w) {
     EACH_OF_4(i, TILE_M, sums[i * ROWS + j] = addProducts(w[1], x[i][1], addProducts(w[0], x[i][0], sums[i * ROWS + j])))
 }

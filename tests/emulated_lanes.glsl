@@ -34,6 +34,14 @@ FragmentB fragmentB(uvec2 words) { return words; }
 vec4 sumsOf(FragmentSums fragment) { return fragment; }
 FragmentSums fragmentSums(vec4 sums) { return sums; }
 
+#define ALONG_K true
+#define ACROSS_K false
+#define HALF_AT(array, first, pitch, row, column) unpackHalf2x16(array[(first) + (row) * (pitch) + (column) / 8][(column) / 2 % 4])[(column) % 2]
+#define B_AT(array, first, pitch, alongK, k) (alongK ? HALF_AT(array, first, pitch, LANE / 4, k) : HALF_AT(array, first, pitch, k, LANE / 4))
+#define B_PAIR(array, first, pitch, alongK, k) packHalf2x16(vec2(B_AT(array, first, pitch, alongK, k), B_AT(array, first, pitch, alongK, k + 1)))
+#define LOAD_B(fragment, array, first, pitch, alongK) \
+    fragment = uvec2(B_PAIR(array, first, pitch, alongK, LANE % 4 * 2), B_PAIR(array, first, pitch, alongK, LANE % 4 * 2 + 8))
+
 float dotHalves(uvec2 a, uvec2 b) {
     return dot(vec4(unpackHalf2x16(a.x), unpackHalf2x16(a.y)), vec4(unpackHalf2x16(b.x), unpackHalf2x16(b.y)));
 }

@@ -27,7 +27,7 @@ def emulated_device(folder, monkeypatch):
     if not shutil.which("glslc"):
         pytest.skip("needs glslc: run scripts/run --shader-tools pytest")
     shaders = shutil.copytree(build_shaders.SHADERS, folder / "shaders")
-    for path in [*shaders.glob("*_direct.comp"), *shaders.glob("lib/*.glsl")]:
+    for path in [*shaders.glob("*_direct.comp"), *shaders.glob("*/*.glsl")]:
         text = path.read_text()
         for real, emulated in REPLACEMENTS.items():
             text = text.replace(real, emulated)

@@ -6,6 +6,8 @@ from vkgemm._discovery import DeviceInfo, devices
 from vkgemm._errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkgemmError
 from vkgemm._gguf import load_gguf
 from vkgemm._graph import Graph
+from vkgemm._kv_cache import KVCache
+from vkgemm._ops.attention import attention, merge_attention
 from vkgemm._ops.call import explain
 from vkgemm._ops.dequantize import dequantize
 from vkgemm._ops.matmul import linear, matmul
@@ -20,6 +22,7 @@ __all__ = [
     "DeviceInfo",
     "DeviceLostError",
     "Graph",
+    "KVCache",
     "NoDeviceError",
     "OutOfMemoryError",
     "Plan",
@@ -28,6 +31,7 @@ __all__ = [
     "VkgemmError",
     "__version__",
     "asarray",
+    "attention",
     "default_device",
     "dequantize",
     "devices",
@@ -37,6 +41,7 @@ __all__ = [
     "linear",
     "load_gguf",
     "matmul",
+    "merge_attention",
     "quantize",
     "tune",
     "zeros",

@@ -140,6 +140,8 @@ class Array:
         with self._device._session() as executor:
             block = source._buffer.block
             executor.context.staging.download(block, source._address - block.address, result.reshape(-1).view(np.uint8))
+            if result.size:
+                executor.check_alarm()
         return result
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -180,6 +182,11 @@ class Array:
         with device._session() as executor:
             executor.run(program, (self._buffer, target._buffer), [self._address, target._address], device._poison)
 
+    def _clear(self) -> None:
+        """Zero the whole buffer behind this array."""
+        with self._device._session() as executor:
+            executor.clear(self._buffer)
+
     def _write(self, data: NDArray[np.uint8]) -> None:
         with self._device._session("uploading a host array") as executor:
             executor.context.staging.upload(data, self._buffer.block, self._address - self._buffer.block.address)
@@ -193,15 +200,15 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None =
     wanted = held if dtype is None else element_type("asarray", dtype)
     _check_conversion("asarray", held, wanted)
     if isinstance(source, HostData):
-        source = upload(_device_or_default("asarray", device), source)
+        source = upload(device_or_default("asarray", device), source)
     elif device is not None:
-        check_same_device("asarray", _device_or_default("asarray", device), source._device)
+        check_same_device("asarray", device_or_default("asarray", device), source._device)
     return source if wanted == held else source.astype(ELEMENT_TYPES[wanted])
 
 
 def empty(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
     """An array whose contents are whatever the memory held."""
-    layout, device = _new_layout("empty", shape, dtype), _device_or_default("empty", device)
+    layout, device = _new_layout("empty", shape, dtype), device_or_default("empty", device)
     with device._session() as executor:
         buffer = executor.allocate_outside_capture(layout.nbytes, device._poison)
     return Array(device, buffer, layout, buffer.block.address)
@@ -209,11 +216,14 @@ def empty(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = 
 
 def zeros(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
     """An array of zeros. One made during capture is cleared again by each replay."""
-    layout, device = _new_layout("zeros", shape, dtype), _device_or_default("zeros", device)
-    with device._session() as executor:
-        buffer = executor.allocate(layout.nbytes)
-        executor.recorder().fill(buffer.block, 0)
-    return Array(device, buffer, layout, buffer.block.address)
+    layout, device = _new_layout("zeros", shape, dtype), device_or_default("zeros", device)
+    return cleared(device, layout)
+
+
+def cleared(device: Device, layout: Layout) -> Array:
+    array = _allocate(device, layout)
+    array._clear()
+    return array
 
 
 def upload(device: Device, host: HostData) -> Array:
@@ -266,7 +276,7 @@ def _allocate(device: Device, layout: Layout) -> Array:
     return Array(device, buffer, layout, buffer.block.address)
 
 
-def _device_or_default(op: str, device: object) -> Device:
+def device_or_default(op: str, device: object) -> Device:
     if device is not None and not isinstance(device, Device):
         raise TypeError(f"{op}: device must be a vkgemm.Device, not {device!r}")
     return device or default_device()

@@ -81,7 +81,7 @@ class Device:
     def synchronize(self) -> None:
         """Wait for all work so far."""
         with self._session("synchronize") as executor:
-            executor.context.stream.synchronize()
+            executor.synchronize()
 
     def capture(self) -> Graph:
         """A context manager that records this thread's calls, for `replay()`."""

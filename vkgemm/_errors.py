@@ -19,3 +19,7 @@ class DeviceLostError(VkgemmError):
 
 class OutOfMemoryError(VkgemmError, MemoryError):
     """An allocation failed even after the pool was emptied. The device still works."""
+
+
+class CacheFullError(VkgemmError, ValueError):
+    """An append found no room. Not public: catch either base."""

@@ -4,6 +4,9 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from vkgemm._errors import CacheFullError
 from vkgemm._program import Program, Step
 from vkgemm._runtime.pool import Arena, Buffer
 
@@ -62,6 +65,19 @@ class Executor:
         capture = self.capture()
         return capture.recording if capture else self.context.stream
 
+    def synchronize(self) -> None:
+        if self.context.alarm.in_use:
+            self.context.stream.full_barrier()  # lets the host see it
+        self.context.stream.synchronize()
+        self.check_alarm()
+
+    def check_alarm(self) -> None:
+        if capacity := self.context.alarm.take():
+            raise CacheFullError(
+                f"KVCache.append: a sequence would have passed the capacity of {capacity} tokens, so its new tokens "
+                "were dropped; reset() the cache, or make a larger one"
+            )
+
     def allocate(self, size: int, poison: bool = False) -> Buffer:
         capture, pool = self.capture(), self.context.pool
         buffer = pool.take(size, capture.arena if capture else pool.arena)
@@ -76,6 +92,13 @@ class Executor:
             self.context.stream.fill(buffer.block, NAN_WORD)
         return buffer
 
+    def clear(self, buffer: Buffer) -> None:
+        self.recorder().fill(buffer.block, 0)
+        buffer.version += 1
+        if capture := self.capture():
+            buffer.volatile = True
+            capture.keep(buffer)
+
     def run(self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], poison: bool) -> None:
         """`buffers` and `addresses` are those of the inputs and outputs."""
         capture = self.capture()
@@ -83,6 +106,10 @@ class Executor:
         scratch = [self.allocate(size, poison) for size in program.scratch_bytes]
         blocks: list[Any] = [buffer and buffer.block for buffer in (*buffers, *scratch)]
         addresses = [*addresses, *[buffer.block.address for buffer in scratch], 0]
+        if program.table:
+            table = program.table_buffer = program.table_buffer or self._upload_table(program.table)
+            addresses[-1:], buffers = [table.block.address, 0], [*buffers, table]
+            blocks += [table.block, None]
         if program.derivation:
             self._derive(program, buffers, addresses, blocks)
         for slot in program.written_slots:
@@ -95,6 +122,11 @@ class Executor:
             for buffer in filter(None, buffers):
                 capture.keep(buffer)
         recorder.add_work(program.estimate_us)
+
+    def _upload_table(self, table: bytes) -> Buffer:
+        buffer = self.allocate_outside_capture(len(table), poison=False)
+        self.context.staging.upload(np.frombuffer(table, np.uint8), buffer.block)
+        return buffer
 
     def _derive(
         self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], blocks: list[Any]

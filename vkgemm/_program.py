@@ -1,40 +1,50 @@
 """A plan made ready for one device: pipelines compiled, and arguments packed but for the buffers' addresses."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vkgemm._errors import UnsupportedError
 from vkgemm._plan.plan import Dispatch, Plan, Pointer
 from vkgemm._runtime import modules
-from vkgemm._runtime.pool import Block
+from vkgemm._runtime.pool import Block, Buffer
 
 if TYPE_CHECKING:
     from vkgemm._runtime.pipelines import Pipelines
     from vkgemm._runtime.recorder import Recorder
 
 HOST_US = 5.0  # added to each estimate, so that a long run of tiny dispatches is submitted too
+NULL_SLOT, TABLE_SLOT = -1, -2  # after the plan's own: the address 0, and the arguments that push constants cannot hold
+
+
+def _packed(layout: Mapping[str, tuple[int, str]], values: Mapping[str, Any]) -> bytes:
+    assert set(layout) == set(values), set(layout) ^ set(values)
+    packed = bytearray(max(offset + struct.calcsize(code) for offset, code in layout.values()))
+    for name, (offset, code) in layout.items():
+        value = values[name]
+        try:
+            struct.pack_into(code, packed, offset, *(value if isinstance(value, tuple) else (value,)))
+        except struct.error:
+            raise UnsupportedError(f"{name} = {value} is past the kernels' 32 bits; split the arrays") from None
+    return bytes(packed)
 
 
 class Step:
     def __init__(self, dispatch: Dispatch, pipelines: "Pipelines") -> None:
         self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants)
         self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
-        layout: dict[str, tuple[int, str]] = modules.manifest()[dispatch.module]["arguments"]
-        assert set(layout) == set(dispatch.arguments), set(layout) ^ set(dispatch.arguments)
-        packed = bytearray(max(offset + struct.calcsize(code) for offset, code in layout.values()))
-        # Every shader lists its addresses first. An absent one reads slot -1, whose address is 0.
-        pointers = [dispatch.arguments[name] or Pointer(-1) for name, (_, code) in layout.items() if code == "Q"]
-        for name, (offset, code) in list(layout.items())[len(pointers) :]:
-            value: Any = dispatch.arguments[name]
-            try:
-                struct.pack_into(code, packed, offset, *(value if isinstance(value, tuple) else (value,)))
-            except struct.error:
-                raise UnsupportedError(f"{name} = {value} is past the kernels' 32 bits; split the arrays") from None
+        entry, arguments = modules.manifest()[dispatch.module], dict(dispatch.arguments)
+        self.table = _packed(entry["table"], dispatch.table) if dispatch.table else b""
+        if self.table:
+            arguments["table"] = Pointer(TABLE_SLOT)
+        # Every shader lists its addresses first.
+        addresses = [name for name, (_, code) in entry["arguments"].items() if code == "Q"]
+        pointers = [arguments[name] or Pointer(NULL_SLOT) for name in addresses]
+        packed = _packed(entry["arguments"], arguments | dict.fromkeys(addresses, 0))
         self._pack = struct.Struct(f"{len(pointers)}Q{len(packed) - 8 * len(pointers)}s").pack
-        self._scalars = bytes(packed[8 * len(pointers) :])
+        self._scalars = packed[8 * len(pointers) :]
         self._pointers = [(pointer.slot, pointer.offset) for pointer in pointers]
-        self._reads = [pointer.slot for pointer in pointers if pointer.slot >= 0 and not pointer.written]
+        self._reads = [pointer.slot for pointer in pointers if pointer.slot != NULL_SLOT and not pointer.written]
         self.writes = [pointer.slot for pointer in pointers if pointer.written]
 
     def record(self, recorder: "Recorder", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
@@ -51,5 +61,7 @@ class Program:
         self.estimate_us = sum(step.estimate_us for step in self.steps)
         first_scratch = plan._slots - len(plan._scratch_bytes)
         self.written_slots = sorted({slot for step in self.steps for slot in step.writes if slot < first_scratch})
+        (self.table,) = [step.table for step in self.steps if step.table] or [b""]
+        self.table_buffer: Buffer | None = None  # uploaded on the first run
         self.derivation = plan._derivation
         self.deriving_step = plan._derivation and Step(plan._derivation.dispatch, pipelines)

@@ -29,6 +29,10 @@ const uint THREADS = gl_WorkGroupSize.x;
 #define EACH_OF_2(i, count, body) TWO_FROM(i, 0, count, body)
 #define EACH_OF_4(i, count, body) EACH_OF_2(i, count, body) TWO_FROM(i, 2, count, body)
 #define EACH_OF_8(i, count, body) EACH_OF_4(i, count, body) TWO_FROM(i, 4, count, body) TWO_FROM(i, 6, count, body)
+#define EACH_OF_16(i, count, body) \
+    EACH_OF_8(i, count, body) TWO_FROM(i, 8, count, body) TWO_FROM(i, 10, count, body) \
+    TWO_FROM(i, 12, count, body) TWO_FROM(i, 14, count, body)
+#define EACH_OF_32(i, count, body) EACH_OF_16(i, count, body) EACH_OF_16(i, int(count) - 16, i += 16; body)
 
 #ifdef HALF_SUMS
 #define Sum float16_t
@@ -47,6 +51,12 @@ POINTERS(Words2, uvec2, 8)
 POINTERS(Words4, uvec4, 16)
 
 uint ceilDiv(uint a, uint b) { return (a + b - 1) / b; }
+
+uint takeDigit(inout uint index, uint base) {
+    uint digit = index % base;
+    index /= base;
+    return digit;
+}
 
 // The host folds one long row of workgroups into three axes, so a few past the end may run.
 uint groupIndex() {

@@ -92,3 +92,5 @@ uvec4 packEight(Eight values) {
     return uvec4(packHalf2x16(values[0].xy), packHalf2x16(values[0].zw),
                  packHalf2x16(values[1].xy), packHalf2x16(values[1].zw));
 }
+
+float addProducts(vec4 a, vec4 b, float sum) { return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum)))); }

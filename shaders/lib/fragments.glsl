@@ -49,4 +49,9 @@ FragmentSums fragmentSums(vec4 values) {
     return sums;
 }
 
+// From a shared array of pieces, whose rows are `pitch` apart and run along k (ALONG_K) or across it.
+#define ALONG_K gl_CooperativeMatrixLayoutColumnMajor
+#define ACROSS_K gl_CooperativeMatrixLayoutRowMajor
+#define LOAD_B(fragment, array, first, pitch, direction) coopMatLoad(fragment, array, first, pitch, direction)
+
 FragmentSums multiplyAdd(FragmentA a, FragmentB b, FragmentSums sums) { return coopMatMulAdd(a, b, sums); }

@@ -1,6 +1,5 @@
 // Where a quantized weight's fields lie on the device; vkgemm/_formats.py sizes the same layout.
-// Eight rows form a band. A band holds one plane for each field, and a plane holds tiles of 8 rows by 4 chunks,
-// so that 32 lanes, four to a row, read consecutive slots.
+// Each band of eight rows (codes.glsl) holds one plane for each field.
 
 struct Row { Address band; uint inBand, k; };
 
@@ -18,12 +17,7 @@ Address highPlane(Row row) { return row.band + chunkSlots(row.k) * LOW_BYTES; }
 Address sidePlane(Row row) { return row.band + chunkSlots(row.k) * (LOW_BYTES + HIGH_BYTES); }
 Address blockPlane(Row row) { return row.band + blockPlaneAt(row.k); }
 
-uint chunkSlot(Row row, uint chunk) {
-    // The last tile is narrower when the chunks do not divide by four; rows are never padded.
-    uint first = chunk & ~3u, chunks = row.k / 32;
-    uint width = BLOCK_CHUNKS % 4 == 0 || chunks % 4 == 0 ? 4 : min(4, chunks - first);
-    return first * 8 + row.inBand * width + chunk % 4;
-}
+uint chunkSlot(Row row, uint chunk) { return slotInBand(row.inBand, chunk, row.k / 32, BLOCK_CHUNKS % 4 == 0); }
 
 uint blockSlot(Row row, uint chunk) { return chunk / BLOCK_CHUNKS * 8 + row.inBand; }
 
@@ -32,11 +26,6 @@ Chunk loadChunk(Row row, uint chunk) {
     return Chunk(loadField(row.band, slot, LOW_BYTES), loadField(highPlane(row), slot, HIGH_BYTES),
                  loadField(sidePlane(row), slot, SIDE_BYTES).x,
                  loadField(blockPlane(row), blockSlot(row, chunk), BLOCK_BYTES).x);
-}
-
-uint loadWordOfPiece(Address plane, uint slot, uint piece, uint fieldBytes) {
-    if (fieldBytes < 4) return loadField(plane, slot, fieldBytes).x;
-    return Words(plane).at[slot * (fieldBytes / 4) + wordOfPiece(piece, fieldBytes)];
 }
 
 Piece loadPiece(Row row, uint chunk, uint piece) {

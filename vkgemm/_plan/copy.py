@@ -97,6 +97,14 @@ def padded_copy(builder: Builder, source: Operand) -> Operand:
     return target.viewed(target.layout._replace(shape=shape))
 
 
+def aligned_rows(builder: Builder, source: Operand) -> Operand:
+    return source if rows_are_aligned(source.layout) else padded_copy(builder, source)
+
+
+def contiguous_as(builder: Builder, source: Operand, type: str) -> Operand:
+    return source if source.layout.is_contiguous and source.layout.type == type else packed_copy(builder, source, type)
+
+
 def as_rows(layout: Layout, shape: Shape) -> Layout | None:
     """`layout` as [rows, columns] with neighbouring columns, if it can be viewed so."""
     rows = layout.reshaped(shape)

@@ -1,6 +1,6 @@
 """The four kernel paths, and why a device cannot take one."""
 
-from vkgemm._caps import Caps
+from vkgemm._caps import Caps, MatrixShape
 from vkgemm._quirks import quirk_against
 
 PATHS = ("coopmat2", "coopmat", "plain", "matvec")
@@ -14,6 +14,16 @@ _NEEDS = {
 
 def path_rejection(path: str, caps: Caps) -> str | None:
     return next(filter(None, (_feature_rejection(feature, caps) for feature in _NEEDS[path])), None)
+
+
+def largest_matrix_shape(caps: Caps, sums: str) -> MatrixShape | None:
+    """The float16 shape that the portable kernels use."""
+    usable = [
+        shape
+        for shape in caps.matrix_shapes
+        if (shape.operands, shape.sums) == ("F16", sums) and {shape.m, shape.n, shape.k} <= {8, 16}
+    ]
+    return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
 
 
 def check_path(op: str, path: object) -> None:

@@ -44,6 +44,7 @@ class Dispatch(NamedTuple):
     constants: Mapping[str, int]  # specialization constants and push constants, by their names in the shader
     arguments: Mapping[str, Any]
     estimate_us: float
+    table: Mapping[str, Any] | None = None  # further arguments, which the shader reads from memory
 
 
 class Derivation(NamedTuple):
@@ -112,12 +113,13 @@ class Builder:
         constants: Mapping[str, int],
         arguments: Mapping[str, Any],
         estimate_us: float = LAUNCH_US,
+        table: Mapping[str, Any] | None = None,
     ) -> None:
         if groups * threads >= 1 << 32:
             raise UnsupportedError(f"{self.operation}: the arrays are too large for one call; split them by rows")
         if groups:
             self.plan._dispatches.append(
-                Dispatch(module, threads, self._grid(groups), constants, arguments, estimate_us)
+                Dispatch(module, threads, self._grid(groups), constants, arguments, estimate_us, table)
             )
 
     def keep_last_result(self, source: Operand, target: Operand, recipe: Hashable) -> None:
@@ -148,3 +150,8 @@ def round_up(a: int, multiple: int) -> int:
 
 def next_power_of_two(a: int) -> int:
     return 1 << max(a - 1, 0).bit_length()
+
+
+def bucket(m: int) -> int:
+    """Sizes that share a choice, and so their pipelines: about four steps to each doubling."""
+    return next_power_of_two(m) if m <= 16 else round_up(m, max(8, next_power_of_two(m) // 8))

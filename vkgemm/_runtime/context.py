@@ -3,6 +3,7 @@
 from typing import Any
 
 from vkgemm._caps import Caps
+from vkgemm._runtime.alarm import Alarm
 from vkgemm._runtime.binding import NULL, create, ffi, lib, struct
 from vkgemm._runtime.features import FeatureChain
 from vkgemm._runtime.heaps import Heaps
@@ -42,6 +43,7 @@ class Context:
         self.pipelines = Pipelines(self.handle, caps)
         self.stream = Stream(self.handle, physical.queue_family, self.pipelines.layout)
         self.heaps = Heaps(self.handle, physical.memory)
+        self.alarm = Alarm(self.heaps)
         self.pool = Pool(self.heaps, caps, self.stream.synchronize)
         self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
 

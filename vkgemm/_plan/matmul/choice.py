@@ -1,4 +1,4 @@
-"""The candidates for a product, and the batch sizes that share a choice among them."""
+"""The candidates for a product."""
 
 from vkgemm._caps import Caps
 from vkgemm._plan.matmul.candidate import Candidate
@@ -6,7 +6,7 @@ from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain
-from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
+from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.selection import Family
 from vkgemm._quirks import longest_sum
 
@@ -14,11 +14,6 @@ TILINGS = (Tensor, Direct, Staged, Plain, Matvec)
 SPLITS = (2, 4, 8, 16, 32)
 SHORTEST_SPLIT = 256
 MOST_PARTIAL_BYTES = 256 << 20
-
-
-def bucket(m: int) -> int:
-    """Batch sizes that share a choice, and so their pipelines: about four steps to each doubling."""
-    return next_power_of_two(m) if m <= 16 else round_up(m, max(8, next_power_of_two(m) // 8))
 
 
 def candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:

@@ -7,11 +7,11 @@ from vkgemm._formats import BAND_ROWS, FORMATS
 from vkgemm._plan.copy import rows_are_aligned
 from vkgemm._plan.matmul import narrowing
 from vkgemm._plan.matmul.candidate import Candidate
-from vkgemm._plan.matmul.choice import PRODUCTS, bucket
+from vkgemm._plan.matmul.choice import PRODUCTS
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.rows import Rows
-from vkgemm._plan.plan import Builder, Operand, ceil_div, round_up
+from vkgemm._plan.plan import Builder, Operand, bucket, ceil_div, round_up
 
 SUM_THREADS = 128
 # Below this many weights, a pipeline for this very k costs more to compile than it can save.

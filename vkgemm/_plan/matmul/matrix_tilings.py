@@ -9,6 +9,7 @@ from vkgemm._formats import FORMATS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
+from vkgemm._plan.paths import largest_matrix_shape
 from vkgemm._plan.plan import ceil_div, next_power_of_two
 
 # tile_m, tile_n, part_m, part_n, slices, x_ahead. Larger parts than 64 x 32 spill registers.
@@ -25,7 +26,14 @@ DIRECT_TILES = (
     (64, 128, 64, 32, 1, 8),
 )
 DENSE_DIRECT_TILES = (*DIRECT_TILES, (64, 256, 64, 32, 1, 8))
-OWN_ROWS_TILES = ((16, 16, 8), (16, 16, 16), (32, 32, 16), (128, 32, 2))  # tile_n, part_n, slices
+OWN_ROWS_TILES = (
+    (16, 16, 8),
+    (16, 16, 16),
+    (32, 32, 8),
+    (32, 32, 16),
+    (64, 32, 4),
+    (128, 32, 2),
+)  # tile_n, part_n, slices
 MOST_OWN_PIECES = 8  # that one invocation holds while it narrows x
 
 
@@ -44,7 +52,7 @@ class Staged(Tiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        shape = cls.shape(problem, caps)
+        shape = largest_matrix_shape(caps, _sums_type(problem))
         if shape is None:
             return
         # A part of 8 matrices or so keeps the sums in registers, whatever the shape.
@@ -56,15 +64,6 @@ class Staged(Tiling):
         yield cls(4 * m, 4 * n, 32, 2 * m, 2 * n)
         yield cls(8 * m, 8 * n, 32, 4 * m, 2 * n)
         yield cls(8 * m, 8 * n, 64, 4 * m, 2 * n)
-
-    @staticmethod
-    def shape(problem: Problem, caps: Caps) -> MatrixShape | None:
-        usable = [
-            shape
-            for shape in caps.matrix_shapes
-            if (shape.operands, shape.sums) == ("F16", _sums_type(problem)) and {shape.m, shape.n, shape.k} <= {8, 16}
-        ]
-        return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
 
     def threads(self, caps: Caps) -> int:
         return self._parts * caps.subgroup_size
@@ -78,7 +77,7 @@ class Staged(Tiling):
         return (self.tile_m + self.tile_n) * (2 * self.tile_k + 16) + self._parts * 1024 + self._shift_bytes
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        shape = self.shape(problem, caps)
+        shape = largest_matrix_shape(caps, _sums_type(problem))
         assert shape is not None
         return {
             "TILE_M": self.tile_m,

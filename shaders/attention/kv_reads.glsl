@@ -1,0 +1,59 @@
+// Reads pieces of keys and values, in any of kv_formats.glsl. A quantized piece is its low, high and side words.
+#include "kv_formats.glsl"
+
+shared uint iq4Table[16];
+
+// Needs a barrier before the first decode.
+void loadIq4Table() {
+    if ((K_TYPE == IQ4_NL || V_TYPE == IQ4_NL) && gl_LocalInvocationIndex < 16)
+        iq4Table[gl_LocalInvocationIndex] = packHalf2x16(vec2(iq4Level(gl_LocalInvocationIndex), 0));
+}
+
+// Zeros past the tile's last key, where a cache may hold anything, and past the row's end.
+DensePiece fetchKv(Head head, uint key, uint piece, uint width, uint type) {
+    if (key >= tile.keyEnd || piece >= width / 8) return ZERO_PIECE;
+    if (!isQuantized(type)) return fetchDense(rowAddress(head.start, key, head.stride, type), piece, type);
+    KvChunk chunk = findChunk(head.start, head.firstRow + key, piece / 4, width, type);
+    return DensePiece(uvec4(loadWordOfPiece(chunk.low, chunk.slot, piece % 4, 16),
+                            loadWordOfPiece(chunk.high, chunk.slot, piece % 4, highBytes(type)),
+                            loadField(chunk.side, chunk.slot, sideBytes(type)).x, 0), uvec4(0));
+}
+
+DensePiece fetchKey(uint key, uint piece) { return fetchKv(tile.k, key, piece, D, K_TYPE); }
+
+// `piece` counts from the start of this workgroup's part of the values.
+DensePiece fetchValue(uint key, uint piece) { return fetchKv(tile.v, key, tile.column / 8 + piece, DV, V_TYPE); }
+
+// Codes are centred on zero, and the offset moved to match.
+Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain) {
+    vec2 line = unpackHalf2x16(bits.front.z) * gain;
+    Pair levels = type == Q8_0     ? bytePair(bits.front.xy, pair)
+                  : type == IQ4_NL ? TABLE_PAIR(iq4Table, bits.front.x, pair)
+                                   : codePair(bits.front.xy, codeWidths(type), piece % 4, pair, halfRange(type));
+    return hasOffset(type) ? fma(levels, Pair(line.x), Pair(line.y + halfRange(type) * line.x)) : levels * Pair(line.x);
+}
+
+#ifdef HALF_MATH
+
+uvec4 decodeKv(DensePiece bits, uint piece, uint type, float gain) {
+    if (!isQuantized(type)) return type == F16 ? bits.front : packEight(widenEight(bits, type) * gain);
+    return uvec4(packFloat2x16(decodeKvPair(bits, piece, 0, type, gain)), packFloat2x16(decodeKvPair(bits, piece, 1, type, gain)),
+                 packFloat2x16(decodeKvPair(bits, piece, 2, type, gain)), packFloat2x16(decodeKvPair(bits, piece, 3, type, gain)));
+}
+
+// At least the size of the piece's largest value.
+float kvPeak(DensePiece bits, uint type) {
+    if (!isQuantized(type)) return peakOf(widenEight(bits, type));
+    vec2 line = abs(unpackHalf2x16(bits.front.z));
+    return hasOffset(type) ? 2 * halfRange(type) * line.x + line.y : halfRange(type) * line.x;
+}
+
+#else
+
+Eight decodeKv(DensePiece bits, uint piece, uint type) {
+    if (!isQuantized(type)) return widenEight(bits, type);
+    return Eight(decodeKvPair(bits, piece, 0, type, 1), decodeKvPair(bits, piece, 1, type, 1),
+                 decodeKvPair(bits, piece, 2, type, 1), decodeKvPair(bits, piece, 3, type, 1));
+}
+
+#endif

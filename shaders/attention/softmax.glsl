@@ -1,0 +1,39 @@
+// The running softmax of one row: its top score so far, and the sum of its weights relative to that.
+
+struct Softmax { float top, sum; };
+
+#define MINUS_INFINITY uintBitsToFloat(0xFF800000u)
+const float LOWEST = -3.4028234e38;  // finite, so that a row with every key masked never computes inf - inf
+const float LOG2_E = 1.44269504;
+const Softmax NO_KEYS = Softmax(LOWEST, 0);
+
+#ifdef HALF_MATH
+const float TOP_POWER = 14;  // the top weight is 2^14, which keeps small ones out of float16's subnormals
+#else
+const float TOP_POWER = 0;
+#endif
+
+float weightOf(float score, float top) {
+    precise float gap = score - top;
+    return exp2(fma(gap, LOG2_E, TOP_POWER));
+}
+
+// Moves the top up to `top`, and returns the factor by which earlier sums shrink.
+float raiseTop(inout Softmax softmax, float top) {
+    top = max(top, softmax.top);
+    float shrink = exp(softmax.top - top);
+    softmax = Softmax(top, softmax.sum * shrink);
+    return shrink;
+}
+
+Softmax withSink(Softmax softmax, float sink) {
+    raiseTop(softmax, sink);
+    return Softmax(softmax.top, softmax.sum + weightOf(sink, softmax.top));
+}
+
+// What a unit of weight, taken relative to `top`, is of the whole. Nothing, for a row with no keys.
+float shareOf(float top, Softmax whole) { return whole.sum == 0 ? 0 : exp(top - whole.top) / whole.sum; }
+
+float logSumOf(Softmax softmax) {
+    return softmax.sum == 0 ? MINUS_INFINITY : softmax.top + log(softmax.sum * exp2(-TOP_POWER));
+}

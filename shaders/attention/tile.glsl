@@ -1,0 +1,147 @@
+// What the attention kernels share: which rows and keys a workgroup owns, what happens to a score before the
+// softmax, and how a row ends. A kernel defines TILE_ROWS, TILE_KEYS and SLICES before it includes this file.
+// The query heads of one KV head share a tile: row r is query r / GROUP of head r % GROUP in the group.
+
+layout(constant_id = 20) const uint D = 128;  // both are multiples of 8
+layout(constant_id = 21) const uint DV = 128;
+layout(constant_id = 22) const uint V_PART = 128;  // wider values are shared out among workgroups
+layout(constant_id = 23) const uint GROUP = 1;
+layout(constant_id = 24) const uint Q_TYPE = F16;
+layout(constant_id = 25) const uint K_TYPE = F16;
+layout(constant_id = 26) const uint V_TYPE = F16;
+layout(constant_id = 27) const uint MASK_TYPE = ABSENT;  // U8 is a boolean mask
+layout(constant_id = 28) const bool HAS_SOFTCAP = false;
+layout(constant_id = 29) const bool HAS_ALIBI = false;
+layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp finishes the rows
+
+// Strides are along batch, head, row and, for the mask, key. They count elements, but rows for quantized k and v.
+layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
+    uvec4 qStrides, kStrides, vStrides, outStrides, maskStrides;
+    uint batches, kvHeads, queries, keys;
+    uint splits, kFirstRow, vFirstRow, slopeStride;
+    int reachLeft, reachRight;  // how far from its own position a query sees
+    uint upperLeft;             // positions count from the first key, not back from the last
+    float scale, softcap;
+};
+
+layout(push_constant) uniform Arguments {
+    Address q, k, v, result, lse, mask, lengths, slopes, sinks, table;
+} p;
+#define t Table(p.table)
+
+#include "softmax.glsl"
+
+struct Head { Address start; uint stride, firstRow; };
+
+struct Tile {
+    uint batch, kvHead, firstRow, rows, column, split;
+    int keys, shift;        // this sequence's length, and a query's position less its index
+    uint keyFirst, keyEnd;  // this split's keys
+    int plainFirst, plainEnd;  // every row sees these keys
+    Head k, v;
+};
+Tile tile;
+
+struct Query {
+    uint head, index;
+    int position, first, end;  // it sees keys [first, end)
+};
+
+// Rows past the last repeat it.
+Query queryOf(uint row) {
+    row = tile.firstRow + min(row, tile.rows - 1);
+    int position = int(row / GROUP) + tile.shift;
+    return Query(tile.kvHead * GROUP + row % GROUP, row / GROUP, position, max(position - t.reachLeft, 0),
+                 max(min(position + t.reachRight + 1, tile.keys), 0));
+}
+
+uint64_t offsetOf(uvec4 strides, uint head, uint row) {
+    return uint64_t(tile.batch) * strides.x + uint64_t(head) * strides.y + uint64_t(row) * strides.z;
+}
+
+Head findHead(Address array, uvec4 strides, uint firstRow, uint type) {
+    uint64_t offset = offsetOf(strides, tile.kvHead, 0);
+    return type > BF16 ? Head(array, 1, firstRow + uint(offset)) : Head(array + offset * sizeOf(type), strides.z, 0);
+}
+
+// False for a workgroup past the end.
+bool findTile() {
+    uint index = groupIndex(), rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
+    tile.column = takeDigit(index, (DV + V_PART - 1) / V_PART) * V_PART;
+    tile.kvHead = takeDigit(index, t.kvHeads);
+    tile.split = takeDigit(index, t.splits);
+    // Under a causal mask the last rows have the most keys, so they start first.
+    tile.firstRow = (rowTiles - 1 - takeDigit(index, rowTiles)) * TILE_ROWS;
+    tile.batch = index;
+    if (tile.batch >= t.batches) return false;
+    tile.rows = min(TILE_ROWS, t.queries * GROUP - tile.firstRow);
+    tile.keys = p.lengths != 0 ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
+    tile.shift = t.upperLeft != 0 ? 0 : tile.keys - int(t.queries);
+    tile.k = findHead(p.k, t.kStrides, t.kFirstRow, K_TYPE);
+    tile.v = findHead(p.v, t.vStrides, t.vFirstRow, V_TYPE);
+
+    // The splits are cut here, because the lengths are known only on the device.
+    Query top = queryOf(0), bottom = queryOf(TILE_ROWS - 1);
+    uint share = ceilDiv(ceilDiv(uint(max(bottom.end - top.first, 0)), TILE_KEYS), t.splits) * TILE_KEYS;
+    tile.keyFirst = top.first + tile.split * share;
+    tile.keyEnd = min(tile.keyFirst + share, uint(bottom.end));
+    tile.plainFirst = bottom.first;
+    tile.plainEnd = top.end;
+    return true;
+}
+
+Address queryAddress(uint row) {
+    Query query = queryOf(row);
+    return p.q + offsetOf(t.qStrides, query.head, query.index) * sizeOf(Q_TYPE);
+}
+
+// Whether `adjustScore` would change any score of these keys.
+bool needsAdjusting(uint firstKey, uint count) {
+    return MASK_TYPE != ABSENT || HAS_SOFTCAP || HAS_ALIBI
+           || int(firstKey) < tile.plainFirst || int(firstKey + count) > tile.plainEnd;
+}
+
+// The built-in tanh may be good to three digits only, and the cap multiplies its error.
+float preciseTanh(float x) {
+    return abs(x) < 0.06 ? x * (1 - x * x * (1.0 / 3 - x * x * (2.0 / 15))) : 1 - 2 / (exp(min(2 * x, 80)) + 1);
+}
+
+float adjustScore(float score, Query query, uint key) {
+    if (int(key) < query.first || int(key) >= query.end) return MINUS_INFINITY;
+    if (HAS_SOFTCAP) score = t.softcap * preciseTanh(score / t.softcap);
+    if (HAS_ALIBI)
+        score -= loadOne(p.slopes, tile.batch * t.slopeStride + query.head, F32) * abs(query.position - int(key));
+    if (MASK_TYPE == ABSENT) return score;
+    Address row = p.mask + offsetOf(t.maskStrides, query.head, query.index) * sizeOf(MASK_TYPE);
+    float mask = loadOne(row, key * t.maskStrides.w, MASK_TYPE);
+    return MASK_TYPE != U8 ? score + mask : mask != 0 ? score : MINUS_INFINITY;
+}
+
+// Where a row's values go, and the factor that turns its weighted sums into them.
+struct RowEnd { Address values; float factor; };
+const uint RESULT_TYPE = PARTIAL ? F32 : Q_TYPE;
+
+// One invocation of each row must be its `writer`.
+RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
+    Query query = queryOf(row);
+    uint64_t flatRow = (uint64_t(tile.batch) * t.kvHeads * GROUP + query.head) * t.queries + query.index;
+    writer = writer && row < tile.rows && tile.column == 0;
+    if (PARTIAL) {
+        uint64_t part = (flatRow * t.splits + tile.split) * SLICES + slice;
+        if (writer) Words2Out(p.lse + part * 8).at[0] = floatBitsToUint(vec2(softmax.top, softmax.sum));
+        return RowEnd(p.result + part * DV * 4, shareOf(softmax.top, softmax));
+    }
+    Softmax whole = p.sinks != 0 ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
+    if (writer && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
+    return RowEnd(p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE), shareOf(softmax.top, whole));
+}
+
+// `column` is even, and counts within this workgroup's part.
+void storeTwo(RowEnd end, uint row, uint column, vec2 values) {
+    if (row >= tile.rows || column >= V_PART || tile.column + column >= DV) return;
+    uint at = (tile.column + column) / 2;
+    if (RESULT_TYPE == F32) Words2Out(end.values).at[at] = floatBitsToUint(values);
+    else WordsOut(end.values).at[at] = narrowTwo(values, RESULT_TYPE);
+}
+
+#include "kv_reads.glsl"

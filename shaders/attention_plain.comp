@@ -1,0 +1,160 @@
+#version 460
+// FlashAttention-2 in float32, with no matrices, subgroup operations or float16 arithmetic. Queries and keys pass
+// through shared memory CHUNK_D columns at a time, so any head size fits. ROW_THREADS invocations share PART_ROWS
+// rows: they split the keys for the scores, and then the columns for the weighted sums.
+#include "lib/common.glsl"
+#include "lib/elements.glsl"
+
+layout(constant_id = 1) const uint PART_ROWS = 4;  // up to 8
+layout(constant_id = 2) const uint PART_KEYS = 4;  // up to 4
+layout(constant_id = 3) const uint ROW_THREADS = 16;
+layout(constant_id = 4) const uint CHUNK_D = 32;
+layout(constant_id = 5) const uint CHUNK_KEYS = 16;  // of values, at a time
+
+const uint ROW_GROUPS = THREADS / ROW_THREADS, TILE_ROWS = PART_ROWS * ROW_GROUPS, TILE_KEYS = PART_KEYS * ROW_THREADS;
+const uint SLICES = 1;
+
+#include "attention/tile.glsl"
+
+// All in vectors of four. One spare vector keeps rows in different banks.
+const uint PITCH = CHUNK_D / 4 + 1, WEIGHT_PITCH = TILE_KEYS / 4 + 1, V_PITCH = V_PART / 4;
+const uint PART_FOURS = (V_PITCH + ROW_THREADS - 1) / ROW_THREADS;  // up to 2
+const uint KEYS_AT = TILE_ROWS * PITCH, VALUES_AT = TILE_ROWS * WEIGHT_PITCH;
+const uint SCORING_SIZE = KEYS_AT + TILE_KEYS * PITCH, SUMMING_SIZE = VALUES_AT + CHUNK_KEYS * V_PITCH;
+
+shared vec4 staged[SCORING_SIZE > SUMMING_SIZE ? SCORING_SIZE : SUMMING_SIZE];  // queries and keys, then weights and values
+shared vec4 rowParts[TILE_ROWS * ROW_THREADS / 4];
+
+uint rowGroup, rowThread;
+float scores[PART_ROWS * PART_KEYS];
+vec4 sums[PART_ROWS * PART_FOURS], operands[PART_KEYS], valueRows[4 * PART_FOURS];
+Softmax softmaxes[PART_ROWS];  // each invocation sums its own weights, until the end
+
+uint rowOf(uint i) { return i * ROW_GROUPS + rowGroup; }
+uint keyOf(uint j) { return j * ROW_THREADS + rowThread; }
+uint fourOf(uint c) { return c * ROW_THREADS + rowThread; }
+
+void stageEight(uint at, Eight values) {
+    staged[at] = values[0];
+    staged[at + 1] = values[1];
+}
+
+void stageQueriesAndKeys(uint tileKey, uint firstPiece) {
+    const uint PIECES = CHUNK_D / 8;
+    UNROLL for (uint first = 0; first < TILE_ROWS * PIECES; first += THREADS) {
+        uint index = first + gl_LocalInvocationIndex, row = index / PIECES, piece = firstPiece + index % PIECES;
+        if (row < TILE_ROWS)
+            stageEight(row * PITCH + index % PIECES * 2, piece < D / 8 ? loadEight(queryAddress(row), piece, Q_TYPE) : Eight(0));
+    }
+    UNROLL for (uint first = 0; first < TILE_KEYS * PIECES; first += THREADS) {
+        uint index = first + gl_LocalInvocationIndex, key = index / PIECES, piece = firstPiece + index % PIECES;
+        if (TILE_KEYS * PIECES % THREADS == 0 || key < TILE_KEYS)
+            stageEight(KEYS_AT + key * PITCH + index % PIECES * 2, decodeKv(fetchKey(tileKey + key, piece), piece, K_TYPE));
+    }
+}
+
+void stageValues(uint firstKey) {
+    const uint PIECES = V_PART / 8;
+    UNROLL for (uint first = 0; first < CHUNK_KEYS * PIECES; first += THREADS) {
+        uint index = first + gl_LocalInvocationIndex, key = index / PIECES, piece = index % PIECES;
+        if (CHUNK_KEYS * PIECES % THREADS == 0 || key < CHUNK_KEYS)
+            stageEight(VALUES_AT + 2 * index, decodeKv(fetchValue(firstKey + key, piece), tile.column / 8 + piece, V_TYPE));
+    }
+}
+
+void scoreRow(uint i, uint four) {
+    vec4 query = staged[rowOf(i) * PITCH + four];
+    EACH_OF_4(j, PART_KEYS, scores[i * PART_KEYS + j] = addProducts(query, operands[j], scores[i * PART_KEYS + j]))
+}
+
+void findScores(uint tileKey) {
+    UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++) scores[i] = 0;
+    [[dont_unroll]] for (uint piece = 0; piece < D / 8; piece += CHUNK_D / 8) {
+        barrier();
+        stageQueriesAndKeys(tileKey, piece);
+        barrier();
+        for (uint four = 0; four < CHUNK_D / 4; four++) {
+            EACH_OF_4(j, PART_KEYS, operands[j] = staged[KEYS_AT + keyOf(j) * PITCH + four])
+            EACH_OF_8(i, PART_ROWS, scoreRow(i, four))
+        }
+    }
+    UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++) scores[i] *= t.scale;
+}
+
+void adjustRow(uint i, uint tileKey) {
+    Query query = queryOf(rowOf(i));
+    EACH_OF_4(j, PART_KEYS, scores[i * PART_KEYS + j] = adjustScore(scores[i * PART_KEYS + j], query, tileKey + keyOf(j)))
+}
+
+void sharePart(uint i, float value) { rowParts[rowOf(i) * ROW_THREADS / 4 + rowThread / 4][rowThread % 4] = value; }
+
+void shareTop(uint i) {
+    float top = LOWEST;
+    EACH_OF_4(j, PART_KEYS, top = max(top, scores[i * PART_KEYS + j]))
+    sharePart(i, top);
+}
+
+void weighRow(uint i) {
+    vec4 tops = vec4(LOWEST);
+    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) tops = max(tops, rowParts[rowOf(i) * ROW_THREADS / 4 + four]);
+    float shrink = raiseTop(softmaxes[i], max(max(tops.x, tops.y), max(tops.z, tops.w)));
+    EACH_OF_2(c, PART_FOURS, sums[i * PART_FOURS + c] *= shrink)
+    EACH_OF_4(j, PART_KEYS, float weight = weightOf(scores[i * PART_KEYS + j], softmaxes[i].top);
+              softmaxes[i].sum += weight; staged[rowOf(i) * WEIGHT_PITCH + keyOf(j) / 4][keyOf(j) % 4] = weight)
+}
+
+void loadValueRow(uint key, uint e) {
+    EACH_OF_2(c, PART_FOURS, valueRows[4 * c + e] = staged[VALUES_AT + (key + e) * V_PITCH + min(fourOf(c), V_PITCH - 1)])
+}
+
+vec4 addWeighted(vec4 sum, vec4 weights, uint c) {
+    sum = fma(weights.yyyy, valueRows[4 * c + 1], fma(weights.xxxx, valueRows[4 * c], sum));
+    return fma(weights.wwww, valueRows[4 * c + 3], fma(weights.zzzz, valueRows[4 * c + 2], sum));
+}
+
+void sumRow(uint i, uint key) {
+    vec4 weights = staged[rowOf(i) * WEIGHT_PITCH + key / 4];
+    EACH_OF_2(c, PART_FOURS, sums[i * PART_FOURS + c] = addWeighted(sums[i * PART_FOURS + c], weights, c))
+}
+
+void addValues(uint tileKey) {
+    [[dont_unroll]] for (uint chunk = 0; chunk < TILE_KEYS; chunk += CHUNK_KEYS) {
+        if (chunk > 0) barrier();
+        stageValues(tileKey + chunk);
+        barrier();
+        for (uint key = 0; key < CHUNK_KEYS; key += 4) {
+            EACH_OF_4(e, 4, loadValueRow(key, e))
+            EACH_OF_8(i, PART_ROWS, sumRow(i, chunk + key))
+        }
+    }
+}
+
+void endRow(uint i) {
+    vec4 parts = vec4(0);
+    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) parts += rowParts[rowOf(i) * ROW_THREADS / 4 + four];
+    RowEnd end = finishRow(rowOf(i), 0, Softmax(softmaxes[i].top, dot(parts, vec4(1))), rowThread == 0);
+    EACH_OF_2(c, PART_FOURS, vec4 values = sums[i * PART_FOURS + c] * end.factor;
+              storeTwo(end, rowOf(i), 4 * fourOf(c), values.xy); storeTwo(end, rowOf(i), 4 * fourOf(c) + 2, values.zw))
+}
+
+void main() {
+    if (!findTile()) return;
+    loadIq4Table();
+    rowGroup = gl_LocalInvocationIndex / ROW_THREADS;
+    rowThread = gl_LocalInvocationIndex % ROW_THREADS;
+    UNROLL for (uint i = 0; i < PART_ROWS * PART_FOURS; i++) sums[i] = vec4(0);
+    UNROLL for (uint i = 0; i < PART_ROWS; i++) softmaxes[i] = NO_KEYS;
+
+    [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
+        findScores(tileKey);
+        if (needsAdjusting(tileKey, TILE_KEYS)) { EACH_OF_8(i, PART_ROWS, adjustRow(i, tileKey)) }
+        EACH_OF_8(i, PART_ROWS, shareTop(i))
+        barrier();
+        EACH_OF_8(i, PART_ROWS, weighRow(i))
+        addValues(tileKey);
+    }
+
+    EACH_OF_8(i, PART_ROWS, sharePart(i, softmaxes[i].sum))
+    barrier();
+    EACH_OF_8(i, PART_ROWS, endRow(i))
+}

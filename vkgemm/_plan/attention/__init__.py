@@ -1,0 +1,1 @@
+"""Planning for attention and its cache: calls -> problem -> choice (tilings, cost) -> dispatches."""

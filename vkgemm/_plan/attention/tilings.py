@@ -1,0 +1,255 @@
+"""The four attention kernels: for each, its parameters, what they cost, and the sets worth trying."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from vkgemm._caps import Caps
+from vkgemm._plan.attention.problem import Problem
+from vkgemm._plan.paths import largest_matrix_shape
+from vkgemm._plan.plan import ceil_div, round_up
+
+MOST_LOADS = 16  # of keys, or of values, that one invocation holds (shaders/attention/half_tiles.glsl)
+SMALL_SHARED_BYTES = 64  # the IQ4 table
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    kernel: ClassVar[str]
+    path: ClassVar[str]
+
+    tile_rows: int
+    tile_keys: int
+    v_part: int
+
+    @classmethod
+    @abstractmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator["Tiling"]:
+        """The parameters worth trying."""
+
+    @abstractmethod
+    def threads(self, caps: Caps) -> int: ...
+
+    @abstractmethod
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int: ...
+
+    @abstractmethod
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        """Of each invocation, roughly."""
+
+    @abstractmethod
+    def constants(self, caps: Caps) -> dict[str, int]: ...
+
+    @property
+    def parts(self) -> int:
+        """The partial results that a workgroup gives for each row."""
+        return 1
+
+    def loads(self, problem: Problem, caps: Caps) -> tuple[int, int]:
+        """The pieces of keys and of values that each invocation fetches for a tile."""
+        per_piece = 8 * self.threads(caps)
+        return ceil_div(self.tile_keys * round_up(problem.d, 16), per_piece), ceil_div(
+            self.tile_keys * self.v_part, per_piece
+        )
+
+    def _fetch_registers(self, problem: Problem, caps: Caps) -> int:
+        types = (problem.k_type, problem.v_type)
+        return sum(
+            count * (8 if type == "F32" else 4) for count, type in zip(self.loads(problem, caps), types, strict=True)
+        )
+
+    def _tile_bytes(self, problem: Problem, caps: Caps) -> int:
+        return 2 * self.tile_keys * (round_up(problem.d, 16) + self.v_part + 16) + 2 * self.threads(caps)
+
+
+def _even_part(dv: int, most: int, multiple: int) -> int:
+    return round_up(ceil_div(dv, ceil_div(dv, most)), multiple)
+
+
+@dataclass(frozen=True)
+class Direct(Tiling):
+    kernel = "attention_direct"
+    path = "coopmat"
+
+    fragments: int
+    slices: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        if caps.lane_orders is None or problem.d > 256:
+            return
+        for v_part in {_even_part(problem.dv, 128, 8), _even_part(problem.dv, 256, 8)}:
+            for rows, keys, fragments, slices in DIRECT_TILES:
+                yield cls(rows, keys, v_part, fragments, slices)
+
+    @property
+    def parts(self) -> int:
+        return self.slices
+
+    def threads(self, caps: Caps) -> int:
+        return 2 * self.tile_rows // self.fragments * self.slices
+
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int:
+        return self._tile_bytes(problem, caps)
+
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        held = self.v_part // 2 + problem.d // 4 + self.tile_keys // self.slices // 2
+        return self.fragments * held + self._fetch_registers(problem, caps) + 30
+
+    def constants(self, caps: Caps) -> dict[str, int]:
+        assert caps.lane_orders is not None
+        return {
+            "FRAGMENTS": self.fragments,
+            "PART_KEYS": self.tile_keys // self.slices,
+            "SLICES": self.slices,
+            "A_ORDER": caps.lane_orders.a,
+            "B_ORDER": caps.lane_orders.b,
+            "SUMS_ORDER": caps.lane_orders.sums,
+        }
+
+
+# tile_rows, tile_keys, fragments, slices
+DIRECT_TILES = (
+    (16, 32, 1, 2),
+    (16, 64, 1, 4),
+    (16, 64, 1, 2),
+    (16, 128, 1, 4),
+    (16, 128, 1, 8),
+    (32, 32, 1, 2),
+    (32, 64, 1, 2),
+    (32, 64, 1, 4),
+    (64, 16, 1, 1),
+    (64, 32, 1, 1),
+    (64, 64, 1, 1),
+    (64, 64, 1, 2),
+    (128, 16, 1, 1),
+    (128, 32, 1, 1),
+    (128, 64, 1, 1),
+    (192, 32, 1, 1),
+    (192, 48, 1, 1),
+    (128, 16, 2, 1),
+    (128, 32, 2, 1),
+    (128, 64, 2, 1),
+    (256, 16, 2, 1),
+    (256, 32, 2, 1),
+    (256, 64, 2, 1),
+)
+
+
+@dataclass(frozen=True)
+class Staged(Tiling):
+    kernel = "attention_coopmat"
+    path = "coopmat"
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        shape = largest_matrix_shape(caps, "F32")
+        if shape is None or not shape.m <= caps.subgroup_size <= shape.m * shape.n:
+            return
+        # On a CPU, each unrolled product costs the compiler a tenth of a second.
+        v_part = _even_part(problem.dv, 32 if caps.kind == "cpu" else 8 * shape.n, shape.n)
+        for subgroups in (1, 4) if caps.kind == "cpu" else (1, 2, 4, 8):
+            for keys in (16,) if caps.kind == "cpu" else (16, 32):
+                if keys * shape.m <= 16 * caps.subgroup_size:
+                    yield cls(subgroups * shape.m, keys, v_part)
+
+    def threads(self, caps: Caps) -> int:
+        return self.tile_rows // self.constants(caps)["SHAPE_M"] * caps.subgroup_size
+
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int:
+        row_bytes = 2 * (round_up(problem.d, 16) + 8) + 6 * self.tile_keys + 32
+        return self._tile_bytes(problem, caps) + self.tile_rows * row_bytes
+
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        sums = self.tile_rows * (self.v_part + 2 * self.tile_keys) // self.threads(caps)
+        return sums + self._fetch_registers(problem, caps) + 30
+
+    def constants(self, caps: Caps) -> dict[str, int]:
+        shape = largest_matrix_shape(caps, "F32")
+        assert shape is not None
+        return {
+            "TILE_ROWS": self.tile_rows,
+            "TILE_KEYS": self.tile_keys,
+            "SHAPE_M": shape.m,
+            "SHAPE_N": shape.n,
+            "SHAPE_K": shape.k,
+        }
+
+
+@dataclass(frozen=True)
+class Tensor(Tiling):
+    kernel = "attention_coopmat2"
+    path = "coopmat2"
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        granular = any(
+            (shape.operands, shape.sums, shape.invocations) == ("F16", "F32", 128)
+            and 32 % shape.m == 16 % shape.n == 16 % shape.k == 0
+            for shape in caps.workgroup_shapes
+        )
+        if granular and problem.d <= min(caps.coopmat2_max_dimension, 1024):
+            for rows, keys in ((32, 16), (32, 64), (64, 32), (64, 64)):
+                yield cls(rows, keys, _even_part(problem.dv, 128, 16))
+
+    def threads(self, caps: Caps) -> int:
+        return 128
+
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int:
+        return caps.coopmat2_reserved_shared_memory + 24 * self.tile_rows + 2 * self.threads(caps)
+
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        return self.tile_rows * (self.v_part + problem.d // 2 + 3 * self.tile_keys) // 128 + 50
+
+    def constants(self, caps: Caps) -> dict[str, int]:
+        return {"TILE_ROWS": self.tile_rows, "TILE_KEYS": self.tile_keys}
+
+
+@dataclass(frozen=True)
+class Plain(Tiling):
+    kernel = "attention_plain"
+    path = "plain"
+
+    part_rows: int
+    row_threads: int
+    chunk_d: int
+    chunk_keys: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        v_part = _even_part(problem.dv, 128, 8)
+        yield cls(4, 64, v_part, 1, 32, 32, 16)
+        yield cls(16, 32, v_part, 2, 16, 32, 16)
+        if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
+            yield cls(4, 64, v_part, 1, 32, 128, 64)
+            yield cls(32, 64, v_part, 4, 16, 64, 32)
+            yield cls(64, 64, v_part, 8, 16, 32, 16)
+            yield cls(64, 64, v_part, 8, 16, 64, 32)
+            yield cls(64, 64, v_part, 4, 16, 64, 32)
+
+    def threads(self, caps: Caps) -> int:
+        return self.tile_rows // self.part_rows * self.row_threads
+
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int:
+        scoring = (self.tile_rows + self.tile_keys) * (self.chunk_d + 4)
+        summing = self.tile_rows * (self.tile_keys + 4) + self.chunk_keys * self.v_part
+        return 4 * (max(scoring, summing) + self.tile_rows * self.row_threads)
+
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        return self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows + 60
+
+    def loads(self, problem: Problem, caps: Caps) -> tuple[int, int]:
+        return 0, 0
+
+    def constants(self, caps: Caps) -> dict[str, int]:
+        return {
+            "PART_ROWS": self.part_rows,
+            "PART_KEYS": self.tile_keys // self.row_threads,
+            "ROW_THREADS": self.row_threads,
+            "CHUNK_D": self.chunk_d,
+            "CHUNK_KEYS": self.chunk_keys,
+        }
+
+
+TILINGS = (Tensor, Direct, Staged, Plain)
