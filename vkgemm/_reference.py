@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from vkgemm._quantized import Quantized, dequantize
 
 _DECODED_WEIGHTS = 1 << 22  # held at once, so that a large matrix is never whole in float64
+_SCORES = 1 << 22  # likewise
 
 
 def _gelu(x: NDArray[Any]) -> NDArray[Any]:
@@ -55,6 +57,66 @@ def matmul(a: ArrayLike, b: Quantized | ArrayLike) -> NDArray[np.float64]:
     """`a @ b`, by NumPy's rule."""
     with np.errstate(all="ignore"):
         return np.asarray(np.asarray(a, np.float64) @ dequantize(b, np.float64))
+
+
+def attention(
+    q: ArrayLike,
+    k: Quantized | ArrayLike,
+    v: Quantized | ArrayLike,
+    *,
+    scale: float | None = None,
+    mask: ArrayLike | None = None,
+    causal: bool | str = False,
+    window: tuple[int | None, int | None] | None = None,
+    kv_lengths: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The output `[b, hq, lq, dv]` and the log-sum-exp `[b, hq, lq]`."""
+    with np.errstate(all="ignore"):
+        queries, keys, values = np.asarray(q, np.float64), dequantize(k, np.float64), dequantize(v, np.float64)
+        (batch, heads, lq, d), (_, kv_heads, lk, dv) = queries.shape, values.shape
+        lengths = np.broadcast_to(lk if kv_lengths is None else kv_lengths, batch)
+        slopes = np.broadcast_to(np.asarray(0 if alibi_slopes is None else alibi_slopes, np.float64), (batch, heads))
+        sink_logits = np.broadcast_to(np.asarray(-np.inf if sinks is None else sinks, np.float64), heads)
+        masks = None if mask is None else np.broadcast_to(np.asarray(mask), (batch, heads, lq, lk))
+        left, right = (math.inf if side is None else side for side in window or (None, None))
+        out, lse = np.empty((batch, heads, lq, dv)), np.empty((batch, heads, lq))
+        step = max(1, _SCORES // max(1, lk))
+        for b, head, first in itertools.product(range(batch), range(heads), range(0, lq, step)):
+            rows, length, kv_head = slice(first, first + step), int(lengths[b]), head // (heads // kv_heads)
+            positions = np.arange(lq)[rows] + (0 if causal == "upper_left" else length - lq)
+            ahead = np.arange(length) - positions[:, None]
+            logits = queries[b, head, rows] @ keys[b, kv_head, :length].T * (d**-0.5 if scale is None else scale)
+            if softcap:
+                logits = softcap * np.tanh(logits / softcap)
+            if alibi_slopes is not None:
+                logits -= slopes[b, head] * np.abs(ahead)
+            if masks is not None:
+                part = masks[b, head, rows, :length]
+                logits = np.where(part, logits, -np.inf) if part.dtype == bool else logits + part.astype(np.float64)
+            logits[(ahead < -left) | (ahead > (0 if causal else right))] = -np.inf
+            weights, lse[b, head, rows] = _softmax(logits, sink_logits[head])
+            out[b, head, rows] = weights @ values[b, kv_head, :length]
+    return out, lse
+
+
+def merge_attention(
+    out_a: ArrayLike, lse_a: ArrayLike, out_b: ArrayLike, lse_b: ArrayLike
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    with np.errstate(all="ignore"):
+        weights, lse = _softmax(np.stack([np.asarray(each, np.float64) for each in (lse_a, lse_b)], -1), -math.inf)
+        return weights[..., :1] * np.asarray(out_a, np.float64) + weights[..., 1:] * np.asarray(out_b, np.float64), lse
+
+
+def _softmax(logits: NDArray[Any], sink: float) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The weights and the log-sum-exp of each row: zeros and -inf where all is masked."""
+    peaks = logits.max(-1, initial=sink, keepdims=True)
+    peaks[peaks == -np.inf] = 0
+    weights = np.exp(logits - peaks)
+    sums = weights.sum(-1, keepdims=True) + np.exp(sink - peaks)
+    return weights / np.where(sums == 0, 1, sums), (peaks + np.log(sums))[..., 0]
 
 
 def row_error(actual: ArrayLike, expected: ArrayLike) -> float:
