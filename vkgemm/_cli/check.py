@@ -99,7 +99,7 @@ def _report(device: Device, results: Sequence[Result], seconds: float) -> dict[s
 
 
 def _print_summary(device: Device, report: dict[str, Any]) -> None:
-    columns = "{operation:<11} {path:<23} {passed:>6} {failed:>6} {skipped:>7}  {error}"
+    columns = "{operation:<15} {path:<25} {passed:>6} {failed:>6} {skipped:>7}  {error}"
     print_line(f"Conformance of {device.caps.name}, {device.caps.driver}")
     print_line()
     headings = {name: name for name in ("operation", "path", "passed", "failed", "skipped")}

@@ -1,12 +1,25 @@
 """The conformance suite, which `vkgemm check` and pytest both run. docs/conformance.md describes it."""
 
-from vkgemm._conformance import arrays, linear, linear_arguments, linear_ranges, matmul
+from vkgemm._conformance import (
+    arrays,
+    attention,
+    attention_options,
+    attention_ranges,
+    kv_cache,
+    linear,
+    linear_arguments,
+    linear_ranges,
+    matmul,
+    merge_attention,
+)
 from vkgemm._conformance.case import Case, Result
 from vkgemm._conformance.runner import default_jobs, run_cases
 
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
-_FAMILIES = (linear, linear_ranges, linear_arguments, matmul, arrays)
+_PRODUCTS = (linear, linear_ranges, linear_arguments, matmul)
+_ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
+_FAMILIES = (*_PRODUCTS, *_ATTENTION, arrays)
 
 
 def all_cases() -> list[Case]:

@@ -18,6 +18,7 @@ BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
 
 PRODUCT_TOLERANCE = 2e-3
+ATTENTION_TOLERANCE = 5e-3
 FLOAT32_PRODUCT_TOLERANCE = 1e-5
 FLOAT16_SUMS_TOLERANCE = 2e-2
 _ROUNDING = {F32: 2.0**-24, F16: 2.0**-11, BF16: 2.0**-8}
@@ -45,6 +46,16 @@ def expect_close(
         distance[(np.isnan(found) & np.isnan(wanted)) | (found == wanted)] = 0
         raise Mismatch(f"row error {error:.2e} is over {limit:.2e}; {_worst(actual, expected, distance)}")
     return error
+
+
+def expect_log_sums(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> None:
+    """A sum's relative error is its logarithm's absolute one. Float32 adds a few roundings of the largest logit."""
+    _expect_layout(actual, expected.shape, F32)
+    wrong = ~np.isclose(actual.astype(np.float64), expected, rtol=8 * _ROUNDING[F32], atol=tolerance, equal_nan=True)
+    if wrong.any():
+        raise Mismatch(
+            f"the log-sum-exp is off in {wrong.sum()} of {wrong.size} rows; {_worst(actual, expected, wrong)}"
+        )
 
 
 def expect_equal(actual: NDArray[Any], expected: NDArray[Any], what: str = "the result") -> float:

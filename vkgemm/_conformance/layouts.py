@@ -47,11 +47,19 @@ def _swapped(shape: Shape) -> Shape:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
+def _tokens_first(shape: Shape) -> Shape:
+    return (shape[0], shape[2], shape[1], shape[3])
+
+
 ALIGNED = _framed(8)  # every row starts on 16 bytes
 CONTIGUOUS = Layout(lambda shape: (math.prod(shape) + 512,), lambda array, shape: array[256:-256].reshape(shape))
 TRANSPOSED = Layout(
     lambda shape: ALIGNED.outer(_swapped(shape)),
     lambda array, shape: _swap_last_axes(ALIGNED.view(array, _swapped(shape))),
+)
+TOKENS_FIRST = Layout(  # [b, h, l, d] stored as [b, l, h, d]
+    lambda shape: ALIGNED.outer(_tokens_first(shape)),
+    lambda array, shape: ALIGNED.view(array, _tokens_first(shape)).transpose(0, 2, 1, 3),
 )
 LAYOUTS = {
     "aligned": ALIGNED,

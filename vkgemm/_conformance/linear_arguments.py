@@ -15,7 +15,8 @@ from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32, expect, expect_close, expect_equal, expect_error
 from vkgemm._conformance.layouts import Output, Shape, upload
-from vkgemm._conformance.products import ROUTES, K, M, N, Weights, following, normal, tolerance, typical_weights
+from vkgemm._conformance.products import ROUTES, K, M, N, Weights, normal, tolerance, typical_weights
+from vkgemm._conformance.routes import following
 from vkgemm._errors import UnsupportedError
 from vkgemm._plan.paths import PATHS, path_rejection
 

@@ -14,7 +14,8 @@ from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import BF16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, TRANSPOSED, Layout, Output, Shape, upload
-from vkgemm._conformance.products import ROUTES, K, M, N, following, normal, tolerance, too_coarse, typical_weights
+from vkgemm._conformance.products import ROUTES, K, M, N, normal, tolerance, too_coarse, typical_weights
+from vkgemm._conformance.routes import following
 from vkgemm._formats import DENSE_FORMATS, FORMATS
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +14,11 @@ from numpy.typing import NDArray
 import vkgemm as vg
 from vkgemm import _reference as reference
 from vkgemm._conformance import expect
-from vkgemm._conformance.case import AUTO, Case, Route, generator
+from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
-from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._plan.selection import restricted
+from vkgemm._conformance.routes import following, routes_of
+from vkgemm._plan.paths import PATHS
 from vkgemm._samples import random_weights
 
 Weights = vg.Quantized | NDArray[Any]
@@ -27,32 +26,8 @@ Weights = vg.Quantized | NDArray[Any]
 # Each new shape may cost a pipeline on each route, so cases keep to this one unless the shape is their point.
 M, N, K = 33, 65, 768
 
-_KERNELS = {"coopmat": ("matmul_coopmat", "matmul_direct")}
+ROUTES = routes_of("matmul", PATHS)
 _FLOAT16_PATHS = ("coopmat2", "coopmat")
-
-
-def _obstacle(path: str, kernel: str | None, device: vg.Device) -> str | None:
-    if rejection := path_rejection(path, device.caps):
-        return rejection
-    if kernel == "matmul_direct" and device.caps.lane_orders is None:
-        return "the layout of matrices over lanes is not known for this device"
-    return None
-
-
-ROUTES = (
-    *(
-        Route(path, kernel, functools.partial(_obstacle, path, kernel))
-        for path in PATHS
-        for kernel in _KERNELS.get(path, (None,))
-    ),
-    AUTO,
-)
-
-
-def following(route: Route, splits: int | None = None) -> AbstractContextManager[Any]:
-    """Holds the planner to the route's kernel. The call inside still passes `path=route.path`."""
-    fields = {"kernel": route.kernel, "splits": splits}
-    return restricted(**{name: value for name, value in fields.items() if value is not None})
 
 
 def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "float32") -> float:

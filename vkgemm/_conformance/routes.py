@@ -1,0 +1,40 @@
+"""The routes of an operation, and how to hold the planner to one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from vkgemm._conformance.case import AUTO, Route
+from vkgemm._plan.paths import path_rejection
+from vkgemm._plan.selection import restricted
+
+if TYPE_CHECKING:
+    from vkgemm import Device
+
+
+def routes_of(family: str, paths: Sequence[str]) -> tuple[Route, ...]:
+    """Each path, with coopmat's two kernels apart, and then the planner's own choice."""
+    kernels = {"coopmat": (f"{family}_coopmat", f"{family}_direct")}
+    forced = (
+        Route(path, kernel, functools.partial(_obstacle, path, kernel))
+        for path in paths
+        for kernel in kernels.get(path, (None,))
+    )
+    return (*forced, AUTO)
+
+
+def following(route: Route, splits: int | None = None) -> AbstractContextManager[Any]:
+    """Holds the planner to the route's kernel. The call inside still passes `path=route.path`."""
+    fields = {"kernel": route.kernel, "splits": splits}
+    return restricted(**{name: value for name, value in fields.items() if value is not None})
+
+
+def _obstacle(path: str, kernel: str | None, device: Device) -> str | None:
+    if rejection := path_rejection(path, device.caps):
+        return rejection
+    if kernel and kernel.endswith("_direct") and device.caps.lane_orders is None:
+        return "the layout of matrices over lanes is not known for this device"
+    return None
