@@ -21,26 +21,28 @@ def cases() -> Iterator[Case]:
 def _formats() -> Iterator[Attention]:
     yield Attention("ragged", out_layout=None, return_lse=False)
     yield Attention("ragged", q_dtype=F32, k_format="F32", out_layout=None)
-    yield Attention("ragged", q_dtype=BF16, k_format="BF16", out_layout=None)
-    yield Attention("v-BF16", q_dtype=F32, v_format="BF16")
+    yield Attention("ragged", q_dtype=BF16, k_format="BF16", out_layout=None, rare=True)
+    yield Attention("v-BF16", q_dtype=F32, v_format="BF16", rare=True)
     # Each quantized format serves once for keys and once for values.
     formats = [format for format in KV_TYPES if format in FORMATS]
     for k_format, v_format in zip(formats, formats[1:] + formats[:1], strict=True):
-        yield Attention(f"v-{v_format}", k_format=k_format, v_format=v_format)
+        yield Attention(f"v-{v_format}", k_format=k_format, v_format=v_format, rare=k_format not in ("Q8_0", "Q5_1"))
     yield Attention("from-key-3", k_format="Q8_0", v_format="Q4_0", kv_view=np.s_[:, :, 3:70])
     yield Attention("second-head", heads=3, k_format="Q8_0", v_format="Q4_0", kv_view=np.s_[:, 1:])
 
 
 def _heads() -> Iterator[Attention]:
     for d in (40, 72, 80, 96, 112, 192, 256):
-        yield Attention(f"d{d}", d=d)
-    yield Attention("d192-dv128", d=192, dv=128)
-    yield Attention("d576-dv512", d=576, dv=512)
+        yield Attention(f"d{d}", d=d, rare=d != 72)
+    yield Attention("d192-dv128", d=192, dv=128, rare=True)
+    yield Attention("d576-dv512", d=576, dv=512, rare=True)
     # These are padded to the usual size.
     yield Attention("d61-dv59", d=61, dv=59)
     yield Attention("d57-contiguous", d=57, q_layout=CONTIGUOUS, kv_layout=CONTIGUOUS, out_layout=CONTIGUOUS)
-    yield Attention("heads24", {"causal": True}, heads=24)
-    yield Attention("heads2-d1-dv3", {"causal": True}, heads=2, d=1, dv=3, make_v=lambda rng, shape: rng.random(shape))
+    yield Attention("heads24", {"causal": True}, heads=24, rare=True)
+    yield Attention(
+        "heads2-d1-dv3", {"causal": True}, heads=2, d=1, dv=3, make_v=lambda rng, shape: rng.random(shape), rare=True
+    )
     yield Attention("one-kv-head", heads=3, kv_heads=1)
 
 
@@ -48,6 +50,7 @@ def _lengths() -> Iterator[Attention]:
     for keys in (0, 1, 16, 63, 64, 65):
         yield Attention(f"lk{keys}", keys=keys)
     yield Attention("lk0-sinks", {"sinks": np.arange(6.0)}, keys=0)
+    yield Attention("rows-for-one-subgroup", queries=1, tallest_tile=True)
     yield Attention("lq0", queries=0)
     yield Attention("batch0", batch=0)
     for splits in (1, 3):
@@ -61,7 +64,9 @@ def _decoding() -> Iterator[Attention]:
         yield Attention(f"lq{queries}-split", options, queries=queries, keys=300, splits=3)
     yield Attention("lq1-split-40-ways", options | {"sinks": np.arange(6.0)}, queries=1, keys=300, splits=40)
     yield Attention("lq1-split-window", options | {"window": (99, 0)}, queries=1, keys=300, splits=3)
-    yield Attention("lq1-split", options, queries=1, keys=300, d=96, k_format="Q8_0", v_format="Q4_0", splits=3)
+    yield Attention(
+        "lq1-split", options, queries=1, keys=300, d=96, k_format="Q8_0", v_format="Q4_0", splits=3, rare=True
+    )
 
 
 def _views() -> Iterator[Attention]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,24 +22,30 @@ from vkgemm._plan.selection import restricted
 
 Maker = Callable[[np.random.Generator, Shape], NDArray[Any]]
 
-ROUTES = routes_of("attention", ("coopmat2", "coopmat", "plain"))
+_MATRIX_PATHS = ("coopmat2", "coopmat")
+ROUTES = routes_of("attention", (*_MATRIX_PATHS, "plain"))
 
 # Head sizes, the GQA ratio, types, formats, masks, caps, ALiBi and splitting each cost a pipeline on each route, and
 # the lengths may. So cases keep to these sizes unless a size is their point.
 BATCH, HEADS, KV_HEADS, QUERIES, KEYS, D = 2, 6, 2, 37, 77, 64
 
 
-def attend(route: Route, splits: int | None, *operands: Any, **options: Any) -> Any:
+def attend(route: Route, splits: int | None, *operands: Any, tallest_tile: bool = False, **options: Any) -> Any:
     """`attention` on a route, with the keys in so many parts. None leaves that to the planner."""
     options["path"] = route.path
     with following(route, splits and 1):
-        if splits in (None, 1):
+        if splits in (None, 1) and not tallest_tile:
             return vg.attention(*operands, **options)
         choice = vg.explain(vg.attention, *operands, **options)._choice
-    # The planner offers only the splits that suit this device, so the unsplit choice is altered.
     assert choice
-    with restricted(candidate=choice.candidate._replace(splits=splits)):
+    candidate = max(choice.ranked, key=lambda each: each.tiling.tile_rows) if tallest_tile else choice.candidate
+    # The planner offers only the splits that suit this device, so an unsplit candidate is altered.
+    with restricted(candidate=candidate._replace(splits=splits or candidate.splits)):
         return vg.attention(*operands, **options)
+
+
+def _obstacle_or_cpu(route: Route, device: vg.Device) -> str | None:
+    return route.obstacle(device) or ("too slow to compile on a CPU driver" if device.caps.kind == "cpu" else None)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,9 @@ class Attention:
     out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
     return_lse: bool = True
     splits: int | None = 1
+    tallest_tile: bool = False
     large: bool = False
+    rare: bool = False  # few cases share its pipeline, so a CPU driver is spared compiling the matrix ones
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -87,6 +95,8 @@ class Attention:
     def cases(self) -> Iterator[Case]:
         for route in ROUTES:
             run = functools.partial(self._run, route)
+            if self.rare and route.path in _MATRIX_PATHS:
+                route = replace(route, obstacle=functools.partial(_obstacle_or_cpu, route))
             yield Case("attention", self.k_format, self.name, run, route, self._excuse(route), self.large)
 
     def _excuse(self, route: Route) -> str | None:
@@ -132,7 +142,15 @@ class Attention:
         q = upload(device, host.q, self.q_layout)
         k, v = (upload(device, values, self.kv_layout)[self.kv_view] for values in (host.k, host.v))
         results = attend(
-            route, self.splits, q, k, v, **options, return_lse=self.return_lse, out=out.view if out else None
+            route,
+            self.splits,
+            q,
+            k,
+            v,
+            tallest_tile=self.tallest_tile,
+            **options,
+            return_lse=self.return_lse,
+            out=out.view if out else None,
         )
         result, lse = results if self.return_lse else (results, None)
         error = expect_close(out.read() if out else result.numpy(), host.out, self.q_dtype, ATTENTION_TOLERANCE)

@@ -40,10 +40,10 @@ def _logits() -> Iterator[Attention]:
     for scale in (0.3, -0.1, 0):
         yield Attention(f"scale{scale}", {"scale": scale, "causal": True})
     for softcap in (0.5, 30, 1e6):
-        yield Attention(f"softcap{softcap:g}", {"softcap": softcap, "scale": 0.5})
-    yield Attention("alibi", {"alibi_slopes": _SLOPES})
-    yield Attention("alibi-by-sequence", {"alibi_slopes": [_SLOPES, _SLOPES[::-1]], "kv_lengths": [60, 20]})
-    yield Attention("alibi-upper-left", {"alibi_slopes": _SLOPES.astype(F16), "causal": "upper_left"})
+        yield Attention(f"softcap{softcap:g}", {"softcap": softcap, "scale": 0.5}, rare=True)
+    yield Attention("alibi", {"alibi_slopes": _SLOPES}, rare=True)
+    yield Attention("alibi-by-sequence", {"alibi_slopes": [_SLOPES, _SLOPES[::-1]], "kv_lengths": [60, 20]}, rare=True)
+    yield Attention("alibi-upper-left", {"alibi_slopes": _SLOPES.astype(F16), "causal": "upper_left"}, rare=True)
     for splits in (1, 3):
         yield Attention(f"sinks-in-{splits}", {"sinks": _SINKS}, splits=splits)
         options = {"sinks": _SINKS.astype(BF16), "causal": True, "kv_lengths": [0, 20]}
@@ -64,7 +64,9 @@ def _boolean_masks() -> Iterator[Attention]:
     for name, allowed in (("first", key < 5), ("last", key >= 4091)):
         for splits in (1, 3):
             options = {"mask": later_rows & allowed}
-            yield Attention(f"{name}-5-keys-in-{splits}", options, heads=4, kv_heads=1, keys=4096, splits=splits)
+            yield Attention(
+                f"{name}-5-keys-in-{splits}", options, heads=4, kv_heads=1, keys=4096, splits=splits, rare=splits > 1
+            )
 
 
 def _added(dtype: np.dtype[Any], masked: float) -> Maker:
@@ -80,11 +82,13 @@ def _added(dtype: np.dtype[Any], masked: float) -> Maker:
 
 def _additive_masks() -> Iterator[Attention]:
     for dtype in (F32, F16):
-        yield Attention(f"mask-{dtype.name}-inf", {"mask": _added(dtype, -np.inf)})
-        yield Attention(f"mask-{dtype.name}-min", {"mask": _added(dtype, float(ml_dtypes.finfo(dtype).min))})
+        yield Attention(f"mask-{dtype.name}-inf", {"mask": _added(dtype, -np.inf)}, rare=dtype == F16)
+        yield Attention(
+            f"mask-{dtype.name}-min", {"mask": _added(dtype, float(ml_dtypes.finfo(dtype).min))}, rare=dtype == F16
+        )
     lowest = _added(F32, float(np.finfo(np.float32).min))
     yield Attention("mask-float32-min-causal", {"mask": lowest, "causal": True, "kv_lengths": [KEYS, 40]})
-    yield Attention("mask-float32-min-split", {"mask": lowest}, splits=3)
+    yield Attention("mask-float32-min-split", {"mask": lowest}, splits=3, rare=True)
 
 
 def _together() -> Iterator[Attention]:
@@ -99,4 +103,4 @@ def _together() -> Iterator[Attention]:
         "sinks": _SINKS,
     }
     yield Attention("every-option", options)
-    yield Attention("every-option-split", options, q_dtype=BF16, k_format="Q5_1", v_format="F16", splits=3)
+    yield Attention("every-option-split", options, q_dtype=BF16, k_format="Q5_1", v_format="F16", splits=3, rare=True)

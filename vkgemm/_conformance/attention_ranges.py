@@ -40,8 +40,8 @@ def _within_float16() -> Iterator[Attention]:
             f"v2000-in-{splits}", heads=3, kv_heads=1, keys=4096, make_q=_all(0), make_v=_all(2000), splits=splits
         )
     yield Attention("v65504", make_v=_all(65504))
-    yield Attention("q30-k30", d=128, make_q=_all(30), make_k=_all(30))
-    yield Attention("q30-k-30", d=128, make_q=_all(30), make_k=_all(-30))
+    yield Attention("q30-k30", d=128, make_q=_all(30), make_k=_all(30), rare=True)
+    yield Attention("q30-k-30", d=128, make_q=_all(30), make_k=_all(-30), rare=True)
     yield Attention("peaked-logits", make_q=_sized(30))
     yield Attention("nan-in-q", make_q=_one_nan)
     # The scale brings the logits back to about 1, so that an error in q shows.
@@ -72,4 +72,5 @@ def _beyond_float16() -> Iterator[Attention]:
                 make_k=k,
                 make_v=v,
                 splits=splits,
+                rare=(format, splits) != ("F32", 1),
             )
