@@ -25,7 +25,7 @@ _READ_SIZES = tuple(1 << power for power in (14, 19, 21, 23, 24, 25, 26, 27, 28)
 _GPU_POOL_BYTES, _CPU_POOL_BYTES = 1 << 29, 1 << 22
 _GPU_TURNS, _CPU_TURNS = 1024, 64
 _GROUPS_FOR_EACH_UNIT = 16
-_MATRIX_PRODUCTS, _FLOAT_PRODUCTS = 8, 32  # in one turn of each kernel's loop
+_MATRIX_PRODUCTS, _FLOAT_PRODUCTS = 8, 128  # in one turn of each kernel's loop
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def reader(words: vg.Array, found: vg.Array, size: int, loads: int) -> Callable[
 
 def float_arithmetic(device: vg.Device, turns: int) -> Arithmetic:
     groups = _GROUPS_FOR_EACH_UNIT * rates_of(device.caps).units
-    operands = vg.asarray(np.ones(10 * 4, np.float32), device=device)
+    operands = vg.asarray(np.ones(9 * 4, np.float32), device=device)
     sums = vg.empty(groups * _THREADS, np.float32, device=device)
     run = _kernel("ceiling_float", groups, {}, _arithmetic_arguments(turns), operands, sums)
     return Arithmetic(partial(run, 0), 2 * _FLOAT_PRODUCTS * turns * groups * _THREADS, sums)
