@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from bench.suites import GGML_PATHS, Suite
+from bench.suites import GGML_PATHS, TORCH_BACKENDS, Part
 from vkgemm._bench import WORKLOADS, Row, Sweep
-from vkgemm._bench.results import Ceilings
+from vkgemm._bench.results import Agreement, Ceilings
 from vkgemm._bench.runner import AUTOMATIC, copies_to_rotate, shape_name
 from vkgemm._caps import Caps
 
 _PROCESS_BYTES = 400 << 20  # a driver's context, and scratch
-_OTHER_JOB_BYTES = 600 << 20  # the ceilings, or the host's figures
+_OTHER_JOB_BYTES = 600 << 20  # the ceilings, the host's figures, or the agreement with PyTorch
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,29 @@ class Ready:
     version: str = ""
 
 
-Message = Ready | Row | Ceilings | dict[str, float]
+Message = Ready | Row | Ceilings | Agreement | dict[str, float]
 CEILINGS = Job("ceilings", "vkgemm", "ceilings")
 
 
-def jobs_of(name: str, suite: Suite, peers: Sequence[str]) -> Iterator[Job]:
-    yield Job(name, "vkgemm", suite.op, suite.sweeps, suite.paths)
-    if "ggml" in suite.peers and "ggml" in peers:
+def jobs_of(suite: str, part: Part, available_peers: Sequence[str]) -> Iterator[Job]:
+    peers = set(part.peers) & set(available_peers)
+    ours = Job(suite, "vkgemm", part.op, part.sweeps, part.paths, part.name)
+    if part.op == "agreement":
+        yield from (replace(ours, engine=peer) for peer in peers)  # vkgemm runs in the peer's process
+        return
+    yield ours
+    if "ggml" in peers:
         # ggml compiles one pipeline at a time, and settles its path as it starts. So each gets a process.
-        for path in dict.fromkeys(GGML_PATHS[path] for path in suite.paths):
-            for sweep in suite.sweeps:
-                for format in sweep.formats:
-                    part = format if path == AUTOMATIC else f"{format} {path}"
-                    yield Job(name, "ggml", suite.op, (replace(sweep, formats=(format,)),), (path,), part)
-    if "cublas" in suite.peers and "cublas" in peers:
-        yield Job(name, "cublas", suite.op, tuple(replace(sweep, formats=("F16",)) for sweep in suite.sweeps))
+        for path in dict.fromkeys(GGML_PATHS[path] for path in part.paths):
+            for format in dict.fromkeys(format for sweep in part.sweeps for format in sweep.formats):
+                sweeps = tuple(replace(sweep, formats=(format,)) for sweep in part.sweeps if format in sweep.formats)
+                name = f"{part.name} {format} {'' if path == AUTOMATIC else path}".strip()
+                yield Job(suite, "ggml", part.op, sweeps, (path,), name)
+    in_float16 = tuple(replace(sweep, formats=("F16",)) for sweep in part.sweeps)
+    if "cublas" in peers:
+        yield replace(ours, engine="cublas", sweeps=in_float16, paths=(AUTOMATIC,))
+    if "torch" in peers:
+        yield replace(ours, engine="torch", sweeps=in_float16, paths=tuple(TORCH_BACKENDS))
 
 
 def waves(jobs: Sequence[Job], max_memory: int, most_jobs: int) -> Iterator[list[Job]]:
@@ -91,9 +99,10 @@ def waves(jobs: Sequence[Job], max_memory: int, most_jobs: int) -> Iterator[list
 def _device_bytes(job: Job, max_memory: int) -> int:
     if job.op not in WORKLOADS:
         return _PROCESS_BYTES + _OTHER_JOB_BYTES
-    total = _PROCESS_BYTES
+    total, workload = _PROCESS_BYTES, WORKLOADS[job.op]
     for sweep in job.sweeps:
+        most = workload.most_copies(min(sweep.ms))
         for shape in sweep.shapes:
-            footprints = [WORKLOADS[job.op].footprint(format, shape, max(sweep.ms)) for format in sweep.formats]
-            total += footprints[0][1] + sum(size * copies_to_rotate(size, max_memory) for size, _ in footprints)
+            footprints = [workload.footprint(format, shape, max(sweep.ms)) for format in sweep.formats]
+            total += footprints[0][1] + sum(size * copies_to_rotate(size, max_memory, most) for size, _ in footprints)
     return total

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench.scores import Times, score
+from bench.scores import Score, Times, case_name, score
+from bench.suites import TORCH_BACKENDS
 from bench.targets import TARGETS
 from vkgemm._bench import AUTOMATIC, Results, Row, read_results
 from vkgemm._bench.plot import draw, plot_file
@@ -24,8 +25,9 @@ def markdown(results: Results) -> str:
     times = Times(results)
     sections = [_run(results), _ceilings(results)]
     for suite in dict.fromkeys(row.suite for row in results.rows):
-        sections.append(_suite(suite or "results", times.ours((suite,)), times))
-    sections += [_host(results), _targets(results), _problems(results)]
+        rows = times.ours((suite,))
+        sections.append(_attention(rows, times) if suite == "attention" else _suite(suite or "results", rows, times))
+    sections += [_agreement(results), _host(results), _targets(results), _problems(results)]
     return "\n\n".join(block for section in sections for block in section)
 
 
@@ -48,7 +50,7 @@ def _suite(name: str, rows: Sequence[Row], times: Times) -> Iterator[str]:
     series: defaultdict[str, dict[int, Row]] = defaultdict(dict)
     for row in rows:
         path = "" if row.requested_path == AUTOMATIC else f" {row.requested_path}"
-        series[f"{row.format} {row.shape}{path}"][row.m] = row
+        series[f"{case_name(row)}{path}"][row.m] = row
     lines: dict[str, Callable[[Row], float | None]] = {
         "vkgemm, µs": times.of,
         "ggml, µs": times.ggml,
@@ -71,6 +73,36 @@ def _suite(name: str, rows: Sequence[Row], times: Times) -> Iterator[str]:
         yield _table(["", "m", *map(str, columns), *["geometric mean"] * with_mean], body)
 
 
+def _attention(rows: Sequence[Row], times: Times) -> Iterator[str]:
+    """A line for each case, because few of them share a shape."""
+    body = []
+    for row in rows:
+        cuda = (times.torch(row, backend) if row.requested_path == AUTOMATIC else None for backend in TORCH_BACKENDS)
+        figures = times.of(row), times.ggml(row), times.speed_up(row), *cuda, row.floor_us
+        body.append([case_name(row), str(row.m), row.requested_path, *map(_figure, figures), row.kernel or ""])
+    yield "## attention"
+    yield "A shape is query heads, KV heads, keys and head size, and m is the number of queries. Times are in µs."
+    yield _table(["Case", "m", "Path", "vkgemm", "ggml", "speed-up", *TORCH_BACKENDS.values(), "floor", "Kernel"], body)
+
+
+def _agreement(results: Results) -> Iterator[str]:
+    if not results.agreement:
+        return
+    paths = list(dict.fromkeys(entry.path for entry in results.agreement))
+    cells: defaultdict[tuple[str, float], dict[str, str]] = defaultdict(dict)
+    for entry in results.agreement:
+        error = "not finite" if entry.error is None else f"{entry.error:.2e}"
+        cells[entry.case, entry.limit][entry.path] = {"ok": error, "wrong": f"WRONG: {error}"}.get(
+            entry.status, "skipped"
+        )
+    statuses = [entry.status for entry in results.agreement]
+    agreeing, differing, skipped = map(statuses.count, ("ok", "wrong", "skipped"))
+    yield "## Agreement with PyTorch's attention"
+    yield f"{agreeing} agree, {differing} differ and {skipped} were skipped. Each figure is the worst row's error."
+    body = ([case, f"{limit:.1e}", *(line.get(path, "-") for path in paths)] for (case, limit), line in cells.items())
+    yield _table(["Case", "Limit", *paths], body)
+
+
 def _host(results: Results) -> Iterator[str]:
     if results.host:
         yield "## host"
@@ -85,15 +117,24 @@ def _targets(results: Results) -> Iterator[str]:
     for entry in scores:
         bound = f"{'at most' if entry.is_most else 'at least'} {entry.bound:g}"
         verdict = entry.verdict + f" ({entry.gaps} missing)" * bool(entry.gaps)
-        body.append([entry.description, bound, _figure(entry.figure), entry.where, verdict])
+        body.append([entry.description, bound, _scored_figure(entry), entry.where, verdict])
     yield _table(["Target", "Bound", "Figure", "Worst case", "Verdict"], body)
+
+
+def _scored_figure(entry: Score) -> str:
+    """With more digits where rounding would hide a miss."""
+    text, decimals = _figure(entry.figure), 0
+    while entry.verdict == "missed" and not entry.is_missed_by(float(text)):
+        decimals += 1
+        text = f"{entry.figure:.{decimals}f}"
+    return text
 
 
 def _problems(results: Results) -> Iterator[str]:
     ms: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in results.rows:
         if row.status != "ok":
-            case = f"{row.engine} {row.format} {row.shape} {row.requested_path}"
+            case = f"{row.engine} {case_name(row)} {row.requested_path}"
             ms[case, row.status, row.reason or ""].append(str(row.m))
     if ms:
         yield "## Cases with no right result"

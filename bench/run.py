@@ -17,7 +17,7 @@ from bench.jobs import CEILINGS, Job, Message, Setup, jobs_of, waves
 from bench.suites import SUITES
 from bench.worker import JobError, Worker
 from vkgemm._bench import Results, Row
-from vkgemm._bench.results import Ceilings
+from vkgemm._bench.results import Agreement, Ceilings
 from vkgemm._cli.arguments import names_from
 from vkgemm._cli.output import print_line, print_message
 
@@ -30,6 +30,7 @@ class Record:
         self._rows = {row.case: replace(row, reason="the run ended first") for job in jobs for row in job.rows()}
         self._ceilings: Ceilings | None = None
         self._host: dict[str, float] = {}
+        self._agreement: list[Agreement] = []
         self.notes: dict[str, str] = {}
         self.vkgemm_failed = False
 
@@ -39,6 +40,12 @@ class Record:
             if message.status != "ok":
                 self.say(f"{job.name}: {' '.join(map(str, message.case[2:]))}: {message.status}: {message.reason}")
             self.vkgemm_failed |= message.status == "wrong" and job.engine == "vkgemm"
+        elif isinstance(message, Agreement):
+            self._agreement.append(message)
+            if message.status != "ok":
+                detail = message.reason or f"the error is {message.error}, and the limit is {message.limit}"
+                self.say(f"{job.name}: {message.case}, {message.path}: {message.status}: {detail}")
+            self.vkgemm_failed |= message.status == "wrong"
         elif isinstance(message, Ceilings):
             self._ceilings = message
         elif isinstance(message, dict):
@@ -57,7 +64,7 @@ class Record:
 
     def save(self) -> None:
         results = Results.measured_now(self._device, self._rows.values(), self._ceilings)
-        document = replace(results, host=self._host, notes=self.notes).to_json()
+        document = replace(results, host=self._host, notes=self.notes, agreement=self._agreement).to_json()
         # Renamed into place, so that a run that is killed leaves a whole file.
         partial = self._path.with_name(self._path.name + ".partial")
         partial.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
@@ -112,7 +119,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, required=True, metavar="FILE.json")
     add("--suites", type=names_from(tuple(SUITES)), nargs="+", metavar="LIST", help=f"default: {','.join(SUITES)}")
     add("--ggml", type=os.path.abspath, metavar="LIB_DIR", help="the folder with libggml-base and libggml-vulkan")
-    add("--no-torch", action="store_true", help="leave out cuBLAS")
+    add("--no-torch", action="store_true", help="leave out cuBLAS and PyTorch's attention")
     add("--device", metavar="SELECTOR", help="an index or part of a name")
     add("--workers", type=int, default=3 * (os.cpu_count() or 1), metavar="N", help="the most processes at once")
     add("--time-limit", type=float, default=150, metavar="SECONDS", help="for a process to prepare, and to measure")
@@ -129,11 +136,11 @@ def _run(options: argparse.Namespace, folder: Path) -> int:
     # The workers inherit these: nothing is tuned, and no idle BLAS threads spin on the cores.
     os.environ.update(VKGEMM_CACHE_DIR=str(folder / "cache"), OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     with vg.Device(options.device) as device:
-        peers = ["ggml"] * bool(options.ggml) + ["cublas"] * (not options.no_torch)
+        peers = ["ggml"] * bool(options.ggml) + ["cublas", "torch"] * (not options.no_torch)
         jobs = [CEILINGS]
         for name in dict.fromkeys(name for names in options.suites or [SUITES] for name in names):
-            suite = SUITES[name].shrunk() if options.small or device.caps.kind == "cpu" else SUITES[name]
-            jobs += jobs_of(name, suite, peers)
+            for part in SUITES[name]:
+                jobs += jobs_of(name, part.shrunk() if options.small or device.caps.kind == "cpu" else part, peers)
         record, setup = Record(device, jobs, options.out), Setup(device.caps, options.device, options.ggml)
         record.say(f"{device.caps.name}, {device.caps.driver}")
         for wave in waves(jobs, device.caps.max_memory, options.workers):

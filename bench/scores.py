@@ -7,7 +7,7 @@ from itertools import combinations
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from bench.suites import GGML_PATHS, LADDER_SHAPE
+from bench.suites import GGML_PATHS
 from bench.targets import Fall, Host, SpeedUp, Target, Time
 from vkgemm._bench import AUTOMATIC, Results, Row
 from vkgemm._bench.runner import shape_name
@@ -21,11 +21,14 @@ class Score(NamedTuple):
     where: str = ""
     gaps: int = 0  # cases that should be behind the figure, and have no right result
 
+    def is_missed_by(self, figure: float) -> bool:
+        return figure > self.bound if self.is_most else figure < self.bound
+
     @property
     def verdict(self) -> str:
         if self.figure is None:
             return "not measured"
-        if self.figure > self.bound if self.is_most else self.figure < self.bound:
+        if self.is_missed_by(self.figure):
             return "missed"
         return "incomplete" if self.gaps else "met"
 
@@ -50,6 +53,9 @@ class Times:
     def cublas(self, row: Row) -> float | None:
         return self._times.get(("cublas", row.op, "F16", row.shape, row.m, AUTOMATIC))
 
+    def torch(self, row: Row, backend: str) -> float | None:
+        return self._times.get(("torch", row.op, row.format, row.shape, row.m, backend))
+
     def speed_up(self, row: Row) -> float | None:
         ours, theirs = self.of(row), self.ggml(row)
         return theirs / ours if ours and theirs else None
@@ -64,16 +70,32 @@ def score(target: Target, results: Results) -> Score:
     return _fall(target, times) if isinstance(target, Fall) else _speed_up(target, times)
 
 
+def case_name(row: Row) -> str:
+    return f"{row.format} {row.shape}{' causal' * (row.op == 'causal_attention')}"
+
+
 def _time(target: Time, times: Times) -> Score:
-    rows = times.ours(("ladder",), target.format)
-    figure = next((times.of(row) for row in rows if (row.shape, row.m) == (shape_name(LADDER_SHAPE), target.m)), None)
-    return Score(f"{target.format} at m = {target.m}, µs", target.most_us, True, figure)
+    row = Row("vkgemm", target.op, target.format, shape_name(target.shape), target.m, AUTOMATIC, "skipped")
+    subject = target.format if target.op == "linear" else f"Attention, {case_name(row)}"
+    return Score(f"{subject} at m = {target.m}, µs", target.most_us, True, times.of(row))
+
+
+def _subject(target: SpeedUp) -> str:
+    formats = "F32 × F32 (ggml narrows to float16)" if target.format == "F32" else target.format or "any format"
+    exception = f" but {target.but_format}" * bool(target.but_format)
+    return (
+        formats
+        + exception
+        + f" {target.path}" * bool(target.path)
+        + f" at d = {target.head_size}" * bool(target.head_size)
+    )
 
 
 def _speed_up(target: SpeedUp, times: Times) -> Score:
-    subject = " ".join(filter(None, (target.format or "any format", target.path)))
-    description = f"Speed-up over ggml, {target.statistic}: {subject} in {' and '.join(target.suites)}"
-    rows = times.ours(target.suites, target.format, target.path)
+    description = f"Speed-up over ggml, {target.statistic}: {_subject(target)} in {' and '.join(target.suites)}"
+    rows = [row for row in times.ours(target.suites, target.format, target.path) if row.format != target.but_format]
+    if target.head_size:
+        rows = [row for row in rows if row.shape.endswith(f"x{target.head_size}")]
     ratios = {row: ratio for row in rows if (ratio := times.speed_up(row))}
     if not ratios:
         return Score(description, target.least, False, None)
@@ -81,7 +103,7 @@ def _speed_up(target: SpeedUp, times: Times) -> Score:
     if target.statistic == "geometric mean":
         return Score(description, target.least, False, geometric_mean(ratios.values()), gaps=gaps)
     worst = min(ratios, key=ratios.__getitem__)
-    return Score(description, target.least, False, ratios[worst], f"{worst.format} {worst.shape}, m = {worst.m}", gaps)
+    return Score(description, target.least, False, ratios[worst], f"{case_name(worst)}, m = {worst.m}", gaps)
 
 
 def _fall(target: Fall, times: Times) -> Score:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from vkgemm._bench.attention import Sizes
 from vkgemm._bench.runner import AUTOMATIC, PORTABLE
 from vkgemm._bench.workload import Sweep
 from vkgemm._formats import DENSE_FORMATS, FORMATS
@@ -19,7 +20,9 @@ GGML_PATHS = {
     PORTABLE: "coopmat",
     "plain": "plain",
 }
+TORCH_BACKENDS = {"flash2": "FlashAttention-2", "cudnn": "cuDNN"}
 
+_FORCED_PATHS = ("coopmat2", "coopmat", PORTABLE, "plain")
 _OTHER_FORMATS = tuple(name for name in (*FORMATS, *DENSE_FORMATS) if name not in LADDER_FORMATS)
 _LAYER_MS = (1, 4, 16, 128, 512)
 _Q4_K_LAYERS = (
@@ -38,30 +41,60 @@ _LARGE_STEPS = (129, 160, 192, 256, 257, 320, 384, 513, 640, 768, 1024, 1025, 15
 
 
 @dataclass(frozen=True)
-class Suite:
+class Part:
+    """The cases of a suite that share an operation, peers and paths."""
+
     sweeps: tuple[Sweep, ...]
     peers: tuple[str, ...] = ()
     paths: tuple[str, ...] = (AUTOMATIC,)
     op: str = "linear"
+    name: str = ""  # tells it from the suite's other parts
 
-    def shrunk(self) -> Suite:
-        """Two values of m, on weights small enough for a CPU driver."""
-        sweeps = (
-            Sweep(sweep.formats, tuple((n // 256 + k // 512, 256) for n, k in sweep.shapes), sweep.ms[:2])
-            for sweep in self.sweeps
-        )
-        return replace(self, sweeps=tuple(sweeps))
+    def shrunk(self) -> Part:
+        """Two values of m, on shapes small enough for a CPU driver."""
+        shrink = _small_attention if self.op.endswith("attention") else _small_product
+        return replace(self, sweeps=tuple(map(shrink, self.sweeps)))
 
 
-SUITES = {
-    "ladder": Suite((Sweep(LADDER_FORMATS, (LADDER_SHAPE,), LADDER_MS),), ("ggml", "cublas")),
-    "formats": Suite((Sweep(_OTHER_FORMATS, (LADDER_SHAPE,), (1, 4, 16, 128, 512, 2048)),), ("ggml",)),
-    "layers": Suite(
-        (Sweep(("Q8_0",), _Q8_0_LAYERS, _LAYER_MS), Sweep(("Q4_K",), _Q4_K_LAYERS, _LAYER_MS)), ("ggml", "cublas")
+def attention_shape(keys: int, d: int = 128) -> Sizes:
+    return Sizes(heads=32, kv_heads=8, keys=keys, d=d)
+
+
+def _small_product(sweep: Sweep) -> Sweep:
+    return Sweep(sweep.formats, tuple((n // 256 + k // 512, 256) for n, k in sweep.shapes), sweep.ms[:2])
+
+
+def _small_attention(sweep: Sweep) -> Sweep:
+    shapes = tuple((4, 2, keys // 64, d) for _, _, keys, d in sweep.shapes)
+    return Sweep(sweep.formats, shapes, tuple(m // 64 or m for m in sweep.ms[:2]))
+
+
+_PREFILL = Sweep(("F16",), (attention_shape(4096),), (4096,))
+_DECODING = Sweep(("F16",), (attention_shape(8192),), (1,))
+_LONG_DECODING = Sweep(("F16", "Q8_0", "Q4_0"), (attention_shape(32768),), (1,))
+_OTHER_HEAD_SIZES = (
+    replace(_PREFILL, shapes=(attention_shape(4096, 64), attention_shape(4096, 256))),
+    replace(_DECODING, shapes=(attention_shape(8192, 64), attention_shape(8192, 256))),
+)
+
+SUITES: dict[str, tuple[Part, ...]] = {
+    "ladder": (Part((Sweep(LADDER_FORMATS, (LADDER_SHAPE,), LADDER_MS),), ("ggml", "cublas")),),
+    "formats": (Part((Sweep(_OTHER_FORMATS, (LADDER_SHAPE,), (1, 4, 16, 128, 512, 2048)),), ("ggml",)),),
+    "layers": (
+        Part(
+            (Sweep(("Q8_0",), _Q8_0_LAYERS, _LAYER_MS), Sweep(("Q4_K",), _Q4_K_LAYERS, _LAYER_MS)), ("ggml", "cublas")
+        ),
     ),
-    "steps": Suite((Sweep(("Q4_K",), (LADDER_SHAPE,), _SMALL_STEPS + _LARGE_STEPS),)),
-    "paths": Suite(
-        (Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), ("coopmat2", "coopmat", PORTABLE, "plain")
+    "steps": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), _SMALL_STEPS + _LARGE_STEPS),)),),
+    "paths": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), _FORCED_PATHS),),
+    "host": (Part((Sweep(("Q4_K", "F16"), (LADDER_SHAPE,), (1, 16)),), op="host"),),
+    "attention": (
+        Part((_PREFILL, _DECODING, _LONG_DECODING), ("ggml", "torch"), op="attention"),
+        Part((_PREFILL,), ("ggml", "torch"), op="causal_attention", name="causal"),
+        Part(_OTHER_HEAD_SIZES, ("ggml", "torch"), op="attention", name="head sizes"),
+        Part((replace(_DECODING, ms=(2, 4, 8, 16)),), op="attention", name="steps"),
+        Part((_PREFILL,), ("ggml",), _FORCED_PATHS, "attention", "paths"),
+        Part((_PREFILL,), ("ggml",), _FORCED_PATHS, "causal_attention", "causal paths"),
+        Part((), ("torch",), _FORCED_PATHS, "agreement", "agreement"),
     ),
-    "host": Suite((Sweep(("Q4_K", "F16"), (LADDER_SHAPE,), (1, 16)),), op="host"),
 }

@@ -5,17 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from bench.suites import LADDER_MS
+from bench.suites import LADDER_MS, LADDER_SHAPE, attention_shape
 from vkgemm._bench.runner import PORTABLE
+from vkgemm._bench.workload import Shape
 
 
 @dataclass(frozen=True)
 class Time:
-    """On the ladder."""
+    """On the path that vkgemm chooses."""
 
     format: str
     m: int
     most_us: float
+    op: str = "linear"
+    shape: Shape = LADDER_SHAPE
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class SpeedUp:
     least: float
     format: str | None = None  # None is all of them
     path: str | None = None
+    but_format: str | None = None
+    head_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,16 @@ Target = Time | SpeedUp | Fall | Host
 _FOUR_BIT_US = dict(zip(LADDER_MS, (16, 19, 21, 22, 24, 34, 50, 80, 245, 765), strict=True))
 _LADDER_MEANS = {"Q4_0": 2.0, "Q4_K": 2.0, "Q6_K": 1.7, "Q8_0": 1.7, "F16": 1.5}
 _PATH_SPEED_UPS = {"coopmat2": 1.0, "coopmat": 2.0, PORTABLE: 2.0, "plain": 1.0}
+_LONG_DECODING_US = {"F16": 56, "Q8_0": 42, "Q4_0": 36}
+_PREFILL_SPEED_UPS = {"coopmat": 3.0, PORTABLE: 3.0, "plain": 1.0}
 
 TARGETS: tuple[Target, ...] = (
     *(Time(format, m, most_us) for format in ("Q4_0", "Q4_K") for m, most_us in _FOUR_BIT_US.items()),
     *(SpeedUp("geometric mean", ("ladder",), least, format) for format, least in _LADDER_MEANS.items()),
     *(SpeedUp("least", ("ladder",), 1.1, format) for format in ("Q4_0", "Q4_K", "Q6_K", "Q8_0")),
-    SpeedUp("least", ("ladder", "formats"), 1.0),
+    SpeedUp("least", ("ladder", "formats"), 1.0, but_format="F32"),
+    # Not like for like: vkgemm keeps float32 accuracy here, and ggml narrows to float16.
+    SpeedUp("least", ("formats",), 1.0, "F32"),
     # The gain is to hold on other layers, so they get the ladder's bounds.
     SpeedUp("geometric mean", ("layers",), _LADDER_MEANS["Q4_K"], "Q4_K"),
     SpeedUp("least", ("layers",), 1.1),
@@ -66,4 +75,10 @@ TARGETS: tuple[Target, ...] = (
     Host("call_us", "Host time of an eager call, µs", 30.0, is_most=True),
     Host("first_result_s", "First result with cold caches, s", 2.0, is_most=True),
     Host("upload_gb_per_s", "Upload, GB/s", 2.0, is_most=False),
+    Time("F16", 4096, 950, "attention", attention_shape(4096)),
+    Time("F16", 4096, 530, "causal_attention", attention_shape(4096)),
+    Time("F16", 1, 21, "attention", attention_shape(8192)),
+    *(Time(format, 1, most_us, "attention", attention_shape(32768)) for format, most_us in _LONG_DECODING_US.items()),
+    *(SpeedUp("least", ("attention",), least, "F16", path) for path, least in _PREFILL_SPEED_UPS.items()),
+    *(SpeedUp("least", ("attention",), 1.0, "F16", head_size=d) for d in (64, 256)),
 )

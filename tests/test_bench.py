@@ -13,13 +13,14 @@ import pytest
 
 import vkgemm as vg
 from bench import compare, report, scores, targets
-from bench.engines import ENGINES
+from bench.engines import ENGINES, agreement
 from bench.jobs import CEILINGS, Job, Setup, jobs_of, waves
 from bench.run import Record, run_wave
 from bench.suites import SUITES
 from bench.worker import JobError, Worker
+from vkgemm import _reference
 from vkgemm._bench import WORKLOADS, Results, Row, Sweep, ceilings, pacing, read_results, runner
-from vkgemm._bench.results import Ceilings
+from vkgemm._bench.results import Agreement, Ceilings
 from vkgemm._formats import DENSE_FORMATS, FORMATS
 from vkgemm._plan.paths import path_rejection
 
@@ -89,23 +90,70 @@ def test_warm_up_is_long_after_a_pause_and_for_heavy_calls(monkeypatch):
     assert [warm_up(10), warm_up(10), warm_up(300), warm_up(10, pause=1)] == pytest.approx([0.3, 0.05, 0.15, 0.3])
 
 
-def test_the_portable_path_runs_the_portable_kernel(device, monkeypatch):
+@pytest.mark.parametrize(
+    ("op", "sweep", "kernel"),
+    [("linear", TINY, "matmul_coopmat"), ("attention", Sweep(("F16",), ((2, 1, 40, 16),), (3,)), "attention_coopmat")],
+)
+def test_the_portable_path_runs_the_portable_kernel(device, monkeypatch, op, sweep, kernel):
     if reason := path_rejection("coopmat", device.caps):
         pytest.skip(reason)
     monkeypatch.setattr(runner, "_MOST_COPIES", 2)
-    (measured,) = runner.prepare_benchmark(device, WORKLOADS["linear"], [TINY], (runner.PORTABLE,))
-    assert (measured.status, measured.kernel.partition(",")[0]) == ("ok", "matmul_coopmat")
+    (measured,) = runner.prepare_benchmark(device, WORKLOADS[op], [sweep], (runner.PORTABLE,))
+    assert (measured.status, measured.kernel.partition(",")[0]) == ("ok", kernel)
+
+
+def every_job():
+    peers = ("ggml", "cublas", "torch")
+    return [job for name, parts in SUITES.items() for part in parts for job in jobs_of(name, part, peers)]
+
+
+def test_a_whole_run_has_the_cases_of_every_target():
+    rows = [replace(case, status="ok", time_us=1.0) for job in every_job() for case in job.rows()]
+    for target in targets.TARGETS:
+        assert isinstance(target, targets.Host) or scores.score(target, results(*rows)).verdict in ("met", "missed")
+
+
+def test_a_disagreement_fails_the_run_and_is_reported(device, tmp_path):
+    question = agreement.Question("tiny", queries=3, keys=9, d=8, dv=8, causal=True)
+    answer, _ = _reference.attention(*question.operands()[0], causal="upper_left")
+    record = Record(device, [], tmp_path / "results.json")
+    for path, factor, failed in (("matvec", 1, False), ("plain", 1, False), ("plain", 1.01, True)):
+        record.add(Job("attention", "torch", "agreement"), agreement.compared(device, question, path, answer * factor))
+        assert record.vkgemm_failed == failed
+    record.save()
+    text = report.markdown(read_results(tmp_path / "results.json"))
+    assert "1 agree, 1 differ and 1 were skipped" in text
+    assert "| skipped | WRONG: " in text
+
+
+def test_attention_is_reported_beside_its_peers():
+    cases = (("vkgemm", "auto", 530.04), ("ggml", "auto", 1060), ("torch", "flash2", 500), ("torch", "cudnn", 300))
+    rows = (row(4096, time_us, engine, "attention", path) for engine, path, time_us in cases)
+    causal = (replace(case, op="causal_attention", format="F16", shape="32x8x4096x128") for case in rows)
+    text = report.markdown(results(*causal))
+    assert "| F16 32x8x4096x128 causal | 4096 | auto | 530 | 1060 | 2.00 | 500 | 300 |" in text
+    assert "| at most 530 | 530.04 |  | missed |" in text
+
+
+def test_float32_is_scored_apart_and_the_stored_run_opens():
+    run = read_results(Path(__file__).parent.parent / "bench" / "results" / "h100.json")
+    rows = [
+        replace(case, time_us=1e9) if (case.engine, case.format) == ("vkgemm", "F32") else case for case in run.rows
+    ]
+    worst = [scores.score(target, replace(run, rows=rows)) for target in targets.TARGETS]
+    (line,) = (entry for entry in worst if entry.where.startswith("F32"))
+    assert "F32 × F32" in line.description
 
 
 def test_suites_cover_every_format_and_no_case_twice():
-    jobs = [job for name, suite in SUITES.items() for job in jobs_of(name, suite, ("ggml", "cublas"))]
+    jobs = every_job()
     rows = [case for job in jobs for case in job.rows()]
     assert len({case.case for case in rows}) == len(rows)
     assert len({job.name for job in jobs}) == len(jobs)
     assert {case.format for case in rows if case.engine == "ggml"} == {*FORMATS, *DENSE_FORMATS}
     assert {(job.engine, job.op) for job in (CEILINGS, *jobs)} == set(ENGINES)
-    assert list(waves([CEILINGS, *jobs], 78 << 30, 48)) == [[CEILINGS, *jobs]]
-    for memory, most_jobs in ((4 << 30, 48), (78 << 30, 4)):
+    assert list(waves([CEILINGS, *jobs], 100 << 30, 64)) == [[CEILINGS, *jobs]]
+    for memory, most_jobs in ((3 << 30, 48), (78 << 30, 4)):
         parts = list(waves(jobs, memory, most_jobs))
         assert [job for part in parts for job in part] == jobs
         assert max(map(len, parts)) <= 4
@@ -205,6 +253,7 @@ def test_compare(tmp_path, capsys, new, status, expected):
         ({"host": {"call_us": 10**400}}, "must be finite"),
         ({"ceilings": Ceilings([1, 2], [1.0], 1.0)}, "equally long"),
         ({"ceilings": Ceilings([1], [None], 1.0)}, "must be a number"),
+        ({"agreement": [Agreement("case", "plain", "ok", "loose")]}, "must be a number"),
     ],
 )
 def test_a_bad_file_gives_one_line(tmp_path, capsys, fields, expected):

@@ -64,6 +64,7 @@ def test_version_and_help(cli):
         (("bench", "-m", "1,,2"), "positive whole number"),
         (("bench", "--shapes", "64x-32"), "positive whole number"),
         (("bench", "--json", "--shapes", "64"), "linear takes NxK"),
+        (("bench", "attention", "--shapes", "64x64"), "attention takes HQxHKVxLKxD"),
     ],
 )
 def test_bad_arguments_give_one_line(cli, argv, expected):
@@ -143,7 +144,7 @@ def test_info_outlives_a_device_that_fails_to_open(cli):
     assert report["caps"] is None
 
 
-@pytest.mark.parametrize("operation", WORKLOADS)
+@pytest.mark.parametrize("operation", ["linear", "matmul"])
 def test_bench_json_reads_back(cli, device, tmp_path, operation):
     status, out, err = cli("bench", operation, "--json", "--formats", "q4_K,F16,f16", "--shapes", "40x256", "-m", "1,9")
     assert (status, err) == (0, "")
@@ -158,6 +159,29 @@ def test_bench_json_reads_back(cli, device, tmp_path, operation):
         assert (row.engine, row.op, row.shape, row.status) == ("vkgemm", operation, "40x256", "ok")
         assert row.path in PATHS
         assert row.error < 2e-3
+
+
+@pytest.mark.parametrize(("operation", "pairs"), [("attention", 3 * 40), ("causal_attention", 38 + 39 + 40)])
+def test_bench_attention_counts_the_keys_that_are_seen(cli, monkeypatch, operation, pairs):
+    argv = (
+        "bench",
+        operation,
+        "--json",
+        "--formats",
+        "q8_0,q4_k",
+        "--shapes",
+        "4x2x40x32,4x2x40x8,3x2x40x32",
+        "-m",
+        "3",
+    )
+    status, out, _ = cli(*argv)
+    ran, *skipped = json.loads(out)["rows"]
+    assert (status, ran["op"], ran["status"]) == (0, operation, "ok")
+    assert (ran["flops"], ran["weight_bytes"]) == (4 * 4 * pairs * 32, 2 * 2 * 40 * 34)
+    for row, reason in zip(skipped, ("one of", "block of 32", "one of", "of 2 KV heads", "one of"), strict=True):
+        assert reason in row["reason"]
+    monkeypatch.setattr(runner, "measure", lambda *_, **__: 1.0)  # the timed calls write nothing
+    assert cli(*argv)[0] == 1
 
 
 def test_bench_rates_follow_from_the_time(cli, monkeypatch):
@@ -244,38 +268,3 @@ def test_a_sweep_larger_than_memory_runs_in_parts(cli, device):
     sweep = Sweep(("F16",), tuple((2048 + 8 * step, 4096) for step in range(9)), (1,))
     with type(device)(limits={"max_memory": 128 << 20}) as small:
         assert [row.reason for row in run_benchmark(small, WORKLOADS["linear"], sweep)] == [None] * 9
-
-
-ROW = {"engine": "e", "op": "linear", "format": "F16", "shape": "8x8", "m": 1, "requested_path": "auto"}
-ROW |= {"status": "ok", "time_us": 2}
-FILE = {"format_version": 1, "vkgemm_version": "0.1.0", "shader_hash": "0", "date": "", "device": {}, "rows": [ROW]}
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_read_results_ignores_new_fields(tmp_path, encoding):
-    path = tmp_path / "results.json"
-    path.write_text(json.dumps(FILE | {"new": 1, "rows": [ROW | {"new": 2}]}), encoding)
-    assert [(row.time_us, row.kernel) for row in read_results(path).rows] == [(2, None)]
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
-        (b"", "not JSON"),
-        (b"GGUF\xff\xfe\xfd", "not JSON"),
-        pytest.param(b"[" * 100_000, "not JSON", id="nested"),
-        ([], "format_version"),
-        (FILE | {"format_version": 2}, "upgrade vkgemm"),
-        (FILE | {"device": None}, "has no device"),
-        (FILE | {"rows": [3]}, r"rows\[0\] must be an object"),
-        (FILE | {"rows": [ROW | {"m": True}]}, "m in .* whole number"),
-        (FILE | {"rows": [ROW | {"time_us": float("nan")}]}, "finite"),
-        (FILE | {"rows": [ROW | {"time_us": None}]}, "no time_us"),
-        (FILE | {"rows": [ROW | {"status": "\x1b"}]}, r"not '\\x1b'"),
-    ],
-)
-def test_read_results_names_the_fault(tmp_path, content, expected):
-    path = tmp_path / "results.json"
-    path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    with pytest.raises(ValueError, match=rf"results\.json.*{expected}"):
-        read_results(path)

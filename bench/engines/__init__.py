@@ -5,7 +5,7 @@ Each is a generator. It uploads and compiles, yields `Ready`, and then measures,
 
 from collections.abc import Callable, Iterator
 
-from bench.engines import cublas, ggml_linear, host, ours
+from bench.engines import agreement, cublas, ggml_attention, ggml_linear, host, ours, torch_attention
 from bench.jobs import Job, Message, Setup
 
 ENGINES: dict[tuple[str, str], Callable[[Job, Setup], Iterator[Message]]] = {
@@ -14,4 +14,11 @@ ENGINES: dict[tuple[str, str], Callable[[Job, Setup], Iterator[Message]]] = {
     ("vkgemm", "linear"): ours.workload,
     ("ggml", "linear"): ggml_linear.linear,
     ("cublas", "linear"): cublas.linear,
+    ("vkgemm", "attention"): ours.workload,
+    ("ggml", "attention"): ggml_attention.attention,
+    ("torch", "attention"): torch_attention.attention,
+    ("vkgemm", "causal_attention"): ours.workload,
+    ("ggml", "causal_attention"): ggml_attention.attention,
+    ("torch", "causal_attention"): torch_attention.attention,
+    ("torch", "agreement"): agreement.attention,
 }

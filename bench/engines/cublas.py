@@ -8,26 +8,21 @@ from functools import partial
 
 import numpy as np
 
+from bench.engines.cuda import choose_gpu, graph_sampler
 from bench.engines.peer import Case, copies_for, measure_cases
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench.linear import answers, random_activations
 from vkgemm._bench.workload import Shape
 from vkgemm._samples import random_weights
 
-_FEWEST_CALLS = 16  # in one graph
-
 
 def linear(job: Job, setup: Setup) -> Iterator[Message]:
     import torch
 
-    if setup.caps.vendor != "NVIDIA" or not torch.cuda.is_available():
-        raise RuntimeError(f"PyTorch has no CUDA on {setup.caps.name}")
-    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    if len(names) > 1:
-        torch.cuda.set_device(names.index(setup.caps.name))
+    version = choose_gpu(setup)
     cases = [case for sweep in job.sweeps for shape in sweep.shapes for case in _prepare(job, setup, shape, sweep.ms)]
     torch.cuda.synchronize()
-    yield Ready(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}")
+    yield Ready(version)
     yield from measure_cases(setup, cases)
 
 
@@ -41,32 +36,18 @@ def _prepare(job: Job, setup: Setup, shape: Shape, ms: tuple[int, ...]) -> list[
     whole_out = torch.empty((max(ms), n), dtype=torch.float16, device="cuda")
     weights = [torch.from_numpy(host_weights).cuda()]
     weights += [weights[0].clone() for _ in range(1, copies_for(setup, host_weights.nbytes))]
-    calls = math.ceil(_FEWEST_CALLS / len(weights)) * len(weights)
 
     def case(m: int) -> Case:
         x, out = whole_x[:m], whole_out[:m]
 
-        def multiply(count: int) -> None:
-            for index in range(count):
-                torch.mm(x, weights[index % len(weights)].T, out=out)
+        def multiply(copy: int) -> None:
+            torch.mm(x, weights[copy].T, out=out)
 
-        multiply(3)  # cuBLAS cannot start up during a capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            multiply(calls)
-
-        def sample() -> float:
-            before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            graph.replay()  # the timed replay is launched while this one runs
-            before.record()
-            graph.replay()
-            after.record()
-            after.synchronize()
-            return float(before.elapsed_time(after)) * 1e3 / calls
+        sample = graph_sampler(multiply, len(weights))
 
         def start() -> Callable[[], float]:
             # A graph holds only addresses. This call keeps x and the weights alive, by way of `multiply`.
-            multiply(1)
+            multiply(0)
             out.fill_(math.nan)
             return sample
 

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "new_tensor": (c_void_p, c_void_p, c_int, c_int, ctypes.POINTER(c_int64)),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "flash_attn_ext": (c_void_p, *[c_void_p] * 5, *[c_float] * 3),
+    "flash_attn_ext_set_prec": (None, c_void_p, c_int),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "build_forward_expand": (None, c_void_p, c_void_p),
     "backend_alloc_buffer": (c_void_p, c_void_p, c_size_t),

@@ -10,6 +10,7 @@ from functools import partial
 
 from bench.jobs import Setup
 from vkgemm._bench import Row
+from vkgemm._bench.attention import ATTENTION, Sizes
 from vkgemm._bench.pacing import COLD_WARMUP_S, Pacer
 from vkgemm._bench.runner import copies_to_rotate, judged
 from vkgemm._timing import SAMPLES
@@ -28,8 +29,12 @@ class Case:
     error: Callable[[], float]  # of the output as it is now
 
 
-def copies_for(setup: Setup, weight_bytes: int) -> int:
-    return 1 if setup.caps.kind == "cpu" else copies_to_rotate(weight_bytes, setup.caps.max_memory)
+def copies_for(setup: Setup, weight_bytes: int, most: int | None = None) -> int:
+    return 1 if setup.caps.kind == "cpu" else copies_to_rotate(weight_bytes, setup.caps.max_memory, most)
+
+
+def attention_copies(setup: Setup, sizes: Sizes, format: str, ms: Sequence[int]) -> int:
+    return copies_for(setup, sizes.kv_bytes(format), ATTENTION.most_copies(min(ms)))
 
 
 def measure_cases(setup: Setup, cases: Sequence[Case]) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm import _reference
-from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload
+from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
 from vkgemm._formats import FORMATS
 from vkgemm._quantized import DENSE_DTYPES
 from vkgemm._samples import random_weights
@@ -44,12 +44,6 @@ def _float32_bytes(m: int, n: int, k: int) -> int:
     return 4 * m * (n + k)
 
 
-def _sample(size: int, count: int) -> list[int]:
-    """Both ends, where tiles are partial, and random places between: even steps would hit the same lane each time."""
-    between = np.random.default_rng(size).choice(size, min(size, count), replace=False)
-    return sorted({0, size - 1, *between.tolist()})
-
-
 def random_activations(m: int, k: int) -> NDArray[np.float32]:
     x = np.random.default_rng(0).random((m, k), np.float32)
     x -= 0.5
@@ -60,7 +54,7 @@ class Answer:
     """A sample of the right result. It is worked out ahead, because a GPU that waits for it would drop its clock."""
 
     def __init__(self, x: NDArray[Any], columns: list[int], their_weights: NDArray[Any]) -> None:
-        self.rows, self._columns = _sample(len(x), _CHECKED_ROWS), columns
+        self.rows, self._columns = sampled_indices(len(x), _CHECKED_ROWS), columns
         self._expected = _reference.linear(x[self.rows], their_weights)
 
     def error(self, read_row: Callable[[int], NDArray[Any]]) -> float:
@@ -69,7 +63,7 @@ class Answer:
 
 def answers(x: NDArray[Any], weights: Any) -> Callable[[int], Answer]:
     """For weights [n, k], what gives the answer for the first m rows of x."""
-    columns = _sample(weights.shape[0], _CHECKED_COLUMNS)
+    columns = sampled_indices(weights.shape[0], _CHECKED_COLUMNS)
     their_weights = vg.dequantize(weights[columns], np.float64)
     return lambda m: Answer(x[:m], columns, their_weights)
 

@@ -30,6 +30,7 @@ _JSON_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "dict[str, Any]": ((dict,), "an object"),
     "dict[str, float]": ((dict,), "an object"),
     "Ceilings": ((dict,), "an object"),
+    "list[Agreement]": ((list,), "a list"),
     "list[Row]": ((list,), "a list"),
     "list[int]": ((list,), "a list"),
     "list[float]": ((list,), "a list"),
@@ -66,6 +67,18 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How far one of vkgemm's results is from another library's: the worst row's relative L2 error."""
+
+    case: str
+    path: str
+    status: str
+    limit: float
+    error: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class Ceilings:
     """The most that a device was seen to do. It read each of `read_bytes` in the matching `read_us`."""
 
@@ -89,8 +102,9 @@ class Ceilings:
         """The floor is the longer of reading the weights and doing the arithmetic. Activations may stay in a cache."""
         if row.engine != "vkgemm" or row.flops is None or row.weight_bytes is None:
             return row
-        # Float32 weights keep float32 accuracy, which rules out float16 matrices.
-        tflops = self.float32_tflops if row.format == "F32" else max(self.matrix_tflops or 0, self.float32_tflops)
+        # Products of float32 weights keep float32 accuracy, which rules out float16 matrices.
+        needs_float32 = row.format == "F32" and row.op in ("linear", "matmul")
+        tflops = self.float32_tflops if needs_float32 else max(self.matrix_tflops or 0, self.float32_tflops)
         return replace(row, floor_us=round(max(self.time_to_read(row.weight_bytes), row.flops / tflops / 1e6), 3))
 
 
@@ -104,6 +118,7 @@ class Results:
     ceilings: Ceilings | None = None
     host: dict[str, float] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    agreement: list[Agreement] = field(default_factory=list)
 
     @classmethod
     def measured_now(cls, device: Device, rows: Iterable[Row], ceilings: Ceilings | None = None) -> Results:
@@ -134,6 +149,10 @@ def _parse_results(document: object) -> Results:
         raise ValueError(f"its format version is {version}, and this vkgemm reads {FORMAT_VERSION}; upgrade vkgemm")
     values = _checked_fields(Results, document, "the file")
     values["rows"] = [_parse_row(row, f"rows[{index}]") for index, row in enumerate(values["rows"])]
+    values["agreement"] = [
+        Agreement(**_checked_fields(Agreement, record, f"agreement[{index}]"))
+        for index, record in enumerate(values.get("agreement", ()))
+    ]
     if "ceilings" in values:
         values["ceilings"] = _parse_ceilings(values["ceilings"])
     for name, figure in values.get("host", {}).items():
@@ -160,7 +179,7 @@ def _parse_row(record: object, where: str) -> Row:
     return row
 
 
-def _checked_fields(kind: type[Row | Results | Ceilings], record: object, where: str) -> dict[str, Any]:
+def _checked_fields(kind: type[Row | Results | Ceilings | Agreement], record: object, where: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise ValueError(f"{where} must be an object, not {quote(record)}")
     values = {}

@@ -49,9 +49,9 @@ def run_benchmark(
     # The other half is for the rotated copies, for scratch and for other programs.
     for batch in _batches(groups, device.caps.max_memory // 2):
         _load(device, workload, sweep, batch)
-        _compile(batch, paths)
+        _compile(workload, batch, paths)
         for group in batch:
-            _add_copies(device, group)
+            _add_copies(device, workload, group)
             yield from _run_group(device, workload, group, paths, pacer)
 
 
@@ -64,9 +64,9 @@ def prepare_benchmark(
         batch = [_size_up(device, workload, sweep, format, shape) for shape in sweep.shapes for format in sweep.formats]
         _load(device, workload, sweep, batch)
         groups += batch
-    _compile(groups, paths)
+    _compile(workload, groups, paths)
     for group in groups:
-        _add_copies(device, group)
+        _add_copies(device, workload, group)
     device.synchronize()
     pacer = Pacer(device.caps.kind != "cpu")
     return (row for group in groups for row in _run_group(device, workload, group, paths, pacer))
@@ -91,8 +91,18 @@ def judged(row: Row, time_us: float, error: float, tolerance: float, flops: int,
     )
 
 
-def copies_to_rotate(weight_bytes: int, max_memory: int) -> int:
-    return max(1, min(math.ceil(_ROTATED_BYTES / weight_bytes), max_memory // 4 // weight_bytes, _MOST_COPIES))
+def copies_to_rotate(weight_bytes: int, max_memory: int, most: int | None = None) -> int:
+    wanted = min(math.ceil(_ROTATED_BYTES / weight_bytes), most or _MOST_COPIES, _MOST_COPIES)
+    return max(1, min(wanted, max_memory // 4 // weight_bytes))
+
+
+def forced_path(path: str) -> str | None:
+    """The `path=` of a call on a benchmark's path. The call also has to be inside `restriction_to`."""
+    return {AUTOMATIC: None, PORTABLE: "coopmat"}.get(path, path)
+
+
+def restriction_to(workload: Workload, path: str) -> AbstractContextManager[None]:
+    return restricted(kernel=workload.portable_kernel) if path == PORTABLE else nullcontext()
 
 
 def _size_up(device: vg.Device, workload: Workload, sweep: Sweep, format: str, shape: Shape) -> _Group:
@@ -137,12 +147,12 @@ def _load(device: vg.Device, workload: Workload, sweep: Sweep, batch: Sequence[_
             group.problem = str(error) or "the host is out of memory"
 
 
-def _compile(batch: Sequence[_Group], paths: Sequence[str]) -> None:
+def _compile(workload: Workload, batch: Sequence[_Group], paths: Sequence[str]) -> None:
     """Drivers compile in parallel, and a first call is what builds a pipeline."""
 
     def call_once(trial: Trial, weights: Any, path: str) -> None:
         # The timed call meets the same refusal, and reports it.
-        with suppress(*_CANNOT_RUN), _restriction(path):
+        with suppress(*_CANNOT_RUN), restriction_to(workload, path):
             trial.function(*trial.arguments(weights), **_keywords(trial, path))
 
     pool = ThreadPoolExecutor(_COMPILE_THREADS)
@@ -159,21 +169,18 @@ def _compile(batch: Sequence[_Group], paths: Sequence[str]) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _add_copies(device: vg.Device, group: _Group) -> None:
+def _add_copies(device: vg.Device, workload: Workload, group: _Group) -> None:
     if group.subject is None or device.caps.kind == "cpu":
         return
+    most = workload.most_copies(min(group.ms))
     # Other programs may hold much of the memory. The row says how many copies there were.
     with suppress(vg.OutOfMemoryError):
-        for _ in range(1, copies_to_rotate(group.weight_bytes, device.caps.max_memory)):
+        for _ in range(1, copies_to_rotate(group.weight_bytes, device.caps.max_memory, most)):
             group.copies.append(group.subject.upload())
 
 
 def _keywords(trial: Trial, path: str) -> dict[str, Any]:
-    return {**trial.keywords, "path": {AUTOMATIC: None, PORTABLE: "coopmat"}.get(path, path)}
-
-
-def _restriction(path: str) -> AbstractContextManager[None]:
-    return restricted(kernel="matmul_coopmat") if path == PORTABLE else nullcontext()
+    return {**trial.keywords, "path": forced_path(path)}
 
 
 def _run_group(
@@ -182,11 +189,11 @@ def _run_group(
     for path in paths:
         for m in group.ms:
             row = Row("vkgemm", workload.name, group.format, shape_name(group.shape), m, path, "skipped", group.problem)
-            yield row if group.problem else _run_case(device, group, row, pacer)
+            yield row if group.problem else _run_case(device, workload, group, row, pacer)
     group.subject, group.copies, group.trials = None, [], {}
 
 
-def _run_case(device: vg.Device, group: _Group, row: Row, pacer: Pacer) -> Row:
+def _run_case(device: vg.Device, workload: Workload, group: _Group, row: Row, pacer: Pacer) -> Row:
     trial = group.trials[row.m]
     keywords = _keywords(trial, row.requested_path)
     arguments = [trial.arguments(weights) for weights in group.copies]
@@ -195,7 +202,7 @@ def _run_case(device: vg.Device, group: _Group, row: Row, pacer: Pacer) -> Row:
         trial.function(*arguments[index % len(arguments)], **keywords)
 
     try:
-        with _restriction(row.requested_path):
+        with restriction_to(workload, row.requested_path):
             plan = vg.explain(trial.function, *arguments[0], **keywords)
             trial.poison()
             time_us = pacer.time_us(lambda seconds: measure(device, call, min_repeats=len(arguments), warmup_s=seconds))

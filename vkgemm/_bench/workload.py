@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from vkgemm import Device
 
 Shape = tuple[int, ...]
@@ -64,3 +66,11 @@ class Workload:
     cpu_defaults: Sweep
     footprint: Footprint
     prepare: Prepare
+    portable_kernel: str = "matmul_coopmat"  # the coopmat kernel that assumes nothing about lanes
+    most_copies: Callable[[int], int | None] = lambda _: None  # of the weights, given a sweep's smallest m
+
+
+def sampled_indices(size: int, count: int) -> list[int]:
+    """Both ends, where tiles are partial, and random places between: even steps would hit the same lane each time."""
+    between = np.random.default_rng(size).choice(size, min(size, count), replace=False)
+    return sorted({0, size - 1, *between.tolist()})
