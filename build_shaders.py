@@ -141,16 +141,28 @@ def compile_variant(variant: Variant, shaders: Path = SHADERS) -> bytes:
 OP_NAME, OP_MEMBER_NAME, OP_DECORATE, OP_MEMBER_DECORATE = 5, 6, 71, 72
 OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_VECTOR, OP_TYPE_STRUCT = 21, 22, 23, 30
 SPEC_ID, OFFSET = 1, 35
+HEADER_WORDS = 5
+
+
+def instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Each instruction's opcode, and all its words."""
+    words, at = struct.unpack(f"<{len(module) // 4}I", module), HEADER_WORDS
+    while at < len(words):
+        yield words[at] & 0xFFFF, words[at : at + (words[at] >> 16)]
+        at += words[at] >> 16
+
+
+def without_names(module: bytes) -> bytes:
+    """They are a fifth of the compressed size, and only the manifest needs them."""
+    kept = [word for opcode, words in instructions(module) if opcode not in (OP_NAME, OP_MEMBER_NAME) for word in words]
+    return module[: 4 * HEADER_WORDS] + struct.pack(f"<{len(kept)}I", *kept)
 
 
 def reflect(module: bytes) -> dict[str, Any]:
-    """The constants' ids and the push-constant layout. The host packs by these, so the shader is their one definition."""
-    words = struct.unpack(f"<{len(module) // 4}I", module)
+    """The constants' ids and the arguments' layout. The host packs by these, so the shader is their one definition."""
     operands: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
-    at = 5
-    while at < len(words):
-        operands[words[at] & 0xFFFF].append(words[at + 1 : at + (words[at] >> 16)])
-        at += words[at] >> 16
+    for opcode, words in instructions(module):
+        operands[opcode].append(words[1:])
 
     def text(packed: tuple[int, ...]) -> str:
         return struct.pack(f"<{len(packed)}I", *packed).split(b"\0")[0].decode()
@@ -183,11 +195,12 @@ def stored_hash(name: str) -> str | None:
 
 
 def build(variant: Variant) -> dict[str, Any]:
-    module = compile_variant(variant)
+    named = compile_variant(variant)
+    module = without_names(named)
     module_hash = hashlib.sha256(module).hexdigest()[:16]
     if module_hash != stored_hash(variant.name):
         module_path(variant.name).write_bytes(lzma.compress(module))
-    return {"source": variant.source_hash(), "spirv": module_hash, **reflect(module)}
+    return {"source": variant.source_hash(), "spirv": module_hash, **reflect(named)}
 
 
 def write_manifest(entries: dict[str, Any]) -> None:

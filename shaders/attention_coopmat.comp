@@ -13,6 +13,10 @@ layout(constant_id = 5) const uint SHAPE_K = 16;
 
 const uint SLICES = 1;
 
+// Mesa inlines every copy of a hand-unrolled body before it drops the unused ones, which would take it many seconds.
+#undef EACH_OF_16
+#define EACH_OF_16(i, count, body) UNROLL for (uint i = 0; i < count; i++) { body; }
+
 #define STAGED_TILES
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
@@ -44,7 +48,7 @@ void stageQuery() {
 
 void multiplyKeys(MatrixA queries, uint piece, uint j) {
     MatrixB keys;
-    coopMatLoad(keys, keyTile, j * SHAPE_N * K_PITCH + piece, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+    coopMatLoad(keys, kvTile, j * SHAPE_N * K_PITCH + piece, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
     products[j] = coopMatMulAdd(queries, keys, products[j]);
 }
 
@@ -80,7 +84,7 @@ void weighScores(uint tileKey, float valueShrink) {
 
 void multiplyValues(MatrixA weights, uint key, uint j) {
     MatrixB values;
-    coopMatLoad(values, valueTile, key * V_PITCH + j * SHAPE_N / 8, V_PITCH, ROW_MAJOR);
+    coopMatLoad(values, kvTile, VALUES_AT + key * V_PITCH + j * SHAPE_N / 8, V_PITCH, ROW_MAJOR);
     sums[j] = coopMatMulAdd(weights, values, sums[j]);
 }
 
@@ -97,7 +101,7 @@ void addValues() {
 
 void main() {
     if (!findTile()) return;
-    fetchTiles(tile.keyFirst);
+    if (tile.keyFirst < tile.keyEnd) fetchTiles(tile.keyFirst);
     loadIq4Table();
     firstRow = gl_SubgroupID * SHAPE_M;
     row = firstRow + gl_SubgroupInvocationID / ROW_LANES;
@@ -106,11 +110,12 @@ void main() {
     EACH_OF_16(j, VALUE_MATRICES, sums[j] = (MatrixSums(0)))
 
     [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
-        float valueShrink = advanceTiles(tileKey);
-        if (firstRow >= tile.rows) continue;  // in decoding, most subgroups only help to fetch
-        findScores();
-        weighScores(tileKey, valueShrink);
-        addValues();
+        float valueShrink = readyKeys(tileKey);
+        bool hasRows = firstRow < tile.rows;  // in decoding, most subgroups only help to fetch
+        if (hasRows) findScores();
+        readyValues(tileKey);
+        if (hasRows) weighScores(tileKey, valueShrink);
+        if (hasRows) addValues();
     }
 
     UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) softmax.sum += subgroupShuffleXor(softmax.sum, other);

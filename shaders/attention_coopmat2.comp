@@ -73,7 +73,7 @@ float storeElement(ELEMENT, const in float sum) {
 ZeroPadded halfRows(Head head, uint width) {
     ZeroPadded rows = createTensorLayoutNV(2, gl_CooperativeMatrixClampModeConstantNV);
     rows = setTensorLayoutDimensionNV(rows, tile.keyEnd - tileKey, width);
-    return setTensorLayoutStrideNV(rows, head.stride & ~7u, 1);  // the mask tells the driver the alignment
+    return setTensorLayoutStrideNV(rows, head.rowBytes / 2 & ~7u, 1);  // the mask tells the driver the alignment
 }
 
 // Each row is one block, so a callback gets a key and a column.
@@ -84,7 +84,7 @@ tensorLayoutNV<2> decodedRows(uint width) {
 MatrixB(PADDED_D, TILE_KEYS) loadKeys() {
     MatrixB(PADDED_D, TILE_KEYS) keys;
     tensorViewNV<2, false, 1, 0> transposed = createTensorViewNV(2, false, 1, 0);
-    Halves source = Halves(K_TYPE == F16 ? rowAddress(tile.k.start, tileKey, tile.k.stride, F16) : tile.k.start);
+    Halves source = Halves(tile.k.start + uint64_t(tileKey) * tile.k.rowBytes);
     if (K_TYPE == F16)
         coopMatLoadTensorNV(keys, source.at, 0, sliceTensorLayoutNV(halfRows(tile.k, D), 0, TILE_KEYS, 0, PADDED_D), transposed);
     else
@@ -94,7 +94,7 @@ MatrixB(PADDED_D, TILE_KEYS) loadKeys() {
 
 MatrixB(TILE_KEYS, V_PART) loadValues() {
     MatrixB(TILE_KEYS, V_PART) values;
-    Halves source = Halves(V_TYPE == F16 ? rowAddress(tile.v.start, tileKey, tile.v.stride, F16) : tile.v.start);
+    Halves source = Halves(tile.v.start + uint64_t(tileKey) * tile.v.rowBytes);
     if (V_TYPE == F16)
         coopMatLoadTensorNV(values, source.at, 0, sliceTensorLayoutNV(halfRows(tile.v, DV), 0, TILE_KEYS, tile.column & ~7u, V_PART));
     else

@@ -5,21 +5,23 @@
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 
-layout(constant_id = 1) const uint FRAGMENTS = 1;  // of 16 rows, for one subgroup; up to 2
+layout(constant_id = 1) const uint LANE_ROWS = 2;  // 1, 2 or 4: a subgroup has eight times as many
 layout(constant_id = 2) const uint PART_KEYS = 32;  // for one subgroup; up to 64
 layout(constant_id = 3) const uint SLICES = 1;  // subgroups that share rows, and take turns along the keys
 
-const uint ROW_PARTS = THREADS / 32 / SLICES, TILE_ROWS = 16 * FRAGMENTS * ROW_PARTS, TILE_KEYS = PART_KEYS * SLICES;
+const uint FRAGMENTS = (LANE_ROWS + 1) / 2, ROW_PARTS = THREADS / 32 / SLICES;
+const uint TILE_ROWS = 8 * LANE_ROWS * ROW_PARTS, TILE_KEYS = PART_KEYS * SLICES;
 
 #define STAGED_TILES
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
 #include "lib/fragments.glsl"
 
-const uint D_STEPS = K_PIECES / 2, KEY_EIGHTS = PART_KEYS / 8, LANE_ROWS = 2 * FRAGMENTS;
+const uint D_STEPS = K_PIECES / 2, KEY_EIGHTS = PART_KEYS / 8;
 
 uint quad, firstLaneRow, slice;
-FragmentA queries[FRAGMENTS * D_STEPS], weights[FRAGMENTS];
+uvec4 queries[D_STEPS * FRAGMENTS];  // as words: an array of matrices this long would leave the registers
+FragmentA operands[FRAGMENTS];  // queries, and then weights
 FragmentSums products[FRAGMENTS * KEY_EIGHTS], sums[FRAGMENTS * V_PIECES];
 vec2 scores[LANE_ROWS * KEY_EIGHTS];
 Softmax softmaxes[LANE_ROWS];  // each lane sums its own weights, until the end
@@ -49,23 +51,33 @@ void startRow(uint r) {
 }
 
 uvec2 queryWords(uint r, uint step) {
+    if (r >= LANE_ROWS) return uvec2(0);
     float gain = gainOf(qExponents[r]);
     return uvec2(packHalf2x16(queryPair(r, 2 * step) * gain), packHalf2x16(queryPair(r, 2 * step + 1) * gain));
 }
 
+void keepQueries(uint step, uint f) {
+    queries[step * FRAGMENTS + f] = uvec4(queryWords(2 * f, step), queryWords(2 * f + 1, step));
+}
+
+FragmentSums noSums() { return FragmentSums(0); }
+
 void startFragment(uint f) {
-    EACH_OF_16(step, D_STEPS, queries[f * D_STEPS + step] = fragmentA(queryWords(2 * f, step), queryWords(2 * f + 1, step)))
-    EACH_OF_32(piece, V_PIECES, sums[f * V_PIECES + piece] = fragmentSums(vec4(0)))
+    EACH_OF_16(step, D_STEPS, keepQueries(step, f))
+    EACH_OF_32(piece, V_PIECES, sums[f * V_PIECES + piece] = noSums())
 }
 
 void multiplyKeys(uint step, uint eight) {
     FragmentB keys;
-    LOAD_B(keys, keyTile, (slice * PART_KEYS + 8 * eight) * K_PITCH + 2 * step, K_PITCH, ALONG_K);
-    EACH_OF_2(f, FRAGMENTS, products[f * KEY_EIGHTS + eight] = multiplyAdd(
-        queries[f * D_STEPS + step], keys, step == 0 ? fragmentSums(vec4(0)) : products[f * KEY_EIGHTS + eight]))
+    LOAD_B(keys, kvTile, (slice * PART_KEYS + 8 * eight) * K_PITCH + 2 * step, K_PITCH, ALONG_K);
+    EACH_OF_2(f, FRAGMENTS, uint at = f * KEY_EIGHTS + eight;
+              products[at] = multiplyAdd(operands[f], keys, step == 0 ? noSums() : products[at]))
 }
 
-void multiplyStep(uint step) { EACH_OF_8(eight, KEY_EIGHTS, multiplyKeys(step, eight)) }
+void multiplyStep(uint step) {
+    EACH_OF_2(f, FRAGMENTS, operands[f] = fragmentA(queries[step * FRAGMENTS + f].xy, queries[step * FRAGMENTS + f].zw))
+    EACH_OF_8(eight, KEY_EIGHTS, multiplyKeys(step, eight))
+}
 
 void scaleRow(uint r) {
     float scale = scoreScale(qExponents[r]);
@@ -94,25 +106,31 @@ void weighRow(uint r, float valueShrink) {
     EACH_OF_8(eight, KEY_EIGHTS, weighTwo(r, r * KEY_EIGHTS + eight))
 }
 
+// With one row to a lane, the fragment's lower half is unused, and need not be kept in registers.
+FragmentSums shrunk(FragmentSums fragment, uint f) {
+    vec4 values = sumsOf(fragment);
+    return fragmentSums(vec4(values.xy * shrinks[2 * f], LANE_ROWS > 1 ? values.zw * shrinks[(2 * f + 1) % LANE_ROWS] : vec2(0)));
+}
+
+// Always, even by a factor of one: a branch around it costs more in register copies than it saves.
 void shrinkFragment(uint f) {
-    vec4 factors = vec2(shrinks[2 * f], shrinks[2 * f + 1]).xxyy;
-    if (factors == vec4(1)) return;  // the usual case, once the first tiles are past
-    EACH_OF_32(piece, V_PIECES, sums[f * V_PIECES + piece] = fragmentSums(sumsOf(sums[f * V_PIECES + piece]) * factors))
+    EACH_OF_32(piece, V_PIECES, sums[f * V_PIECES + piece] = shrunk(sums[f * V_PIECES + piece], f))
 }
 
 uvec2 weightWords(uint r, uint sixteen) {
+    if (r >= LANE_ROWS) return uvec2(0);
     uint at = r * KEY_EIGHTS + 2 * sixteen;
     return uvec2(packHalf2x16(scores[at]), packHalf2x16(scores[at + 1]));
 }
 
 void multiplyValues(uint sixteen, uint piece) {
     FragmentB values;
-    LOAD_B(values, valueTile, (slice * PART_KEYS + 16 * sixteen) * V_PITCH + piece, V_PITCH, ACROSS_K);
-    EACH_OF_2(f, FRAGMENTS, sums[f * V_PIECES + piece] = multiplyAdd(weights[f], values, sums[f * V_PIECES + piece]))
+    LOAD_B(values, kvTile, VALUES_AT + (slice * PART_KEYS + 16 * sixteen) * V_PITCH + piece, V_PITCH, ACROSS_K);
+    EACH_OF_2(f, FRAGMENTS, sums[f * V_PIECES + piece] = multiplyAdd(operands[f], values, sums[f * V_PIECES + piece]))
 }
 
 void addSixteenKeys(uint sixteen) {
-    EACH_OF_2(f, FRAGMENTS, weights[f] = fragmentA(weightWords(2 * f, sixteen), weightWords(2 * f + 1, sixteen)))
+    EACH_OF_2(f, FRAGMENTS, operands[f] = fragmentA(weightWords(2 * f, sixteen), weightWords(2 * f + 1, sixteen)))
     EACH_OF_32(piece, V_PIECES, multiplyValues(sixteen, piece))
 }
 
@@ -126,17 +144,18 @@ void endRow(uint r) {
 
 void main() {
     if (!findTile()) return;
-    fetchTiles(tile.keyFirst);
+    if (tile.keyFirst < tile.keyEnd) fetchTiles(tile.keyFirst);
     loadIq4Table();
     quad = gl_SubgroupInvocationID % 4;
-    firstLaneRow = gl_SubgroupID % ROW_PARTS * 16 * FRAGMENTS + gl_SubgroupInvocationID / 4;
+    firstLaneRow = gl_SubgroupID % ROW_PARTS * 8 * LANE_ROWS + gl_SubgroupInvocationID / 4;
     slice = SLICES > 1 ? gl_SubgroupID / ROW_PARTS : 0;
     EACH_OF_4(r, LANE_ROWS, startRow(r))
     EACH_OF_2(f, FRAGMENTS, startFragment(f))
 
     [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
-        float valueShrink = advanceTiles(tileKey);
+        float valueShrink = readyKeys(tileKey);
         EACH_OF_16(step, D_STEPS, multiplyStep(step))
+        readyValues(tileKey);
         EACH_OF_4(r, LANE_ROWS, scaleRow(r))
         if (needsAdjusting(tileKey, TILE_KEYS)) { EACH_OF_4(r, LANE_ROWS, adjustRow(r, tileKey + slice * PART_KEYS)) }
         EACH_OF_4(r, LANE_ROWS, weighRow(r, valueShrink))

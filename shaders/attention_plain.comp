@@ -10,6 +10,7 @@ layout(constant_id = 2) const uint PART_KEYS = 4;  // up to 4
 layout(constant_id = 3) const uint ROW_THREADS = 16;
 layout(constant_id = 4) const uint CHUNK_D = 32;
 layout(constant_id = 5) const uint CHUNK_KEYS = 16;  // of values, at a time
+layout(constant_id = 6) const uint UNROLLED = 1;  // turns of the two inner loops; up to 4
 
 const uint ROW_GROUPS = THREADS / ROW_THREADS, TILE_ROWS = PART_ROWS * ROW_GROUPS, TILE_KEYS = PART_KEYS * ROW_THREADS;
 const uint SLICES = 1;
@@ -20,10 +21,12 @@ const uint SLICES = 1;
 const uint PITCH = CHUNK_D / 4 + 1, WEIGHT_PITCH = TILE_KEYS / 4 + 1, V_PITCH = V_PART / 4;
 const uint PART_FOURS = (V_PITCH + ROW_THREADS - 1) / ROW_THREADS;  // up to 2
 const uint KEYS_AT = TILE_ROWS * PITCH, VALUES_AT = TILE_ROWS * WEIGHT_PITCH;
-const uint SCORING_SIZE = KEYS_AT + TILE_KEYS * PITCH, SUMMING_SIZE = VALUES_AT + CHUNK_KEYS * V_PITCH;
+const uint SCORING_END = KEYS_AT + TILE_KEYS * PITCH, SUMMING_END = VALUES_AT + CHUNK_KEYS * V_PITCH;
+const uint PARTS_AT = SCORING_END > VALUES_AT ? SCORING_END : VALUES_AT, PARTS_END = PARTS_AT + TILE_ROWS * ROW_THREADS / 4;
 
-shared vec4 staged[SCORING_SIZE > SUMMING_SIZE ? SCORING_SIZE : SUMMING_SIZE];  // queries and keys, then weights and values
-shared vec4 rowParts[TILE_ROWS * ROW_THREADS / 4];
+// Queries and keys, then each invocation's part of a row's top, then weights and values.
+shared vec4 staged[PARTS_END > SUMMING_END ? PARTS_END : SUMMING_END];
+shared Address queryRows[TILE_ROWS];
 
 uint rowGroup, rowThread;
 float scores[PART_ROWS * PART_KEYS];
@@ -43,8 +46,8 @@ void stageQueriesAndKeys(uint tileKey, uint firstPiece) {
     const uint PIECES = CHUNK_D / 8;
     UNROLL for (uint first = 0; first < TILE_ROWS * PIECES; first += THREADS) {
         uint index = first + gl_LocalInvocationIndex, row = index / PIECES, piece = firstPiece + index % PIECES;
-        if (row < TILE_ROWS)
-            stageEight(row * PITCH + index % PIECES * 2, piece < D / 8 ? loadEight(queryAddress(row), piece, Q_TYPE) : Eight(0));
+        if (TILE_ROWS * PIECES % THREADS == 0 || row < TILE_ROWS)
+            stageEight(row * PITCH + index % PIECES * 2, piece < D / 8 ? loadEight(queryRows[row], piece, Q_TYPE) : Eight(0));
     }
     UNROLL for (uint first = 0; first < TILE_KEYS * PIECES; first += THREADS) {
         uint index = first + gl_LocalInvocationIndex, key = index / PIECES, piece = firstPiece + index % PIECES;
@@ -67,18 +70,20 @@ void scoreRow(uint i, uint four) {
     EACH_OF_4(j, PART_KEYS, scores[i * PART_KEYS + j] = addProducts(query, operands[j], scores[i * PART_KEYS + j]))
 }
 
+void scoreFour(uint four) {
+    EACH_OF_4(j, PART_KEYS, operands[j] = staged[KEYS_AT + keyOf(j) * PITCH + four])
+    EACH_OF_8(i, PART_ROWS, scoreRow(i, four))
+}
+
 void findScores(uint tileKey) {
     UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++) scores[i] = 0;
     [[dont_unroll]] for (uint piece = 0; piece < D / 8; piece += CHUNK_D / 8) {
         barrier();
         stageQueriesAndKeys(tileKey, piece);
         barrier();
-        for (uint four = 0; four < CHUNK_D / 4; four++) {
-            EACH_OF_4(j, PART_KEYS, operands[j] = staged[KEYS_AT + keyOf(j) * PITCH + four])
-            EACH_OF_8(i, PART_ROWS, scoreRow(i, four))
-        }
+        for (uint four = 0; four < CHUNK_D / 4; four += UNROLLED) { EACH_OF_4(u, UNROLLED, scoreFour(four + u)) }
     }
-    UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++) scores[i] *= t.scale;
+    UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++) scores[i] *= tile.scale;
 }
 
 void adjustRow(uint i, uint tileKey) {
@@ -86,7 +91,7 @@ void adjustRow(uint i, uint tileKey) {
     EACH_OF_4(j, PART_KEYS, scores[i * PART_KEYS + j] = adjustScore(scores[i * PART_KEYS + j], query, tileKey + keyOf(j)))
 }
 
-void sharePart(uint i, float value) { rowParts[rowOf(i) * ROW_THREADS / 4 + rowThread / 4][rowThread % 4] = value; }
+void sharePart(uint i, float value) { staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + rowThread / 4][rowThread % 4] = value; }
 
 void shareTop(uint i) {
     float top = LOWEST;
@@ -96,7 +101,7 @@ void shareTop(uint i) {
 
 void weighRow(uint i) {
     vec4 tops = vec4(LOWEST);
-    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) tops = max(tops, rowParts[rowOf(i) * ROW_THREADS / 4 + four]);
+    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) tops = max(tops, staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four]);
     float shrink = raiseTop(softmaxes[i], max(max(tops.x, tops.y), max(tops.z, tops.w)));
     EACH_OF_2(c, PART_FOURS, sums[i * PART_FOURS + c] *= shrink)
     EACH_OF_4(j, PART_KEYS, float weight = weightOf(scores[i * PART_KEYS + j], softmaxes[i].top);
@@ -117,21 +122,23 @@ void sumRow(uint i, uint key) {
     EACH_OF_2(c, PART_FOURS, sums[i * PART_FOURS + c] = addWeighted(sums[i * PART_FOURS + c], weights, c))
 }
 
+void sumFourKeys(uint chunk, uint key) {
+    EACH_OF_4(e, 4, loadValueRow(key, e))
+    EACH_OF_8(i, PART_ROWS, sumRow(i, chunk + key))
+}
+
 void addValues(uint tileKey) {
     [[dont_unroll]] for (uint chunk = 0; chunk < TILE_KEYS; chunk += CHUNK_KEYS) {
-        if (chunk > 0) barrier();
+        barrier();
         stageValues(tileKey + chunk);
         barrier();
-        for (uint key = 0; key < CHUNK_KEYS; key += 4) {
-            EACH_OF_4(e, 4, loadValueRow(key, e))
-            EACH_OF_8(i, PART_ROWS, sumRow(i, chunk + key))
-        }
+        for (uint key = 0; key < CHUNK_KEYS; key += 4 * UNROLLED) { EACH_OF_4(u, UNROLLED, sumFourKeys(chunk, key + 4 * u)) }
     }
 }
 
 void endRow(uint i) {
     vec4 parts = vec4(0);
-    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) parts += rowParts[rowOf(i) * ROW_THREADS / 4 + four];
+    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) parts += staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four];
     RowEnd end = finishRow(rowOf(i), 0, Softmax(softmaxes[i].top, dot(parts, vec4(1))), rowThread == 0);
     EACH_OF_2(c, PART_FOURS, vec4 values = sums[i * PART_FOURS + c] * end.factor;
               storeTwo(end, rowOf(i), 4 * fourOf(c), values.xy); storeTwo(end, rowOf(i), 4 * fourOf(c) + 2, values.zw))
@@ -140,6 +147,7 @@ void endRow(uint i) {
 void main() {
     if (!findTile()) return;
     loadIq4Table();
+    if (gl_LocalInvocationIndex < TILE_ROWS) queryRows[gl_LocalInvocationIndex] = queryAddress(gl_LocalInvocationIndex);
     rowGroup = gl_LocalInvocationIndex / ROW_THREADS;
     rowThread = gl_LocalInvocationIndex % ROW_THREADS;
     UNROLL for (uint i = 0; i < PART_ROWS * PART_FOURS; i++) sums[i] = vec4(0);
@@ -154,6 +162,7 @@ void main() {
         addValues(tileKey);
     }
 
+    barrier();
     EACH_OF_8(i, PART_ROWS, sharePart(i, softmaxes[i].sum))
     barrier();
     EACH_OF_8(i, PART_ROWS, endRow(i))

@@ -3,35 +3,54 @@
 // values by the highest peak so far, so that no pass over the cache is needed beforehand.
 
 const uint K_PIECES = (D + 15) / 16 * 2, V_PIECES = V_PART / 8;  // in a row of the tile
-const uint K_LOADS = (TILE_KEYS * K_PIECES + THREADS - 1) / THREADS;
-const uint V_LOADS = (TILE_KEYS * V_PIECES + THREADS - 1) / THREADS;
+// One load brings a piece of a dense row, or a chunk of a quantized one.
+const uint K_ROW_LOADS = K_TYPE >= Q8_0 ? K_PIECES / 4 : K_PIECES, V_ROW_LOADS = V_TYPE >= Q8_0 ? V_PIECES / 4 : V_PIECES;
+const uint K_LOADS = (TILE_KEYS * K_ROW_LOADS + THREADS - 1) / THREADS;
+const uint V_LOADS = (TILE_KEYS * V_ROW_LOADS + THREADS - 1) / THREADS;
 const bool KV_SCALED = K_TYPE != F16 || V_TYPE != F16;
+
+struct Loaded { DensePiece bits; uint side; };  // a chunk's low and high fields are `front` and `back`
 
 shared uvec2 subgroupExponents[THREADS / 4];
 
-DensePiece nextKeys[K_LOADS], nextValues[V_LOADS];
+Loaded nextKeys[K_LOADS], nextValues[V_LOADS];
 uint kExponent = UNSCALED, vExponent = V_TYPE == F16 ? UNSCALED : 0;
 
-// The row and piece of the tile that one of this invocation's loads brings.
-uvec2 placeOf(uint load, uint rowPieces) {
-    if (THREADS % rowPieces == 0)
-        return uvec2(gl_LocalInvocationIndex / rowPieces + load * (THREADS / rowPieces), gl_LocalInvocationIndex % rowPieces);
-    uint index = gl_LocalInvocationIndex + load * THREADS;
-    return uvec2(index / rowPieces, index % rowPieces);
+// The row of the tile that one of this invocation's loads is from, and its place in that row.
+uvec2 placeOf(uint load, uint rowLoads, uint type) {
+    // Neighbours take chunks of different rows, which then go to different banks.
+    uint rows = isQuantized(type) ? 8 : 1, span = rows * rowLoads;
+    bool even = THREADS % span == 0;
+    uint index = gl_LocalInvocationIndex + (even ? 0 : load * THREADS);
+    return uvec2(index / span * rows + index % rows + (even ? load * (THREADS / rowLoads) : 0), index / rows % rowLoads);
 }
 
-bool inTile(uvec2 place, uint rowPieces) { return TILE_KEYS * rowPieces % THREADS == 0 || place.x < TILE_KEYS; }
+bool inTile(uvec2 place, uint rowLoads) { return TILE_KEYS * rowLoads % THREADS == 0 || place.x < TILE_KEYS; }
+
+Loaded fetchLoad(Head head, uint key, uint at, uint width, uint type) {
+    if (!isQuantized(type)) return Loaded(fetchKv(head, key, at, width, type), 0);
+    KvChunk chunk = findChunk(head.start, head.firstRow + lastIfPast(key), min(at, width / 32 - 1), width, type);
+    DensePiece bits = DensePiece(loadField(chunk.low, chunk.slot, 16), loadField(chunk.high, chunk.slot, highBytes(type)));
+    return Loaded(bits, loadField(chunk.side, chunk.slot, sideBytes(type)).x);
+}
+
+DensePiece pieceOf(Loaded loaded, uint i, uint type) {
+    uvec4 words = uvec4(loaded.bits.front[i], loaded.bits.back[wordOfPiece(i, highBytes(type))], loaded.side, 0);
+    return isQuantized(type) ? DensePiece(words, uvec4(0)) : loaded.bits;
+}
 
 void fetchKeyLoad(uint firstKey, uint load) {
-    uvec2 place = placeOf(load, K_PIECES);
-    nextKeys[load] = inTile(place, K_PIECES) ? fetchKey(firstKey + place.x, place.y) : ZERO_PIECE;
+    uvec2 place = placeOf(load, K_ROW_LOADS, K_TYPE);
+    nextKeys[load] = fetchLoad(tile.k, firstKey + place.x, place.y, D, K_TYPE);
 }
 
 void fetchValueLoad(uint firstKey, uint load) {
-    uvec2 place = placeOf(load, V_PIECES);
-    nextValues[load] = inTile(place, V_PIECES) ? fetchValue(firstKey + place.x, place.y) : ZERO_PIECE;
+    uvec2 place = placeOf(load, V_ROW_LOADS, V_TYPE);
+    uint first = DV > V_PART ? tile.column / V_PART * V_ROW_LOADS : 0;
+    nextValues[load] = fetchLoad(tile.v, firstKey + place.x, first + place.y, DV, V_TYPE);
 }
 
+// Only for a workgroup that has some keys.
 void fetchTiles(uint firstKey) {
     EACH_OF_16(load, K_LOADS, fetchKeyLoad(firstKey, load))
     EACH_OF_16(load, V_LOADS, fetchValueLoad(firstKey, load))
@@ -41,8 +60,8 @@ void fetchTiles(uint firstKey) {
 void publishExponents() {
     if (!KV_SCALED) return;
     vec2 peaks = vec2(0);
-    EACH_OF_16(load, K_LOADS, peaks.x = max(peaks.x, kvPeak(nextKeys[load], K_TYPE)))
-    EACH_OF_16(load, V_LOADS, peaks.y = max(peaks.y, kvPeak(nextValues[load], V_TYPE)))
+    EACH_OF_16(load, K_LOADS, peaks.x = max(peaks.x, kvPeak(pieceOf(nextKeys[load], 0, K_TYPE), K_TYPE)))
+    EACH_OF_16(load, V_LOADS, peaks.y = max(peaks.y, kvPeak(pieceOf(nextValues[load], 0, V_TYPE), V_TYPE)))
     uvec2 exponents = uvec2(subgroupMax(exponentOf(peaks.x)), subgroupMax(exponentOf(peaks.y)));
     if (subgroupElect()) subgroupExponents[gl_SubgroupID] = exponents;
 }
@@ -60,7 +79,7 @@ float agreeOnExponents() {
 }
 
 // Turns a product of scaled q and k into a score.
-float scoreScale(uint qExponent) { return unscale(t.scale, shiftOf(qExponent) + shiftOf(kExponent)); }
+float scoreScale(uint qExponent) { return unscale(tile.scale, shiftOf(qExponent) + shiftOf(kExponent)); }
 
 vec2 finalValues(vec2 sums, RowEnd end) { return sums * end.factor * powerOfTwo(shiftOf(vExponent)); }
 
@@ -75,30 +94,47 @@ uint queryExponent(uint row) {
 #ifdef STAGED_TILES
 
 const uint K_PITCH = K_PIECES + 1, V_PITCH = V_PIECES + 1;  // one spare piece keeps rows in different banks
-shared uvec4 keyTile[TILE_KEYS * K_PITCH], valueTile[TILE_KEYS * V_PITCH];
+// With one buffer the values replace the keys: two more barriers, but twice as many workgroups fit on a unit.
+layout(constant_id = 31) const bool ONE_BUFFER = false;
+const uint KEYS_END = TILE_KEYS * K_PITCH, VALUES_AT = ONE_BUFFER ? 0 : KEYS_END, VALUES_END = VALUES_AT + TILE_KEYS * V_PITCH;
+shared uvec4 kvTile[KEYS_END > VALUES_END ? KEYS_END : VALUES_END];
+
+const uint K_LOAD_PIECES = K_PIECES / K_ROW_LOADS, V_LOAD_PIECES = V_PIECES / V_ROW_LOADS;
 
 void stageKeyLoad(uint load) {
-    uvec2 place = placeOf(load, K_PIECES);
-    if (inTile(place, K_PIECES))
-        keyTile[place.x * K_PITCH + place.y] = decodeKv(nextKeys[load], place.y, K_TYPE, gainOf(kExponent));
+    uvec2 place = placeOf(load, K_ROW_LOADS, K_TYPE);
+    if (!inTile(place, K_ROW_LOADS)) return;
+    EACH_OF_4(i, K_LOAD_PIECES, kvTile[place.x * K_PITCH + place.y * K_LOAD_PIECES + i] =
+                                    decodeKv(pieceOf(nextKeys[load], i, K_TYPE), i, K_TYPE, gainOf(kExponent)))
 }
 
 void stageValueLoad(uint load) {
-    uvec2 place = placeOf(load, V_PIECES);
-    if (inTile(place, V_PIECES))
-        valueTile[place.x * V_PITCH + place.y] = decodeKv(nextValues[load], tile.column / 8 + place.y, V_TYPE, gainOf(vExponent));
+    uvec2 place = placeOf(load, V_ROW_LOADS, V_TYPE);
+    if (!inTile(place, V_ROW_LOADS)) return;
+    EACH_OF_4(i, V_LOAD_PIECES, kvTile[VALUES_AT + place.x * V_PITCH + place.y * V_LOAD_PIECES + i] =
+                                    decodeKv(pieceOf(nextValues[load], i, V_TYPE), i, V_TYPE, gainOf(vExponent)))
 }
 
-// Puts the tile at `firstKey` in shared memory, and starts on the next. Returns as `agreeOnExponents` does.
-float advanceTiles(uint firstKey) {
+void advanceValues(uint firstKey) {
+    EACH_OF_16(load, V_LOADS, stageValueLoad(load); fetchValueLoad(firstKey + TILE_KEYS, load))
+}
+
+// Puts the keys from `firstKey` in shared memory, and starts on the next. Returns as `agreeOnExponents` does.
+float readyKeys(uint firstKey) {
     publishExponents();
     barrier();
     float shrink = agreeOnExponents();
-    EACH_OF_16(load, K_LOADS, stageKeyLoad(load))
-    EACH_OF_16(load, V_LOADS, stageValueLoad(load))
-    fetchTiles(firstKey + TILE_KEYS);
+    EACH_OF_16(load, K_LOADS, stageKeyLoad(load); fetchKeyLoad(firstKey + TILE_KEYS, load))
+    if (!ONE_BUFFER) advanceValues(firstKey);
     barrier();
     return shrink;
+}
+
+void readyValues(uint firstKey) {
+    if (!ONE_BUFFER) return;
+    barrier();
+    advanceValues(firstKey);
+    barrier();
 }
 
 #endif

@@ -1,5 +1,4 @@
 // Reads pieces of keys and values, in any of kv_formats.glsl. A quantized piece is its low, high and side words.
-#include "kv_formats.glsl"
 
 shared uint iq4Table[16];
 
@@ -9,11 +8,17 @@ void loadIq4Table() {
         iq4Table[gl_LocalInvocationIndex] = packHalf2x16(vec2(iq4Level(gl_LocalInvocationIndex), 0));
 }
 
-// Zeros past the tile's last key, where a cache may hold anything, and past the row's end.
+// A cache may hold anything after the tile's last key, so later keys repeat that one; they get no weight.
+uint lastIfPast(uint key) { return min(key, tile.keyEnd - 1); }
+
+// Zeros past the row's end.
 DensePiece fetchKv(Head head, uint key, uint piece, uint width, uint type) {
-    if (key >= tile.keyEnd || piece >= width / 8) return ZERO_PIECE;
-    if (!isQuantized(type)) return fetchDense(rowAddress(head.start, key, head.stride, type), piece, type);
-    KvChunk chunk = findChunk(head.start, head.firstRow + key, piece / 4, width, type);
+    if (piece >= width / 8) return ZERO_PIECE;
+    if (!isQuantized(type)) {
+        Address column = head.start + piece * 8 * sizeOf(type);
+        return fetchDense(column + uint64_t(lastIfPast(key)) * head.rowBytes, 0, type);
+    }
+    KvChunk chunk = findChunk(head.start, head.firstRow + lastIfPast(key), piece / 4, width, type);
     return DensePiece(uvec4(loadWordOfPiece(chunk.low, chunk.slot, piece % 4, 16),
                             loadWordOfPiece(chunk.high, chunk.slot, piece % 4, highBytes(type)),
                             loadField(chunk.side, chunk.slot, sideBytes(type)).x, 0), uvec4(0));

@@ -29,15 +29,17 @@ layout(push_constant) uniform Arguments {
 } p;
 #define t Table(p.table)
 
+#include "kv_formats.glsl"
 #include "softmax.glsl"
 
-struct Head { Address start; uint stride, firstRow; };
+struct Head { Address start; uint rowBytes, firstRow; };
 
 struct Tile {
     uint batch, kvHead, firstRow, rows, column, split;
     int keys, shift;        // this sequence's length, and a query's position less its index
     uint keyFirst, keyEnd;  // this split's keys
     int plainFirst, plainEnd;  // every row sees these keys
+    float scale;
     Head k, v;
 };
 Tile tile;
@@ -61,7 +63,8 @@ uint64_t offsetOf(uvec4 strides, uint head, uint row) {
 
 Head findHead(Address array, uvec4 strides, uint firstRow, uint type) {
     uint64_t offset = offsetOf(strides, tile.kvHead, 0);
-    return type > BF16 ? Head(array, 1, firstRow + uint(offset)) : Head(array + offset * sizeOf(type), strides.z, 0);
+    if (isQuantized(type)) return Head(array, 0, firstRow + uint(offset));
+    return Head(array + offset * sizeOf(type), strides.z * sizeOf(type), 0);
 }
 
 // False for a workgroup past the end.
@@ -77,6 +80,7 @@ bool findTile() {
     tile.rows = min(TILE_ROWS, t.queries * GROUP - tile.firstRow);
     tile.keys = p.lengths != 0 ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
     tile.shift = t.upperLeft != 0 ? 0 : tile.keys - int(t.queries);
+    tile.scale = t.scale;
     tile.k = findHead(p.k, t.kStrides, t.kFirstRow, K_TYPE);
     tile.v = findHead(p.v, t.vStrides, t.vFirstRow, V_TYPE);
 

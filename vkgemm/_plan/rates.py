@@ -14,13 +14,13 @@ class Rates(NamedTuple):
     instructions: float  # scalar ones, on one unit
     matrix_products: float  # multiply-adds in the matrix hardware, on one unit
     registers: int  # 32-bit ones, on one unit
-    shared_bytes: int  # on one unit
+    shared_bytes: int  # on one unit; NVIDIA's Vulkan driver gives an H100's no more than one workgroup's limit
 
 
 # Vulkan reports neither bandwidth nor clocks. The NVIDIA row is an H100's, measured; the others are from
 # data sheets of mid-range parts, and scale with the number of units.
 _FOR_EACH_UNIT = {
-    "NVIDIA": Rates(1, 23.5e3, 42e3, 225e3, 2400e3, 65536, 200 << 10),
+    "NVIDIA": Rates(1, 23.5e3, 42e3, 225e3, 2400e3, 65536, 48 << 10),
     "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152, 64 << 10),
     "Intel": Rates(1, 20e3, 60e3, 300e3, 2400e3, 65536, 128 << 10),
 }

@@ -5,6 +5,7 @@ from typing import Any
 
 from vkgemm._caps import Caps
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
+from vkgemm._errors import UnsupportedError
 from vkgemm._layout import Layout, contiguous
 from vkgemm._plan.attention.arguments import Options, check_operands
 from vkgemm._plan.attention.choice import ATTENTION, Candidate, estimate_us
@@ -45,6 +46,8 @@ def plan_attention(
     candidate: Candidate = builder.choose(
         ATTENTION, problem._replace(rows=bucket(problem.rows), keys=bucket(seen)), options.path
     )
+    if max(k.strides[2], v.strides[2]) >= 1 << 30:
+        raise UnsupportedError("attention: the rows of k or v are over 4 GiB apart; make them contiguous with astype")
     most_keys = longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128))
     candidate = candidate._replace(splits=max(candidate.splits, ceil_div(keys, most_keys)))
     tiling, parts = candidate.tiling, candidate.splits * candidate.tiling.parts

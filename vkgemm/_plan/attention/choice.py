@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """Fitted to an H100, as those of the products are (vkgemm/_plan/matmul/cost.py)."""
+    """Fitted to times measured on an H100."""
 
     product: float  # times what the device's rate predicts
     score: float  # instructions for the softmax of one score
@@ -50,10 +50,10 @@ class Factors(NamedTuple):
 
 
 FACTORS = {
-    "attention_direct": Factors(1.4, 8, 6, 1.0, 2, 2),
-    "attention_coopmat": Factors(3, 20, 6, 1.5, 3, 2),
-    "attention_coopmat2": Factors(2.5, 10, 40, 2, 5, 2),
-    "attention_plain": Factors(1.6, 20, 6, 6, 2, 2),
+    "attention_direct": Factors(2.27, 1.14, 6.89, 0.954, 1.88, 2.15),
+    "attention_coopmat": Factors(1.68, 15.9, 5.88, 0.753, 7.08, 6.85),
+    "attention_coopmat2": Factors(3.23, 6.73, 40, 1.39, 6.21, 4.43),
+    "attention_plain": Factors(1.56, 20, 19.3, 7.13, 11.1, 0.511),
 }
 MERGE_US = 3.0
 
@@ -69,7 +69,7 @@ def candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
             continue
         # Splits that fill the device once, twice and so on.
         unsplit, tiles = Candidate(tiling, 1).groups(problem), ceil_div(problem.keys, tiling.tile_keys)
-        counts = {1} | {min(rates_of(caps).units * fill // unsplit, tiles) for fill in (1, 2, 3, 4)}
+        counts = {1} | {min(rates_of(caps).units * fill // unsplit, tiles) for fill in (1, 2, 3, 4, 8)}
         every = (Candidate(tiling, count) for count in sorted(counts) if count)
         found += [
             each for each in every if each.partial_bytes(problem) <= min(MOST_PARTIAL_BYTES, caps.max_allocation_size)

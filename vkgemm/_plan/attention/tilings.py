@@ -1,12 +1,14 @@
 """The four attention kernels: for each, its parameters, what they cost, and the sets worth trying."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from vkgemm._caps import Caps
-from vkgemm._plan.attention.problem import Problem
+from vkgemm._formats import CHUNK_WEIGHTS, FORMATS
+from vkgemm._plan.attention.problem import Problem, element_bytes
 from vkgemm._plan.paths import largest_matrix_shape
 from vkgemm._plan.plan import ceil_div, round_up
 
@@ -46,25 +48,27 @@ class Tiling(ABC):
         """The partial results that a workgroup gives for each row."""
         return 1
 
-    def loads(self, problem: Problem, caps: Caps) -> tuple[int, int]:
-        """The pieces of keys and of values that each invocation fetches for a tile."""
-        per_piece = 8 * self.threads(caps)
-        return ceil_div(self.tile_keys * round_up(problem.d, 16), per_piece), ceil_div(
-            self.tile_keys * self.v_part, per_piece
-        )
+    def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
+        """The loads of keys and of values that each invocation holds for a tile."""
+        sides = ((round_up(problem.d, 16), problem.k_type), (self.v_part, problem.v_type))
+        return tuple(ceil_div(self.tile_keys * width, _load_length(type) * self.threads(caps)) for width, type in sides)
 
     def _fetch_registers(self, problem: Problem, caps: Caps) -> int:
-        types = (problem.k_type, problem.v_type)
-        return sum(
-            count * (8 if type == "F32" else 4) for count, type in zip(self.loads(problem, caps), types, strict=True)
-        )
+        words = (math.ceil(_load_length(type) * element_bytes(type) / 4) for type in (problem.k_type, problem.v_type))
+        return sum(count * each for count, each in zip(self.loads(problem, caps), words, strict=True))
 
-    def _tile_bytes(self, problem: Problem, caps: Caps) -> int:
-        return 2 * self.tile_keys * (round_up(problem.d, 16) + self.v_part + 16) + 2 * self.threads(caps)
+    def _tile_bytes(self, problem: Problem, caps: Caps, one_buffer: bool) -> int:
+        pitches = (round_up(problem.d, 16) + 8, self.v_part + 8)
+        return 2 * self.tile_keys * (max(pitches) if one_buffer else sum(pitches)) + 2 * self.threads(caps)
 
 
-def _even_part(dv: int, most: int, multiple: int) -> int:
-    return round_up(ceil_div(dv, ceil_div(dv, most)), multiple)
+def _load_length(type: str) -> int:
+    return CHUNK_WEIGHTS if type in FORMATS else 8
+
+
+def _even_part(problem: Problem, most: int, multiple: int) -> int:
+    """The width of the fewest equal parts into which the values' columns must be cut."""
+    return round_up(ceil_div(problem.dv, ceil_div(problem.dv, most)), max(multiple, _load_length(problem.v_type)))
 
 
 @dataclass(frozen=True)
@@ -72,35 +76,37 @@ class Direct(Tiling):
     kernel = "attention_direct"
     path = "coopmat"
 
-    fragments: int
+    lane_rows: int
     slices: int
+    one_buffer: bool
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         if caps.lane_orders is None or problem.d > 256:
             return
-        for v_part in {_even_part(problem.dv, 128, 8), _even_part(problem.dv, 256, 8)}:
-            for rows, keys, fragments, slices in DIRECT_TILES:
-                yield cls(rows, keys, v_part, fragments, slices)
+        for v_part in {_even_part(problem, 128, 8), _even_part(problem, 256, 8)}:
+            for rows, keys, lane_rows, slices, one_buffer in DIRECT_TILES:
+                yield cls(rows, keys, v_part, lane_rows, slices, one_buffer)
 
     @property
     def parts(self) -> int:
         return self.slices
 
     def threads(self, caps: Caps) -> int:
-        return 2 * self.tile_rows // self.fragments * self.slices
+        return 4 * self.tile_rows // self.lane_rows * self.slices
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
-        return self._tile_bytes(problem, caps)
+        return self._tile_bytes(problem, caps, self.one_buffer)
 
     def registers(self, problem: Problem, caps: Caps) -> int:
         held = self.v_part // 2 + problem.d // 4 + self.tile_keys // self.slices // 2
-        return self.fragments * held + self._fetch_registers(problem, caps) + 30
+        return self.lane_rows * held // 2 + self._fetch_registers(problem, caps) + 30
 
     def constants(self, caps: Caps) -> dict[str, int]:
         assert caps.lane_orders is not None
         return {
-            "FRAGMENTS": self.fragments,
+            "LANE_ROWS": self.lane_rows,
+            "ONE_BUFFER": self.one_buffer,
             "PART_KEYS": self.tile_keys // self.slices,
             "SLICES": self.slices,
             "A_ORDER": caps.lane_orders.a,
@@ -109,31 +115,16 @@ class Direct(Tiling):
         }
 
 
-# tile_rows, tile_keys, fragments, slices
+# tile_rows, tile_keys, lane_rows, slices, one_buffer
 DIRECT_TILES = (
-    (16, 32, 1, 2),
-    (16, 64, 1, 4),
-    (16, 64, 1, 2),
-    (16, 128, 1, 4),
-    (16, 128, 1, 8),
-    (32, 32, 1, 2),
-    (32, 64, 1, 2),
-    (32, 64, 1, 4),
-    (64, 16, 1, 1),
-    (64, 32, 1, 1),
-    (64, 64, 1, 1),
-    (64, 64, 1, 2),
-    (128, 16, 1, 1),
-    (128, 32, 1, 1),
-    (128, 64, 1, 1),
-    (192, 32, 1, 1),
-    (192, 48, 1, 1),
-    (128, 16, 2, 1),
-    (128, 32, 2, 1),
-    (128, 64, 2, 1),
-    (256, 16, 2, 1),
-    (256, 32, 2, 1),
-    (256, 64, 2, 1),
+    (8, 16, 1, 1, True),
+    (16, 32, 2, 2, True),
+    (32, 32, 2, 2, True),
+    (64, 32, 2, 1, False),
+    (128, 16, 2, 1, False),
+    (128, 32, 2, 1, False),
+    (128, 64, 2, 1, False),
+    (128, 32, 4, 1, False),
 )
 
 
@@ -148,7 +139,7 @@ class Staged(Tiling):
         if shape is None or not shape.m <= caps.subgroup_size <= shape.m * shape.n:
             return
         # On a CPU, each unrolled product costs the compiler a tenth of a second.
-        v_part = _even_part(problem.dv, 32 if caps.kind == "cpu" else 8 * shape.n, shape.n)
+        v_part = _even_part(problem, 32 if caps.kind == "cpu" else 8 * shape.n, shape.n)
         for subgroups in (1, 4) if caps.kind == "cpu" else (1, 2, 4, 8):
             for keys in (16,) if caps.kind == "cpu" else (16, 32):
                 if keys * shape.m <= 16 * caps.subgroup_size:
@@ -159,7 +150,7 @@ class Staged(Tiling):
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
         row_bytes = 2 * (round_up(problem.d, 16) + 8) + 6 * self.tile_keys + 32
-        return self._tile_bytes(problem, caps) + self.tile_rows * row_bytes
+        return self._tile_bytes(problem, caps, one_buffer=True) + self.tile_rows * row_bytes
 
     def registers(self, problem: Problem, caps: Caps) -> int:
         sums = self.tile_rows * (self.v_part + 2 * self.tile_keys) // self.threads(caps)
@@ -174,6 +165,7 @@ class Staged(Tiling):
             "SHAPE_M": shape.m,
             "SHAPE_N": shape.n,
             "SHAPE_K": shape.k,
+            "ONE_BUFFER": True,
         }
 
 
@@ -191,7 +183,7 @@ class Tensor(Tiling):
         )
         if granular and problem.d <= min(caps.coopmat2_max_dimension, 1024):
             for rows, keys in ((32, 16), (32, 64), (64, 32), (64, 64)):
-                yield cls(rows, keys, _even_part(problem.dv, 128, 16))
+                yield cls(rows, keys, _even_part(problem, 128, 16))
 
     def threads(self, caps: Caps) -> int:
         return 128
@@ -218,29 +210,27 @@ class Plain(Tiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        v_part = _even_part(problem.dv, 128, 8)
+        v_part = _even_part(problem, 128, 8)
         yield cls(4, 64, v_part, 1, 32, 32, 16)
         yield cls(16, 32, v_part, 2, 16, 32, 16)
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
-            yield cls(4, 64, v_part, 1, 32, 128, 64)
-            yield cls(32, 64, v_part, 4, 16, 64, 32)
-            yield cls(64, 64, v_part, 8, 16, 32, 16)
-            yield cls(64, 64, v_part, 8, 16, 64, 32)
-            yield cls(64, 64, v_part, 4, 16, 64, 32)
+            yield cls(64, 64, v_part, 8, 16, 32, 8)
+            yield cls(128, 64, v_part, 8, 16, 32, 16)
 
     def threads(self, caps: Caps) -> int:
         return self.tile_rows // self.part_rows * self.row_threads
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
         scoring = (self.tile_rows + self.tile_keys) * (self.chunk_d + 4)
-        summing = self.tile_rows * (self.tile_keys + 4) + self.chunk_keys * self.v_part
-        return 4 * (max(scoring, summing) + self.tile_rows * self.row_threads)
+        weights = self.tile_rows * (self.tile_keys + 4)
+        parts_end = max(scoring, weights) + self.tile_rows * self.row_threads
+        return 4 * max(parts_end, weights + self.chunk_keys * self.v_part) + 8 * self.tile_rows
 
     def registers(self, problem: Problem, caps: Caps) -> int:
         return self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows + 60
 
-    def loads(self, problem: Problem, caps: Caps) -> tuple[int, int]:
-        return 0, 0
+    def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
+        return (0,)
 
     def constants(self, caps: Caps) -> dict[str, int]:
         return {
@@ -249,6 +239,7 @@ class Plain(Tiling):
             "ROW_THREADS": self.row_threads,
             "CHUNK_D": self.chunk_d,
             "CHUNK_KEYS": self.chunk_keys,
+            "UNROLLED": 1 if caps.kind == "cpu" else self.chunk_keys // 4,
         }
 
 

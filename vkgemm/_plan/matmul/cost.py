@@ -31,16 +31,16 @@ class Factors(NamedTuple):
 
 
 FACTORS = {
-    "matmul_direct": Factors(1.12, 1, 0.713, 0.34, 1.46, 0.775, 0.45, 27.3, 1.56, 1.17, 10.5),
-    "matmul_direct.dense": Factors(1.04, 1, 1.09, 0.4, 0.3, 0.678, 1.48, 8.38, 1.63, 2.38, 4.26),
-    "matmul_coopmat": Factors(1.42, 1, 4.14, 0.3, 3.61, 0.524, 0.837, 14.6, 3.86, 0.3, 10),
-    "matmul_coopmat.dense": Factors(1, 1, 0.318, 1.39, 5.83, 0.72, 5.2, 0.3, 0.304, 0.3, 10),
-    "matmul_coopmat2": Factors(4.18, 1.81, 0.3, 1.34, 7.34, 0.81, 1.75, 26.7, 0.3, 0.3, 10),
-    "matmul_coopmat2.dense": Factors(1.06, 2.27, 0.3, 0.51, 0.317, 1.65, 0.677, 100, 0.3, 0.587, 10),
-    "matmul_plain": Factors(1, 1, 6.6, 0.3, 3.18, 0.518, 2.63, 0.3, 1.91, 0.3, 0.3),
-    "matmul_plain.dense": Factors(2.64, 1, 0.3, 0.3, 4.02, 0.855, 0.3, 0.3, 1.14, 0.3, 0.3),
+    "matmul_direct": Factors(1.09, 1, 0.737, 0.339, 0.3, 0.743, 0.375, 25.1, 1.65, 1.32, 11.5),
+    "matmul_direct.dense": Factors(1.04, 1, 1.22, 0.395, 0.3, 0.674, 1.44, 8.46, 1.53, 2.41, 2.92),
+    "matmul_coopmat": Factors(1.62, 1, 3.52, 0.3, 0.3, 0.524, 0.714, 15.3, 6.02, 0.3, 10),
+    "matmul_coopmat.dense": Factors(1, 1, 0.301, 1.34, 6.01, 0.724, 5.08, 0.3, 0.3, 0.3, 10),
+    "matmul_coopmat2": Factors(4.18, 1.81, 0.3, 1.34, 7.34, 0.811, 1.75, 26.7, 0.3, 0.3, 10),
+    "matmul_coopmat2.dense": Factors(1.06, 2.27, 0.3, 0.51, 0.3, 1.65, 0.678, 100, 0.3, 0.586, 10),
+    "matmul_plain": Factors(1, 1, 6.59, 0.3, 3.18, 0.518, 2.63, 0.3, 1.92, 0.3, 0.3),
+    "matmul_plain.dense": Factors(2.64, 1, 0.3, 0.3, 4.02, 0.855, 0.3, 0.3, 1.15, 0.3, 0.3),
     "matvec": Factors(1.2, 1, 1.49, 0.3, 13.5, 1.21, 0.867, 0.3, 5.15, 0.621, 0.3),
-    "matvec.dense": Factors(1, 1, 0.3, 0.3, 0.3, 0.3, 0.3, 0.3, 24.1, 4.57, 0.3),
+    "matvec.dense": Factors(1, 1, 0.3, 0.3, 0.302, 0.3, 0.3, 0.3, 24.1, 4.57, 0.3),
 }
 NARROW_US, SUM_US = 3.0, 2.5  # the least that each extra pass takes
 SUM_LAYER_US = 0.12

@@ -1,5 +1,6 @@
 """The product kernels on cooperative matrices."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,14 +27,15 @@ DIRECT_TILES = (
     (64, 128, 64, 32, 1, 8),
 )
 DENSE_DIRECT_TILES = (*DIRECT_TILES, (64, 256, 64, 32, 1, 8))
+# tile_n, slices, the fewest elements of x that pay for the workgroup's start, and the longest k that it streams well.
 OWN_ROWS_TILES = (
-    (16, 16, 8),
-    (16, 16, 16),
-    (32, 32, 8),
-    (32, 32, 16),
-    (64, 32, 4),
-    (128, 32, 2),
-)  # tile_n, part_n, slices
+    (16, 8, 0, math.inf),
+    (16, 16, 0, math.inf),
+    (32, 8, 12288, math.inf),
+    (32, 16, 12288, math.inf),
+    (64, 4, 0, math.inf),
+    (128, 2, 0, 2048),
+)
 MOST_OWN_PIECES = 8  # that one invocation holds while it narrows x
 
 
@@ -111,9 +113,10 @@ class Direct(Tiling):
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         if caps.lane_orders is None:
             return
-        for tile_n, part_n, slices in OWN_ROWS_TILES if problem.m <= 64 else ():
-            if part_n * slices < 512 or problem.k >= 8192:  # the largest workgroup needs a long k to pay for its start
-                yield cls(8, tile_n, 8, part_n, slices, 0, own_rows=min(next_power_of_two(problem.m), 8))
+        own_rows = min(next_power_of_two(problem.m), 8)
+        for tile_n, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 64 else ():
+            if least_x <= problem.k * own_rows and problem.k <= most_k:
+                yield cls(8, tile_n, 8, min(tile_n, 32), slices, 0, own_rows=own_rows)
         for tile_m, tile_n, part_m, part_n, slices, x_ahead in (
             DIRECT_TILES if problem.quantized else DENSE_DIRECT_TILES
         ):
