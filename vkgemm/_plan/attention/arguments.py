@@ -1,6 +1,5 @@
 """The options of `attention`, and the checks of its arguments."""
 
-import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from vkgemm._plan.checks import broadcasts_to, check_floats
 from vkgemm._plan.paths import check_path
 
 NO_LIMIT = 1 << 29  # also the longest sequence, so that positions and reaches add up within 32 bits
-LARGEST_FLOAT = 3.4e38
+SMALLEST_FLOAT, LARGEST_FLOAT = 1.2e-38, 3.4e38
 
 
 class Options(NamedTuple):
@@ -31,17 +30,14 @@ def parse_options(scale: Any, softcap: Any, causal: Any, window: Any, return_lse
         raise ValueError(f'attention: causal must be False, True (lower right) or "upper_left", not {causal!r}')
     left = right = NO_LIMIT
     if window is not None:
-        is_pair = isinstance(window, tuple | list) and len(window) == 2
-        if not is_pair or any(
-            side is not None and not (isinstance(side, numbers.Integral) and int(side) >= 0) for side in window
-        ):
+        if not (isinstance(window, tuple | list) and len(window) == 2 and all(map(_is_reach, window))):
             raise ValueError(
                 f"attention: window must be (left, right), each a count of keys or None for no limit, not {window!r}"
             )
         left, right = (NO_LIMIT if side is None else min(int(side), NO_LIMIT) for side in window)
     scale, softcap = _finite("scale", scale), _finite("softcap", softcap)
-    if softcap is not None and softcap < 0:
-        raise ValueError(f"attention: softcap must be positive, or None or 0 for no cap, not {softcap}")
+    if softcap and softcap < SMALLEST_FLOAT:
+        raise ValueError(f"attention: softcap must be positive in float32, or None or 0 for no cap, not {softcap}")
     return Options(scale, softcap or None, left, 0 if causal else right, causal == "upper_left", bool(return_lse), path)
 
 
@@ -69,7 +65,8 @@ def check_operands(
     (batch, heads, queries, d), (kv_heads, keys) = q.shape, k.shape[1:3]
     if k.shape[:3] != v.shape[:3] or k.shape[0] != batch or k.shape[3] != d or not d * v.shape[3] * kv_heads:
         raise ValueError(
-            f"attention: {shapes} must be [b, hq, lq, d], [b, hkv, lk, d] and [b, hkv, lk, dv], with hkv, d and dv at least 1"
+            f"attention: {shapes} must be [b, hq, lq, d], [b, hkv, lk, d] and [b, hkv, lk, dv], "
+            "with hkv, d and dv at least 1"
         )
     if heads % kv_heads:
         raise ValueError(
@@ -97,11 +94,16 @@ def check_operands(
             )
 
 
+def _is_reach(side: Any) -> bool:
+    return side is None or (isinstance(side, numbers.Integral) and not isinstance(side, bool) and int(side) >= 0)
+
+
 def _finite(name: str, value: Any) -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"attention: {name} must be a number or None, not {value!r}")
-    if not math.fabs(value) < LARGEST_FLOAT:
+    size = abs(int(value) if isinstance(value, numbers.Integral) else float(value))  # float() overflows on a long int
+    if not size < LARGEST_FLOAT:
         raise ValueError(f"attention: {name} must be finite, not {value}")
     return float(value)

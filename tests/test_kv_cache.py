@@ -1,0 +1,86 @@
+"""The cache in a decode loop, and when it is full. What it stores is among the conformance cases."""
+
+import numpy as np
+import pytest
+
+import vkgemm as vg
+from vkgemm import _reference
+
+FULL = "capacity of 6 tokens"
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float16)
+
+
+@pytest.mark.parametrize(("k_format", "v_format"), [("f16", "f16"), ("q8_0", "q4_0")])
+def test_one_graph_serves_a_decode_loop(device, k_format, v_format):
+    cache = vg.KVCache(2, 2, 80, 32, k_format=k_format, v_format=v_format)
+    q, k, v = (vg.zeros((2, heads, 1, 32), np.float16) for heads in (4, 2, 2))
+    with device.capture() as graph:
+        cache.append(k, v)
+        out = vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True)
+    assert cache.lengths.numpy().tolist() == [0, 0]
+
+    for prompt in (50, 3):
+        cache.reset()
+        cache.append(*normal(prompt, 2, 2, 2, prompt, 32))
+        cache.lengths[1] = 1
+        for step in range(1, 31):
+            for index, array in enumerate((q, k, v)):
+                array.copy_from(normal((prompt, step, index), *array.shape))
+            graph.replay()
+            lengths, keys, values = [prompt + step, 1 + step], cache.k.numpy(), cache.v.numpy()
+            assert cache.lengths.numpy().tolist() == lengths
+            for slots, new in ((keys, k), (values, v)):
+                newest = slots[[0, 1], :, [length - 1 for length in lengths]]
+                assert _reference.row_error(newest, new.numpy()[:, :, 0]) < (0.2 if v_format == "q4_0" else 1e-9)
+            expected, _ = _reference.attention(q.numpy(), keys, values, kv_lengths=lengths)
+            assert _reference.row_error(out.numpy(), expected) < 5e-3
+
+
+@pytest.mark.parametrize("format", ["f16", "q8_0"])
+@pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("wait", ["synchronize", "readback"])
+def test_overflow_writes_nothing_raises_once_and_the_device_goes_on(device, format, captured, wait):
+    cache = vg.KVCache(2, 2, 6, 32, k_format=format, v_format=format)
+    cache.append(*normal(0, 2, 2, 2, 5, 32))
+    cache.lengths[1] = 2
+    expected = [cache.k.numpy(), cache.v.numpy()]
+    # Q8_0 holds these exactly.
+    new = vg.asarray(np.full((2, 2, 2, 32), 127, np.float16))
+    if captured:
+        with device.capture() as graph:
+            cache.append(new, new)
+    append = graph.replay if captured else lambda: cache.append(new, new)
+
+    append()
+    with pytest.raises(vg.VkgemmError, match=FULL):
+        device.synchronize() if wait == "synchronize" else new.numpy()
+
+    # A write past the first sequence's end would land in its next head, or in the second sequence.
+    assert cache.lengths.numpy().tolist() == [5, 4]
+    for slots, wanted in zip((cache.k, cache.v), expected, strict=True):
+        wanted[1, :, 2:4] = 127
+        np.testing.assert_array_equal(slots.numpy(), wanted)
+    cache.reset()
+    for _ in range(3):
+        append()
+    assert cache.lengths.numpy().tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("length", [-1, 7, 2**31 - 1])
+def test_a_length_out_of_range_is_never_written_at(device, length):
+    cache = vg.KVCache(1, 2, 6, 32)
+    cache.lengths[0] = length
+    cache.append(*normal(0, 2, 1, 2, 1, 32))
+    with pytest.raises(ValueError, match=FULL):
+        device.synchronize()
+    assert not cache.k.numpy().any()
+
+
+def test_no_tokens_fit_a_full_cache(device):
+    cache = vg.KVCache(1, 2, 6, 32)
+    for tokens in (6, 0):
+        cache.append(*normal(0, 2, 1, 2, tokens, 32))
+    assert cache.lengths.numpy().tolist() == [6]
