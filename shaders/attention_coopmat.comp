@@ -111,11 +111,11 @@ void main() {
 
     [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
         float valueShrink = readyKeys(tileKey);
-        bool hasRows = firstRow < tile.rows;  // in decoding, most subgroups only help to fetch
-        if (hasRows) findScores();
+        // A subgroup with no rows works too: lavapipe needs every subgroup to meet the same subgroup barriers.
+        findScores();
         readyValues(tileKey);
-        if (hasRows) weighScores(tileKey, valueShrink);
-        if (hasRows) addValues();
+        weighScores(tileKey, valueShrink);
+        addValues();
     }
 
     UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) softmax.sum += subgroupShuffleXor(softmax.sum, other);
