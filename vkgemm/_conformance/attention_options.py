@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -84,7 +83,7 @@ def _additive_masks() -> Iterator[Attention]:
     for dtype in (F32, F16):
         yield Attention(f"mask-{dtype.name}-inf", {"mask": _added(dtype, -np.inf)}, rare=dtype == F16)
         yield Attention(
-            f"mask-{dtype.name}-min", {"mask": _added(dtype, float(ml_dtypes.finfo(dtype).min))}, rare=dtype == F16
+            f"mask-{dtype.name}-min", {"mask": _added(dtype, float(np.finfo(dtype).min))}, rare=dtype == F16
         )
     lowest = _added(F32, float(np.finfo(np.float32).min))
     yield Attention("mask-float32-min-causal", {"mask": lowest, "causal": True, "kv_lengths": [KEYS, 40]})
