@@ -101,7 +101,7 @@ def test_values_that_cannot_be_encoded(format):
 @pytest.mark.parametrize(
     ("call", "error", "cause"),
     [
-        (lambda: quantize(SOURCE, "q4_k"), ValueError, "Q4_K has no encoder.*Q4_0.*Q8_0"),
+        (lambda: quantize(SOURCE, "iq2_s"), ValueError, "IQ2_S has no encoder.*Q4_0.*Q8_0.*Q4_K.*IQ4_XS"),
         (lambda: quantize(SOURCE, "int4"), ValueError, "unknown format 'int4'.*Q4_0"),
         (lambda: quantize(SOURCE, 2), TypeError, "format must be a name"),
         (lambda: quantize(SOURCE[:, :40], "Q4_0"), ValueError, "k = 40.*block of 32"),

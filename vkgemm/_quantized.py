@@ -11,6 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from vkgemm._encoders import ENCODERS
+
 PICKLE_VERSION = 1
 
 # The GGUF formats whose "block" is one ordinary number.
@@ -24,7 +26,8 @@ DENSE_DTYPES: dict[str, np.dtype[Any]] = {
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),
 }
-_ENCODABLE = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")
+_ENCODED_BY_GGUF = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")
+_ENCODABLE = (*_ENCODED_BY_GGUF, *ENCODERS)
 _CHUNK_WEIGHTS = 1 << 17
 # Below this, gguf's MXFP4 encoder wraps its exponent round to the largest one.
 _SMALLEST_SCALED_WEIGHT = 2.0**-125
@@ -148,8 +151,6 @@ def from_blocks(data: bytes | bytearray | memoryview | NDArray[Any], format: str
 
 def quantize(w: ArrayLike, format: str) -> Quantized:
     """Encode `w`, of shape `[..., n, k]`, in a GGUF format. Working memory is a few megabytes at any size."""
-    import gguf
-
     format = _format_name("quantize", format)
     if format not in _ENCODABLE:
         raise ValueError(
@@ -168,8 +169,8 @@ def quantize(w: ArrayLike, format: str) -> Quantized:
             values = source[chunk].astype(np.float32, order="C").reshape(1, -1)
             if block_weights > 1:
                 values[np.abs(values) < _SMALLEST_SCALED_WEIGHT] = 0
-            encoded = gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
-            if not (np.isfinite(values).all() and np.isfinite(_decode(encoded, format)).all()):
+            encoded = _encode(values, format)
+            if encoded is None:
                 largest = np.abs(source[chunk].astype(np.float64)).max()
                 raise ValueError(f"quantize: w holds a value of size {largest:.3g}, which overflows {format}; scale w")
             target[chunk] = encoded.reshape(target[chunk].shape)
@@ -191,6 +192,17 @@ def dequantize(w: Quantized | ArrayLike, dtype: DTypeLike = np.float32) -> NDArr
     for chunk in _chunks(target.shape):
         target[chunk] = _decode(source[chunk], w.format).reshape(target[chunk].shape)
     return weights
+
+
+def _encode(values: NDArray[np.float32], format: str) -> NDArray[np.uint8] | None:
+    """The blocks, or None if a value overflows the format."""
+    import gguf
+
+    if format in ENCODERS:
+        encoder = ENCODERS[format]
+        return encoder.encode(values) if np.abs(values).max() <= encoder.limit else None
+    encoded = gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
+    return encoded if np.isfinite(values).all() and np.isfinite(_decode(encoded, format)).all() else None
 
 
 def _decode(blocks: NDArray[np.uint8], format: str) -> NDArray[Any]:
