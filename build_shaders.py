@@ -49,6 +49,8 @@ class Kernel:
 KERNELS = (
     Kernel("copy"),
     Kernel("sum_splits"),
+    Kernel("route_experts"),
+    Kernel("weigh_experts"),
     Kernel("narrow_rows", ("SUBGROUPS",), half_sums=True),
     Kernel("find_lanes", MATRIX_DEFINES, half_sums=True),
     Kernel("check_lanes", MATRIX_DEFINES, half_sums=True),

@@ -7,6 +7,7 @@
 
 layout(constant_id = 1) const uint RESULT_TYPE = F32;
 layout(constant_id = 2) const uint COLUMN_THREADS = 8;
+layout(constant_id = 3) const bool HAS_SINKS = false;
 
 layout(push_constant) uniform Arguments {
     Address values, softmaxes, result, lse, sinks;  // values: [rows, parts, dv]; softmaxes: [rows, parts]
@@ -54,7 +55,7 @@ void main() {
     if (me >= COLUMN_THREADS) return;
 
     uint query = row % p.queries, head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
-    Softmax whole = p.sinks != 0 ? withSink(softmax, loadOne(p.sinks, head, F32)) : softmax;
+    Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, head, F32)) : softmax;
     Address target = rowAddress(rowAddress(p.result, batch, p.batchStride, RESULT_TYPE), head, p.headStride, RESULT_TYPE);
     storeFour(rowAddress(target, query, p.rowStride, RESULT_TYPE), four, RESULT_TYPE, sums * shareOf(softmax.top, whole));
     if (p.lse != 0 && four == 0) storeOne(p.lse, row, F32, logSumOf(whole));

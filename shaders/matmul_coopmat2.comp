@@ -83,7 +83,7 @@ float16_t decodeWeight(const in UnusedBlock unused, const in uint block[2], cons
 
 Sum finishElement(const in uint j, const in uint i, const in Sum sum) {
     if (i < tile.rows && (!RAGGED || tile.column + j < p.n))
-        finishOne(tile.yRow + i, tile.column + j, unscale(float(sum), xShifts[i] + wShifts[j]));
+        finishTileOne(i, j, unscale(float(sum), xShifts[i] + wShifts[j]));
     return sum;
 }
 

@@ -44,7 +44,7 @@ float gains[BANDS];
 FragmentA front[FRAGMENTS_N], back[FRAGMENTS_N];  // the two halves of a piece
 
 void fetchOwnRows() {
-    Address row = rowAddress(p.x, tile.xRow + min(peakRow(), tile.rows - 1), p.xStride, X_TYPE);
+    Address row = givenRow(peakRow(), X_TYPE);
     UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
         uint slot = load * ROW_THREADS + peakLane();
         uint piece = pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);

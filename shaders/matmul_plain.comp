@@ -38,7 +38,7 @@ bool loadExists(uint load, uint count) {
 void fetchTiles(uint k) {
     UNROLL for (uint load = 0; load < X_LOADS; load++) {
         uint index = loadIndex(load, X_PIECES), piece = k / 8 + index / TILE_M;
-        Address row = rowAddress(p.x, tile.xRow + min(index % TILE_M, tile.rows - 1), p.xStride, X_TYPE);
+        Address row = givenRow(index % TILE_M, X_TYPE);
         nextX[load] = K % TILE_K == 0 || piece * 8 < K ? fetchDense(row, piece, X_TYPE) : ZERO_PIECE;
     }
     UNROLL for (uint load = 0; load < W_LOADS; load++) {
@@ -104,6 +104,6 @@ void main() {
         uint row = (i / 4 * THREADS_M + myM) * 4 + i % 4;
         UNROLL for (uint j = 0; j < PART_N / 4; j++)
             if (row < tile.rows)
-                finishFour(tile.yRow + row, tile.column + (j * THREADS_N + myN) * 4, sums[i * (PART_N / 4) + j]);
+                finishTileFour(row, (j * THREADS_N + myN) * 4, sums[i * (PART_N / 4) + j]);
     }
 }

@@ -36,7 +36,7 @@ void fetchWeights(uint step) {
 }
 
 void loadX(uint i, uint piece) {
-    Address row = rowAddress(p.x, tile.xRow + min(i, tile.rows - 1), p.xStride, X_TYPE);
+    Address row = givenRow(i, X_TYPE);
     x[i] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) : Eight(0);
 }
 
@@ -81,6 +81,6 @@ void main() {
     [[dont_unroll]] for (uint at = gl_LocalInvocationIndex; at < tile.rows * TILE_N; at += THREADS) {
         float total = 0;
         for (uint i = 0; i < partials; i++) total += partialSums[i * TILE_M * TILE_N + at];
-        if (tile.column + at % TILE_N < p.n) finishOne(tile.yRow + at / TILE_N, tile.column + at % TILE_N, total);
+        if (tile.column + at % TILE_N < p.n) finishTileOne(at / TILE_N, at % TILE_N, total);
     }
 }

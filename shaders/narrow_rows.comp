@@ -11,9 +11,10 @@ const uint NOWHERE = 0, ROW_MAJOR = 1, LANES_DENSE = 2, LANES_QUANTIZED = 3;
 layout(constant_id = 1) const uint X_TYPE = F32;
 layout(constant_id = 2) const uint ORDER = ROW_MAJOR;
 layout(constant_id = 3) const uint PEAK_ROWS = 1;
+layout(constant_id = 4) const bool SORTED = false;  // by expert; a batch is then the pairs that share one row of x
 
 layout(push_constant) uniform Arguments {
-    Address x, narrowed, exponents;
+    Address x, narrowed, exponents, rowOfPair;
     uint rows, k, paddedK, xStride;
     uint batchRows, xBatchRows, narrowedBatchRows;
 } p;
@@ -37,7 +38,8 @@ void main() {
     uint wanted = groupIndex() * PEAK_ROWS + peakRow(), index = min(wanted, p.rows - 1);
     uint batch = index < p.batchRows ? 0 : index / p.batchRows, inBatch = index - batch * p.batchRows;
     uint pieces = ceilDiv(p.k, 8), firstUnheld = peakLane() + HELD * ROW_THREADS;
-    Address source = rowAddress(p.x, batch * p.xBatchRows + inBatch, p.xStride, X_TYPE);
+    Address source = rowAddress(p.x, batch * p.xBatchRows + (SORTED ? 0 : inBatch), p.xStride, X_TYPE);
+    uint row = SORTED ? Words(p.rowOfPair).at[index] : batch * p.narrowedBatchRows + inBatch;
 
     DensePiece held[HELD];
     float peak = 0;
@@ -46,7 +48,7 @@ void main() {
     UNROLL for (uint i = 0; i < HELD; i++) peak = max(peak, peakOf(widenEight(held[i], X_TYPE)));
     [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
         peak = max(peak, peakOf(loadEight(source, piece, X_TYPE)));
-    uint exponent = rowExponent(peak), row = batch * p.narrowedBatchRows + inBatch;
+    uint exponent = rowExponent(peak);
     if (wanted >= p.rows) return;
     if (peakLane() == 0) storeField(p.exponents, row, 1, uvec4(exponent));
     if (ORDER == NOWHERE) return;

@@ -10,6 +10,7 @@ from vkgemm._kv_cache import KVCache
 from vkgemm._ops.attention import attention, merge_attention
 from vkgemm._ops.call import explain
 from vkgemm._ops.dequantize import dequantize
+from vkgemm._ops.experts import moe_linear
 from vkgemm._ops.matmul import linear, matmul
 from vkgemm._plan.plan import Plan
 from vkgemm._quantized import Quantized, from_blocks, quantize
@@ -42,6 +43,7 @@ __all__ = [
     "load_gguf",
     "matmul",
     "merge_attention",
+    "moe_linear",
     "quantize",
     "tune",
     "zeros",

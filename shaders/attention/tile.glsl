@@ -12,6 +12,9 @@ layout(constant_id = 26) const uint V_TYPE = F16;
 layout(constant_id = 27) const uint MASK_TYPE = ABSENT;  // U8 is a boolean mask
 layout(constant_id = 28) const bool HAS_SOFTCAP = false;
 layout(constant_id = 29) const bool HAS_ALIBI = false;
+// Not tests of their addresses: lavapipe may load from a null one before it has taken the branch.
+layout(constant_id = 32) const bool HAS_LENGTHS = false;
+layout(constant_id = 33) const bool HAS_SINKS = false;
 layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp finishes the rows
 
 // Strides are along batch, head, row and, for the mask, key. They count elements, but rows for quantized k and v.
@@ -78,7 +81,7 @@ bool findTile() {
     tile.batch = index;
     if (tile.batch >= t.batches) return false;
     tile.rows = min(TILE_ROWS, t.queries * GROUP - tile.firstRow);
-    tile.keys = p.lengths != 0 ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
+    tile.keys = HAS_LENGTHS ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
     tile.shift = t.upperLeft != 0 ? 0 : tile.keys - int(t.queries);
     tile.scale = t.scale;
     tile.k = findHead(p.k, t.kStrides, t.kFirstRow, K_TYPE);
@@ -135,7 +138,7 @@ RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
         if (writer) Words2Out(p.lse + part * 8).at[0] = floatBitsToUint(vec2(softmax.top, softmax.sum));
         return RowEnd(p.result + part * DV * 4, shareOf(softmax.top, softmax));
     }
-    Softmax whole = p.sinks != 0 ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
+    Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
     if (writer && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
     return RowEnd(p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE), shareOf(softmax.top, whole));
 }

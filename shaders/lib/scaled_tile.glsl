@@ -17,5 +17,5 @@ void loadActivationShifts() {
 void finishScaledFour(uint i, uint j, vec4 sums) {
     if (i >= tile.rows) return;
     UNROLL for (uint c = 0; c < 4; c++) sums[c] = unscale(sums[c], xShifts[i] + wShifts[j + c]);
-    finishFour(tile.yRow + i, tile.column + j, sums);
+    finishTileFour(i, j, sums);
 }

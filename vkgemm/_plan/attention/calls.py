@@ -84,6 +84,8 @@ def plan_attention(
         "MASK_TYPE": SHADER_TYPES[mask.type] if mask else ABSENT,
         "HAS_SOFTCAP": options.softcap is not None,
         "HAS_ALIBI": slopes is not None,
+        "HAS_LENGTHS": lengths is not None,
+        "HAS_SINKS": sinks is not None and parts == 1,
         "PARTIAL": parts > 1,
     }
     table = {
@@ -168,5 +170,9 @@ def _merge_parts(builder: Builder, values: Operand, target: Operand, arguments: 
         | strides
         | {"values": values.read(), "rows": rows, "parts": parts, "dv": dv, "heads": heads, "queries": queries}
     )
-    constants = {"RESULT_TYPE": SHADER_TYPES[target.layout.type], "COLUMN_THREADS": column_threads}
+    constants = {
+        "RESULT_TYPE": SHADER_TYPES[target.layout.type],
+        "COLUMN_THREADS": column_threads,
+        "HAS_SINKS": bool(arguments["sinks"]),
+    }
     builder.dispatch("attention_merge", threads, rows * ceil_div(dv, 4 * column_threads), constants, arguments)

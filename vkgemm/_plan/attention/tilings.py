@@ -182,7 +182,7 @@ class Tensor(Tiling):
             for shape in caps.workgroup_shapes
         )
         if granular and problem.d <= min(caps.coopmat2_max_dimension, 1024):
-            for rows, keys in ((32, 16), (32, 64), (64, 32), (64, 64)):
+            for rows, keys in ((32, 16), (32 if problem.rows <= 32 else 64, 64)):
                 yield cls(rows, keys, _even_part(problem, 128, 16))
 
     def threads(self, caps: Caps) -> int:

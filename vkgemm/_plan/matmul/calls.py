@@ -57,7 +57,7 @@ def plan_linear(
     result = builder.output(result_layout("linear", shape, x.type, out, options.out_dtype))
     if result.layout.size:
         rows = math.prod(shape[:-1])
-        y, staged = _target(builder, result, rows, n, overlapping)
+        y, staged = target_rows(builder, result, rows, n, overlapping)
         epilogue = Epilogue(
             y,
             bias and _epilogue_rows(builder, Operand(2, bias), 1, n),
@@ -67,7 +67,7 @@ def plan_linear(
         _product(
             builder, Operand(0, x.broadcast(x.shape if len(x.shape) > 1 else (1, k))), Operand(1, w), epilogue, options
         )
-        _deliver(builder, staged, result)
+        deliver(builder, staged, result)
     return builder.plan
 
 
@@ -91,9 +91,9 @@ def plan_matmul(caps: Caps, a: Layout, b: Layout, out: Layout | None, overlappin
     builder = Builder("matmul", caps, inputs=2)
     result = builder.output(result_layout("matmul", shape, a.type, out, options.out_dtype))
     if result.layout.size:
-        y, staged = _target(builder, result, math.prod(batch) * x.shape[-2], w.shape[-2], overlapping)
+        y, staged = target_rows(builder, result, math.prod(batch) * x.shape[-2], w.shape[-2], overlapping)
         _product(builder, Operand(0, x.broadcast((*batch, *x.shape[-2:]))), Operand(1, w), Epilogue(y), options)
-        _deliver(builder, staged, result)
+        deliver(builder, staged, result)
     return builder.plan
 
 
@@ -146,7 +146,9 @@ def _weight_rows(w: Operand, batch: tuple[int, ...]) -> Rows | None:
     return view_as_rows(w.viewed(layout), math.prod(batch[kept]), layout.shape[-2])
 
 
-def _target(builder: Builder, result: Operand, rows: int, n: int, overlapping: bool) -> tuple[Operand, Operand | None]:
+def target_rows(
+    builder: Builder, result: Operand, rows: int, n: int, overlapping: bool
+) -> tuple[Operand, Operand | None]:
     """Where the kernel writes, as [rows, n], and the scratch behind that if it cannot write the result itself."""
     view = None if overlapping else as_rows(result.layout, (rows, n))
     if view:
@@ -155,7 +157,7 @@ def _target(builder: Builder, result: Operand, rows: int, n: int, overlapping: b
     return staged.viewed(contiguous(result.layout.type, (rows, n))), staged
 
 
-def _deliver(builder: Builder, staged: Operand | None, result: Operand) -> None:
+def deliver(builder: Builder, staged: Operand | None, result: Operand) -> None:
     if staged:
         copy(builder, staged, result)
 

@@ -114,7 +114,7 @@ class Direct(Tiling):
         if caps.lane_orders is None:
             return
         own_rows = min(next_power_of_two(problem.m), 8)
-        for tile_n, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 64 else ():
+        for tile_n, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 64 and not problem.gathered else ():
             if least_x <= problem.k * own_rows and problem.k <= most_k:
                 yield cls(8, tile_n, 8, min(tile_n, 32), slices, 0, own_rows=own_rows)
         for tile_m, tile_n, part_m, part_n, slices, x_ahead in (

@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from vkgemm._dtypes import ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.matmul.routing import Routing
 from vkgemm._plan.matmul.rows import Rows
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rates import rates_of
@@ -27,6 +28,21 @@ def narrow(
     return result, exponents
 
 
+def narrow_sorted(
+    builder: Builder, x: Rows, routing: Routing, order: Order, padded_k: int, tile_m: int, half_sums: bool
+) -> tuple[Rows, Operand]:
+    """As `narrow`, with a copy of its row for each (token, expert) pair, in the pair's sorted place."""
+    assert routing.pair_of_row is not None
+    total = round_up(routing.pair_of_row.layout.size, 8) + tile_m
+    result, exponents = (
+        Rows(builder.scratch("F16", (total, padded_k)), total, x.k, padded_k),
+        builder.scratch("U8", (total,)),
+    )
+    pairs = x._replace(batches=routing.pairs // routing.pairs_per_row, height=routing.pairs_per_row)
+    _dispatch(builder, pairs, result, exponents, order, half_sums, routing.row_of_pair)
+    return result, exponents
+
+
 def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
@@ -34,18 +50,32 @@ def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
     return exponents
 
 
-def _dispatch(builder: Builder, source: Rows, target: Rows, exponents: Operand, order: Order, half_sums: bool) -> None:
+def _dispatch(
+    builder: Builder,
+    source: Rows,
+    target: Rows,
+    exponents: Operand,
+    order: Order,
+    half_sums: bool,
+    places: Operand | None = None,
+) -> None:
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
     # A few rows are a matter of latency, and get all the threads they can use.
     pieces_each = 2 if rows <= rates.units else 4
     most = 64 if caps.kind == "cpu" else caps.max_threads
     row_threads = min(max(next_power_of_two(ceil_div(source.k, 8 * pieces_each)), caps.subgroup_size, 64), most)
     threads = min(max(row_threads, 128), most)
-    constants = {"X_TYPE": SHADER_TYPES[source.type], "ORDER": order, "PEAK_ROWS": threads // row_threads}
+    constants = {
+        "X_TYPE": SHADER_TYPES[source.type],
+        "ORDER": order,
+        "SORTED": places is not None,
+        "PEAK_ROWS": threads // row_threads,
+    }
     arguments = {
         "x": source.operand.read(),
         "narrowed": target.operand.write(),
         "exponents": exponents.write(),
+        "rowOfPair": places.read() if places else 0,
         "rows": rows,
         "k": source.k,
         "paddedK": target.stride,

@@ -20,6 +20,7 @@ class Problem(NamedTuple):
     batches: int = 1
     half_sums: bool = False
     w_transposed: bool = False  # quantized along n, as in `matmul(dy, w)`
+    gathered: bool = False  # rows are sorted by expert; m and batches are then what is expected
 
     @property
     def quantized(self) -> bool:

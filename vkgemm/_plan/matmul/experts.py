@@ -1,0 +1,110 @@
+"""`moe_linear`: the dense product kernels, with each row sent to its expert's weights."""
+
+import math
+
+from vkgemm._caps import Caps
+from vkgemm._dtypes import SHADER_TYPES, type_name
+from vkgemm._layout import Layout, contiguous
+from vkgemm._plan.checks import check_floats, result_layout
+from vkgemm._plan.copy import contiguous_as, padded_copy, rows_are_aligned
+from vkgemm._plan.matmul.calls import Options, deliver, target_rows
+from vkgemm._plan.matmul.lowering import SUM_THREADS, Epilogue, multiply
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.routing import Mode, Routing
+from vkgemm._plan.matmul.rows import Rows, view_as_rows
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
+from vkgemm._plan.rates import rates_of
+
+SORTING_US = 4 * LAUNCH_US  # the routing pass, and the narrowing pass that it makes necessary
+
+
+def plan_moe(
+    caps: Caps,
+    x: Layout,
+    w: Layout,
+    ids: Layout,
+    weights: Layout | None,
+    out: Layout | None,
+    overlapping: bool,
+    options: Options,
+) -> Plan:
+    _check(x, w, ids, weights, options)
+    (tokens, top), (experts, n, k) = ids.shape, w.shape
+    builder = Builder("moe_linear", caps, inputs=4)
+    shape = (tokens, n) if weights else (tokens, top, n)
+    result = builder.output(result_layout("moe_linear", shape, x.type, out, options.out_dtype))
+    if not result.layout.size:
+        return builder.plan
+
+    y, staged = target_rows(builder, result, math.prod(shape[:-1]), n, overlapping)
+    products = y
+    if weights:
+        padded = builder.scratch("F32", (tokens * top, round_up(n, 4)))
+        products = padded.viewed(padded.layout._replace(shape=(tokens * top, n)))
+    if top:
+        problem = Problem(1, n, k, x.type, w.type, tokens * top, options.accumulate == "float16")
+        routes = contiguous_as(builder, Operand(2, ids), "I32")
+        routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, routes)
+        if shared := _shared_problem(problem, experts, caps):
+            problem, routing = shared, routing._replace(mode=Mode.SORTED)
+        x_rows = _rows(builder, Operand(0, x), math.prod(x.shape[:-1]), 1)
+        w_rows = _rows(builder, Operand(1, w), experts, n)._replace(batches=experts)
+        multiply(builder, problem, x_rows, w_rows, Epilogue(products), options.path, routing)
+    if weights:
+        _weigh(builder, products, contiguous_as(builder, Operand(3, weights), weights.type), Epilogue(y))
+    deliver(builder, staged, result)
+    return builder.plan
+
+
+def _check(x: Layout, w: Layout, ids: Layout, weights: Layout | None, options: Options) -> None:
+    options.check("moe_linear")
+    check_floats("moe_linear", x=x, weights=weights, w=None if w.quantized else w)
+    if ids.type != "I32":
+        raise TypeError(f"moe_linear: expert_ids must be integers, not {type_name(ids.type)}")
+    if len(w.shape) != 3 or len(ids.shape) != 2 or not w.shape[0] or x.shape[:-1] not in (ids.shape[:1], ids.shape):
+        raise ValueError(
+            f"moe_linear: x {x.shape} must be [t, k] or [t, top, k], w {w.shape} [e, n, k] with e at least 1, and "
+            f"expert_ids {ids.shape} [t, top]"
+        )
+    if x.shape[-1] != w.shape[2] or w.transposed:
+        mend = "; w looks transposed: pass w.transpose(0, 2, 1)" * (x.shape[-1] == w.shape[1] or w.transposed)
+        raise ValueError(f"moe_linear: x {x.shape} and w {w.shape} must end in the same k, with w as [e, n, k]{mend}")
+    if weights and weights.shape != ids.shape:
+        raise ValueError(f"moe_linear: weights {weights.shape} must have the shape of expert_ids, {ids.shape}")
+
+
+def _shared_problem(by_pair: Problem, experts: int, caps: Caps) -> Problem | None:
+    """The problem that sorting would leave under random routing, if it saves more reading than it costs."""
+    pairs = by_pair.batches
+    used = round(experts * (1 - (1 - 1 / experts) ** pairs))
+    expert_us = by_pair.n * by_pair.k * by_pair.bytes_per_weight / rates_of(caps).memory_bytes
+    if (pairs - used) * expert_us < SORTING_US and pairs <= 4 * experts:
+        return None
+    # A tile should hold most experts' rows, so it is chosen for a count somewhat above the mean.
+    mean = pairs / used
+    return by_pair._replace(m=math.ceil(mean + math.sqrt(mean) / 2), batches=used, gathered=True)
+
+
+def _rows(builder: Builder, operand: Operand, batches: int, height: int) -> Rows:
+    layout = operand.layout
+    rows = view_as_rows(operand, batches, height) if layout.quantized or rows_are_aligned(layout) else None
+    if rows is None and layout.quantized:
+        raise ValueError(f"moe_linear: the rows of each expert in w {layout.shape} must be neighbours; upload a copy")
+    if not layout.size:
+        return Rows(operand.viewed(contiguous(layout.type, layout.shape)), height, 0, 0)
+    rows = rows or view_as_rows(padded_copy(builder, operand), batches, height)
+    assert rows is not None
+    return rows
+
+
+def _weigh(builder: Builder, products: Operand, weights: Operand, epilogue: Epilogue) -> None:
+    (tokens, top), n = weights.layout.shape, products.layout.shape[1]
+    constants = epilogue.constants() | {"WEIGHT_TYPE": SHADER_TYPES[weights.layout.type]}
+    arguments = epilogue.arguments() | {
+        "products": products.read(),
+        "weights": weights.read(),
+        "tokens": tokens,
+        "top": top,
+        "n": n,
+    }
+    builder.dispatch("weigh_experts", SUM_THREADS, ceil_div(tokens * ceil_div(n, 4), SUM_THREADS), constants, arguments)
