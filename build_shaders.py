@@ -6,6 +6,7 @@ file is rewritten only if its SPIR-V changed, which keeps the churn in git low.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import lzma
@@ -23,7 +24,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vkgemm._formats import FORMATS, Format
+import gguf
+import numpy as np
+
+from vkgemm._formats import FORMATS, Codebook, Format
 
 ROOT = Path(__file__).resolve().parent
 SHADERS = ROOT / "shaders"
@@ -79,11 +83,14 @@ class Variant:
     kernel: Kernel
     defines: tuple[str, ...]
     format_file: Path | None
+    codebook: Codebook | None = None
 
     def source_hash(self) -> str:
         digest = hashlib.sha256(repr((self.defines, self.kernel.target)).encode())
         for path in self._sources(SHADERS / f"{self.kernel.name}.comp"):
             digest.update(path.read_text(encoding="utf-8").encode())
+        if self.codebook:
+            digest.update(codebook_source(self.codebook).encode())
         return digest.hexdigest()[:16]
 
     def _sources(self, path: Path) -> Iterator[Path]:
@@ -94,6 +101,17 @@ class Variant:
                 yield from self._sources(included)
 
 
+@functools.cache
+def codebook_source(codebook: Codebook) -> str:
+    """GLSL that fills a format's table with a grid of the `gguf` package."""
+    decoder = getattr(gguf.quants, codebook.grid)
+    decoder.init_grid()
+    shifts = [first + half for first in codebook.pair_bits for half in (0, 16)]
+    values = decoder.grid.astype(np.int64).reshape(-1, len(shifts)) - codebook.base
+    words = ", ".join(f"{word:#x}u" for word in np.bitwise_or.reduce(values << shifts, axis=1))
+    return f"const uint CODEBOOK[TABLE_WORDS] = {{{words}}};\nuint tableWord(uint i) {{ return CODEBOOK[i]; }}\n"
+
+
 def format_defines(row: Format) -> tuple[str, ...]:
     fields = ("block_weights", "gguf_bytes", "low_bytes", "high_bytes", "side_bytes", "block_bytes", "table_words")
     return tuple(f"{field.upper()}={getattr(row, field)}" for field in fields)
@@ -101,15 +119,22 @@ def format_defines(row: Format) -> tuple[str, ...]:
 
 def variants() -> Iterator[Variant]:
     for kernel in KERNELS:
-        weights: list[tuple[str, tuple[str, ...], Path | None]] = [(".dense", ("DENSE",), None)] if kernel.dense else []
+        weights: list[tuple[str, tuple[str, ...], Path | None, Codebook | None]] = []
+        if kernel.dense:
+            weights.append((".dense", ("DENSE",), None, None))
         if kernel.quantized:
             for name, row in FORMATS.items():
-                weights.append((f".{name.lower()}", format_defines(row), SHADERS / "formats" / f"{name.lower()}.glsl"))
-        for suffix, defines, format_file in weights or [("", (), None)]:
-            yield Variant(kernel.name + suffix, kernel, kernel.defines + defines, format_file)
+                file = SHADERS / "formats" / f"{name.lower()}.glsl"
+                weights.append((f".{name.lower()}", format_defines(row), file, row.codebook))
+        for suffix, defines, format_file, codebook in weights or [("", (), None, None)]:
+            yield Variant(kernel.name + suffix, kernel, kernel.defines + defines, format_file, codebook)
             if kernel.half_sums:
                 yield Variant(
-                    f"{kernel.name}{suffix}.half", kernel, (*kernel.defines, *defines, "HALF_SUMS"), format_file
+                    f"{kernel.name}{suffix}.half",
+                    kernel,
+                    (*kernel.defines, *defines, "HALF_SUMS"),
+                    format_file,
+                    codebook,
                 )
 
 
@@ -125,7 +150,11 @@ def compile_variant(variant: Variant, shaders: Path = SHADERS) -> bytes:
     """Unoptimised, because drivers optimise after specialization anyway and the manifest needs the names."""
     with tempfile.TemporaryDirectory() as folder:
         if variant.format_file:
-            Path(folder, "format.glsl").write_text(f'#include "formats/{variant.format_file.name}"\n')
+            files = [f"formats/{variant.format_file.name}"]
+            if variant.codebook:
+                Path(folder, "codebook.glsl").write_text(codebook_source(variant.codebook))
+                files.append("codebook.glsl")
+            Path(folder, "format.glsl").write_text("".join(f'#include "{file}"\n' for file in files))
         module, target = Path(folder, "module.spv"), variant.kernel.target
         defines = [f"-D{define}" for define in variant.defines]
         source = shaders / f"{variant.kernel.name}.comp"

@@ -48,6 +48,12 @@ def test_check_names_the_modules_of_a_changed_source(check, monkeypatch, tmp_pat
     assert check() == (1, {variant.name for variant in build_shaders.variants() if re.match(affected, variant.name)})
 
 
+def test_check_names_the_modules_of_a_changed_codebook(check, monkeypatch):
+    source = build_shaders.codebook_source
+    monkeypatch.setattr(build_shaders, "codebook_source", lambda book: source(book) + " " * (book.grid == "IQ1_S"))
+    assert check() == (1, {variant.name for variant in build_shaders.variants() if ".iq1_" in variant.name})
+
+
 def test_check_sees_a_damaged_module_and_a_stray_one(check, monkeypatch, tmp_path):
     output = shutil.copytree(build_shaders.OUTPUT, tmp_path / "spirv")
     monkeypatch.setattr(build_shaders, "OUTPUT", output)

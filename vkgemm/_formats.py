@@ -6,6 +6,15 @@ BAND_ROWS = 8
 CHUNK_WEIGHTS = 32
 
 
+@dataclass(frozen=True)
+class Codebook:
+    """A grid of the `gguf` package, and how build_shaders.py packs it into a format's table."""
+
+    grid: str  # the class in gguf.quants
+    base: int  # subtracted from each value
+    pair_bits: tuple[int, ...]  # where each pair of values starts, in the two halves of a word
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     """A GGUF block format, and the fields that it has on the device (shaders/lib/planes.glsl)."""
@@ -19,6 +28,7 @@ class Format:
     block_bytes: int = 0  # for each block
     table_words: int = 0  # a look-up table in shared memory
     decode_cost: float = 2.0  # instructions for one weight, for the cost model
+    codebook: Codebook | None = None  # what fills the table
 
     def row_bytes(self, k: int) -> int:
         """The size of a row in a GGUF file."""
@@ -34,6 +44,18 @@ class Format:
 
     def device_bytes(self, rows: int, k: int) -> int:
         return self.exponents_offset(rows, k) + rows
+
+
+# shaders/lib/iq1_levels.glsl and signed_grids.glsl read these layouts.
+_IQ1_CODEBOOK = Codebook("IQ1_S", -1, (0, 2, 4, 6, 8, 10, 12, 14))
+
+
+def _iq2_codebook(grid: str) -> Codebook:
+    return Codebook(grid, 8, (0, 2, 8, 10))
+
+
+def _iq3_codebook(grid: str) -> Codebook:
+    return Codebook(grid, 0, (0, 8))
 
 
 FORMATS = {
@@ -52,6 +74,16 @@ FORMATS = {
         Format("IQ4_NL", 32, 18, 16, 0, 2, table_words=16, decode_cost=4.0),
         Format("IQ4_XS", 256, 136, 16, 0, 1, 2, table_words=16, decode_cost=4.0),
         Format("MXFP4", 32, 17, 16, 0, 1, decode_cost=3.0),
+        Format("NVFP4", 64, 36, 16, 0, 2, decode_cost=3.2),
+        Format("IQ1_S", 256, 50, 4, 2, 0, 2, table_words=1024, decode_cost=2.9, codebook=_IQ1_CODEBOOK),
+        Format("IQ1_M", 256, 56, 4, 2, 1, 2, table_words=1024, decode_cost=3.3, codebook=_IQ1_CODEBOOK),
+        Format("IQ2_XXS", 256, 66, 4, 4, 0, 2, table_words=256, decode_cost=3.7, codebook=_iq2_codebook("IQ2_XXS")),
+        Format("IQ2_XS", 256, 74, 8, 0, 1, 2, table_words=512, decode_cost=3.8, codebook=_iq2_codebook("IQ2_XS")),
+        Format("IQ2_S", 256, 82, 8, 2, 0, 2, table_words=1024, decode_cost=3.8, codebook=_iq2_codebook("IQ2_S")),
+        Format("IQ3_XXS", 256, 98, 8, 4, 0, 2, table_words=256, decode_cost=4.2, codebook=_iq3_codebook("IQ3_XXS")),
+        Format("IQ3_S", 256, 110, 8, 4, 2, 2, table_words=512, decode_cost=4.2, codebook=_iq3_codebook("IQ3_S")),
+        Format("TQ1_0", 256, 54, 4, 2, 1, 2, table_words=270, decode_cost=2.6),
+        Format("TQ2_0", 256, 66, 8, 0, 0, 2, decode_cost=1.8),
     )
 }
 DENSE_FORMATS = ("F32", "F16", "BF16")

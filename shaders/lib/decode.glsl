@@ -6,11 +6,6 @@ struct Piece { uint low, high, side, block; };
 // A chunk is four pieces: 32 weights of one row.
 struct Chunk { uvec4 low, high; uint side, block; };
 
-Piece pieceOf(Chunk chunk, uint piece) {
-    return Piece(chunk.low[wordOfPiece(piece, LOW_BYTES)], chunk.high[wordOfPiece(piece, HIGH_BYTES)],
-                 chunk.side, chunk.block);
-}
-
 // Reading a GGUF block, whose start is aligned to one byte only.
 uint byteAt(Bytes block, uint at) { return uint(block.at[at]); }
 uint shortAt(Bytes block, uint at) { return byteAt(block, at) | byteAt(block, at + 1) << 8; }
@@ -30,6 +25,19 @@ shared uint table[TABLE_WORDS];
 const uint LOW_BITS = LOW_BYTES / 4, HIGH_BITS = HIGH_BYTES / 4;
 
 #include "format.glsl"
+
+// `levels` sees only the low and high words, so codes that spill into the side field move to spare bits of `high`.
+Piece gatherCodes(Piece bits, uint piece) {
+#ifdef CODES_IN_SIDE
+    bits.high = highWithSide(bits, piece);
+#endif
+    return bits;
+}
+
+Piece pieceOf(Chunk chunk, uint piece) {
+    uint low = chunk.low[wordOfPiece(piece, LOW_BYTES)], high = chunk.high[wordOfPiece(piece, HIGH_BYTES)];
+    return gatherCodes(Piece(low, high, chunk.side, chunk.block), piece);
+}
 
 #ifndef CUSTOM_PIECES
 uvec2 ggufPiece(Bytes block, uint piece) {

@@ -30,8 +30,9 @@ Chunk loadChunk(Row row, uint chunk) {
 
 Piece loadPiece(Row row, uint chunk, uint piece) {
     uint slot = chunkSlot(row, chunk);
-    return Piece(loadWordOfPiece(row.band, slot, piece, LOW_BYTES),
-                 loadWordOfPiece(highPlane(row), slot, piece, HIGH_BYTES),
-                 loadField(sidePlane(row), slot, SIDE_BYTES).x,
-                 loadField(blockPlane(row), blockSlot(row, chunk), BLOCK_BYTES).x);
+    Piece bits = Piece(loadWordOfPiece(row.band, slot, piece, LOW_BYTES),
+                       loadWordOfPiece(highPlane(row), slot, piece, HIGH_BYTES),
+                       loadField(sidePlane(row), slot, SIDE_BYTES).x,
+                       loadField(blockPlane(row), blockSlot(row, chunk), BLOCK_BYTES).x);
+    return gatherCodes(bits, piece);
 }
