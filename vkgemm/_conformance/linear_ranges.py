@@ -72,6 +72,8 @@ def _weight_range(format: str) -> tuple[float, float]:
         return 1e-30, 1e30
     if format == "F16":
         return 1e-6, 1e4
+    if format == "NVFP4":  # its scales are 8-bit floats
+        return 1e-2, 1e3
     # At the low end the float16 scales are subnormal. Long blocks multiply theirs by sub-scales.
     return (1e-5 if FORMATS[format].block_weights == 32 else 2e-4), 1e6
 
