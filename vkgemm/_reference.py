@@ -59,6 +59,18 @@ def matmul(a: ArrayLike, b: Quantized | ArrayLike) -> NDArray[np.float64]:
         return np.asarray(np.asarray(a, np.float64) @ dequantize(b, np.float64))
 
 
+def moe_linear(
+    x: ArrayLike, w: Quantized | NDArray[Any], expert_ids: ArrayLike, weights: ArrayLike | None = None
+) -> NDArray[np.float64]:
+    """`[t, top, n]`, or with `weights` its sum over `top`. An id that names no expert gives zeros."""
+    rows, ids, (experts, n, k) = np.asarray(x), np.asarray(expert_ids), w.shape
+    rows = np.broadcast_to(rows[:, None] if rows.ndim == 2 else rows, (*ids.shape, k))
+    y = np.zeros((*ids.shape, n))
+    for expert in np.unique(ids[(ids >= 0) & (ids < experts)]).tolist():
+        y[ids == expert] = linear(rows[ids == expert], w[expert])
+    return y if weights is None else np.asarray(np.einsum("tj,tjn->tn", np.asarray(weights, np.float64), y))
+
+
 def attention(
     q: ArrayLike,
     k: Quantized | ArrayLike,

@@ -5,6 +5,7 @@ from vkgemm._conformance import (
     attention,
     attention_options,
     attention_ranges,
+    experts,
     kv_cache,
     linear,
     linear_arguments,
@@ -17,7 +18,7 @@ from vkgemm._conformance.runner import default_jobs, run_cases
 
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
-_PRODUCTS = (linear, linear_ranges, linear_arguments, matmul)
+_PRODUCTS = (linear, linear_ranges, linear_arguments, matmul, experts)
 _ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
 _FAMILIES = (*_PRODUCTS, *_ATTENTION, arrays)
 

@@ -1,0 +1,163 @@
+"""`moe_linear` over routings, formats, shapes and views."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vkgemm as vg
+from vkgemm import _reference as reference
+from vkgemm._conformance.case import Case, Route, generator
+from vkgemm._conformance.expect import BF16, F16, F32, expect_close
+from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
+from vkgemm._conformance.products import ROUTES, N, Weights, normal, tolerance, too_coarse, typical_weights
+from vkgemm._conformance.routes import following
+
+Rng = np.random.Generator
+
+_FEW_TOKENS = 3  # so few that their pairs are not worth sorting
+
+
+def _random(rng: Rng, shape: Shape, experts: int) -> NDArray[Any]:
+    return rng.integers(experts, size=shape)
+
+
+def _repeated(ids: list[int], rng: Rng, shape: Shape, experts: int) -> NDArray[Any]:
+    return np.broadcast_to(ids, shape)
+
+
+def _sparse(rng: Rng, shape: Shape, experts: int) -> NDArray[Any]:
+    """Most experts get nothing. The chosen ones lie at both ends, and on both sides of each power of two."""
+    edges = [edge + step for edge in (32, 256, 1024) for step in (-1, 0)]
+    return rng.choice([0, experts - 1, *(edge for edge in edges if edge < experts)], shape)
+
+
+def _partly_invalid(rng: Rng, shape: Shape, experts: int) -> NDArray[Any]:
+    ids = _random(rng, shape, experts)
+    ids[0] = -1, experts, -(2**31), 2**31 - 1
+    ids[1::2, 1] = experts + 1
+    return ids
+
+
+class _Operands(NamedTuple):
+    x: NDArray[Any]
+    w: Weights
+    ids: NDArray[np.int32]
+    weights: NDArray[Any] | None
+    expected: NDArray[Any]
+
+
+@dataclass
+class _Experts:
+    """One call of `moe_linear`, described by how it differs from the usual one, whose pairs are sorted."""
+
+    name: str
+    format: str = "Q4_0"
+    tokens: int = 33
+    top: int = 4
+    experts: int = 6
+    n: int = N
+    k: int = 256
+    make_ids: Callable[[Rng, Shape, int], NDArray[Any]] = _random
+    x_for_each_pair: bool = False
+    x_dtype: np.dtype[Any] = F32
+    weights: np.dtype[Any] | None = None
+    chosen: slice | None = None  # of the experts, once they are on the device
+    x_layout: Layout = ALIGNED
+    out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
+    splits: int | None = None
+    large: bool = False
+
+    def __post_init__(self) -> None:
+        self._tolerance = tolerance(self.format, self.x_dtype)
+        self._lock = threading.Lock()
+        self._operands: _Operands | None = None
+
+    def cases(self) -> Iterator[Case]:
+        for route in ROUTES:
+            run, excuse = functools.partial(self._run, route), too_coarse(route, self._tolerance)
+            yield Case("moe_linear", self.format, self.name, run, route, excuse, self.large)
+
+    def _shared_operands(self) -> _Operands:
+        with self._lock:
+            if self._operands is None:
+                rng, pairs = generator(f"{self.format}/{self.name}"), (self.tokens, self.top)
+                x = normal(rng, (*pairs[: 1 + self.x_for_each_pair], self.k)).astype(self.x_dtype)
+                w = typical_weights(self.format, rng, (self.experts, self.n, self.k))
+                chosen = w[self.chosen or slice(None)]
+                ids = self.make_ids(rng, pairs, chosen.shape[0]).astype(np.int32)
+                weights = None if self.weights is None else rng.uniform(0.1, 1, pairs).astype(self.weights)
+                self._operands = _Operands(x, w, ids, weights, reference.moe_linear(x, chosen, ids, weights))
+            return self._operands
+
+    def _run(self, route: Route, device: vg.Device) -> float:
+        host = self._shared_operands()
+        out = Output(device, host.expected.shape, self.x_dtype, self.out_layout) if self.out_layout else None
+        w = upload(device, host.w)
+        with following(route, self.splits):
+            result = vg.moe_linear(
+                upload(device, host.x, self.x_layout),
+                w[self.chosen] if self.chosen else w,
+                vg.asarray(host.ids, device=device),
+                weights=None if host.weights is None else upload(device, host.weights),
+                out=out.view if out else None,
+                path=route.path,
+            )
+        return expect_close(out.read() if out else np.asarray(result), host.expected, self.x_dtype, self._tolerance)
+
+
+def cases() -> Iterator[Case]:
+    for group in (_large, _routings, _sorted_or_not, _edges):
+        for problem in group():
+            yield from problem.cases()
+
+
+def _large() -> Iterator[_Experts]:
+    """Enough rows for each expert that the planner takes its big tiles, and then a model's single token."""
+    yield _Experts("large", "Q4_K", tokens=1031, top=4, experts=16, n=771, k=1024, weights=F32, large=True)
+    yield _Experts("large", "MXFP4", tokens=512, experts=32, n=512, k=2880, x_for_each_pair=True, large=True)
+    yield _Experts("large-one-token", "Q4_K", tokens=1, top=8, experts=32, n=768, k=2048, large=True)
+
+
+def _routings() -> Iterator[_Experts]:
+    yield _Experts("top8-t513", tokens=513, top=8, experts=16)
+    yield _Experts("top8-t513-one-expert", tokens=513, top=8, experts=16, make_ids=functools.partial(_repeated, [5]))
+    # The last has more experts than the routing pass counts at once. Each has enough pairs to be sorted.
+    for experts in (60, 257, 512, 1100):
+        yield _Experts(f"e{experts}-mostly-empty", tokens=experts + 1, experts=experts, k=32, make_ids=_sparse)
+    yield _Experts("e1100-few-pairs", tokens=_FEW_TOKENS, experts=1100, k=32, make_ids=_sparse)
+    yield _Experts("one-expert", experts=1)
+
+
+def _sorted_or_not() -> Iterator[_Experts]:
+    for name, tokens in (("few", _FEW_TOKENS), ("many", 33)):
+        problem = functools.partial(_Experts, tokens=tokens)
+        for format in ("Q4_0", "Q4_K", "MXFP4", "BF16", "F32"):
+            yield problem(name, format)
+        yield problem(f"{name}-weighted", weights=F32)
+        yield problem(f"{name}-x-for-each-pair", x_for_each_pair=True, out_layout=None)
+        yield problem(f"{name}-x-for-each-pair-weighted", x_for_each_pair=True, weights=BF16)
+        yield problem(f"{name}-repeated-ids", make_ids=functools.partial(_repeated, [3, 3, 3, 1]))
+        yield problem(f"{name}-invalid-ids", make_ids=_partly_invalid)
+        yield problem(f"{name}-invalid-ids-weighted", make_ids=_partly_invalid, weights=F32)
+        yield problem(f"{name}-invalid-ids-split", k=768, make_ids=_partly_invalid, splits=2)
+        yield problem(f"{name}-split-weighted", k=768, splits=2, weights=F32)
+        yield problem(f"{name}-slice-of-experts", experts=9, chosen=slice(2, 8))
+        yield problem(f"{name}-slice-of-experts", "BF16", experts=9, chosen=slice(2, 8))
+
+
+def _edges() -> Iterator[_Experts]:
+    yield _Experts("n128-x-float16", n=128, x_dtype=F16)
+    yield _Experts("x-misaligned", x_layout=LAYOUTS["misaligned"])
+    yield _Experts("out-transposed", out_layout=LAYOUTS["transposed"])
+    for suffix, weights in (("", None), ("-weighted", F32)):
+        yield _Experts(f"t0{suffix}", tokens=0, weights=weights)
+        yield _Experts(f"top0{suffix}", top=0, weights=weights)
+        yield _Experts(f"k0{suffix}", k=0, weights=weights)
+    yield _Experts("n0", n=0)
