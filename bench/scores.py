@@ -7,7 +7,7 @@ from itertools import combinations
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from bench.suites import GGML_PATHS
+from bench.suites import GGML_LACKS, GGML_PATHS
 from bench.targets import Fall, Host, SpeedUp, Target, Time
 from vkgemm._bench import AUTOMATIC, Results, Row
 from vkgemm._bench.runner import shape_name
@@ -38,6 +38,7 @@ class Times:
 
     def __init__(self, results: Results) -> None:
         self._times = {row.case: row.time_us for row in results.rows if row.status == "ok" and row.time_us}
+        self.formats_ggml_lacks = {row.format for row in results.rows if row.reason == GGML_LACKS}
         self._ours = [row for row in results.rows if row.engine == "vkgemm"]
 
     def ours(self, suites: Sequence[str | None], format: str | None = None, path: str | None = None) -> list[Row]:
@@ -76,7 +77,8 @@ def case_name(row: Row) -> str:
 
 def _time(target: Time, times: Times) -> Score:
     row = Row("vkgemm", target.op, target.format, shape_name(target.shape), target.m, AUTOMATIC, "skipped")
-    subject = target.format if target.op == "linear" else f"Attention, {case_name(row)}"
+    family = "Experts" if target.op == "moe_linear" else "Attention"
+    subject = target.format if target.op == "linear" else f"{family}, {case_name(row)}"
     return Score(f"{subject} at m = {target.m}, µs", target.most_us, True, times.of(row))
 
 
@@ -93,7 +95,8 @@ def _subject(target: SpeedUp) -> str:
 
 def _speed_up(target: SpeedUp, times: Times) -> Score:
     description = f"Speed-up over ggml, {target.statistic}: {_subject(target)} in {' and '.join(target.suites)}"
-    rows = [row for row in times.ours(target.suites, target.format, target.path) if row.format != target.but_format]
+    left_out = {target.but_format, *times.formats_ggml_lacks}
+    rows = [row for row in times.ours(target.suites, target.format, target.path) if row.format not in left_out]
     if target.head_size:
         rows = [row for row in rows if row.shape.endswith(f"x{target.head_size}")]
     ratios = {row: ratio for row in rows if (ratio := times.speed_up(row))}

@@ -20,6 +20,10 @@ GGML_PATHS = {
     PORTABLE: "coopmat",
     "plain": "plain",
 }
+GGML_LACKS = "ggml's Vulkan backend does not have this format"  # the reason on such rows
+# Experts, experts for each token, n and k: Qwen3 30B-A3B's gate, and gpt-oss 20B's down projection.
+EXPERT_SHAPES = {"Q4_K": (128, 8, 768, 2048), "MXFP4": (32, 4, 2880, 2880)}
+EXPERT_MS = (1, 32, 512, 2048)
 TORCH_BACKENDS = {"flash2": "FlashAttention-2", "cudnn": "cuDNN"}
 
 _FORCED_PATHS = ("coopmat2", "coopmat", PORTABLE, "plain")
@@ -52,7 +56,8 @@ class Part:
 
     def shrunk(self) -> Part:
         """Two values of m, on shapes small enough for a CPU driver."""
-        shrink = _small_attention if self.op.endswith("attention") else _small_product
+        shrinkers = {"attention": _small_attention, "causal_attention": _small_attention, "moe_linear": _small_experts}
+        shrink = shrinkers.get(self.op, _small_product)
         return replace(self, sweeps=tuple(map(shrink, self.sweeps)))
 
 
@@ -64,11 +69,16 @@ def _small_product(sweep: Sweep) -> Sweep:
     return Sweep(sweep.formats, tuple((n // 256 + k // 512, 256) for n, k in sweep.shapes), sweep.ms[:2])
 
 
+def _small_experts(sweep: Sweep) -> Sweep:
+    return Sweep(sweep.formats, tuple((e // 8, top // 2, n // 48, 256) for e, top, n, _ in sweep.shapes), sweep.ms[:2])
+
+
 def _small_attention(sweep: Sweep) -> Sweep:
     shapes = tuple((4, 2, keys // 64, d) for _, _, keys, d in sweep.shapes)
     return Sweep(sweep.formats, shapes, tuple(m // 64 or m for m in sweep.ms[:2]))
 
 
+_EXPERTS = tuple(Sweep((format,), (shape,), EXPERT_MS) for format, shape in EXPERT_SHAPES.items())
 _PREFILL = Sweep(("F16",), (attention_shape(4096),), (4096,))
 _DECODING = Sweep(("F16",), (attention_shape(8192),), (1,))
 _LONG_DECODING = Sweep(("F16", "Q8_0", "Q4_0"), (attention_shape(32768),), (1,))
@@ -79,7 +89,7 @@ _OTHER_HEAD_SIZES = (
 
 SUITES: dict[str, tuple[Part, ...]] = {
     "ladder": (Part((Sweep(LADDER_FORMATS, (LADDER_SHAPE,), LADDER_MS),), ("ggml", "cublas")),),
-    "formats": (Part((Sweep(_OTHER_FORMATS, (LADDER_SHAPE,), (1, 4, 16, 128, 512, 2048)),), ("ggml",)),),
+    "formats": (Part((Sweep(_OTHER_FORMATS, (LADDER_SHAPE,), (1, 16, 512, 2048)),), ("ggml",)),),
     "layers": (
         Part(
             (Sweep(("Q8_0",), _Q8_0_LAYERS, _LAYER_MS), Sweep(("Q4_K",), _Q4_K_LAYERS, _LAYER_MS)), ("ggml", "cublas")
@@ -87,6 +97,7 @@ SUITES: dict[str, tuple[Part, ...]] = {
     ),
     "steps": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), _SMALL_STEPS + _LARGE_STEPS),)),),
     "paths": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), _FORCED_PATHS),),
+    "experts": (Part(_EXPERTS, ("ggml",), op="moe_linear"),),
     "host": (Part((Sweep(("Q4_K", "F16"), (LADDER_SHAPE,), (1, 16)),), op="host"),),
     "attention": (
         Part((_PREFILL, _DECODING, _LONG_DECODING), ("ggml", "torch"), op="attention"),

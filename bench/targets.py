@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from bench.suites import LADDER_MS, LADDER_SHAPE, attention_shape
-from vkgemm._bench.runner import PORTABLE
+from bench.suites import EXPERT_MS, EXPERT_SHAPES, LADDER_MS, LADDER_SHAPE, attention_shape
 from vkgemm._bench.workload import Shape
 
 
@@ -56,9 +55,10 @@ Target = Time | SpeedUp | Fall | Host
 
 _FOUR_BIT_US = dict(zip(LADDER_MS, (16, 19, 21, 22, 24, 34, 50, 80, 245, 765), strict=True))
 _LADDER_MEANS = {"Q4_0": 2.0, "Q4_K": 2.0, "Q6_K": 1.7, "Q8_0": 1.7, "F16": 1.5}
-_PATH_SPEED_UPS = {"coopmat2": 1.0, "coopmat": 2.0, PORTABLE: 2.0, "plain": 1.0}
+_PATH_SPEED_UPS = {"coopmat2": 1.0, "coopmat": 2.0, "plain": 1.0}
+_EXPERTS_US = {"Q4_K": (9.7, 80, 130, 340), "MXFP4": (16, 110, 260, 700)}
 _LONG_DECODING_US = {"F16": 56, "Q8_0": 42, "Q4_0": 36}
-_PREFILL_SPEED_UPS = {"coopmat": 3.0, PORTABLE: 3.0, "plain": 1.0}
+_PREFILL_SPEED_UPS = {"coopmat": 3.0, "plain": 1.0}
 
 TARGETS: tuple[Target, ...] = (
     *(Time(format, m, most_us) for format in ("Q4_0", "Q4_K") for m, most_us in _FOUR_BIT_US.items()),
@@ -72,6 +72,11 @@ TARGETS: tuple[Target, ...] = (
     SpeedUp("least", ("layers",), 1.1),
     Fall("Q4_K", 10.0),
     *(SpeedUp("least", ("paths",), least, "Q4_K", path) for path, least in _PATH_SPEED_UPS.items()),
+    *(
+        Time(format, m, most_us, "moe_linear", shape)
+        for format, shape in EXPERT_SHAPES.items()
+        for m, most_us in zip(EXPERT_MS, _EXPERTS_US[format], strict=True)
+    ),
     Host("call_us", "Host time of an eager call, µs", 30.0, is_most=True),
     Host("first_result_s", "First result with cold caches, s", 2.0, is_most=True),
     Host("upload_gb_per_s", "Upload, GB/s", 2.0, is_most=False),

@@ -44,6 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "new_tensor": (c_void_p, c_void_p, c_int, c_int, ctypes.POINTER(c_int64)),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "mul_mat_id": (c_void_p, *[c_void_p] * 4),
     "flash_attn_ext": (c_void_p, *[c_void_p] * 5, *[c_float] * 3),
     "flash_attn_ext_set_prec": (None, c_void_p, c_int),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
@@ -96,6 +97,12 @@ class Ggml:
         """`shape` is in NumPy's order."""
         sizes = (c_int64 * len(shape))(*reversed(shape))
         return self.make("new_tensor", context, int(GGMLQuantizationType[format]), len(shape), sizes)
+
+    def multiplies(self, format: str, shape: tuple[int, ...]) -> bool:
+        """Whether the backend has `mul_mat` for such weights."""
+        context = self._context(3)
+        weights, x = self.tensor(context, format, shape), self.tensor(context, "F32", (1, shape[-1]))
+        return bool(self.call("backend_supports_op", self._backend, self.make("mul_mat", context, weights, x)))
 
     def copies(self, format: str, shape: tuple[int, ...], data: NDArray[Any], count: int) -> list[Handle]:
         context = self._context(count)

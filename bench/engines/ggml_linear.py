@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from bench.engines.ggml import Ggml, Handle
 from bench.engines.peer import Case, copies_for, measure_cases
 from bench.jobs import Job, Message, Ready, Setup
+from bench.suites import GGML_LACKS
 from vkgemm import Quantized
+from vkgemm._bench import Row
 from vkgemm._bench.linear import answers, random_activations
 from vkgemm._bench.workload import Shape
 from vkgemm._samples import random_weights
@@ -18,14 +22,16 @@ from vkgemm._samples import random_weights
 
 def linear(job: Job, setup: Setup) -> Iterator[Message]:
     ggml = Ggml(setup, job.paths[0])
-    cases = [
-        case
-        for sweep in job.sweeps
-        for shape in sweep.shapes
-        for format in sweep.formats
-        for case in _prepare(ggml, job, setup, format, shape, sweep.ms)
-    ]
+    cases: list[Case] = []
+    lacking: list[Row] = []
+    for sweep in job.sweeps:
+        for shape, format in product(sweep.shapes, sweep.formats):
+            if ggml.multiplies(format, shape):
+                cases += _prepare(ggml, job, setup, format, shape, sweep.ms)
+            else:
+                lacking += [replace(job.row(format, shape, m, job.paths[0]), reason=GGML_LACKS) for m in sweep.ms]
     yield Ready(ggml.version)
+    yield from lacking
     yield from measure_cases(setup, cases)
 
 

@@ -28,16 +28,20 @@ _FLOAT32_TOLERANCE = 2e-5
 
 def _footprint(format: str, shape: Shape, largest_m: int) -> tuple[int, int]:
     n, k = shape
-    return _weight_bytes(format, n, k), _float32_bytes(largest_m, n, k)
+    return weight_bytes(format, n, k), _float32_bytes(largest_m, n, k)
 
 
-def _weight_bytes(format: str, n: int, k: int) -> int:
+def weight_bytes(format: str, n: int, k: int) -> int:
     if format not in FORMATS:
         return n * k * DENSE_DTYPES[format].itemsize
     block = FORMATS[format].block_weights
     if k % block:
         raise vg.UnsupportedError(f"k = {k} is not a multiple of {format}'s block of {block}")
     return n * FORMATS[format].row_bytes(k)
+
+
+def tolerance(format: str) -> float:
+    return _FLOAT32_TOLERANCE if format == "F32" else _TOLERANCE
 
 
 def _float32_bytes(m: int, n: int, k: int) -> int:
@@ -104,8 +108,8 @@ class _Activations:
             arguments=lambda weights: (x, weights),
             keywords={"out": out},
             flops=2 * m * self._n * self._k,
-            bytes_moved=_weight_bytes(format, self._n, self._k) + _float32_bytes(m, self._n, self._k),
-            tolerance=_FLOAT32_TOLERANCE if format == "F32" else _TOLERANCE,
+            bytes_moved=weight_bytes(format, self._n, self._k) + _float32_bytes(m, self._n, self._k),
+            tolerance=tolerance(format),
             poison=poison,
             error=partial(answer.error, lambda row: out[row].numpy()),
         )

@@ -12,7 +12,7 @@ from typing import Any
 import vkgemm as vg
 from vkgemm._bench.pacing import Pacer
 from vkgemm._bench.results import Row
-from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload
+from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, rotation
 from vkgemm._plan.selection import restricted
 from vkgemm._timing import measure
 
@@ -153,7 +153,7 @@ def _compile(workload: Workload, batch: Sequence[_Group], paths: Sequence[str]) 
     def call_once(trial: Trial, weights: Any, path: str) -> None:
         # The timed call meets the same refusal, and reports it.
         with suppress(*_CANNOT_RUN), restriction_to(workload, path):
-            trial.function(*trial.arguments(weights), **_keywords(trial, path))
+            trial.function(*trial.arguments(weights), *trial.variations[0], **_keywords(trial, path))
 
     pool = ThreadPoolExecutor(_COMPILE_THREADS)
     try:
@@ -196,7 +196,7 @@ def _run_group(
 def _run_case(device: vg.Device, workload: Workload, group: _Group, row: Row, pacer: Pacer) -> Row:
     trial = group.trials[row.m]
     keywords = _keywords(trial, row.requested_path)
-    arguments = [trial.arguments(weights) for weights in group.copies]
+    arguments = [(*trial.arguments(weights), *more) for weights, more in rotation(group.copies, trial.variations)]
 
     def call(index: int) -> None:
         trial.function(*arguments[index % len(arguments)], **keywords)
@@ -208,7 +208,8 @@ def _run_case(device: vg.Device, workload: Workload, group: _Group, row: Row, pa
             time_us = pacer.time_us(lambda seconds: measure(device, call, min_repeats=len(arguments), warmup_s=seconds))
     except _CANNOT_RUN as refusal:
         return replace(row, reason=str(refusal))
-    row = replace(row, path=plan.path, kernel=plan.kernel, copies=len(arguments), weight_bytes=group.weight_bytes)
+    weight_bytes = trial.read_weight_bytes or group.weight_bytes
+    row = replace(row, path=plan.path, kernel=plan.kernel, copies=len(group.copies), weight_bytes=weight_bytes)
     # This reads what the timed calls wrote, so a fault that shows only in a captured graph is caught too.
     return judged(row, time_us, trial.error(), trial.tolerance, trial.flops, trial.bytes_moved)
 

@@ -6,7 +6,8 @@ format and shape, and serves every m, the number of activation rows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -38,6 +39,9 @@ class Trial:
     tolerance: float
     poison: Callable[[], None]  # spoils the output, so that an earlier call's right answer cannot pass for this one's
     error: Callable[[], float]  # of the output as it is now
+    # More positional arguments, which the calls take in turn. `error` expects the result of the first.
+    variations: Sequence[tuple[Any, ...]] = ((),)
+    read_weight_bytes: int | None = None  # if a call reads only some of the weights
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,12 @@ class Workload:
     prepare: Prepare
     portable_kernel: str = "matmul_coopmat"  # the coopmat kernel that assumes nothing about lanes
     most_copies: Callable[[int], int | None] = lambda _: None  # of the weights, given a sweep's smallest m
+
+
+def rotation(copies: Sequence[Any], variations: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Pairs that use each copy equally often, and every variation. The first variation comes last, to be checked."""
+    calls = math.ceil(len(variations) / len(copies)) * len(copies)
+    return [(copies[call % len(copies)], variations[(calls - 1 - call) % len(variations)]) for call in range(calls)]
 
 
 def sampled_indices(size: int, count: int) -> list[int]:

@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="formats of the weights, or of K and V, such as q4_k,f16, or all",
     )
-    parser.add_argument("-m", type=arguments.sizes, metavar="LIST", help="activation rows or queries, such as 1,16,512")
+    parser.add_argument("-m", type=arguments.sizes, metavar="LIST", help="rows, tokens or queries, such as 1,16,512")
     parser.add_argument(
         "--shapes",
         type=arguments.shapes,
         metavar="LIST",
-        help="weights as NxK, such as 4096x14336; attention as HQxHKVxLKxD, such as 32x8x4096x128",
+        help="weights as NxK, such as 4096x14336; experts as ExTOPxNxK; attention as HQxHKVxLKxD",
     )
     parser.add_argument(
         "--paths",
@@ -99,7 +99,7 @@ def _table_line(row: Row) -> str:
 
 # The widths are fixed so that each row can be printed as soon as it is measured.
 def _case_columns(format: str, shape: str, m: str, path: str) -> str:
-    return f"{format:<6} {shape:>15} {m:>5}  {path:<13} "
+    return f"{format:<7} {shape:>15} {m:>5}  {path:<13} "
 
 
 def _figure_columns(time: str, tflops: str, gb_per_s: str, error: str) -> str:
