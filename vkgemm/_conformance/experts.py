@@ -21,7 +21,8 @@ from vkgemm._conformance.routes import following
 
 Rng = np.random.Generator
 
-_FEW_TOKENS = 3  # so few that their pairs are not worth sorting
+# Tokens and experts. A few pairs among many experts would share nothing, so no device sorts them.
+_FEW, _MANY = (2, 64), (33, 6)
 
 
 def _random(rng: Rng, shape: Shape, experts: int) -> NDArray[Any]:
@@ -131,14 +132,14 @@ def _routings() -> Iterator[_Experts]:
     # The last has more experts than the routing pass counts at once. Each has enough pairs to be sorted.
     for experts in (60, 257, 512, 1100):
         yield _Experts(f"e{experts}-mostly-empty", tokens=experts + 1, experts=experts, k=32, make_ids=_sparse)
-    yield _Experts("e1100-few-pairs", tokens=_FEW_TOKENS, experts=1100, k=32, make_ids=_sparse)
+    yield _Experts("e1100-few-pairs", tokens=2, experts=1100, make_ids=_sparse)
     yield _Experts("one-expert", experts=1)
 
 
 def _sorted_or_not() -> Iterator[_Experts]:
-    for name, tokens in (("few", _FEW_TOKENS), ("many", 33)):
-        problem = functools.partial(_Experts, tokens=tokens)
-        for format in ("Q4_0", "Q4_K", "MXFP4", "BF16", "F32"):
+    for name, (tokens, experts) in (("few", _FEW), ("many", _MANY)):
+        problem = functools.partial(_Experts, tokens=tokens, experts=experts)
+        for format in ("Q4_0", "Q4_K", "MXFP4", "BF16"):
             yield problem(name, format)
         yield problem(f"{name}-weighted", weights=F32)
         yield problem(f"{name}-x-for-each-pair", x_for_each_pair=True, out_layout=None)
@@ -148,12 +149,13 @@ def _sorted_or_not() -> Iterator[_Experts]:
         yield problem(f"{name}-invalid-ids-weighted", make_ids=_partly_invalid, weights=F32)
         yield problem(f"{name}-invalid-ids-split", k=768, make_ids=_partly_invalid, splits=2)
         yield problem(f"{name}-split-weighted", k=768, splits=2, weights=F32)
-        yield problem(f"{name}-slice-of-experts", experts=9, chosen=slice(2, 8))
-        yield problem(f"{name}-slice-of-experts", "BF16", experts=9, chosen=slice(2, 8))
+        yield problem(f"{name}-slice-of-experts", experts=experts + 3, chosen=slice(2, -1))
+        yield problem(f"{name}-slice-of-experts", "BF16", experts=experts + 3, chosen=slice(2, -1))
 
 
 def _edges() -> Iterator[_Experts]:
     yield _Experts("n128-x-float16", n=128, x_dtype=F16)
+    yield _Experts("many", "F32")
     yield _Experts("x-misaligned", x_layout=LAYOUTS["misaligned"])
     yield _Experts("out-transposed", out_layout=LAYOUTS["transposed"])
     for suffix, weights in (("", None), ("-weighted", F32)):
