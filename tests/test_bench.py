@@ -16,11 +16,12 @@ from bench import compare, report, scores, targets
 from bench.engines import ENGINES, agreement
 from bench.jobs import CEILINGS, Job, Setup, jobs_of, waves
 from bench.run import Record, run_wave
-from bench.suites import SUITES
+from bench.suites import GGML_LACKS, SUITES
 from bench.worker import JobError, Worker
 from vkgemm import _reference
 from vkgemm._bench import WORKLOADS, Results, Row, Sweep, ceilings, pacing, read_results, runner
 from vkgemm._bench.results import Agreement, Ceilings
+from vkgemm._bench.workload import rotation
 from vkgemm._formats import DENSE_FORMATS, FORMATS
 from vkgemm._plan.paths import path_rejection
 
@@ -111,6 +112,20 @@ def test_a_whole_run_has_the_cases_of_every_target():
     rows = [replace(case, status="ok", time_us=1.0) for job in every_job() for case in job.rows()]
     for target in targets.TARGETS:
         assert isinstance(target, targets.Host) or scores.score(target, results(*rows)).verdict in ("met", "missed")
+
+
+def test_a_format_that_ggml_lacks_leaves_no_gap_in_a_target():
+    lacking = replace(row(1, None, "ggml"), format="TQ1_0", status="skipped", reason=GGML_LACKS)
+    rows = row(1, 5), row(1, 10, "ggml"), replace(row(1, 5), format="TQ1_0")
+    target = targets.SpeedUp("least", ("ladder",), 1.0)
+    assert scores.score(target, results(*rows, lacking)).verdict == "met"
+    assert scores.score(target, results(*rows, replace(lacking, reason="it crashed"))).verdict == "incomplete"
+
+
+def test_experts_are_timed_on_many_routings_and_only_the_chosen_count_as_read(device):
+    (measured,) = runner.run_benchmark(device, WORKLOADS["moe_linear"], Sweep(("Q4_K",), ((8, 2, 16, 256),), (1,)))
+    assert (measured.status, measured.weight_bytes) == ("ok", 2 * 16 * 144)
+    assert rotation("abc", range(4)) == list(zip("abcabc", (1, 0, 3, 2, 1, 0), strict=True))
 
 
 def test_a_disagreement_fails_the_run_and_is_reported(device, tmp_path):
