@@ -28,6 +28,7 @@ import gguf
 import numpy as np
 
 from vkgemm._formats import FORMATS, Codebook, Format
+from vkgemm._runtime.modules import parse_manifest
 
 ROOT = Path(__file__).resolve().parent
 SHADERS = ROOT / "shaders"
@@ -235,7 +236,14 @@ def build(variant: Variant) -> dict[str, Any]:
 
 
 def write_manifest(entries: dict[str, Any]) -> None:
-    lines = (f"{json.dumps(name)}: {json.dumps(entries[name], separators=(',', ':'))}" for name in sorted(entries))
+    """A line for each module. Most of a kernel's variants have one interface, which only the first spells out."""
+    lines, first_with = [], dict[str, str]()
+    for name in sorted(entries):
+        hashes = {key: entries[name][key] for key in ("source", "spirv")}
+        interface = {key: value for key, value in entries[name].items() if key not in hashes}
+        twin = first_with.setdefault(json.dumps(interface), name)
+        entry = hashes | (interface if twin == name else {"like": twin})
+        lines.append(f"{json.dumps(name)}: {json.dumps(entry, separators=(',', ':'))}")
     MANIFEST.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
@@ -246,7 +254,7 @@ def main() -> int:
     options = parser.parse_args()
 
     wanted = {variant.name: variant for variant in variants()}
-    entries = json.loads(MANIFEST.read_text()) if MANIFEST.exists() else {}
+    entries = parse_manifest(MANIFEST.read_bytes()) if MANIFEST.exists() else {}
     stale = [
         variant
         for name, variant in wanted.items()

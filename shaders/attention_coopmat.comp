@@ -59,13 +59,15 @@ void findScores() {
         coopMatLoad(queries, queryTile, firstRow * K_PITCH + piece, K_PITCH, ROW_MAJOR);
         EACH_OF_4(j, KEY_MATRICES, multiplyKeys(queries, piece, j))
     }
-    EACH_OF_4(j, KEY_MATRICES, coopMatStore(products[j], scoreTile, firstRow * SCORE_PITCH + j * SHAPE_N, SCORE_PITCH, ROW_MAJOR))
+    EACH_OF_4(j, KEY_MATRICES,
+              coopMatStore(products[j], scoreTile, firstRow * SCORE_PITCH + j * SHAPE_N, SCORE_PITCH, ROW_MAJOR))
     subgroupBarrier();
 }
 
 void weighScores(uint tileKey, float valueShrink) {
     float scores[LANE_KEYS], top = LOWEST, scale = scoreScale(qExponent);
-    UNROLL for (uint i = 0; i < LANE_KEYS; i++) scores[i] = scoreTile[row * SCORE_PITCH + i * ROW_LANES + rowLane] * scale;
+    UNROLL for (uint i = 0; i < LANE_KEYS; i++)
+        scores[i] = scoreTile[row * SCORE_PITCH + i * ROW_LANES + rowLane] * scale;
     if (needsAdjusting(tileKey, TILE_KEYS)) {
         Query query = queryOf(row);
         EACH_OF_16(i, LANE_KEYS, scores[i] = adjustScore(scores[i], query, tileKey + i * ROW_LANES + rowLane))
@@ -78,7 +80,8 @@ void weighScores(uint tileKey, float valueShrink) {
         softmax.sum += weight;
         weightTile[row * WEIGHT_PITCH + i * ROW_LANES + rowLane] = float16_t(weight);
     }
-    UNROLL for (uint i = 0; i < SHAPE_N / ROW_LANES; i++) scoreTile[row * SCORE_PITCH + i * ROW_LANES + rowLane] = shrink;
+    UNROLL for (uint i = 0; i < SHAPE_N / ROW_LANES; i++)
+        scoreTile[row * SCORE_PITCH + i * ROW_LANES + rowLane] = shrink;
     subgroupBarrier();
 }
 
@@ -101,7 +104,7 @@ void addValues() {
 
 void main() {
     if (!findTile()) return;
-    if (tile.keyFirst < tile.keyEnd) fetchTiles(tile.keyFirst);
+    fetchFirstTiles();
     loadIq4Table();
     firstRow = gl_SubgroupID * SHAPE_M;
     row = firstRow + gl_SubgroupInvocationID / ROW_LANES;
@@ -122,7 +125,8 @@ void main() {
     RowEnd end = finishRow(row, 0, softmax, rowLane == 0);
     [[dont_unroll]] for (uint j = 0; j < VALUE_MATRICES; j++) {
         subgroupBarrier();
-        EACH_OF_16(each, VALUE_MATRICES, if (each == j) coopMatStore(sums[each], scoreTile, firstRow * SCORE_PITCH, SCORE_PITCH, ROW_MAJOR))
+        EACH_OF_16(each, VALUE_MATRICES,
+                   if (each == j) coopMatStore(sums[each], scoreTile, firstRow * SCORE_PITCH, SCORE_PITCH, ROW_MAJOR))
         subgroupBarrier();
         for (uint column = 2 * rowLane; column < SHAPE_N; column += 2 * ROW_LANES) {
             vec2 two = vec2(scoreTile[row * SCORE_PITCH + column], scoreTile[row * SCORE_PITCH + column + 1]);

@@ -50,7 +50,9 @@ float queryElement(ELEMENT, const in float unused) {
     return column < D ? loadOne(queryAddress(row), column, Q_TYPE) * gainOf(qExponents[row]) : 0;
 }
 
-float scaled(ELEMENT, const in float product) { return product * scoreScale(Q_TYPE == F16 ? UNSCALED : qExponents[row]); }
+float scaled(ELEMENT, const in float product) {
+    return product * scoreScale(Q_TYPE == F16 ? UNSCALED : qExponents[row]);
+}
 float adjusted(ELEMENT, const in float score) { return adjustScore(score, queryOf(row), tileKey + column); }
 float higher(ELEMENT, const in float a, const in float b) { return max(a, b); }
 float weight(ELEMENT, const in float score, const in float top) { return weightOf(score, top); }
@@ -66,7 +68,8 @@ float shareSoftmax(ELEMENT, const in float top, const in float sum) {
 
 float storeElement(ELEMENT, const in float sum) {
     if (row < tile.rows && tile.column + column < DV)
-        storeOne(rowTargets[row], tile.column + column, RESULT_TYPE, finalValues(vec2(sum), RowEnd(0, rowFactors[row])).x);
+        storeOne(rowTargets[row], tile.column + column, RESULT_TYPE,
+                 finalValues(vec2(sum), RowEnd(0, rowFactors[row])).x);
     return sum;
 }
 
@@ -86,7 +89,8 @@ MatrixB(PADDED_D, TILE_KEYS) loadKeys() {
     tensorViewNV<2, false, 1, 0> transposed = createTensorViewNV(2, false, 1, 0);
     Halves source = Halves(tile.k.start + uint64_t(tileKey) * tile.k.rowBytes);
     if (K_TYPE == F16)
-        coopMatLoadTensorNV(keys, source.at, 0, sliceTensorLayoutNV(halfRows(tile.k, D), 0, TILE_KEYS, 0, PADDED_D), transposed);
+        coopMatLoadTensorNV(keys, source.at, 0, sliceTensorLayoutNV(halfRows(tile.k, D), 0, TILE_KEYS, 0, PADDED_D),
+                            transposed);
     else
         coopMatLoadTensorNV(keys, source.at, 0, decodedRows(PADDED_D), transposed, decodeKey);
     return keys;
@@ -96,7 +100,8 @@ MatrixB(TILE_KEYS, V_PART) loadValues() {
     MatrixB(TILE_KEYS, V_PART) values;
     Halves source = Halves(tile.v.start + uint64_t(tileKey) * tile.v.rowBytes);
     if (V_TYPE == F16)
-        coopMatLoadTensorNV(values, source.at, 0, sliceTensorLayoutNV(halfRows(tile.v, DV), 0, TILE_KEYS, tile.column & ~7u, V_PART));
+        coopMatLoadTensorNV(values, source.at, 0,
+                            sliceTensorLayoutNV(halfRows(tile.v, DV), 0, TILE_KEYS, tile.column & ~7u, V_PART));
     else
         coopMatLoadTensorNV(values, source.at, 0, decodedRows(V_PART), decodeValue);
     return values;

@@ -85,12 +85,15 @@ void scaleRow(uint r) {
               scores[r * KEY_EIGHTS + eight] = (r % 2 == 0 ? four.xy : four.zw) * scale)
 }
 
-vec2 adjustTwo(vec2 two, Query query, uint key) { return vec2(adjustScore(two.x, query, key), adjustScore(two.y, query, key + 1)); }
+vec2 adjustTwo(vec2 two, Query query, uint key) {
+    return vec2(adjustScore(two.x, query, key), adjustScore(two.y, query, key + 1));
+}
 
 void adjustRow(uint r, uint firstKey) {
     Query query = queryOf(laneRow(r));
     EACH_OF_8(eight, KEY_EIGHTS,
-              scores[r * KEY_EIGHTS + eight] = adjustTwo(scores[r * KEY_EIGHTS + eight], query, firstKey + 8 * eight + 2 * quad))
+              scores[r * KEY_EIGHTS + eight] =
+                  adjustTwo(scores[r * KEY_EIGHTS + eight], query, firstKey + 8 * eight + 2 * quad))
 }
 
 void weighTwo(uint r, uint at) {
@@ -109,7 +112,8 @@ void weighRow(uint r, float valueShrink) {
 // With one row to a lane, the fragment's lower half is unused, and need not be kept in registers.
 FragmentSums shrunk(FragmentSums fragment, uint f) {
     vec4 values = sumsOf(fragment);
-    return fragmentSums(vec4(values.xy * shrinks[2 * f], LANE_ROWS > 1 ? values.zw * shrinks[(2 * f + 1) % LANE_ROWS] : vec2(0)));
+    return fragmentSums(vec4(values.xy * shrinks[2 * f],
+                             LANE_ROWS > 1 ? values.zw * shrinks[(2 * f + 1) % LANE_ROWS] : vec2(0)));
 }
 
 // Always, even by a factor of one: a branch around it costs more in register copies than it saves.
@@ -144,7 +148,7 @@ void endRow(uint r) {
 
 void main() {
     if (!findTile()) return;
-    if (tile.keyFirst < tile.keyEnd) fetchTiles(tile.keyFirst);
+    fetchFirstTiles();
     loadIq4Table();
     quad = gl_SubgroupInvocationID % 4;
     firstLaneRow = gl_SubgroupID % ROW_PARTS * 8 * LANE_ROWS + gl_SubgroupInvocationID / 4;

@@ -35,7 +35,8 @@ void main() {
     uint stretches = ceilDiv(p.dv, 4 * COLUMN_THREADS), row = groupIndex() / stretches, me = gl_LocalInvocationIndex;
     if (row >= p.rows) return;
     uint four = min(groupIndex() % stretches * COLUMN_THREADS + me % COLUMN_THREADS, p.dv / 4 - 1);
-    Address values = rowAddress(p.values, row, p.parts * p.dv, F32), softmaxes = rowAddress(p.softmaxes, row, 2 * p.parts, F32);
+    Address values = rowAddress(p.values, row, p.parts * p.dv, F32);
+    Address softmaxes = rowAddress(p.softmaxes, row, 2 * p.parts, F32);
     for (uint first = me / COLUMN_THREADS; first < p.parts; first += LOADS_IN_FLIGHT * PART_THREADS) {
         UNROLL for (uint i = 0; i < LOADS_IN_FLIGHT; i++) {
             uint wanted = first + i * PART_THREADS, part = min(wanted, p.parts - 1);
@@ -56,7 +57,9 @@ void main() {
 
     uint query = row % p.queries, head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
     Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, head, F32)) : softmax;
-    Address target = rowAddress(rowAddress(p.result, batch, p.batchStride, RESULT_TYPE), head, p.headStride, RESULT_TYPE);
-    storeFour(rowAddress(target, query, p.rowStride, RESULT_TYPE), four, RESULT_TYPE, sums * shareOf(softmax.top, whole));
+    Address target =
+        rowAddress(rowAddress(p.result, batch, p.batchStride, RESULT_TYPE), head, p.headStride, RESULT_TYPE);
+    storeFour(rowAddress(target, query, p.rowStride, RESULT_TYPE), four, RESULT_TYPE,
+              sums * shareOf(softmax.top, whole));
     if (p.lse != 0 && four == 0) storeOne(p.lse, row, F32, logSumOf(whole));
 }

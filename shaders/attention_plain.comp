@@ -22,7 +22,8 @@ const uint PITCH = CHUNK_D / 4 + 1, WEIGHT_PITCH = TILE_KEYS / 4 + 1, V_PITCH = 
 const uint PART_FOURS = (V_PITCH + ROW_THREADS - 1) / ROW_THREADS;  // up to 2
 const uint KEYS_AT = TILE_ROWS * PITCH, VALUES_AT = TILE_ROWS * WEIGHT_PITCH;
 const uint SCORING_END = KEYS_AT + TILE_KEYS * PITCH, SUMMING_END = VALUES_AT + CHUNK_KEYS * V_PITCH;
-const uint PARTS_AT = SCORING_END > VALUES_AT ? SCORING_END : VALUES_AT, PARTS_END = PARTS_AT + TILE_ROWS * ROW_THREADS / 4;
+const uint PARTS_AT = SCORING_END > VALUES_AT ? SCORING_END : VALUES_AT;
+const uint PARTS_END = PARTS_AT + TILE_ROWS * ROW_THREADS / 4;
 
 // Queries and keys, then each invocation's part of a row's top, then weights and values.
 shared vec4 staged[PARTS_END > SUMMING_END ? PARTS_END : SUMMING_END];
@@ -47,12 +48,14 @@ void stageQueriesAndKeys(uint tileKey, uint firstPiece) {
     UNROLL for (uint first = 0; first < TILE_ROWS * PIECES; first += THREADS) {
         uint index = first + gl_LocalInvocationIndex, row = index / PIECES, piece = firstPiece + index % PIECES;
         if (TILE_ROWS * PIECES % THREADS == 0 || row < TILE_ROWS)
-            stageEight(row * PITCH + index % PIECES * 2, piece < D / 8 ? loadEight(queryRows[row], piece, Q_TYPE) : Eight(0));
+            stageEight(row * PITCH + index % PIECES * 2,
+                       piece < D / 8 ? loadEight(queryRows[row], piece, Q_TYPE) : Eight(0));
     }
     UNROLL for (uint first = 0; first < TILE_KEYS * PIECES; first += THREADS) {
         uint index = first + gl_LocalInvocationIndex, key = index / PIECES, piece = firstPiece + index % PIECES;
         if (TILE_KEYS * PIECES % THREADS == 0 || key < TILE_KEYS)
-            stageEight(KEYS_AT + key * PITCH + index % PIECES * 2, decodeKv(fetchKey(tileKey + key, piece), piece, K_TYPE));
+            stageEight(KEYS_AT + key * PITCH + index % PIECES * 2,
+                       decodeKv(fetchKey(tileKey + key, piece), piece, K_TYPE));
     }
 }
 
@@ -61,7 +64,8 @@ void stageValues(uint firstKey) {
     UNROLL for (uint first = 0; first < CHUNK_KEYS * PIECES; first += THREADS) {
         uint index = first + gl_LocalInvocationIndex, key = index / PIECES, piece = index % PIECES;
         if (CHUNK_KEYS * PIECES % THREADS == 0 || key < CHUNK_KEYS)
-            stageEight(VALUES_AT + 2 * index, decodeKv(fetchValue(firstKey + key, piece), tile.column / 8 + piece, V_TYPE));
+            stageEight(VALUES_AT + 2 * index,
+                       decodeKv(fetchValue(firstKey + key, piece), tile.column / 8 + piece, V_TYPE));
     }
 }
 
@@ -88,10 +92,13 @@ void findScores(uint tileKey) {
 
 void adjustRow(uint i, uint tileKey) {
     Query query = queryOf(rowOf(i));
-    EACH_OF_4(j, PART_KEYS, scores[i * PART_KEYS + j] = adjustScore(scores[i * PART_KEYS + j], query, tileKey + keyOf(j)))
+    EACH_OF_4(j, PART_KEYS,
+              scores[i * PART_KEYS + j] = adjustScore(scores[i * PART_KEYS + j], query, tileKey + keyOf(j)))
 }
 
-void sharePart(uint i, float value) { staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + rowThread / 4][rowThread % 4] = value; }
+void sharePart(uint i, float value) {
+    staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + rowThread / 4][rowThread % 4] = value;
+}
 
 void shareTop(uint i) {
     float top = LOWEST;
@@ -101,7 +108,8 @@ void shareTop(uint i) {
 
 void weighRow(uint i) {
     vec4 tops = vec4(LOWEST);
-    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) tops = max(tops, staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four]);
+    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++)
+        tops = max(tops, staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four]);
     float shrink = raiseTop(softmaxes[i], max(max(tops.x, tops.y), max(tops.z, tops.w)));
     EACH_OF_2(c, PART_FOURS, sums[i * PART_FOURS + c] *= shrink)
     EACH_OF_4(j, PART_KEYS, float weight = weightOf(scores[i * PART_KEYS + j], softmaxes[i].top);
@@ -109,7 +117,8 @@ void weighRow(uint i) {
 }
 
 void loadValueRow(uint key, uint e) {
-    EACH_OF_2(c, PART_FOURS, valueRows[4 * c + e] = staged[VALUES_AT + (key + e) * V_PITCH + min(fourOf(c), V_PITCH - 1)])
+    EACH_OF_2(c, PART_FOURS,
+              valueRows[4 * c + e] = staged[VALUES_AT + (key + e) * V_PITCH + min(fourOf(c), V_PITCH - 1)])
 }
 
 vec4 addWeighted(vec4 sum, vec4 weights, uint c) {
@@ -132,13 +141,16 @@ void addValues(uint tileKey) {
         barrier();
         stageValues(tileKey + chunk);
         barrier();
-        for (uint key = 0; key < CHUNK_KEYS; key += 4 * UNROLLED) { EACH_OF_4(u, UNROLLED, sumFourKeys(chunk, key + 4 * u)) }
+        for (uint key = 0; key < CHUNK_KEYS; key += 4 * UNROLLED) {
+            EACH_OF_4(u, UNROLLED, sumFourKeys(chunk, key + 4 * u))
+        }
     }
 }
 
 void endRow(uint i) {
     vec4 parts = vec4(0);
-    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++) parts += staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four];
+    UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++)
+        parts += staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four];
     RowEnd end = finishRow(rowOf(i), 0, Softmax(softmaxes[i].top, dot(parts, vec4(1))), rowThread == 0);
     EACH_OF_2(c, PART_FOURS, vec4 values = sums[i * PART_FOURS + c] * end.factor;
               storeTwo(end, rowOf(i), 4 * fourOf(c), values.xy); storeTwo(end, rowOf(i), 4 * fourOf(c) + 2, values.zw))

@@ -33,7 +33,8 @@ vec2 chooseLine() {
         if (isnan(values[i])) poison = values[i];  // min and max would hide it
     }
     if (hasOffset(CACHE_TYPE)) return vec2((high - low) / (2 * range - 1) + poison, low);
-    return vec2((CACHE_TYPE == Q8_0 ? abs(extreme) / 127 : extreme / (CACHE_TYPE == IQ4_NL ? -127 : -range)) + poison, 0);
+    return vec2((CACHE_TYPE == Q8_0 ? abs(extreme) / 127 : extreme / (CACHE_TYPE == IQ4_NL ? -127 : -range)) + poison,
+                0);
 }
 
 uint codeOf(float level) {
@@ -49,7 +50,8 @@ void encodeChunk(KvChunk target) {
     uvec4 low = uvec4(0), high = uvec4(0);
     UNROLL for (uint i = 0; i < 32; i++) {
         uint code = codeOf((values[i] - line.y) * inverse);
-        uvec2 words = CACHE_TYPE == Q8_0 ? placeByte(code, i % 8) : placeCode(code, codeWidths(CACHE_TYPE), i / 8, i % 8);
+        uvec2 words = CACHE_TYPE == Q8_0 ? placeByte(code, i % 8)
+            : placeCode(code, codeWidths(CACHE_TYPE), i / 8, i % 8);
         low[i / 8] |= words.x;
         high[wordOfPiece(i / 8, highBytes(CACHE_TYPE))] |= words.y;
         if (CACHE_TYPE == IQ4_NL) fit += iq4Level(code) * vec2(values[i], iq4Level(code));
@@ -75,14 +77,16 @@ void main() {
     uint filled = Words(p.lengths).at[batch];
     if (filled > p.capacity - p.tokens) return;
     uint row = (batch * p.heads + head) * p.capacity + filled + token;
-    Address source = rowAddress(rowAddress(p.source, batch, p.batchStride, SOURCE_TYPE), head, p.headStride, SOURCE_TYPE);
+    Address source =
+        rowAddress(rowAddress(p.source, batch, p.batchStride, SOURCE_TYPE), head, p.headStride, SOURCE_TYPE);
     source = rowAddress(source, token, p.tokenStride, SOURCE_TYPE);
 
     UNROLL for (uint i = 0; i < 4; i++) {
         uint piece = min(4 * chunk + i, p.width / 8 - 1);
         Eight eight = loadEight(source, piece, SOURCE_TYPE);
         UNROLL for (uint e = 0; e < 8; e++) values[8 * i + e] = eight[e / 4][e % 4];
-        if (!isQuantized(CACHE_TYPE)) storeEight(rowAddress(p.cache, row, p.width, CACHE_TYPE), piece, CACHE_TYPE, eight);
+        if (!isQuantized(CACHE_TYPE))
+            storeEight(rowAddress(p.cache, row, p.width, CACHE_TYPE), piece, CACHE_TYPE, eight);
     }
     if (!isQuantized(CACHE_TYPE)) return;
     encodeChunk(findChunk(p.cache, row, chunk, p.width, CACHE_TYPE));

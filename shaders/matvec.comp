@@ -32,7 +32,7 @@ void fetchRow(uint step, uint j) {
 }
 
 void fetchWeights(uint step) {
-    if (step < endStep) { EACH_OF_8(j, ROWS, fetchRow(step, j)) }
+    EACH_OF_8(j, ROWS, fetchRow(step, j))
 }
 
 void loadX(uint i, uint piece) {
@@ -41,7 +41,8 @@ void loadX(uint i, uint piece) {
 }
 
 void multiplyRow(uint j, Eight w) {
-    EACH_OF_4(i, TILE_M, sums[i * ROWS + j] = addProducts(w[1], x[i][1], addProducts(w[0], x[i][0], sums[i * ROWS + j])))
+    EACH_OF_4(i, TILE_M,
+              sums[i * ROWS + j] = addProducts(w[1], x[i][1], addProducts(w[0], x[i][0], sums[i * ROWS + j])))
 }
 
 void multiplyPiece(uint step, uint piece) {
@@ -66,13 +67,13 @@ void main() {
     laneRow = gl_LocalInvocationIndex / 4 % LANE_ROWS;
     endStep = ceilDiv(tile.kEnd, STEP_WEIGHTS);
     uint step = tile.kFirst / STEP_WEIGHTS + gl_LocalInvocationIndex / 4 / LANE_ROWS;
-    fetchWeights(step);
+    fetchWeights(min(step, endStep - 1));
     UNROLL for (uint i = 0; i < TILE_M * ROWS; i++) sums[i] = 0;
     loadTable();
 
     [[dont_unroll]] for (; step < endStep; step += SLICES) {
         EACH_OF_4(piece, SHARE_PIECES, multiplyPiece(step, piece))
-        fetchWeights(step + SLICES);
+        if (step + SLICES < endStep) fetchWeights(step + SLICES);
     }
 
     UNROLL for (uint i = 0; i < TILE_M * ROWS; i++) shareSum(i, sums[i]);

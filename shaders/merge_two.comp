@@ -21,6 +21,7 @@ void main() {
     if (p.dv == 0) return;
     // A side with no keys adds nothing, whatever its values hold.
     float aShare = shareOf(aLse, whole), bShare = shareOf(bLse, whole);
-    float a = aShare == 0 ? 0 : aShare * loadOne(p.a, index, A_TYPE), b = bShare == 0 ? 0 : bShare * loadOne(p.b, index, B_TYPE);
+    float a = aShare == 0 ? 0 : aShare * loadOne(p.a, index, A_TYPE);
+    float b = bShare == 0 ? 0 : bShare * loadOne(p.b, index, B_TYPE);
     storeOne(p.result, index, A_TYPE, a + b);
 }

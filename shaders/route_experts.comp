@@ -48,7 +48,8 @@ void main() {
         counts[me] = start.x;
         for (uint i = 0; i < own.y; i++) {
             uint skipped = i * p.tileRows;
-            Words4Out(p.tiles).at[start.y + i] = uvec4(first + me, start.x + skipped, min(rows - skipped, p.tileRows), 0);
+            Words4Out(p.tiles).at[start.y + i] =
+                uvec4(first + me, start.x + skipped, min(rows - skipped, p.tileRows), 0);
         }
         barrier();
 

@@ -18,7 +18,8 @@ void main() {
     vec4 total = vec4(0);
     for (uint first = 0; first < p.splits; first += LOADS_IN_FLIGHT) {
         UNROLL for (uint i = 0; i < LOADS_IN_FLIGHT; i++) {
-            vec4 part = loadFour(rowAddress(p.partials, min(first + i, p.splits - 1) * p.rows, 4 * fours, F32), index, F32);
+            vec4 part = loadFour(rowAddress(p.partials, min(first + i, p.splits - 1) * p.rows, 4 * fours, F32), index,
+                                 F32);
             total += first + i < p.splits ? part : vec4(0);
         }
     }

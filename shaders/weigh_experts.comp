@@ -18,6 +18,7 @@ void main() {
     if (token >= p.tokens) return;
     vec4 total = vec4(0);
     for (uint pair = token * p.top; pair < (token + 1) * p.top; pair++)
-        total += loadOne(p.weights, pair, WEIGHT_TYPE) * loadFour(rowAddress(p.products, pair, 4 * fours, F32), four, F32);
+        total += loadOne(p.weights, pair, WEIGHT_TYPE)
+            * loadFour(rowAddress(p.products, pair, 4 * fours, F32), four, F32);
     finishFour(token, 4 * four, total);
 }

@@ -50,7 +50,7 @@ def idle(device, monkeypatch):
         ({"kv_lengths": [7, 8]}, ValueError, r"kv_lengths must lie in 0\.\.7"),
         ({"kv_lengths": [-1, 7]}, ValueError, r"kv_lengths must lie in 0\.\.7"),
         ({"kv_lengths": [7]}, ValueError, r"kv_lengths must have shape \(2,\)"),
-        ({"kv_lengths": [7.0, 7.0]}, TypeError, "kv_lengths must be integers"),
+        ({"kv_lengths": [7.0, 7.0]}, TypeError, "kv_lengths must be int32"),
         ({"scale": "auto"}, TypeError, "scale must be a number"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
         ({"scale": 10**400}, ValueError, "scale must be finite"),

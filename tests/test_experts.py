@@ -51,7 +51,7 @@ def test_host_ids_out_of_range_raise(w, bad, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"expert_ids": IDS.astype(np.float32)}, TypeError, "integers"),
+        ({"expert_ids": IDS.astype(np.float32)}, TypeError, "int32"),
         ({"expert_ids": None}, TypeError, "expert_ids"),
         ({"expert_ids": IDS[:, 0]}, ValueError, r"\[t, top\]"),
         ({"expert_ids": IDS[:2]}, ValueError, r"\[t, top\]"),

@@ -1,12 +1,15 @@
 """An open GPU: its lifetime, its lock, and its cache of programs."""
 
 import dataclasses
+import inspect
 import os
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from vkgemm._caps import Caps, configured
@@ -150,8 +153,16 @@ def default_device() -> Device:
             _default = Device()
             if _default.caps.kind == "cpu" and not os.environ.get("VKGEMM_DEVICE") and not _warned_of_cpu:
                 _warned_of_cpu = True
-                warnings.warn(f"vkgemm found no GPU, and runs slowly on {_default.caps.name}", RuntimeWarning, 2)
+                warnings.warn(
+                    f"vkgemm found no GPU, and runs slowly on {_default.caps.name}", RuntimeWarning, _callers_depth()
+                )
         return _default
+
+
+def _callers_depth() -> int:
+    """The stack level, for a warning from our caller, of the first line outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return sum(1 for _ in takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("vkgemm."), frames))
 
 
 def _release(context: "Context", lock: threading.RLock) -> None:

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from vkgemm._errors import UnsupportedError
@@ -44,13 +45,15 @@ class Step:
         self._pack = struct.Struct(f"{len(pointers)}Q{len(packed) - 8 * len(pointers)}s").pack
         self._scalars = packed[8 * len(pointers) :]
         self._pointers = [(pointer.slot, pointer.offset) for pointer in pointers]
-        self._reads = [pointer.slot for pointer in pointers if pointer.slot != NULL_SLOT and not pointer.written]
+        reads = [pointer.slot for pointer in pointers if pointer.slot != NULL_SLOT and not pointer.written]
         self.writes = [pointer.slot for pointer in pointers if pointer.written]
+        # What is written counts as read too, and is named twice, so that each getter gives a tuple.
+        self._read_blocks = itemgetter(*reads, *self.writes[:1] * 2)
+        self._written_blocks = itemgetter(*self.writes, self.writes[0])
 
     def record(self, recorder: "Recorder", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
         arguments = self._pack(*[addresses[slot] + offset for slot, offset in self._pointers], self._scalars)
-        reads, writes = [blocks[slot] for slot in self._reads], [blocks[slot] for slot in self.writes]
-        recorder.dispatch(self.pipeline, arguments, self.grid, reads, writes)
+        recorder.dispatch(self.pipeline, arguments, self.grid, self._read_blocks(blocks), self._written_blocks(blocks))
 
 
 class Program:

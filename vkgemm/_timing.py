@@ -14,7 +14,7 @@ MOST_REPEATS = 256
 def measure(device: Device, call: Callable[[int], object], *, min_repeats: int = 1, warmup_s: float = 0.3) -> float:
     """The median microseconds of `call(i)`, run for a multiple of `min_repeats` values of i.
 
-    A barrier follows each call, as it would in a model. The warm-up matters: an idle GPU runs at a fraction of its clock.
+    A barrier follows each call, as it would in a model. The warm-up matters: an idle GPU lowers its clock.
     """
     first = _time_graph(device, call, min_repeats, samples=1, warmup_s=0)
     rounds = max(1, min(round(SAMPLE_US / max(first * min_repeats, 1)), MOST_REPEATS // min_repeats))

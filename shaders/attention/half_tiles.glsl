@@ -4,7 +4,8 @@
 
 const uint K_PIECES = (D + 15) / 16 * 2, V_PIECES = V_PART / 8;  // in a row of the tile
 // One load brings a piece of a dense row, or a chunk of a quantized one.
-const uint K_ROW_LOADS = K_TYPE >= Q8_0 ? K_PIECES / 4 : K_PIECES, V_ROW_LOADS = V_TYPE >= Q8_0 ? V_PIECES / 4 : V_PIECES;
+const uint K_ROW_LOADS = K_TYPE >= Q8_0 ? K_PIECES / 4 : K_PIECES;
+const uint V_ROW_LOADS = V_TYPE >= Q8_0 ? V_PIECES / 4 : V_PIECES;
 const uint K_LOADS = (TILE_KEYS * K_ROW_LOADS + THREADS - 1) / THREADS;
 const uint V_LOADS = (TILE_KEYS * V_ROW_LOADS + THREADS - 1) / THREADS;
 const bool KV_SCALED = K_TYPE != F16 || V_TYPE != F16;
@@ -22,7 +23,8 @@ uvec2 placeOf(uint load, uint rowLoads, uint type) {
     uint rows = isQuantized(type) ? 8 : 1, span = rows * rowLoads;
     bool even = THREADS % span == 0;
     uint index = gl_LocalInvocationIndex + (even ? 0 : load * THREADS);
-    return uvec2(index / span * rows + index % rows + (even ? load * (THREADS / rowLoads) : 0), index / rows % rowLoads);
+    return uvec2(index / span * rows + index % rows + (even ? load * (THREADS / rowLoads) : 0),
+                 index / rows % rowLoads);
 }
 
 bool inTile(uvec2 place, uint rowLoads) { return TILE_KEYS * rowLoads % THREADS == 0 || place.x < TILE_KEYS; }
@@ -30,7 +32,8 @@ bool inTile(uvec2 place, uint rowLoads) { return TILE_KEYS * rowLoads % THREADS 
 Loaded fetchLoad(Head head, uint key, uint at, uint width, uint type) {
     if (!isQuantized(type)) return Loaded(fetchKv(head, key, at, width, type), 0);
     KvChunk chunk = findChunk(head.start, head.firstRow + lastIfPast(key), min(at, width / 32 - 1), width, type);
-    DensePiece bits = DensePiece(loadField(chunk.low, chunk.slot, 16), loadField(chunk.high, chunk.slot, highBytes(type)));
+    DensePiece bits =
+        DensePiece(loadField(chunk.low, chunk.slot, 16), loadField(chunk.high, chunk.slot, highBytes(type)));
     return Loaded(bits, loadField(chunk.side, chunk.slot, sideBytes(type)).x);
 }
 
@@ -54,6 +57,13 @@ void fetchValueLoad(uint firstKey, uint load) {
 void fetchTiles(uint firstKey) {
     EACH_OF_16(load, K_LOADS, fetchKeyLoad(firstKey, load))
     EACH_OF_16(load, V_LOADS, fetchValueLoad(firstKey, load))
+}
+
+void fetchFirstTiles() {
+    const Loaded NOTHING = Loaded(ZERO_PIECE, 0);
+    EACH_OF_16(load, K_LOADS, nextKeys[load] = NOTHING)
+    EACH_OF_16(load, V_LOADS, nextValues[load] = NOTHING)
+    if (tile.keyFirst < tile.keyEnd) fetchTiles(tile.keyFirst);
 }
 
 // A barrier goes between this and `agreeOnExponents`.
@@ -96,7 +106,8 @@ uint queryExponent(uint row) {
 const uint K_PITCH = K_PIECES + 1, V_PITCH = V_PIECES + 1;  // one spare piece keeps rows in different banks
 // With one buffer the values replace the keys: two more barriers, but twice as many workgroups fit on a unit.
 layout(constant_id = 31) const bool ONE_BUFFER = false;
-const uint KEYS_END = TILE_KEYS * K_PITCH, VALUES_AT = ONE_BUFFER ? 0 : KEYS_END, VALUES_END = VALUES_AT + TILE_KEYS * V_PITCH;
+const uint KEYS_END = TILE_KEYS * K_PITCH, VALUES_AT = ONE_BUFFER ? 0 : KEYS_END;
+const uint VALUES_END = VALUES_AT + TILE_KEYS * V_PITCH;
 shared uvec4 kvTile[KEYS_END > VALUES_END ? KEYS_END : VALUES_END];
 
 const uint K_LOAD_PIECES = K_PIECES / K_ROW_LOADS, V_LOAD_PIECES = V_PIECES / V_ROW_LOADS;

@@ -42,8 +42,10 @@ Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain)
 
 uvec4 decodeKv(DensePiece bits, uint piece, uint type, float gain) {
     if (!isQuantized(type)) return type == F16 ? bits.front : packEight(widenEight(bits, type) * gain);
-    return uvec4(packFloat2x16(decodeKvPair(bits, piece, 0, type, gain)), packFloat2x16(decodeKvPair(bits, piece, 1, type, gain)),
-                 packFloat2x16(decodeKvPair(bits, piece, 2, type, gain)), packFloat2x16(decodeKvPair(bits, piece, 3, type, gain)));
+    return uvec4(packFloat2x16(decodeKvPair(bits, piece, 0, type, gain)),
+                 packFloat2x16(decodeKvPair(bits, piece, 1, type, gain)),
+                 packFloat2x16(decodeKvPair(bits, piece, 2, type, gain)),
+                     packFloat2x16(decodeKvPair(bits, piece, 3, type, gain)));
 }
 
 // At least the size of the piece's largest value.

@@ -70,7 +70,8 @@ Head findHead(Address array, uvec4 strides, uint firstRow, uint type) {
     return Head(array + offset * sizeOf(type), strides.z * sizeOf(type), 0);
 }
 
-// False for a workgroup past the end.
+// False for a workgroup past the end. It sets every field even then: NVIDIA's driver 580 can lose a spilled value
+// that some path leaves unset (docs/devices.md).
 bool findTile() {
     uint index = groupIndex(), rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
     tile.column = takeDigit(index, (DV + V_PART - 1) / V_PART) * V_PART;
@@ -78,8 +79,7 @@ bool findTile() {
     tile.split = takeDigit(index, t.splits);
     // Under a causal mask the last rows have the most keys, so they start first.
     tile.firstRow = (rowTiles - 1 - takeDigit(index, rowTiles)) * TILE_ROWS;
-    tile.batch = index;
-    if (tile.batch >= t.batches) return false;
+    tile.batch = min(index, t.batches - 1);
     tile.rows = min(TILE_ROWS, t.queries * GROUP - tile.firstRow);
     tile.keys = HAS_LENGTHS ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
     tile.shift = t.upperLeft != 0 ? 0 : tile.keys - int(t.queries);
@@ -94,7 +94,7 @@ bool findTile() {
     tile.keyEnd = min(tile.keyFirst + share, uint(bottom.end));
     tile.plainFirst = bottom.first;
     tile.plainEnd = top.end;
-    return true;
+    return index < t.batches;
 }
 
 Address queryAddress(uint row) {
@@ -140,7 +140,8 @@ RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
     }
     Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
     if (writer && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
-    return RowEnd(p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE), shareOf(softmax.top, whole));
+    return RowEnd(p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE),
+                  shareOf(softmax.top, whole));
 }
 
 // `column` is even, and counts within this workgroup's part.

@@ -3,7 +3,9 @@
 #include "../lib/iq4_levels.glsl"
 
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 8, 16, 4, i); }
-uint ggufSide(Bytes block, uint chunk) { return stripedField(block, 4, 1, 4, chunk) | stripedField(block, 2, 1, 2, chunk) << 4; }
+uint ggufSide(Bytes block, uint chunk) {
+    return stripedField(block, 4, 1, 4, chunk) | stripedField(block, 2, 1, 2, chunk) << 4;
+}
 uint ggufBlock(Bytes block) { return shortAt(block, 0); }
 
 float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.block).x * (float(bits.side) - 32.0); }

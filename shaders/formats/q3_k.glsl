@@ -3,8 +3,12 @@
 #define CODE_ZERO 4
 
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 32, 32, 2, i) | stripedField(block, 0, 32, 1, i) << 2; }
-uint sixBitScale(Bytes block, uint i) { return stripedField(block, 96, 8, 4, i) | stripedField(block, 104, 4, 2, i) << 4; }
-uint ggufSide(Bytes block, uint chunk) { return sixBitScale(block, 2 * chunk) | sixBitScale(block, 2 * chunk + 1) << 8; }
+uint sixBitScale(Bytes block, uint i) {
+    return stripedField(block, 96, 8, 4, i) | stripedField(block, 104, 4, 2, i) << 4;
+}
+uint ggufSide(Bytes block, uint chunk) {
+    return sixBitScale(block, 2 * chunk) | sixBitScale(block, 2 * chunk + 1) << 8;
+}
 uint ggufBlock(Bytes block) { return shortAt(block, 108); }
 
 float scale(Piece bits, uint piece) {

@@ -2,7 +2,9 @@
 // weight = d * s * (code - 32)
 #define CODE_ZERO 32
 
-uint ggufCode(Bytes block, uint i) { return stripedField(block, 0, 64, 4, i) | stripedField(block, 128, 32, 2, i) << 4; }
+uint ggufCode(Bytes block, uint i) {
+    return stripedField(block, 0, 64, 4, i) | stripedField(block, 128, 32, 2, i) << 4;
+}
 uint ggufSide(Bytes block, uint chunk) { return shortAt(block, 192 + 2 * chunk); }
 uint ggufBlock(Bytes block) { return shortAt(block, 208); }
 

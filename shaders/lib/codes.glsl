@@ -57,7 +57,8 @@ float iq4Level(uint code) {
 }
 
 // From a table of sixteen float16 levels, which is small enough to have no bank conflicts.
-#define TABLE_PAIR(table, word, pair) halves(table[bitsOf(word, 4 * pair, 4)] + table[bitsOf(word, 16 + 4 * pair, 4)] * 65536)
+#define TABLE_PAIR(table, word, pair) \
+    halves(table[bitsOf(word, 4 * pair, 4)] + table[bitsOf(word, 16 + 4 * pair, 4)] * 65536)
 
 // Eight rows form a band, whose planes hold tiles of 8 rows by 4 chunks, so that 32 lanes, four to a row, read
 // consecutive slots. The last tile is narrower when the chunks do not divide by four: rows are never padded.

@@ -55,12 +55,14 @@ bool findSortedTile() {
     return tile.rows > 0 && tile.kFirst < K;
 }
 
-// False for a workgroup with nothing to do.
+// False for a workgroup with nothing to do. It sets every field even then: NVIDIA's driver 580 can lose a spilled
+// value that some path leaves unset (docs/devices.md).
 bool findTile() {
     if (ROUTING == SORTED) return findSortedTile();
     uint tilesM = ONE_TILE_HIGH ? 1 : ceilDiv(p.m, TILE_M), tilesN = ceilDiv(p.n, TILE_N);
     uint layer = ONE_LAYER ? 0 : groupIndex() / (tilesM * tilesN), index = groupIndex() - layer * tilesM * tilesN;
-    if (index >= tilesM * tilesN) return false;
+    bool exists = !ONE_LAYER || index < tilesM * tilesN;
+    if (ONE_LAYER) index = min(index, tilesM * tilesN - 1);
     uint stretchStart = ONE_TILE_HIGH ? 0 : index / (STRETCH * tilesN) * STRETCH;
     uint height = min(STRETCH, tilesM - stretchStart);
     index -= stretchStart * tilesN;
@@ -69,7 +71,7 @@ bool findTile() {
     tile.yRow = layer * p.m + row;
     tile.rows = min(TILE_M, p.m - row);
     placeTile(ROUTING == BY_PAIR ? Words(p.routes).at[batch] : batch, index / height, layer / p.batches);
-    return tile.kFirst < K;
+    return exists && tile.kFirst < K;
 }
 
 uint pairOf(uint i) { return Words(p.pairOfRow).at[tile.xRow + i]; }
@@ -77,7 +79,8 @@ uint pairOf(uint i) { return Words(p.pairOfRow).at[tile.xRow + i]; }
 // Row `i` of the tile in x as the caller gave it, for kernels with no narrowing pass. Past the last it repeats.
 Address givenRow(uint i, uint type) {
     i = min(i, tile.rows - 1);
-    return rowAddress(p.x, ROUTING == SORTED ? pairOf(i) / p.pairsPerRow * p.xBatchRows : tile.xRow + i, p.xStride, type);
+    return rowAddress(p.x, ROUTING == SORTED ? pairOf(i) / p.pairsPerRow * p.xBatchRows : tile.xRow + i, p.xStride,
+                      type);
 }
 
 uint yRowOf(uint i) { return tile.yRow + (ROUTING == SORTED ? pairOf(i) : i); }

@@ -30,7 +30,6 @@ def moe_linear(
     shape = (experts.layout if isinstance(experts, HostData) else experts).shape
     is_on_host = isinstance(ids, HostData) and ids.layout.type == "I32"
     if is_on_host and len(shape) == 3 and ((ids.data < 0) | (ids.data >= shape[0])).any():
-        raise ValueError(
-            f"moe_linear: expert_ids must lie in 0..{shape[0] - 1} for w {shape}, not {ids.data.min()}..{ids.data.max()}"
-        )
+        found = f"{ids.data.min()}..{ids.data.max()}"
+        raise ValueError(f"moe_linear: expert_ids must lie in 0..{shape[0] - 1} for w {shape}, not {found}")
     return call

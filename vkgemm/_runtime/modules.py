@@ -12,9 +12,14 @@ def _read(name: str) -> bytes:
     return files("vkgemm").joinpath("_spirv").joinpath(name).read_bytes()
 
 
+def parse_manifest(text: bytes) -> dict[str, Any]:
+    entries = json.loads(text)
+    return {name: entries[entry.pop("like", name)] | entry for name, entry in entries.items()}
+
+
 @cache
 def manifest() -> dict[str, Any]:
-    return dict(json.loads(_read("manifest.json")))
+    return parse_manifest(_read("manifest.json"))
 
 
 def spirv(module: str) -> bytes:

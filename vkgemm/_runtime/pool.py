@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from vkgemm._caps import Caps
@@ -15,6 +16,7 @@ SLAB_BYTES = 16 << 20  # small blocks share a slab, because drivers allow as few
 IDLE_BYTES = 512 << 20  # more than this lying unused is given back before the pool grows
 
 
+@lru_cache(maxsize=1024)
 def size_class(size: int) -> int:
     """Rounded up by a 32nd at most, so that near sizes share their blocks."""
     step = max(ALIGNMENT, 1 << max(size.bit_length() - 6, 0))

@@ -6,7 +6,7 @@ from vkgemm._errors import DeviceLostError
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
 from vkgemm._runtime.recorder import Recorder
 
-BATCH_US = 1000.0  # enough work to pay for a submission, and far too little for a watchdog
+BATCH_US = 3000.0  # enough work to pay for a submission, and far too little for a watchdog
 MOST_IN_FLIGHT = 32
 WAIT_SLICE_NS = 100_000_000  # Python handles Ctrl-C between slices
 GRAPH_BATCH_US = 50_000.0

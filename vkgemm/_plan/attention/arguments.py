@@ -82,7 +82,7 @@ def check_operands(
             f"attention: mask {mask.shape} does not broadcast to [b, hq, lq, lk] = {(batch, heads, queries, keys)}"
         )
     if lengths and lengths.type != "I32":
-        raise TypeError(f"attention: kv_lengths must be integers, not {type_name(lengths.type)}")
+        raise TypeError(f"attention: kv_lengths must be int32 or int64, not {type_name(lengths.type)}")
     for name, given, allowed in (
         ("kv_lengths", lengths, [(batch,)]),
         ("alibi_slopes", slopes, [(heads,), (batch, heads)]),

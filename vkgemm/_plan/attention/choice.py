@@ -10,6 +10,7 @@ from vkgemm._plan.rates import rates_of, resident_groups, slowest
 from vkgemm._plan.selection import Family
 
 MOST_REGISTERS = 255
+SPILLABLE = 45  # registers; a larger tile gains more than reloading these costs
 MOST_PARTIAL_BYTES = 64 << 20
 
 
@@ -108,7 +109,7 @@ def _fits(tiling: Tiling, problem: Problem, caps: Caps) -> bool:
         threads <= caps.max_threads
         and tiling.shared_bytes(problem, caps) + SMALL_SHARED_BYTES <= caps.max_shared_memory
         and max(tiling.loads(problem, caps)) <= MOST_LOADS
-        and (caps.kind == "cpu" or tiling.registers(problem, caps) <= most_registers)
+        and (caps.kind == "cpu" or tiling.registers(problem, caps) <= most_registers + SPILLABLE)
     )
 
 

@@ -86,7 +86,8 @@ class Direct(Tiling):
             return
         for v_part in {_even_part(problem, 128, 8), _even_part(problem, 256, 8)}:
             for rows, keys, lane_rows, slices, one_buffer in DIRECT_TILES:
-                yield cls(rows, keys, v_part, lane_rows, slices, one_buffer)
+                if lane_rows < 4 or problem.d + v_part <= 128:  # any wider, and four rows spill in the hottest loop
+                    yield cls(rows, keys, v_part, lane_rows, slices, one_buffer)
 
     @property
     def parts(self) -> int:
@@ -121,7 +122,7 @@ DIRECT_TILES = (
     (16, 32, 2, 2, True),
     (32, 32, 2, 2, True),
     (64, 32, 2, 1, False),
-    (128, 16, 2, 1, False),
+    (128, 48, 2, 1, True),
     (128, 32, 2, 1, False),
     (128, 64, 2, 1, False),
     (128, 32, 4, 1, False),

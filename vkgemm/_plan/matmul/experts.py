@@ -60,7 +60,7 @@ def _check(x: Layout, w: Layout, ids: Layout, weights: Layout | None, options: O
     options.check("moe_linear")
     check_floats("moe_linear", x=x, weights=weights, w=None if w.quantized else w)
     if ids.type != "I32":
-        raise TypeError(f"moe_linear: expert_ids must be integers, not {type_name(ids.type)}")
+        raise TypeError(f"moe_linear: expert_ids must be int32 or int64, not {type_name(ids.type)}")
     if len(w.shape) != 3 or len(ids.shape) != 2 or not w.shape[0] or x.shape[:-1] not in (ids.shape[:1], ids.shape):
         raise ValueError(
             f"moe_linear: x {x.shape} must be [t, k] or [t, top, k], w {w.shape} [e, n, k] with e at least 1, and "

@@ -22,7 +22,7 @@ def narrow(
     """x in float16, and its exponents. Kernels read whole tiles, so there is room for them after the last row."""
     batch_rows = round_up(x.height, 8)
     total = (x.batches - 1) * batch_rows + round_up(x.height, tile_m)
-    narrowed, exponents = builder.scratch("F16", (total, padded_k)), builder.scratch("U8", (total,))
+    narrowed, exponents = _scratch(builder, total, padded_k)
     result = Rows(narrowed, x.height, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0)
     _dispatch(builder, x, result, exponents, order, half_sums)
     return result, exponents
@@ -34,10 +34,8 @@ def narrow_sorted(
     """As `narrow`, with a copy of its row for each (token, expert) pair, in the pair's sorted place."""
     assert routing.pair_of_row is not None
     total = round_up(routing.pair_of_row.layout.size, 8) + tile_m
-    result, exponents = (
-        Rows(builder.scratch("F16", (total, padded_k)), total, x.k, padded_k),
-        builder.scratch("U8", (total,)),
-    )
+    narrowed, exponents = _scratch(builder, total, padded_k)
+    result = Rows(narrowed, total, x.k, padded_k)
     pairs = x._replace(batches=routing.pairs // routing.pairs_per_row, height=routing.pairs_per_row)
     _dispatch(builder, pairs, result, exponents, order, half_sums, routing.row_of_pair)
     return result, exponents
@@ -48,6 +46,12 @@ def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
     _dispatch(builder, w, w._replace(operand=exponents), exponents, Order.NOWHERE, half_sums)
     return exponents
+
+
+def _scratch(builder: Builder, rows: int, padded_k: int) -> tuple[Operand, Operand]:
+    """The rows and their exponents share one buffer, which makes an eager call cheaper."""
+    both = builder.scratch("F16", (rows + ceil_div(rows, 2 * padded_k), padded_k))
+    return both, both.indexed(slice(rows, None))
 
 
 def _dispatch(
