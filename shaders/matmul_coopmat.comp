@@ -34,6 +34,7 @@ shared Sum partSums[PARTS * SHAPE_SIZE];
 uvec4 nextX[X_LOADS];
 Piece nextW[W_LOADS];
 float gains[W_LOADS];
+MatrixSums sums[COUNT_M * COUNT_N];  // up to 8
 
 uint loadRow(uint load) { return (gl_LocalInvocationIndex + load * THREADS) / ROW_PIECES; }
 uint myPiece() { return gl_LocalInvocationIndex % ROW_PIECES; }
@@ -55,9 +56,10 @@ void stageTiles(uint k) {
             wTile[loadRow(load) * PITCH + myPiece()] = decodePiece(nextW[load], (k / 8 + myPiece()) % 4, gains[load]);
 }
 
-void finishMatrix(MatrixSums sums, uint row, uint column) {
+void finishMatrix(uint index, uint row, uint column) {
     uint mine = gl_SubgroupID * SHAPE_SIZE;
-    coopMatStore(sums, partSums, mine, SHAPE_N, gl_CooperativeMatrixLayoutRowMajor);
+    EACH_OF_8(i, COUNT_M * COUNT_N,
+              if (i == index) coopMatStore(sums[i], partSums, mine, SHAPE_N, gl_CooperativeMatrixLayoutRowMajor))
     subgroupBarrier();
     for (uint e = 4 * gl_SubgroupInvocationID; e < SHAPE_SIZE; e += 4 * gl_SubgroupSize) {
         vec4 four = vec4(partSums[mine + e], partSums[mine + e + 1], partSums[mine + e + 2], partSums[mine + e + 3]);
@@ -75,7 +77,6 @@ void main() {
     loadTable();
     loadWeightShifts();
     loadActivationShifts();
-    MatrixSums sums[COUNT_M * COUNT_N];
     UNROLL for (uint i = 0; i < COUNT_M * COUNT_N; i++) sums[i] = MatrixSums(0);
 
     [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
@@ -98,6 +99,6 @@ void main() {
         barrier();
     }
 
-    UNROLL for (uint i = 0; i < COUNT_M * COUNT_N; i++)
-        finishMatrix(sums[i], partM + i / COUNT_N * SHAPE_M, partN + i % COUNT_N * SHAPE_N);
+    [[dont_unroll]] for (uint i = 0; i < COUNT_M * COUNT_N; i++)
+        finishMatrix(i, partM + i / COUNT_N * SHAPE_M, partN + i % COUNT_N * SHAPE_N);
 }
