@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 from hypothesis import settings
 
@@ -32,3 +34,10 @@ def no_validation_errors(request):
         messages = device._validation_messages[:]
         device._validation_messages.clear()
         assert not messages
+
+
+@pytest.fixture
+def peak_memory():
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()

@@ -2,7 +2,6 @@ import gc
 import os
 import struct
 import time
-import tracemalloc
 from pathlib import Path
 
 import gguf
@@ -25,13 +24,6 @@ def assert_holds(model, tensors=WEIGHTS):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gguf"
-
-
-@pytest.fixture
-def peak_memory():
-    tracemalloc.start()
-    yield lambda: tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
 
 
 def test_real_weights_match_the_reference_reader():

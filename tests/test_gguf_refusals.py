@@ -1,7 +1,6 @@
 import os
 import random
 import struct
-import tracemalloc
 
 import gguf
 import numpy as np
@@ -14,13 +13,6 @@ from vkgemm import load_gguf, quantize
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gguf"
-
-
-@pytest.fixture
-def peak_memory():
-    tracemalloc.start()
-    yield lambda: tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
 
 
 def test_big_endian_is_refused_by_name(path):

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from vkgemm._caps import Caps, configured
-from vkgemm._discovery import choose, open_instance
+from vkgemm._discovery import AFTER_FORK, choose, open_instance
 from vkgemm._errors import DeviceLostError, VkgemmError
 from vkgemm._executor import Executor
 from vkgemm._graph import Graph
@@ -176,7 +176,7 @@ def _forget_parents_devices() -> None:
     _default_lock = threading.Lock()
     for device in _open_devices:
         device._lock = threading.RLock()
-        device._unusable = "a Device cannot be used after fork(); start workers with multiprocessing's 'spawn' method"
+        device._unusable = AFTER_FORK
         device._finalizer.detach()
 
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vkgemm._driver_advice import install_advice
-from vkgemm._errors import NoDeviceError
+from vkgemm._errors import NoDeviceError, VkgemmError
 
 if TYPE_CHECKING:
     from vkgemm._runtime.instance import Instance
     from vkgemm._runtime.probe import PhysicalDevice
 
 PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
+AFTER_FORK = "a Vulkan driver cannot be used after fork(); start workers with multiprocessing's 'spawn' method"
+
+_driver_process = 0  # the one that loaded the driver, whose threads a forked child lacks
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ def devices() -> list[DeviceInfo]:
 
 
 def open_instance(validation: bool) -> "Instance":
+    global _driver_process
+    _driver_process = _driver_process or os.getpid()
+    if _driver_process != os.getpid():
+        raise VkgemmError(AFTER_FORK)
     # Imported here, so that `import vkgemm` loads no driver.
     from vkgemm._runtime.instance import Instance
 

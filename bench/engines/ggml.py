@@ -6,7 +6,7 @@ import ctypes
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from bench.jobs import Setup
+from bench.engines.peer import Case, measure_cases
+from bench.jobs import Job, Message, Ready, Setup
 from vkgemm import UnsupportedError
 from vkgemm._bench import AUTOMATIC
 from vkgemm._plan.paths import path_rejection
@@ -177,3 +178,17 @@ class Ggml:
         if name not in names:
             raise RuntimeError(f"ggml sees {names}, and not {name!r}; set GGML_VK_VISIBLE_DEVICES")
         return names.index(name)
+
+
+def measure_sweeps(job: Job, setup: Setup, prepare: Callable[..., list[Case]]) -> Iterator[Message]:
+    """`prepare` gives the cases of one format and shape."""
+    ggml = Ggml(setup, job.paths[0])
+    cases = [
+        case
+        for sweep in job.sweeps
+        for shape in sweep.shapes
+        for format in sweep.formats
+        for case in prepare(ggml, job, setup, format, shape, sweep.ms)
+    ]
+    yield Ready(ggml.version)
+    yield from measure_cases(setup, cases)

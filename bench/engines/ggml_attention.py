@@ -7,29 +7,22 @@ from functools import partial
 
 import numpy as np
 
-from bench.engines.ggml import Ggml, Handle
-from bench.engines.peer import Case, attention_copies, measure_cases
-from bench.jobs import Job, Message, Ready, Setup
+from bench.engines.ggml import Ggml, Handle, measure_sweeps
+from bench.engines.peer import Case, attention_copies
+from bench.jobs import Job, Message, Setup
 from vkgemm import Quantized
 from vkgemm._bench.attention import CAUSAL_ATTENTION, Answer, Sizes, random_keys_and_values, random_queries
+from vkgemm._bench.workload import Shape
 
 _GGML_PREC_F32 = 10
 
 
 def attention(job: Job, setup: Setup) -> Iterator[Message]:
-    ggml = Ggml(setup, job.paths[0])
-    cases = [
-        case
-        for sweep in job.sweeps
-        for shape in sweep.shapes
-        for format in sweep.formats
-        for case in _prepare(ggml, job, setup, format, Sizes(*shape), sweep.ms)
-    ]
-    yield Ready(ggml.version)
-    yield from measure_cases(setup, cases)
+    return measure_sweeps(job, setup, _prepare)
 
 
-def _prepare(ggml: Ggml, job: Job, setup: Setup, format: str, sizes: Sizes, ms: tuple[int, ...]) -> list[Case]:
+def _prepare(ggml: Ggml, job: Job, setup: Setup, format: str, shape: Shape, ms: tuple[int, ...]) -> list[Case]:
+    sizes = Sizes(*shape)
     causal, copies = job.op == CAUSAL_ATTENTION.name, attention_copies(setup, sizes, format, ms)
     host_rows, (host_k, host_v) = random_queries(sizes, max(ms)), random_keys_and_values(sizes, format)
     ks, vs = (

@@ -7,30 +7,22 @@ from functools import partial
 
 import numpy as np
 
-from bench.engines.ggml import Ggml, Handle
-from bench.engines.peer import Case, copies_for, measure_cases
-from bench.jobs import Job, Message, Ready, Setup
+from bench.engines.ggml import Ggml, Handle, measure_sweeps
+from bench.engines.peer import Case, copies_for
+from bench.jobs import Job, Message, Setup
 from vkgemm import Quantized
 from vkgemm._bench.experts import Answer, Sizes, random_routings
 from vkgemm._bench.linear import random_activations
-from vkgemm._bench.workload import rotation
+from vkgemm._bench.workload import Shape, rotation
 from vkgemm._samples import random_weights
 
 
 def moe_linear(job: Job, setup: Setup) -> Iterator[Message]:
-    ggml = Ggml(setup, job.paths[0])
-    cases = [
-        case
-        for sweep in job.sweeps
-        for shape in sweep.shapes
-        for format in sweep.formats
-        for case in _prepare(ggml, job, setup, format, Sizes(*shape), sweep.ms)
-    ]
-    yield Ready(ggml.version)
-    yield from measure_cases(setup, cases)
+    return measure_sweeps(job, setup, _prepare)
 
 
-def _prepare(ggml: Ggml, job: Job, setup: Setup, format: str, sizes: Sizes, ms: tuple[int, ...]) -> list[Case]:
+def _prepare(ggml: Ggml, job: Job, setup: Setup, format: str, shape: Shape, ms: tuple[int, ...]) -> list[Case]:
+    sizes = Sizes(*shape)
     host_x, host_weights = random_activations(max(ms), sizes.k), random_weights(format, sizes.w_shape)
     data = host_weights.blocks if isinstance(host_weights, Quantized) else host_weights
     weights = ggml.copies(format, sizes.w_shape, data, copies_for(setup, data.nbytes))

@@ -1,6 +1,7 @@
 """The way from a public function to the device: gather the operands, find or make the program, run it."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -109,6 +110,8 @@ def operation(describe: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         return describe(*args, **kwargs).run()
 
+    # `help()` should show what users get, which is not a `Call`.
+    vars(run)["__signature__"] = inspect.signature(describe).replace(return_annotation=Any)
     _describers[run] = describe
     return run
 
