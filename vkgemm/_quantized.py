@@ -1,4 +1,4 @@
-"""Weights on the host in GGUF's block formats: the `Quantized` class, and conversion to and from it."""
+"""Weights on the host in block formats: the `Quantized` class, and conversion to and from it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from vkgemm import _group_blocks
 from vkgemm._encoders import ENCODERS
+from vkgemm._formats import GROUP_FORMATS, WHOLE_ROW
 
 PICKLE_VERSION = 1
 
@@ -34,7 +36,7 @@ _SMALLEST_SCALED_WEIGHT = 2.0**-125
 
 
 class Quantized:
-    """A read-only tensor `[..., n, k]` whose rows are GGUF blocks. See `quantize`, `from_blocks` and `load_gguf`."""
+    """A read-only tensor `[..., n, k]` of packed rows. See `quantize`, `from_blocks`, `from_groups`, `load_gguf`."""
 
     # Pickles record this name, so they outlive any move of the private module.
     __module__ = "vkgemm"
@@ -60,7 +62,7 @@ class Quantized:
 
     @property
     def format(self) -> str:
-        """The GGUF name, such as "Q4_K"."""
+        """The GGUF name, such as "Q4_K", or one from `from_groups`, such as "INT4_G128"."""
         return self._format
 
     @property
@@ -69,7 +71,7 @@ class Quantized:
 
     @property
     def blocks(self) -> NDArray[np.uint8]:
-        """The GGUF bytes, `[..., n, row_bytes]`. A transposed tensor has the blocks of the original."""
+        """The packed bytes, `[..., n, row_bytes]`. A transposed tensor has the blocks of the original."""
         return self._blocks
 
     @property
@@ -142,7 +144,7 @@ def from_blocks(data: bytes | bytearray | memoryview | NDArray[Any], format: str
             "shape counts weights, not bytes"
         )
     # GGUF lists sizes last axis first. That shape has the same byte count, and would decode to scrambled rows.
-    is_block_list = data.ndim == 2 and data.shape[1] * data.itemsize == _block_size(format)[1]
+    is_block_list = data.ndim == 2 and data.shape[1] * data.itemsize == _block_size(format, shape[-1])[1]
     if data.ndim == len(shape) and data.shape[:-1] == shape[:0:-1] != shape[:-1] and not is_block_list:
         raise ValueError(f"from_blocks: data of shape {data.shape} fits {shape[::-1]}, not {shape}; reverse the shape")
     blocks = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
@@ -153,13 +155,15 @@ def quantize(w: ArrayLike, format: str) -> Quantized:
     """Encode `w`, of shape `[..., n, k]`, in a GGUF format. Working memory is a few megabytes at any size."""
     format = _format_name("quantize", format)
     if format not in _ENCODABLE:
+        other_way = "Make other formats with llama-quantize and read them with load_gguf"
+        if format in GROUP_FORMATS:
+            other_way = "Make the codes with GPTQ, AWQ or HQQ and pass them to from_groups"
         raise ValueError(
-            f"quantize: {format} has no encoder here; these have one: {', '.join(_ENCODABLE)}. "
-            "Make other formats with llama-quantize and read them with load_gguf"
+            f"quantize: {format} has no encoder here; these have one: {', '.join(_ENCODABLE)}. {other_way}"
         )
     weights = _real_array("quantize", w)
     blocks = np.empty(_byte_shape("quantize", format, weights.shape), np.uint8)
-    block_weights, block_bytes = _block_size(format)
+    block_weights, block_bytes = _block_size(format, weights.shape[-1])
     source, target = _split_rows(weights, block_weights), _split_rows(blocks, block_bytes)
     # Overflow is found from the result, so NumPy's warnings about it are noise.
     with np.errstate(all="ignore"):
@@ -187,7 +191,7 @@ def dequantize(w: Quantized | ArrayLike, dtype: DTypeLike = np.float32) -> NDArr
     if w._transposed:
         return dequantize(w.T, dtype).swapaxes(-1, -2)
     weights = np.empty(w.shape, dtype)
-    block_weights, block_bytes = _block_size(w.format)
+    block_weights, block_bytes = _block_size(w.format, w.shape[-1])
     source, target = _split_rows(w.blocks, block_bytes), _split_rows(weights, block_weights)
     for chunk in _chunks(target.shape):
         target[chunk] = _decode(source[chunk], w.format).reshape(target[chunk].shape)
@@ -208,6 +212,8 @@ def _encode(values: NDArray[np.float32], format: str) -> NDArray[np.uint8] | Non
 def _decode(blocks: NDArray[np.uint8], format: str) -> NDArray[Any]:
     import gguf
 
+    if format in GROUP_FORMATS:
+        return _group_blocks.decode(GROUP_FORMATS[format], blocks)
     row = np.ascontiguousarray(blocks).reshape(1, -1)
     if format in DENSE_DTYPES:
         return row.view(DENSE_DTYPES[format])
@@ -223,34 +229,42 @@ def _format_name(op: str, format: object) -> str:
     if not isinstance(format, str):
         raise TypeError(f'{op}: format must be a name such as "Q4_0", not {format!r}')
     names = [kind.name for kind in gguf.GGML_QUANT_SIZES]
-    if format.upper() not in names:
-        raise ValueError(f"{op}: unknown format {format!r}; the GGUF formats are {', '.join(sorted(names))}")
+    if format.upper() not in (*names, *GROUP_FORMATS):
+        raise ValueError(
+            f"{op}: unknown format {format!r}; the GGUF formats are {', '.join(sorted(names))}, "
+            f"and those of from_groups are {', '.join(GROUP_FORMATS)}"
+        )
     return format.upper()
 
 
-def _block_size(format: str) -> tuple[int, int]:
-    """The weights and the bytes in one block."""
+def _block_size(format: str, k: int = 0) -> tuple[int, int]:
+    """The weights and the bytes in one block. Only a block that is a whole row depends on k, and is never empty."""
     import gguf
 
+    if format in GROUP_FORMATS:
+        row = GROUP_FORMATS[format]
+        weights = max(k, row.k_multiple) if row.block_weights == WHOLE_ROW else row.block_weights
+        return weights, row.row_bytes(weights)
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
 def _byte_shape(op: str, format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    block_weights, block_bytes = _block_size(format)
     if not shape or min(shape) < 0:
         raise ValueError(f"{op}: the shape must be [..., n, k] with no negative size, not {shape}")
-    if shape[-1] % block_weights:
+    multiple = _block_size(format)[0]
+    if shape[-1] % multiple:
         raise ValueError(
-            f"{op}: k = {shape[-1]} in shape {shape} is not a multiple of {format}'s block of {block_weights}; "
+            f"{op}: k = {shape[-1]} in shape {shape} is not a multiple of {format}'s block of {multiple}; "
             "pad the last axis, or choose a format with smaller blocks"
         )
+    block_weights, block_bytes = _block_size(format, shape[-1])
     return (*shape[:-1], shape[-1] // block_weights * block_bytes)
 
 
-def _real_array(op: str, w: ArrayLike) -> NDArray[Any]:
+def _real_array(op: str, w: ArrayLike, name: str = "w") -> NDArray[Any]:
     array = np.asarray(w)
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise TypeError(f"{op}: w must hold real numbers, not {array.dtype}")
+        raise TypeError(f"{op}: {name} must hold real numbers, not {array.dtype}")
     return array
 
 
@@ -260,11 +274,12 @@ def _split_rows(array: NDArray[Any], size: int) -> NDArray[Any]:
 
 
 def _chunks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
-    """Indices that cover an array in pieces of at most `_CHUNK_WEIGHTS`, and keep its last axis whole."""
+    """Indices that cover an array in pieces of at most `_CHUNK_WEIGHTS` or one line: its last axis stays whole."""
     if 0 in shape:
         return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= _CHUNK_WEIGHTS)
-    step = _CHUNK_WEIGHTS // math.prod(shape[axis + 1 :])
+    limit = max(_CHUNK_WEIGHTS, shape[-1])
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
+    step = limit // math.prod(shape[axis + 1 :])
     for outer in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], step):
             yield (*outer, slice(start, start + step))

@@ -1,4 +1,4 @@
-"""The right answers, in float64 NumPy on the weights that the `gguf` package decodes, and the measure of error."""
+"""The right answers, in float64 NumPy on the weights as the host decodes them, and the measure of error."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from vkgemm._quantized import Quantized, dequantize
 
+SCALE_BLOCK = 128  # the side of the blocks that scaled_mm's scales cover
 _DECODED_WEIGHTS = 1 << 22  # held at once, so that a large matrix is never whole in float64
 _SCORES = 1 << 22  # likewise
 
@@ -69,6 +70,37 @@ def moe_linear(
     for expert in np.unique(ids[(ids >= 0) & (ids < experts)]).tolist():
         y[ids == expert] = linear(rows[ids == expert], w[expert])
     return y if weights is None else np.asarray(np.einsum("tj,tjn->tn", np.asarray(weights, np.float64), y))
+
+
+def scaled_mm(a: ArrayLike, b: Quantized | ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike) -> NDArray[np.float64]:
+    """`(a * a_scale) @ (b * b_scale).T`, for `a [m, k]` and `b [n, k]`. Sums of integers are exact."""
+    left, right = np.asarray(a).astype(np.float64), b if isinstance(b, Quantized) else np.asarray(b)
+    (m, k), n = left.shape, right.shape[0]
+    a_scales, b_scales = _scale_of_each_row(a_scale, m), _scale_of_each_row(b_scale, n)
+    y = np.empty((m, n))
+    step = max(1, _DECODED_WEIGHTS // max(1, k))
+    with np.errstate(all="ignore"):
+        left, a_factors = _scaled_in_blocks(left, a_scales)
+        for first in range(0, n, step):
+            rows = slice(first, first + step)
+            weights, b_factors = _scaled_in_blocks(dequantize(right[rows], np.float64), b_scales[rows])
+            y[:, rows] = left @ weights.T * a_factors * b_factors.T
+    return y
+
+
+def _scale_of_each_row(scale: ArrayLike, rows: int) -> NDArray[Any]:
+    """`[rows, 1]` or `[rows, blocks]`."""
+    scales = np.atleast_2d(np.asarray(scale).astype(np.float64))
+    if len(scales) in (1, rows):
+        return np.broadcast_to(scales, (rows, scales.shape[1]))
+    return scales.repeat(SCALE_BLOCK, axis=0)[:rows]
+
+
+def _scaled_in_blocks(values: NDArray[Any], scales: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The values, and a factor for each row. A row's one scale waits until after the sum, which keeps that exact."""
+    if scales.shape[1] == 1:
+        return values, scales
+    return values * scales.repeat(SCALE_BLOCK, axis=1)[:, : values.shape[1]], np.ones((len(values), 1))
 
 
 def attention(

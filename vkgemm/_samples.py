@@ -1,4 +1,4 @@
-"""Random weights in any GGUF format, made without an encoder. The conformance suite and the benchmarks use them."""
+"""Random weights in any format, made without an encoder. The conformance suite and the benchmarks use them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from vkgemm._formats import DENSE_FORMATS
+from vkgemm import _group_blocks
+from vkgemm._formats import DENSE_FORMATS, GROUP_FORMATS, GroupFormat
 from vkgemm._quantized import DENSE_DTYPES, Quantized, _block_size, _byte_shape, _format_name, dequantize, from_blocks
 
 # The byte at which a block's float16 scale starts. Any bits are valid in the rest of a block.
@@ -23,7 +24,7 @@ _SCALE_AT = {
 }
 # A float16 offset follows the scale in these. This multiple of the scale centres the weights on zero.
 _OFFSET_PER_SCALE = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
-BLOCK_FORMATS = (*_SCALE_AT, "IQ1_M", "MXFP4", "NVFP4")
+BLOCK_FORMATS = (*_SCALE_AT, "IQ1_M", "MXFP4", "NVFP4", *GROUP_FORMATS)
 
 _POOL_WEIGHTS = 1 << 21
 
@@ -34,16 +35,16 @@ def random_weights(format: str, shape: Sequence[int], seed: int = 0, *, size: fl
     if format not in (*DENSE_FORMATS, *BLOCK_FORMATS):
         raise ValueError(f"random_weights: no samples of {format}; use {', '.join((*DENSE_FORMATS, *BLOCK_FORMATS))}")
     row_bytes = _byte_shape("random_weights", format, tuple(shape))[-1]
-    block_weights, block_bytes = _block_size(format)
+    block_weights, block_bytes = _block_size(format, shape[-1])
     rows, row_blocks = math.prod(shape[:-1]), row_bytes // block_bytes
     rng = np.random.default_rng(seed)
 
     pool_blocks = _POOL_WEIGHTS // block_weights + rows + row_blocks
     if rows * row_blocks <= pool_blocks:
-        data = _random_blocks(format, rows * row_blocks, size, rng)
+        data = _random_blocks(format, rows * row_blocks, block_weights, size, rng)
     else:
         # Copying is far quicker than drawing, so each row of a large tensor is its own window on one pool.
-        pool = _random_blocks(format, pool_blocks, size, rng).reshape(-1)
+        pool = _random_blocks(format, pool_blocks, block_weights, size, rng).reshape(-1)
         windows = sliding_window_view(pool, row_bytes)[::block_bytes]
         data = windows[rng.choice(len(windows), rows, replace=False)]
     if format in DENSE_FORMATS:
@@ -51,11 +52,25 @@ def random_weights(format: str, shape: Sequence[int], seed: int = 0, *, size: fl
     return from_blocks(data.reshape(-1), format, shape)
 
 
-def _random_blocks(format: str, count: int, size: float, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _random_blocks(format: str, count: int, length: int, size: float, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """`count` blocks of `length` weights."""
+    if format in GROUP_FORMATS:
+        return _random_groups(GROUP_FORMATS[format], count, length, size, rng)
     if format in DENSE_FORMATS:
         return _as_bytes(rng.standard_normal(count, np.float32) * np.float32(size), DENSE_DTYPES[format])
     scales = size / _size_at_unit_scale(format) * rng.uniform(0.5, 1.5, count) * rng.choice((-1, 1), count)
     return _scaled_blocks(format, scales, rng)
+
+
+def _random_groups(
+    format: GroupFormat, count: int, length: int, size: float, rng: np.random.Generator
+) -> NDArray[np.uint8]:
+    """Uniform codes, about a fractional zero near their middle."""
+    levels, dtype = 2**format.bits, _group_blocks.header_dtype(format)
+    scales = size / math.sqrt((levels**2 - 1) / 12) * rng.uniform(0.5, 1.5, count) * rng.choice((-1, 1), count)
+    zeros = (levels - 1) * rng.uniform(0.4, 0.6, count)
+    codes = rng.integers(0, 256, (count, length * format.bits // 8), np.uint8)
+    return np.concatenate([_as_bytes(scales, dtype), _as_bytes(zeros, dtype), codes], axis=1)
 
 
 @functools.cache
