@@ -81,7 +81,9 @@ def jobs_of(suite: str, part: Part, available_peers: Sequence[str]) -> Iterator[
     in_float16 = tuple(replace(sweep, formats=("F16",)) for sweep in part.sweeps)
     if "cublas" in peers:
         yield replace(ours, engine="cublas", sweeps=in_float16, paths=(AUTOMATIC,))
-    if "torch" in peers:
+    if "torch" in peers and part.op == "linear":
+        yield replace(ours, engine="torch", paths=(AUTOMATIC,))  # its int4 kernel, on the same weights
+    elif "torch" in peers:
         yield replace(ours, engine="torch", sweeps=in_float16, paths=tuple(TORCH_BACKENDS))
 
 

@@ -56,7 +56,10 @@ def _suite(name: str, rows: Sequence[Row], times: Times) -> Iterator[str]:
         "ggml, µs": times.ggml,
         "speed-up": times.speed_up,
         "cuBLAS F16, µs": times.cublas if name in ("ladder", "layers") else lambda _: None,
+        "PyTorch int4, µs": times.torch,
+        "speed-up over PyTorch": times.speed_up_over_torch,
         "floor, µs": lambda row: row.floor_us,
+        "time over the read ceiling": times.over_read if name == "scaled" else lambda _: None,
     }
     ms = sorted({row.m for row in rows})
     yield f"## {_text(name)}"

@@ -119,7 +119,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, required=True, metavar="FILE.json")
     add("--suites", type=names_from(tuple(SUITES)), nargs="+", metavar="LIST", help=f"default: {','.join(SUITES)}")
     add("--ggml", type=os.path.abspath, metavar="LIB_DIR", help="the folder with libggml-base and libggml-vulkan")
-    add("--no-torch", action="store_true", help="leave out cuBLAS and PyTorch's attention")
+    add("--no-torch", action="store_true", help="leave out cuBLAS, and PyTorch's attention and int4 kernel")
     add("--device", metavar="SELECTOR", help="an index or part of a name")
     add("--workers", type=int, default=3 * (os.cpu_count() or 1), metavar="N", help="the most processes at once")
     add("--time-limit", type=float, default=150, metavar="SECONDS", help="for a process to prepare, and to measure")

@@ -7,10 +7,12 @@ from itertools import combinations
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from bench.suites import GGML_LACKS, GGML_PATHS
-from bench.targets import Fall, Host, SpeedUp, Target, Time
+from bench.suites import GGML_LACKS, GGML_PATHS, LADDER_SHAPE
+from bench.targets import Fall, Host, OverRead, SpeedUp, Target, Time
 from vkgemm._bench import AUTOMATIC, Results, Row
 from vkgemm._bench.runner import shape_name
+
+_FAMILIES = {"moe_linear": "Experts", "scaled_mm": "scaled_mm"}  # linear needs no name, and the rest are attention
 
 
 class Score(NamedTuple):
@@ -39,6 +41,7 @@ class Times:
     def __init__(self, results: Results) -> None:
         self._times = {row.case: row.time_us for row in results.rows if row.status == "ok" and row.time_us}
         self.formats_ggml_lacks = {row.format for row in results.rows if row.reason == GGML_LACKS}
+        self._ceilings = results.ceilings
         self._ours = [row for row in results.rows if row.engine == "vkgemm"]
 
     def ours(self, suites: Sequence[str | None], format: str | None = None, path: str | None = None) -> list[Row]:
@@ -54,12 +57,24 @@ class Times:
     def cublas(self, row: Row) -> float | None:
         return self._times.get(("cublas", row.op, "F16", row.shape, row.m, AUTOMATIC))
 
-    def torch(self, row: Row, backend: str) -> float | None:
+    def torch(self, row: Row, backend: str = AUTOMATIC) -> float | None:
         return self._times.get(("torch", row.op, row.format, row.shape, row.m, backend))
 
     def speed_up(self, row: Row) -> float | None:
-        ours, theirs = self.of(row), self.ggml(row)
-        return theirs / ours if ours and theirs else None
+        return _ratio(self.ggml(row), self.of(row))
+
+    def speed_up_over_torch(self, row: Row) -> float | None:
+        return _ratio(self.torch(row), self.of(row))
+
+    def over_read(self, row: Row) -> float | None:
+        """The time, as a multiple of the least in which the weights can be read."""
+        if not self._ceilings or not row.weight_bytes:
+            return None
+        return _ratio(self.of(row), self._ceilings.time_to_read(row.weight_bytes))
+
+
+def _ratio(time_us: float | None, other_us: float | None) -> float | None:
+    return time_us / other_us if time_us and other_us else None
 
 
 def score(target: Target, results: Results) -> Score:
@@ -68,6 +83,8 @@ def score(target: Target, results: Results) -> Score:
     times = Times(results)
     if isinstance(target, Time):
         return _time(target, times)
+    if isinstance(target, OverRead):
+        return _over_read(target, results, times)
     return _fall(target, times) if isinstance(target, Fall) else _speed_up(target, times)
 
 
@@ -77,9 +94,15 @@ def case_name(row: Row) -> str:
 
 def _time(target: Time, times: Times) -> Score:
     row = Row("vkgemm", target.op, target.format, shape_name(target.shape), target.m, AUTOMATIC, "skipped")
-    family = "Experts" if target.op == "moe_linear" else "Attention"
+    family = _FAMILIES.get(target.op, "Attention")
     subject = target.format if target.op == "linear" else f"{family}, {case_name(row)}"
     return Score(f"{subject} at m = {target.m}, µs", target.most_us, True, times.of(row))
+
+
+def _over_read(target: OverRead, results: Results, times: Times) -> Score:
+    case = ("vkgemm", target.op, target.format, shape_name(LADDER_SHAPE), 1, AUTOMATIC)
+    figure = next((times.over_read(row) for row in results.rows if row.case == case), None)
+    return Score(f"{target.op}, {target.format} at m = 1, time over the read ceiling", target.most, True, figure)
 
 
 def _subject(target: SpeedUp) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from vkgemm._bench.attention import Sizes
 from vkgemm._bench.runner import AUTOMATIC, PORTABLE
 from vkgemm._bench.workload import Sweep
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._formats import DENSE_FORMATS, GGUF_FORMATS
 
 LADDER_SHAPE = (4096, 14336)
 LADDER_FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")
@@ -24,10 +24,11 @@ GGML_LACKS = "ggml's Vulkan backend does not have this format"  # the reason on 
 # Experts, experts for each token, n and k: Qwen3 30B-A3B's gate, and gpt-oss 20B's down projection.
 EXPERT_SHAPES = {"Q4_K": (128, 8, 768, 2048), "MXFP4": (32, 4, 2880, 2880)}
 EXPERT_MS = (1, 32, 512, 2048)
+INT4_FORMATS = ("INT4_G32", "INT4_G128")
 TORCH_BACKENDS = {"flash2": "FlashAttention-2", "cudnn": "cuDNN"}
 
 _FORCED_PATHS = ("coopmat2", "coopmat", PORTABLE, "plain")
-_OTHER_FORMATS = tuple(name for name in (*FORMATS, *DENSE_FORMATS) if name not in LADDER_FORMATS)
+_OTHER_FORMATS = tuple(name for name in (*GGUF_FORMATS, *DENSE_FORMATS) if name not in LADDER_FORMATS)
 _LAYER_MS = (1, 4, 16, 128, 512)
 _Q4_K_LAYERS = (
     (576, 1536),  # SmolLM2 135M: down
@@ -98,6 +99,13 @@ SUITES: dict[str, tuple[Part, ...]] = {
     "steps": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), _SMALL_STEPS + _LARGE_STEPS),)),),
     "paths": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), _FORCED_PATHS),),
     "experts": (Part(_EXPERTS, ("ggml",), op="moe_linear"),),
+    "groups": (
+        Part((Sweep(INT4_FORMATS, (LADDER_SHAPE,), LADDER_MS),), ("torch",)),
+        Part((Sweep(("INT2_G64", "INT8_G128", "INT2_ROW"), (LADDER_SHAPE,), (1, 16, 512)),), name="2 and 8 bits"),
+    ),
+    "scaled": (
+        Part((Sweep(("I8", "E4M3", "INT2_ROW"), (LADDER_SHAPE,), (1, 4, 16, 128, 512, 2048)),), op="scaled_mm"),
+    ),
     "host": (Part((Sweep(("Q4_K", "F16"), (LADDER_SHAPE,), (1, 16)),), op="host"),),
     "attention": (
         Part((_PREFILL, _DECODING, _LONG_DECODING), ("ggml", "torch"), op="attention"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from bench.suites import EXPERT_MS, EXPERT_SHAPES, LADDER_MS, LADDER_SHAPE, attention_shape
+from bench.suites import EXPERT_MS, EXPERT_SHAPES, INT4_FORMATS, LADDER_MS, LADDER_SHAPE, attention_shape
 from vkgemm._bench.workload import Shape
 
 
@@ -18,6 +18,15 @@ class Time:
     most_us: float
     op: str = "linear"
     shape: Shape = LADDER_SHAPE
+
+
+@dataclass(frozen=True)
+class OverRead:
+    """The time at m = 1, as a multiple of what the run's read ceiling gives for the weights' bytes."""
+
+    format: str
+    most: float
+    op: str = "linear"
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,15 @@ class Host:
     is_most: bool
 
 
-Target = Time | SpeedUp | Fall | Host
+Target = Time | OverRead | SpeedUp | Fall | Host
 
 _FOUR_BIT_US = dict(zip(LADDER_MS, (16, 19, 21, 22, 24, 34, 50, 80, 245, 765), strict=True))
 _LADDER_MEANS = {"Q4_0": 2.0, "Q4_K": 2.0, "Q6_K": 1.7, "Q8_0": 1.7, "F16": 1.5}
 _PATH_SPEED_UPS = {"coopmat2": 1.0, "coopmat": 2.0, "plain": 1.0}
 _EXPERTS_US = {"Q4_K": (9.7, 80, 130, 340), "MXFP4": (16, 110, 260, 700)}
+# PyTorch 2.11's CUDA int4 kernel, with groups of 32.
+_TORCH_INT4_US = dict(zip(LADDER_MS, (20.7, 21.4, 28.0, 44.1, 68.0, 132, 271, 533, 2105, 8391), strict=True))
+_SCALED_US = {"I8": 470, "E4M3": 1000}
 _LONG_DECODING_US = {"F16": 56, "Q8_0": 42, "Q4_0": 36}
 _PREFILL_SPEED_UPS = {"coopmat": 3.0, "plain": 1.0}
 
@@ -77,6 +89,9 @@ TARGETS: tuple[Target, ...] = (
         for format, shape in EXPERT_SHAPES.items()
         for m, most_us in zip(EXPERT_MS, _EXPERTS_US[format], strict=True)
     ),
+    *(Time(format, m, most_us) for format in INT4_FORMATS for m, most_us in _TORCH_INT4_US.items()),
+    *(Time(format, 2048, most_us, "scaled_mm") for format, most_us in _SCALED_US.items()),
+    *(OverRead(format, 1.3, "scaled_mm") for format in _SCALED_US),
     Host("call_us", "Host time of an eager call, µs", 30.0, is_most=True),
     Host("first_result_s", "First result with cold caches, s", 2.0, is_most=True),
     Host("upload_gb_per_s", "Upload, GB/s", 2.0, is_most=False),

@@ -13,7 +13,7 @@ import pytest
 
 import vkgemm as vg
 from bench import compare, report, scores, targets
-from bench.engines import ENGINES, agreement
+from bench.engines import ENGINES, agreement, torch_int4
 from bench.jobs import CEILINGS, Job, Setup, jobs_of, waves
 from bench.run import Record, run_wave
 from bench.suites import GGML_LACKS, SUITES
@@ -22,8 +22,9 @@ from vkgemm import _reference
 from vkgemm._bench import WORKLOADS, Results, Row, Sweep, ceilings, pacing, read_results, runner
 from vkgemm._bench.results import Agreement, Ceilings
 from vkgemm._bench.workload import rotation
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._formats import DENSE_FORMATS, GGUF_FORMATS
 from vkgemm._plan.paths import path_rejection
+from vkgemm._samples import random_weights
 
 HOSTILE = "<b>$\\frac$ | [x](y) _a_\x1b[2J\n"
 TINY = Sweep(("Q4_K",), ((40, 256),), (3,))
@@ -78,6 +79,12 @@ def test_the_floor_is_the_longer_of_reading_and_arithmetic(format, weight_bytes,
     assert Ceilings([100, 300], [2.0, 4.0], 1.0, 10.0).with_floor(case).floor_us == floor_us
 
 
+@pytest.mark.parametrize(("format", "floor_us"), [("E4M3", 10), ("I8", 5), ("INT2_ROW", 5)])
+def test_integer_products_have_half_the_floor(format, floor_us):
+    case = replace(row(flops=10**8, weight_bytes=1), op="scaled_mm", format=format)
+    assert Ceilings([1], [1.0], 1.0, 10.0).with_floor(case).floor_us == floor_us
+
+
 def test_warm_up_is_long_after_a_pause_and_for_heavy_calls(monkeypatch):
     now, pacer = [0.0], pacing.Pacer(is_gpu=True)
     monkeypatch.setattr(pacing.time, "perf_counter", lambda: now[0])
@@ -109,9 +116,10 @@ def every_job():
 
 
 def test_a_whole_run_has_the_cases_of_every_target():
-    rows = [replace(case, status="ok", time_us=1.0) for job in every_job() for case in job.rows()]
+    rows = [replace(case, status="ok", time_us=1.0, weight_bytes=1) for job in every_job() for case in job.rows()]
+    run = results(*rows, ceilings=Ceilings([1], [1.0], 1.0))
     for target in targets.TARGETS:
-        assert isinstance(target, targets.Host) or scores.score(target, results(*rows)).verdict in ("met", "missed")
+        assert isinstance(target, targets.Host) or scores.score(target, run).verdict in ("met", "missed")
 
 
 def test_a_format_that_ggml_lacks_leaves_no_gap_in_a_target():
@@ -150,6 +158,28 @@ def test_attention_is_reported_beside_its_peers():
     assert "| at most 530 | 530.04 |  | missed |" in text
 
 
+@pytest.mark.parametrize("format", ["INT4_G32", "INT4_G128", "INT4_G64_F32"])
+def test_pytorch_gets_the_same_int4_weights(format):
+    weights = random_weights(format, (8, 256))
+    pairs, groups = torch_int4.in_torch_layout(weights)
+    codes = np.stack([pairs >> 4, pairs & 15], axis=-1).reshape(8, len(groups), -1)
+    scales, offsets = groups.T[..., None]
+    np.testing.assert_allclose(((codes - 8.0) * scales + offsets).reshape(8, 256), vg.dequantize(weights), atol=1e-7)
+
+
+def test_groups_and_scaled_products_are_reported_beside_their_yardsticks():
+    ours, theirs = (replace(row(1, us, by, "groups"), format="INT4_G32") for by, us in (("vkgemm", 16), ("torch", 20)))
+    scaled = replace(row(1, 28, suite="scaled", weight_bytes=200), op="scaled_mm", format="I8")
+    text = report.markdown(results(ours, theirs, scaled, ceilings=Ceilings([100, 300], [10.0, 30.0], 1.0)))
+    assert "| PyTorch int4, µs | 20.0 |" in text
+    assert "| speed-up over PyTorch | 1.25 |" in text
+    assert "| INT4_G32 at m = 1, µs | at most 20.7 | 16.0 |  | met |" in text
+    assert "| time over the read ceiling | 1.40 |" in text
+    assert "I8 at m = 1, time over the read ceiling | at most 1.3 | 1.40 |  | missed |" in text
+    assert "speed-up over" not in report.markdown(results(ours, replace(theirs, status="wrong")))
+    assert scores.score(targets.OverRead("I8", 1.3, "scaled_mm"), results(scaled)).verdict == "not measured"
+
+
 def test_float32_is_scored_apart_and_the_stored_run_opens():
     run = read_results(Path(__file__).parent.parent / "bench" / "results" / "h100.json")
     rows = [
@@ -165,9 +195,9 @@ def test_suites_cover_every_format_and_no_case_twice():
     rows = [case for job in jobs for case in job.rows()]
     assert len({case.case for case in rows}) == len(rows)
     assert len({job.name for job in jobs}) == len(jobs)
-    assert {case.format for case in rows if case.engine == "ggml"} == {*FORMATS, *DENSE_FORMATS}
+    assert {case.format for case in rows if case.engine == "ggml"} == {*GGUF_FORMATS, *DENSE_FORMATS}
     assert {(job.engine, job.op) for job in (CEILINGS, *jobs)} == set(ENGINES)
-    assert list(waves([CEILINGS, *jobs], 100 << 30, 64)) == [[CEILINGS, *jobs]]
+    assert list(waves([CEILINGS, *jobs], 1 << 40, len(jobs) + 1)) == [[CEILINGS, *jobs]]
     for memory, most_jobs in ((3 << 30, 48), (78 << 30, 4)):
         parts = list(waves(jobs, memory, most_jobs))
         assert [job for part in parts for job in part] == jobs

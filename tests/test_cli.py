@@ -184,6 +184,27 @@ def test_bench_attention_counts_the_keys_that_are_seen(cli, monkeypatch, operati
     assert cli(*argv)[0] == 1
 
 
+def test_bench_scaled_mm_counts_the_scales_and_checks_the_result(cli, monkeypatch):
+    argv = ("bench", "scaled_mm", "--json", "--formats", "i8,e4m3,int2_row,q4_k", "--shapes", "136x288", "-m", "3")
+    status, out, _ = cli(*argv)
+    *ran, skipped = json.loads(out)["rows"]
+    sizes = 136 * (288 + 4), 136 * 288 + 4 * 2 * 3, 136 * (72 + 8 + 4)
+    assert (status, [(row["status"], row["weight_bytes"]) for row in ran]) == (0, [("ok", size) for size in sizes])
+    assert "one of I8, E4M3, E5M2, INT2_ROW" in skipped["reason"]
+    monkeypatch.setattr(runner, "measure", lambda *_, **__: 1.0)  # the timed calls write nothing
+    assert [row["status"] for row in json.loads(cli(*argv)[1])["rows"]] == ["wrong"] * 3 + ["skipped"]
+
+
+@pytest.mark.parametrize(("operation", "shape"), [("linear", "40x96"), ("moe_linear", "4x2x16x96")])
+def test_bench_takes_group_formats_but_not_those_of_scaled_mm(cli, operation, shape):
+    argv = ("--formats", "int2_row,int4_g128,i8,e5m2", "--shapes", shape, "-m", "1")
+    status, out, _ = cli("bench", operation, "--json", *argv)
+    ran, *skipped = json.loads(out)["rows"]
+    assert (status, ran["status"]) == (0, "ok")
+    for row, reason in zip(skipped, ("block of 128", "only scaled_mm", "only scaled_mm"), strict=True):
+        assert reason in row["reason"]
+
+
 def test_bench_rates_follow_from_the_time(cli, monkeypatch):
     measure = runner.measure
     monkeypatch.setattr(runner, "measure", lambda *args, **kwargs: (measure(*args, **kwargs), 2.0)[1])

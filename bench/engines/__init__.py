@@ -5,7 +5,17 @@ Each is a generator. It uploads and compiles, yields `Ready`, and then measures,
 
 from collections.abc import Callable, Iterator
 
-from bench.engines import agreement, cublas, ggml_attention, ggml_experts, ggml_linear, host, ours, torch_attention
+from bench.engines import (
+    agreement,
+    cublas,
+    ggml_attention,
+    ggml_experts,
+    ggml_linear,
+    host,
+    ours,
+    torch_attention,
+    torch_int4,
+)
 from bench.jobs import Job, Message, Setup
 
 ENGINES: dict[tuple[str, str], Callable[[Job, Setup], Iterator[Message]]] = {
@@ -14,6 +24,8 @@ ENGINES: dict[tuple[str, str], Callable[[Job, Setup], Iterator[Message]]] = {
     ("vkgemm", "linear"): ours.workload,
     ("ggml", "linear"): ggml_linear.linear,
     ("cublas", "linear"): cublas.linear,
+    ("torch", "linear"): torch_int4.linear,
+    ("vkgemm", "scaled_mm"): ours.workload,
     ("vkgemm", "moe_linear"): ours.workload,
     ("ggml", "moe_linear"): ggml_experts.moe_linear,
     ("vkgemm", "attention"): ours.workload,

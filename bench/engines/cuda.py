@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from bench.jobs import Setup
 
@@ -53,3 +54,19 @@ def graph_sampler(call: Callable[[int], None], copies: int) -> Callable[[], floa
         return float(before.elapsed_time(after)) * 1e3 / calls
 
     return sample
+
+
+def capture_result(call: Callable[[int], Any], copies: int) -> tuple[Callable[[], Callable[[], float]], Any]:
+    """For a call with no `out=`: a `Case`'s `start`, and the tensor that each replay's last call writes."""
+    kept: dict[str, Any] = {"call": call}  # it holds the inputs, which must live as long as `start`
+
+    def keep_result(copy: int) -> None:
+        kept["out"] = call(copy)
+
+    sample = graph_sampler(keep_result, copies)
+
+    def start() -> Callable[[], float]:
+        kept["out"].fill_(math.nan)
+        return sample
+
+    return start, kept["out"]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bench.engines.cuda import choose_gpu, graph_sampler
+from bench.engines.cuda import capture_result, choose_gpu
 from bench.engines.peer import Case, attention_copies, measure_cases
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench import Row
@@ -60,18 +59,10 @@ def _capture(
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    # There is no `out=`, but each replay writes where the last captured call did. This keeps the inputs alive too.
-    tensors: dict[str, Any] = {"q": q, "copies": copies}
-
-    def attend(copy: int) -> None:
+    def attend(copy: int) -> Any:
         k, v = copies[copy]
-        tensors["out"] = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
     with sdpa_kernel(getattr(SDPBackend, _BACKENDS[backend])):
-        sample = graph_sampler(attend, len(copies))
-
-    def start() -> Callable[[], float]:
-        tensors["out"].fill_(math.nan)
-        return sample
-
-    return start, lambda head, query: tensors["out"][0, head, query].cpu().numpy()
+        start, out = capture_result(attend, len(copies))
+    return start, lambda head, query: out[0, head, query].cpu().numpy()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import vkgemm as vg
 from vkgemm import _reference
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
-from vkgemm._formats import FORMATS
+from vkgemm._formats import DENSE_FORMATS, FORMATS
 from vkgemm._quantized import DENSE_DTYPES
 from vkgemm._samples import random_weights
 
@@ -32,9 +32,11 @@ def _footprint(format: str, shape: Shape, largest_m: int) -> tuple[int, int]:
 
 
 def weight_bytes(format: str, n: int, k: int) -> int:
-    if format not in FORMATS:
+    if format in DENSE_FORMATS:
         return n * k * DENSE_DTYPES[format].itemsize
-    block = FORMATS[format].block_weights
+    if format not in FORMATS:
+        raise vg.UnsupportedError(f"{format} weights need scales, so only scaled_mm takes them")
+    block = FORMATS[format].k_multiple
     if k % block:
         raise vg.UnsupportedError(f"k = {k} is not a multiple of {format}'s block of {block}")
     return n * FORMATS[format].row_bytes(k)
@@ -61,13 +63,21 @@ class Answer:
         self.rows, self._columns = sampled_indices(len(x), _CHECKED_ROWS), columns
         self._expected = _reference.linear(x[self.rows], their_weights)
 
+    def poison(self, out: vg.Array) -> None:
+        for row in self.rows:
+            out[row].copy_from(np.full(out.shape[1], np.nan, np.float32))
+
     def error(self, read_row: Callable[[int], NDArray[Any]]) -> float:
         return _reference.row_error(np.stack([read_row(row)[self._columns] for row in self.rows]), self._expected)
 
 
+def checked_columns(n: int) -> list[int]:
+    return sampled_indices(n, _CHECKED_COLUMNS)
+
+
 def answers(x: NDArray[Any], weights: Any) -> Callable[[int], Answer]:
     """For weights [n, k], what gives the answer for the first m rows of x."""
-    columns = sampled_indices(weights.shape[0], _CHECKED_COLUMNS)
+    columns = checked_columns(weights.shape[0])
     their_weights = vg.dequantize(weights[columns], np.float64)
     return lambda m: Answer(x[:m], columns, their_weights)
 
@@ -97,11 +107,6 @@ class _Activations:
 
     def _trial(self, format: str, answer: Answer, m: int) -> Trial:
         x, out = self._x[:m], self._out[:m]
-
-        def poison() -> None:
-            for row in answer.rows:
-                out[row].copy_from(np.full(self._n, np.nan, np.float32))
-
         function: Callable[..., Any] = getattr(vg, self._op)
         return Trial(
             function=function,
@@ -110,7 +115,7 @@ class _Activations:
             flops=2 * m * self._n * self._k,
             bytes_moved=weight_bytes(format, self._n, self._k) + _float32_bytes(m, self._n, self._k),
             tolerance=tolerance(format),
-            poison=poison,
+            poison=partial(answer.poison, out),
             error=partial(answer.error, lambda row: out[row].numpy()),
         )
 

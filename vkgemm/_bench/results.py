@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from vkgemm import Device
+from vkgemm._dtypes import FLOAT8_TYPES
 from vkgemm._gguf.messages import quote
 from vkgemm._runtime.modules import shader_hash
 from vkgemm._version import __version__
@@ -105,6 +106,8 @@ class Ceilings:
         # Products of float32 weights keep float32 accuracy, which rules out float16 matrices.
         needs_float32 = row.format == "F32" and row.op in ("linear", "matmul")
         tflops = self.float32_tflops if needs_float32 else max(self.matrix_tflops or 0, self.float32_tflops)
+        if row.op == "scaled_mm" and row.format not in FLOAT8_TYPES:
+            tflops *= 2  # not measured: integer matrices usually run at twice the float16 rate
         return replace(row, floor_us=round(max(self.time_to_read(row.weight_bytes), row.flops / tflops / 1e6), 3))
 
 

@@ -9,10 +9,13 @@ from vkgemm import Device
 from vkgemm._bench import AUTOMATIC, WORKLOADS, Results, Row, Sweep, run_benchmark
 from vkgemm._bench.ceilings import prepare_ceilings
 from vkgemm._bench.plot import draw, plot_file
+from vkgemm._bench.scaled import ACTIVATION_TYPES
 from vkgemm._cli import arguments
 from vkgemm._cli.output import print_json, print_line, print_message, progress_bar
 from vkgemm._formats import DENSE_FORMATS, FORMATS
 from vkgemm._plan.paths import PATHS
+
+_FORMAT_NAMES = tuple(dict.fromkeys((*FORMATS, *DENSE_FORMATS, *ACTIVATION_TYPES)))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("operation", nargs="?", choices=list(WORKLOADS), default="linear", help="default: linear")
     parser.add_argument(
         "--formats",
-        type=arguments.names_from((*FORMATS, *DENSE_FORMATS)),
+        type=arguments.names_from(_FORMAT_NAMES),
         metavar="LIST",
-        help="formats of the weights, or of K and V, such as q4_k,f16, or all",
+        help="formats of the weights, or of K and V, such as q4_k,int4_g128,f16 (scaled_mm: i8,e4m3), or all",
     )
     parser.add_argument("-m", type=arguments.sizes, metavar="LIST", help="rows, tokens or queries, such as 1,16,512")
     parser.add_argument(
@@ -99,7 +102,7 @@ def _table_line(row: Row) -> str:
 
 # The widths are fixed so that each row can be printed as soon as it is measured.
 def _case_columns(format: str, shape: str, m: str, path: str) -> str:
-    return f"{format:<7} {shape:>15} {m:>5}  {path:<13} "
+    return f"{format:<13} {shape:>15} {m:>5}  {path:<13} "
 
 
 def _figure_columns(time: str, tflops: str, gb_per_s: str, error: str) -> str:
