@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Compile shaders/ into vkgemm/_spirv: one compressed module for each kernel variant, and their manifest.
+"""Compile shaders/ into vkgemm/_spirv: an archive of each kernel's variants, and their manifest.
 
-Needs glslc (shaderc 2025.3 or later) and spirv-val on PATH. Only modules whose sources changed are rebuilt, and a
-file is rewritten only if its SPIR-V changed, which keeps the churn in git low.
+Needs glslc (shaderc 2025.3 or later) and spirv-val on PATH. Only modules whose sources changed are rebuilt, and an
+archive is rewritten only if its SPIR-V changed, which keeps the churn in git low.
 """
 
 import argparse
 import functools
 import hashlib
+import io
 import json
 import lzma
 import os
@@ -16,10 +17,12 @@ import shutil
 import struct
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +31,14 @@ import gguf
 import numpy as np
 
 from vkgemm._formats import FORMATS, Codebook, Format
-from vkgemm._runtime.modules import parse_manifest
+from vkgemm._runtime.modules import archive_of, parse_manifest
 
 ROOT = Path(__file__).resolve().parent
 SHADERS = ROOT / "shaders"
 OUTPUT = ROOT / "vkgemm" / "_spirv"
 MANIFEST = OUTPUT / "manifest.json"
 MATRIX_DEFINES = ("HALF_MATH", "MATRICES", "SUBGROUPS")
+TWIN_DEFINES = {"half": "HALF_SUMS", "dot": "DOT_PRODUCTS"}
 
 
 class BuildError(Exception):
@@ -45,30 +49,64 @@ class BuildError(Exception):
 class Kernel:
     name: str
     defines: tuple[str, ...] = ()
-    dense: bool = False  # a variant for dense weights
-    quantized: bool = False  # a variant for each format
-    half_sums: bool = False  # each variant again, with float16 accumulators
+    sources: tuple[str, ...] = ()  # a variant for each of these kinds of weights, from WEIGHTS
+    twin: str | None = None  # each variant again, with this key of TWIN_DEFINES
     target: str = "vulkan1.2"
 
 
+@dataclass(frozen=True)
+class Weights:
+    defines: tuple[str, ...] = ()
+    format_file: Path | None = None
+    codebook: Codebook | None = None
+
+
+def format_weights(row: Format) -> Weights:
+    fields = ("block_weights", "gguf_bytes", "low_bytes", "high_bytes", "side_bytes", "block_bytes", "table_words")
+    sizes = {field.upper(): getattr(row, field) for field in fields}
+    if row.constants:
+        sizes = {name: size for name, size in sizes.items() if name not in (*row.constants, "GGUF_BYTES")}
+    defines = tuple(f"{name}={size}" for name, size in sizes.items())
+    return Weights(defines, Path("formats", f"{row.source}.glsl"), row.codebook)
+
+
+QUANTIZED = tuple(dict.fromkeys(row.source for row in FORMATS.values()))
+WEIGHTS = {row.source: format_weights(row) for row in FORMATS.values()} | {
+    "dense": Weights(("DENSE",)),
+    "float8": Weights(("FLOAT8", "SCALED")),
+    "bytes": Weights(("SCALED", "DENSE")),
+    "codes": Weights(("SCALED", "TWO_BITS", *format_weights(FORMATS["INT2_ROW"]).defines), Path("formats/int2.glsl")),
+}
+FLOATS, INTEGERS = ("dense", *QUANTIZED), ("bytes", "codes")
+
 KERNELS = (
-    Kernel("copy"),
+    Kernel("copy", ("FLOAT8",)),
     Kernel("sum_splits"),
     Kernel("route_experts"),
     Kernel("weigh_experts"),
-    Kernel("narrow_rows", ("SUBGROUPS",), half_sums=True),
-    Kernel("find_lanes", MATRIX_DEFINES, half_sums=True),
-    Kernel("check_lanes", MATRIX_DEFINES, half_sums=True),
+    Kernel("narrow_rows", ("SUBGROUPS", "FLOAT8"), twin="half"),
+    Kernel("find_lanes", MATRIX_DEFINES, twin="half"),
+    Kernel("check_lanes", MATRIX_DEFINES, twin="half"),
     Kernel("ceiling_read"),
     Kernel("ceiling_float"),
     Kernel("ceiling_matrix", MATRIX_DEFINES),
-    Kernel("pack", quantized=True),
-    Kernel("unpack", quantized=True),
-    Kernel("matvec", ("SUBGROUPS",), dense=True, quantized=True),
-    Kernel("matmul_plain", dense=True, quantized=True),
-    Kernel("matmul_coopmat", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True),
-    Kernel("matmul_direct", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True),
-    Kernel("matmul_coopmat2", MATRIX_DEFINES, dense=True, quantized=True, half_sums=True, target="vulkan1.3"),
+    Kernel("pack", (), QUANTIZED),
+    Kernel("unpack", (), QUANTIZED),
+    Kernel("matvec", ("SUBGROUPS",), (*FLOATS, "float8")),
+    Kernel("matmul_plain", (), (*FLOATS, "float8")),
+    Kernel("matmul_coopmat", MATRIX_DEFINES, FLOATS, "half"),
+    Kernel("matmul_direct", MATRIX_DEFINES, FLOATS, "half"),
+    Kernel("matmul_coopmat2", MATRIX_DEFINES, FLOATS, "half", "vulkan1.3"),
+    Kernel("matmul_coopmat", MATRIX_DEFINES, ("float8",)),
+    Kernel("matmul_direct", MATRIX_DEFINES, ("float8",)),
+    Kernel("matmul_coopmat2", MATRIX_DEFINES, ("float8",), target="vulkan1.3"),
+    Kernel("integer_matvec", ("SUBGROUPS",), INTEGERS, "dot"),
+    Kernel("integer_plain", (), INTEGERS, "dot"),
+    Kernel("integer_coopmat", MATRIX_DEFINES, INTEGERS),
+    Kernel("integer_coopmat2", MATRIX_DEFINES, INTEGERS, target="vulkan1.3"),
+    Kernel("integer_finish", (), INTEGERS),
+    Kernel("integer_row_sums"),
+    Kernel("scale_exponents"),
     Kernel("attention_plain"),
     Kernel("attention_coopmat", MATRIX_DEFINES),
     Kernel("attention_direct", MATRIX_DEFINES),
@@ -99,7 +137,7 @@ class Variant:
     def _sources(self, path: Path) -> Iterator[Path]:
         yield path
         for name in re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE):
-            included = self.format_file if name == "format.glsl" else path.parent / name
+            included = self.format_file and SHADERS / self.format_file if name == "format.glsl" else path.parent / name
             if included:
                 yield from self._sources(included)
 
@@ -115,30 +153,16 @@ def codebook_source(codebook: Codebook) -> str:
     return f"const uint CODEBOOK[TABLE_WORDS] = {{{words}}};\nuint tableWord(uint i) {{ return CODEBOOK[i]; }}\n"
 
 
-def format_defines(row: Format) -> tuple[str, ...]:
-    fields = ("block_weights", "gguf_bytes", "low_bytes", "high_bytes", "side_bytes", "block_bytes", "table_words")
-    return tuple(f"{field.upper()}={getattr(row, field)}" for field in fields)
-
-
 def variants() -> Iterator[Variant]:
-    for kernel in KERNELS:
-        weights: list[tuple[str, tuple[str, ...], Path | None, Codebook | None]] = []
-        if kernel.dense:
-            weights.append((".dense", ("DENSE",), None, None))
-        if kernel.quantized:
-            for name, row in FORMATS.items():
-                file = SHADERS / "formats" / f"{name.lower()}.glsl"
-                weights.append((f".{name.lower()}", format_defines(row), file, row.codebook))
-        for suffix, defines, format_file, codebook in weights or [("", (), None, None)]:
-            yield Variant(kernel.name + suffix, kernel, kernel.defines + defines, format_file, codebook)
-            if kernel.half_sums:
-                yield Variant(
-                    f"{kernel.name}{suffix}.half",
-                    kernel,
-                    (*kernel.defines, *defines, "HALF_SUMS"),
-                    format_file,
-                    codebook,
-                )
+    """Twins come last, so that reading a usual module decompresses little of its archive."""
+    for is_twin in (False, True):
+        for kernel in (kernel for kernel in KERNELS if kernel.twin or not is_twin):
+            twin = kernel.twin if is_twin else None
+            for source in kernel.sources or ("",):
+                weights = WEIGHTS.get(source, Weights())
+                defines = (*kernel.defines, *weights.defines, *([TWIN_DEFINES[twin]] if twin else []))
+                name = ".".join(filter(None, (kernel.name, source, twin)))
+                yield Variant(name, kernel, defines, weights.format_file, weights.codebook)
 
 
 def run_tool(*command: str | Path) -> None:
@@ -153,7 +177,7 @@ def compile_variant(variant: Variant, shaders: Path = SHADERS) -> bytes:
     """Unoptimised, because drivers optimise after specialization anyway and the manifest needs the names."""
     with tempfile.TemporaryDirectory() as folder:
         if variant.format_file:
-            files = [f"formats/{variant.format_file.name}"]
+            files = [variant.format_file.as_posix()]
             if variant.codebook:
                 Path(folder, "codebook.glsl").write_text(codebook_source(variant.codebook))
                 files.append("codebook.glsl")
@@ -215,24 +239,31 @@ def reflect(module: bytes) -> dict[str, Any]:
     return {"constants": constants, "arguments": members_of("Arguments")} | ({"table": table} if table else {})
 
 
-def module_path(name: str) -> Path:
-    return OUTPUT / f"{name}.spv.xz"
+def module_hash(module: bytes) -> str:
+    return hashlib.sha256(module).hexdigest()[:16]
 
 
-def stored_hash(name: str) -> str | None:
-    try:
-        return hashlib.sha256(lzma.decompress(module_path(name).read_bytes())).hexdigest()[:16]
-    except (OSError, lzma.LZMAError):
-        return None
+def read_archives() -> dict[str, bytes]:
+    """Every stored module. A damaged archive counts as empty."""
+    modules: dict[str, bytes] = {}
+    for path in OUTPUT.glob("*.tar.xz"):
+        with suppress(tarfile.TarError, lzma.LZMAError, EOFError), tarfile.open(path, "r:xz") as archive:
+            modules |= {member.name: file.read() for member in archive if (file := archive.extractfile(member))}
+    return modules
 
 
-def build(variant: Variant) -> dict[str, Any]:
+def write_archive(name: str, modules: dict[str, bytes]) -> None:
+    with tarfile.open(OUTPUT / name, "w:xz") as archive:
+        for module, code in modules.items():
+            member = tarfile.TarInfo(module)
+            member.size = len(code)
+            archive.addfile(member, io.BytesIO(code))
+
+
+def build(variant: Variant) -> tuple[bytes, dict[str, Any]]:
     named = compile_variant(variant)
     module = without_names(named)
-    module_hash = hashlib.sha256(module).hexdigest()[:16]
-    if module_hash != stored_hash(variant.name):
-        module_path(variant.name).write_bytes(lzma.compress(module))
-    return {"source": variant.source_hash(), "spirv": module_hash, **reflect(named)}
+    return module, {"source": variant.source_hash(), "spirv": module_hash(module), **reflect(named)}
 
 
 def write_manifest(entries: dict[str, Any]) -> None:
@@ -255,34 +286,42 @@ def main() -> int:
 
     wanted = {variant.name: variant for variant in variants()}
     entries = parse_manifest(MANIFEST.read_bytes()) if MANIFEST.exists() else {}
+    stored = read_archives()
     stale = [
         variant
         for name, variant in wanted.items()
         if name not in entries
-        or (entries[name]["source"], entries[name]["spirv"]) != (variant.source_hash(), stored_hash(name))
+        or (entries[name]["source"], entries[name]["spirv"])
+        != (variant.source_hash(), module_hash(stored.get(name, b"")))
     ]
-    stored = {path.name.removesuffix(".spv.xz") for path in OUTPUT.glob("*.spv.xz")}
-    orphans = sorted((stored | set(entries)) - set(wanted))
+    archives = {archive_of(name) for name in wanted}
+    strays = sorted(path.name for path in OUTPUT.glob("*.xz") if path.name not in archives)
+    orphans = sorted({*stored, *entries} - set(wanted))
     if options.check:
-        for name in [variant.name for variant in stale] + orphans:
+        problems = [variant.name for variant in stale] + orphans + strays
+        for name in problems:
             print(f"stale: {name}")
-        print("run build_shaders.py" if stale or orphans else f"{len(wanted)} modules are up to date")
-        return 1 if stale or orphans else 0
+        print("run build_shaders.py" if problems else f"{len(wanted)} modules are up to date")
+        return 1 if problems else 0
 
-    OUTPUT.mkdir(exist_ok=True)
-    for name in orphans:
-        module_path(name).unlink(missing_ok=True)
-        entries.pop(name, None)
     stale = [variant for variant in stale if re.search(options.only, variant.name)]
+    changed = {archive_of(name) for name in orphans} & archives
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for variant, entry in zip(stale, pool.map(build, stale), strict=True):
-                entries[variant.name] = entry
+            for variant, (module, entry) in zip(stale, pool.map(build, stale), strict=True):
+                if module != stored.get(variant.name):
+                    changed.add(archive_of(variant.name))
+                stored[variant.name], entries[variant.name] = module, entry
     except BuildError as error:
         print(error, file=sys.stderr)
         return 1
     finally:
-        write_manifest(entries)
+        OUTPUT.mkdir(exist_ok=True)
+        for name in strays:
+            (OUTPUT / name).unlink()
+        for archive in changed:
+            write_archive(archive, {n: stored[n] for n in wanted if n in stored and archive_of(n) == archive})
+        write_manifest({name: entry for name, entry in entries.items() if name in wanted})
     print(f"built {len(stale)} of {len(wanted)} modules")
     return 0
 

@@ -28,7 +28,7 @@ const uint TURN = TILE_K * UNROLLED;
 
 shared float gains[TILE_N];
 
-#ifdef DENSE
+#if defined(DENSE) || defined(FLOAT8)
 
 uint turnStart;
 
@@ -37,7 +37,12 @@ void stageTurn(uint turn) { turnStart = turn * TURN; }
 
 float16_t decodeWeight(const in UnusedBlock unused, const in uint block[2], const in uint inBlock[2]) {
     uint k = turnStart + inBlock[1];
-    return k < K ? float16_t(loadOne(tileWeightRow(block[0]).start, k, W_TYPE) * gains[block[0]]) : float16_t(0);
+    float gain = gains[block[0]];
+#ifdef FLOAT8
+    k = (k & ~3u) | k % 2 * 2 | k / 2 % 2;  // the order of widenFloat8
+    gain *= weightScale(wRowOf(block[0]), k);
+#endif
+    return k < K ? float16_t(loadOne(tileWeightRow(block[0]).start, k, W_TYPE) * gain) : float16_t(0);
 }
 
 #else
@@ -46,7 +51,7 @@ float16_t decodeWeight(const in UnusedBlock unused, const in uint block[2], cons
 // brought into shared memory by wide loads, and their scales are worked out.
 const uint TURN_CHUNKS = TURN / 32, CHUNK_LOADS = (TILE_N * TURN_CHUNKS + THREADS - 1) / THREADS;
 shared uvec4 lowWords[TILE_N * TURN_CHUNKS], highWords[HIGH_BYTES > 0 ? TILE_N * TURN_CHUNKS : 1];
-shared Pair lines[TILE_N * TURN_CHUNKS * 2];
+shared Line lines[TILE_N * TURN_CHUNKS * 2];
 Chunk nextChunks[CHUNK_LOADS];
 
 uint chunkIndex(uint load) { return min(gl_LocalInvocationIndex + load * THREADS, TILE_N * TURN_CHUNKS - 1); }

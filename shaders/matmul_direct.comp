@@ -43,23 +43,27 @@ DensePiece ownPieces[OWN_LOADS + 1];
 float gains[BANDS];
 FragmentA front[FRAGMENTS_N], back[FRAGMENTS_N];  // the two halves of a piece
 
+uint ownPiece(uint load) {
+    uint slot = load * ROW_THREADS + peakLane();
+    return pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
+}
+
 void fetchOwnRows() {
     Address row = givenRow(peakRow(), X_TYPE);
-    UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
-        uint slot = load * ROW_THREADS + peakLane();
-        uint piece = pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
-        ownPieces[load] = fetchOrZero(row, piece, ceilDiv(tile.kEnd, 8), X_TYPE);
-    }
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++)
+        ownPieces[load] = fetchOrZero(row, ownPiece(load), ceilDiv(tile.kEnd, 8), X_TYPE);
 }
+
+Eight ownValues(uint load) { return givenValues(ownPieces[load], peakRow(), ownPiece(load)); }
 
 void narrowOwnRows() {
     float peak = 0;
-    UNROLL for (uint load = 0; load < OWN_LOADS; load++) peak = max(peak, peakOf(widenEight(ownPieces[load], X_TYPE)));
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++) peak = max(peak, peakOf(ownValues(load)));
     uint exponent = rowExponent(peak);
     if (peakLane() == 0) xShifts[peakRow()] = shiftOf(exponent);
     UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
         uint slot = load * ROW_THREADS + peakLane();
-        uvec4 words = packEight(widenEight(ownPieces[load], X_TYPE) * gainOf(exponent));
+        uvec4 words = packEight(ownValues(load) * gainOf(exponent));
         if (slot < OWN_SLOTS) ownX[(slot / 4 * OWN_ROWS + peakRow()) * 4 + slot % 4] = words;
     }
     barrier();

@@ -4,9 +4,10 @@
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
+#include "lib/scales.glsl"
 
-// As in vkgemm/_plan/matmul/narrowing.py. The lane orders match pieceOfShare for dense and for quantized weights.
-const uint NOWHERE = 0, ROW_MAJOR = 1, LANES_DENSE = 2, LANES_QUANTIZED = 3;
+// As in vkgemm/_plan/matmul/narrowing.py. The lane orders match pieceOfShare for each kind of weights.
+const uint NOWHERE = 0, ROW_MAJOR = 1, LANES_DENSE = 2, LANES_QUANTIZED = 3, LANES_FLOAT8 = 4;
 
 layout(constant_id = 1) const uint X_TYPE = F32;
 layout(constant_id = 2) const uint ORDER = ROW_MAJOR;
@@ -14,7 +15,7 @@ layout(constant_id = 3) const uint PEAK_ROWS = 1;
 layout(constant_id = 4) const bool SORTED = false;  // by expert; a batch is then the pairs that share one row of x
 
 layout(push_constant) uniform Arguments {
-    Address x, narrowed, exponents, rowOfPair;
+    Address x, narrowed, exponents, rowOfPair, scales;
     uint rows, k, paddedK, xStride;
     uint batchRows, xBatchRows, narrowedBatchRows;
 } p;
@@ -24,13 +25,23 @@ layout(push_constant) uniform Arguments {
 // An invocation's first pieces stay in its registers. Only longer rows are read twice.
 const uint HELD = 4;
 
-uint pieceOfSlot(uint slot) { return ORDER == LANES_QUANTIZED ? (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4 : slot; }
+uint pieceOfSlot(uint slot) {
+    if (ORDER == LANES_QUANTIZED) return (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4;
+    if (ORDER == LANES_FLOAT8) return (slot & ~7u) + slot % 4 * 2 + slot / 4 % 2;
+    return slot;
+}
+
+// Slots move only within a block of scales.
+Eight valuesOf(uint row, uint slot, DensePiece bits) {
+    Eight values = widenEight(bits, X_TYPE);
+    return X_SCALING < ROW_BLOCKS ? values : values * blockScale(p.scales, X_SCALING, row, slot * 8, p.k);
+}
 
 void storeSlot(uint row, uint slot, DensePiece bits, float gain) {
     // Lane order interleaves eight rows, so that a subgroup's operand is 512 consecutive bytes.
     Address start = rowAddress(p.narrowed, ORDER == ROW_MAJOR ? row : row & ~7u, p.paddedK, F16);
     uint at = ORDER == ROW_MAJOR ? slot : slot / 4 * 32 + row % 8 * 4 + slot % 4;
-    if (slot < p.paddedK / 8) Words4Out(start).at[at] = packEight(widenEight(bits, X_TYPE) * gain);
+    if (slot < p.paddedK / 8) Words4Out(start).at[at] = packEight(valuesOf(row, slot, bits) * gain);
 }
 
 void main() {
@@ -45,9 +56,10 @@ void main() {
     float peak = 0;
     UNROLL for (uint i = 0; i < HELD; i++)
         held[i] = fetchOrZero(source, pieceOfSlot(peakLane() + i * ROW_THREADS), pieces, X_TYPE);
-    UNROLL for (uint i = 0; i < HELD; i++) peak = max(peak, peakOf(widenEight(held[i], X_TYPE)));
+    UNROLL for (uint i = 0; i < HELD; i++)
+        peak = max(peak, peakOf(valuesOf(row, peakLane() + i * ROW_THREADS, held[i])));
     [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
-        peak = max(peak, peakOf(loadEight(source, piece, X_TYPE)));
+        peak = max(peak, peakOf(valuesOf(row, piece, fetchDense(source, piece, X_TYPE))));
     uint exponent = rowExponent(peak);
     if (wanted >= p.rows) return;
     if (peakLane() == 0) storeField(p.exponents, row, 1, uvec4(exponent));

@@ -14,7 +14,7 @@ layout(push_constant) uniform Arguments {
 shared uint rowExponents[8];
 
 Chunk readChunk(uint row, uint chunk) {
-    uint64_t blockIndex = uint64_t(row) * (p.k / BLOCK_WEIGHTS) + chunk / BLOCK_CHUNKS;
+    uint64_t blockIndex = uint64_t(row) * rowBlocks(p.k) + chunk / BLOCK_CHUNKS;
     Bytes block = Bytes(p.blocks + blockIndex * GGUF_BYTES);
     Chunk bits = Chunk(uvec4(0), uvec4(0), 0, 0);
     UNROLL for (uint piece = 0; piece < 4; piece++) {
@@ -22,10 +22,10 @@ Chunk readChunk(uint row, uint chunk) {
         bits.low[wordOfPiece(piece, LOW_BYTES)] |= words.x;
         bits.high[wordOfPiece(piece, HIGH_BYTES)] |= words.y;
     }
-#if SIDE_BYTES > 0
+#if SIDE_BYTES > 0 || defined(HAS_ZERO)
     bits.side = ggufSide(block, chunk % BLOCK_CHUNKS);
 #endif
-#if BLOCK_BYTES > 0
+#if defined(HAS_ZERO) || BLOCK_BYTES > 0
     bits.block = ggufBlock(block);
 #endif
     return bits;
@@ -37,7 +37,7 @@ uint chunkExponent(Chunk bits) {
     UNROLL for (uint piece = 0; piece < 4; piece++) {
 #ifdef HAS_OFFSET
         vec2 line = abs(scaleAndOffset(pieceOf(bits, piece), piece));
-        exponent = max(exponent, exponentOf(line.x * float(1 << (LOW_BITS + HIGH_BITS)) + line.y));
+        exponent = max(exponent, exponentOf(line.x * float(1 << CODE_BITS) + line.y));
 #else
         exponent = max(exponent, exponentOf(scale(pieceOf(bits, piece), piece)));
         exponent = max(exponent, exponentOf(peakOf(decodeShare(bits, piece, 1.0))));
@@ -60,7 +60,7 @@ void main() {
         storeField(highPlane(target), slot, HIGH_BYTES, bits.high);
         storeField(sidePlane(target), slot, SIDE_BYTES, uvec4(bits.side));
         if (chunk % BLOCK_CHUNKS == 0)
-            storeField(blockPlane(target), blockSlot(target, chunk), BLOCK_BYTES, uvec4(bits.block));
+            storeField(blockPlane(target), blockSlot(target, chunk), BLOCK_BYTES, uvec4(bits.block, bits.side, 0, 0));
         exponent = max(exponent, chunkExponent(bits));
     }
     atomicMax(rowExponents[inGroup], exponent);

@@ -9,11 +9,12 @@ import pytest
 import build_shaders
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
 from vkgemm._plan.matmul.narrowing import Order
-from vkgemm._plan.matmul.problem import ACTIVATIONS
+from vkgemm._plan.matmul.problem import ACTIVATIONS, Scaling
 
 SHARED_CONSTANTS = {
     "lib/elements.glsl": {name: number for name, number in SHADER_TYPES.items() if name != "BOOL"} | {"ABSENT": ABSENT},
     "lib/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
+    "lib/scales.glsl": {scaling.name: scaling.value for scaling in Scaling},
     "narrow_rows.comp": {order.name: order.value for order in Order},
 }
 
@@ -57,6 +58,6 @@ def test_check_names_the_modules_of_a_changed_codebook(check, monkeypatch):
 def test_check_sees_a_damaged_module_and_a_stray_one(check, monkeypatch, tmp_path):
     output = shutil.copytree(build_shaders.OUTPUT, tmp_path / "spirv")
     monkeypatch.setattr(build_shaders, "OUTPUT", output)
-    (output / "copy.spv.xz").write_bytes(b"cut off")
-    (output / "stray.spv.xz").touch()
-    assert check() == (1, {"copy", "stray"})
+    (output / "copy.tar.xz").write_bytes(b"cut off")
+    (output / "stray.tar.xz").touch()
+    assert check() == (1, {"copy", "stray.tar.xz"})

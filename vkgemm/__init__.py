@@ -6,12 +6,13 @@ from vkgemm._discovery import DeviceInfo, devices
 from vkgemm._errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkgemmError
 from vkgemm._gguf import load_gguf
 from vkgemm._graph import Graph
+from vkgemm._groups import from_groups
 from vkgemm._kv_cache import KVCache
 from vkgemm._ops.attention import attention, merge_attention
 from vkgemm._ops.call import explain
 from vkgemm._ops.dequantize import dequantize
 from vkgemm._ops.experts import moe_linear
-from vkgemm._ops.matmul import linear, matmul
+from vkgemm._ops.matmul import linear, matmul, scaled_mm
 from vkgemm._plan.plan import Plan
 from vkgemm._quantized import Quantized, from_blocks, quantize
 from vkgemm._tuning.tune import tune
@@ -39,12 +40,14 @@ __all__ = [
     "empty",
     "explain",
     "from_blocks",
+    "from_groups",
     "linear",
     "load_gguf",
     "matmul",
     "merge_attention",
     "moe_linear",
     "quantize",
+    "scaled_mm",
     "tune",
     "zeros",
 ]

@@ -22,6 +22,9 @@ class MatrixShape(NamedTuple):
     sums: str
     invocations: int = 0
 
+    def divides(self, m: int, n: int, k: int) -> bool:
+        return m % self.m == n % self.n == k % self.k == 0
+
 
 class LaneOrders(NamedTuple):
     """The order of each lane's matrix elements, as shaders/lib/fragments.glsl takes it."""
@@ -63,6 +66,12 @@ class Caps:
     max_memory: int
     disabled: tuple[str, ...] = ()
     lane_orders: LaneOrders | None = None
+    integer_dot: bool = False  # dot products of four packed bytes
+
+    @property
+    def least_subgroup_size(self) -> int:
+        """What a kernel can count on. A driver that pins no size may run fewer lanes than it reports."""
+        return self.subgroup_size if self.subgroup_sizes else 4
 
     @property
     def max_threads(self) -> int:

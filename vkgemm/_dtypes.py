@@ -13,9 +13,12 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "I32": np.dtype(np.int32),
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
+    "E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "BOOL": np.dtype(np.bool_),
 }
 FLOAT_TYPES = ("F32", "F16", "BF16")
+FLOAT8_TYPES = ("E4M3", "E5M2")
 ABSENT = 255
 SHADER_TYPES = {name: number for number, name in enumerate(ELEMENT_TYPES)}
 SHADER_TYPES["BOOL"] = SHADER_TYPES["U8"]

@@ -1,9 +1,11 @@
 """The quantized formats that the kernels decode: one row here, and one file in shaders/formats."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 BAND_ROWS = 8
 CHUNK_WEIGHTS = 32
+WHOLE_ROW = 1 << 30  # as a block's length: longer than any row
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,30 @@ class Format:
     decode_cost: float = 2.0  # instructions for one weight, for the cost model
     codebook: Codebook | None = None  # what fills the table
 
+    @property
+    def source(self) -> str:
+        """Names its file in shaders/formats, and its modules."""
+        return self.name.lower()
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """What tells it from the other formats of its source."""
+        return {}
+
+    @property
+    def k_multiple(self) -> int:
+        return CHUNK_WEIGHTS if self.block_weights == WHOLE_ROW else self.block_weights
+
+    def blocks(self, k: int) -> int:
+        return -(-k // self.block_weights)
+
     def row_bytes(self, k: int) -> int:
-        """The size of a row in a GGUF file."""
-        return k // self.block_weights * self.gguf_bytes
+        """The size of a row on the host."""
+        return self.blocks(k) * self.gguf_bytes
 
     def band_bytes(self, k: int) -> int:
         chunks = k // CHUNK_WEIGHTS * (self.low_bytes + self.high_bytes + self.side_bytes)
-        return -(-BAND_ROWS * (chunks + k // self.block_weights * self.block_bytes) // 16) * 16
+        return -(-BAND_ROWS * (chunks + self.blocks(k) * self.block_bytes) // 16) * 16
 
     def exponents_offset(self, rows: int, k: int) -> int:
         """One exponent byte for each row follows the last band."""
@@ -44,6 +63,33 @@ class Format:
 
     def device_bytes(self, rows: int, k: int) -> int:
         return self.exponents_offset(rows, k) + rows
+
+
+class GroupFormat(Format):
+    """Weights from `from_groups`. A host block is a scale and a zero of one float type, then codes, low bits first."""
+
+    @property
+    def bits(self) -> int:
+        return (self.low_bytes + self.high_bytes) // 4
+
+    @property
+    def source(self) -> str:
+        return f"int{self.bits}"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"BLOCK_WEIGHTS": self.block_weights, "BLOCK_BYTES": self.block_bytes}
+
+    def row_bytes(self, k: int) -> int:
+        return self.blocks(k) * self.block_bytes + k * self.bits // 8
+
+
+def _group_formats(bits: int) -> Iterator[GroupFormat]:
+    """Scales and zeros are float16 where that loses nothing. For a whole row their size does not matter."""
+    groups = [(f"G{size}{wide}", size, 8 if wide else 4) for size in (32, 64, 128) for wide in ("", "_F32")]
+    low, high = min(4 * bits, 16), max(4 * bits - 16, 0)
+    for name, size, header in (*groups, ("ROW", WHOLE_ROW, 8)):
+        yield GroupFormat(f"INT{bits}_{name}", size, header + size * bits // 8, low, high, 0, header, decode_cost=2.2)
 
 
 # shaders/lib/iq1_levels.glsl and signed_grids.glsl read these layouts.
@@ -58,7 +104,7 @@ def _iq3_codebook(grid: str) -> Codebook:
     return Codebook(grid, 0, (0, 8))
 
 
-FORMATS = {
+GGUF_FORMATS = {
     row.name: row
     for row in (
         Format("Q4_0", 32, 18, 16, 0, 2),
@@ -86,4 +132,8 @@ FORMATS = {
         Format("TQ2_0", 256, 66, 8, 0, 0, 2, decode_cost=1.8),
     )
 }
+GROUP_FORMATS = {row.name: row for bits in (2, 4, 8) for row in _group_formats(bits)}
+FORMATS: dict[str, Format] = {**GGUF_FORMATS, **GROUP_FORMATS}
+# The group formats share their code, so a few stand for them all in tests and benchmarks.
+TYPICAL_FORMATS = (*GGUF_FORMATS, "INT2_G64", "INT4_G32", "INT4_G128", "INT8_G128_F32", "INT2_ROW")
 DENSE_FORMATS = ("F32", "F16", "BF16")

@@ -115,6 +115,10 @@ class Layout(NamedTuple):
         return view._replace(transposed=self.transposed and isinstance(keys[-1], slice))
 
 
+# Of numbers that reach a kernel in the bits of an address, so that new values need no new plan and no upload.
+IMMEDIATE = Layout("IMMEDIATE", (), ())
+
+
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -39,7 +39,7 @@ def member_sizes(archive: Path) -> dict[str, int]:
 
 
 def check_spirv(archive: Path) -> None:
-    modules = [f"{SPIRV_FOLDER}/{module.name}" for module in (ROOT / SPIRV_FOLDER).glob("*.spv.xz")]
+    modules = [f"{SPIRV_FOLDER}/{module.name}" for module in (ROOT / SPIRV_FOLDER).glob("*.tar.xz")]
     if not modules:
         sys.exit(f"{SPIRV_FOLDER} holds no modules: run build_shaders.py")
     expected = [f"{SPIRV_FOLDER}/manifest.json", *sorted(modules)]

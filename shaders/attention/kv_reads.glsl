@@ -32,7 +32,7 @@ DensePiece fetchValue(uint key, uint piece) { return fetchKv(tile.v, key, tile.c
 // Codes are centred on zero, and the offset moved to match.
 Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain) {
     vec2 line = unpackHalf2x16(bits.front.z) * gain;
-    Pair levels = type == Q8_0     ? bytePair(bits.front.xy, pair)
+    Pair levels = type == Q8_0     ? bytePair(bits.front.xy, pair, 128)
                   : type == IQ4_NL ? TABLE_PAIR(iq4Table, bits.front.x, pair)
                                    : codePair(bits.front.xy, codeWidths(type), piece % 4, pair, halfRange(type));
     return hasOffset(type) ? fma(levels, Pair(line.x), Pair(line.y + halfRange(type) * line.x)) : levels * Pair(line.x);

@@ -9,6 +9,6 @@ uvec2 ggufPiece(Bytes block, uint piece) {
 
 uint ggufSide(Bytes block, uint chunk) { return shortAt(block, 0); }
 
-Pair levels(Piece bits, uint piece, uint pair) { return bytePair(uvec2(bits.low, bits.high), pair); }
+Pair levels(Piece bits, uint piece, uint pair) { return bytePair(uvec2(bits.low, bits.high), pair, 128); }
 
 float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.side).x; }

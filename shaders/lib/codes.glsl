@@ -46,8 +46,8 @@ uvec2 placeByte(uint code, uint i) {
     return i < 4 ? uvec2(bits, 0) : uvec2(0, bits);
 }
 
-Pair bytePair(uvec2 words, uint pair) {
-    return integerPair(((pair < 2 ? words.x : words.y) >> pair % 2 * 8) & 0x00FF00FFu, 0, 128);
+Pair bytePair(uvec2 words, uint pair, float zero) {
+    return integerPair(((pair < 2 ? words.x : words.y) >> pair % 2 * 8) & 0x00FF00FFu, 0, zero);
 }
 
 // The uneven levels that IQ4_NL and IQ4_XS index.

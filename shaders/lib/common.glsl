@@ -11,6 +11,9 @@
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #endif
+#ifdef DOT_PRODUCTS
+#extension GL_EXT_integer_dot_product : require
+#endif
 #ifdef SUBGROUPS
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #extension GL_KHR_shader_subgroup_shuffle : require

@@ -22,7 +22,7 @@ uint stripedField(Bytes block, uint start, uint stripe, uint width, uint i) {
 shared uint table[TABLE_WORDS];
 #endif
 
-const uint LOW_BITS = LOW_BYTES / 4, HIGH_BITS = HIGH_BYTES / 4;
+const uint LOW_BITS = LOW_BYTES / 4, HIGH_BITS = HIGH_BYTES / 4, CODE_BITS = LOW_BITS + HIGH_BITS;
 
 #include "format.glsl"
 
@@ -50,7 +50,7 @@ uvec2 ggufPiece(Bytes block, uint piece) {
 
 // Centred codes halve the error that rounding the scale to float16 causes.
 #if defined(HAS_OFFSET) && defined(HALF_MATH)
-const float CENTRE = float(1 << (LOW_BITS + HIGH_BITS - 1));
+const float CENTRE = float(1 << (CODE_BITS - 1));
 #else
 const float CENTRE = 0;
 #endif
@@ -61,9 +61,18 @@ Pair levels(Piece bits, uint piece, uint pair) {
 }
 #endif
 
-// The scale and offset that turn a piece's levels into weights times `gain`. Pieces 2i and 2i + 1 share theirs.
-Pair lineOf(Piece bits, uint piece, float gain) {
-#ifdef HAS_OFFSET
+// The scale and offset that turn a piece's levels into weights times `gain`, and the level's zero if that varies.
+// Pieces 2i and 2i + 1 share theirs.
+#ifdef HAS_ZERO
+struct Line { Pair terms; float zero; };
+#else
+#define Line Pair
+#endif
+
+Line lineOf(Piece bits, uint piece, float gain) {
+#if defined(HAS_ZERO)
+    return Line(Pair(scale(bits, piece) * gain * vec2(1, -zeroParts(bits).y)), zeroParts(bits).x);
+#elif defined(HAS_OFFSET)
     vec2 line = scaleAndOffset(bits, piece) * gain;
     return Pair(line.x, line.y + CENTRE * line.x);
 #else
@@ -72,8 +81,10 @@ Pair lineOf(Piece bits, uint piece, float gain) {
 }
 
 // Weights 2 * pair and 2 * pair + 1 of a piece.
-Pair decodePair(Piece bits, uint piece, uint pair, Pair line) {
-#ifdef HAS_OFFSET
+Pair decodePair(Piece bits, uint piece, uint pair, Line line) {
+#if defined(HAS_ZERO)
+    return fma(levels(bits, piece, pair, line.zero), line.terms.xx, line.terms.yy);
+#elif defined(HAS_OFFSET)
     return fma(levels(bits, piece, pair), line.xx, line.yy);
 #else
     return levels(bits, piece, pair) * line.xx;

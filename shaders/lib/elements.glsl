@@ -1,7 +1,7 @@
 // Loads and stores of dense elements. `type` is always a constant, so the branches cost nothing.
 
 // The same numbers as ELEMENT_TYPES in vkgemm/_dtypes.py.
-const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, I8 = 4, U8 = 5, ABSENT = 255;
+const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, I8 = 4, U8 = 5, E4M3 = 6, E5M2 = 7, ABSENT = 255;
 
 uint sizeOf(uint type) { return type == F32 || type == I32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
 
@@ -9,7 +9,30 @@ Address rowAddress(Address array, uint row, uint stride, uint type) {
     return array + uint64_t(row) * stride * sizeOf(type);
 }
 
+#ifdef FLOAT8
+bool isFloat8(uint type) { return type == E4M3 || type == E5M2; }
+
+// Bytes 1 and 3 of a word as two float16 values, exactly. They are `float8Unit` times too small.
+uint float8Halves(uint word, uint type) {
+    if (type == E5M2) return word & 0xFF00FF00u;
+    uint sizes = (word & 0x7F007F00u) >> 1;
+    // Only the code of NaN carries into the top bit of the exponent.
+    return (word & 0x80008000u) | sizes | ((sizes + 0x00800080u) & 0x40004000u);
+}
+
+float float8Unit(uint type) { return type == E4M3 ? 256 : 1; }
+
+// In the order 0, 2, 1, 3, which needs no shuffle. Both operands of a product have it, so the sums are the same.
+vec4 widenFloat8(uint word, uint type) {
+    return vec4(unpackHalf2x16(float8Halves(word << 8, type)), unpackHalf2x16(float8Halves(word, type)))
+        * float8Unit(type);
+}
+#endif
+
 float widen(uint bits, uint type) {
+#ifdef FLOAT8
+    if (isFloat8(type)) return widenFloat8(bits, type).x;
+#endif
     if (type == F32) return uintBitsToFloat(bits);
     if (type == F16) return unpackHalf2x16(bits).x;
     if (type == BF16) return uintBitsToFloat(bits << 16);
@@ -65,11 +88,17 @@ struct DensePiece { uvec4 front, back; };  // `back` is used by float32 alone
 const DensePiece ZERO_PIECE = DensePiece(uvec4(0), uvec4(0));
 
 DensePiece fetchDense(Address row, uint piece, uint type) {
+#ifdef FLOAT8
+    if (isFloat8(type)) return DensePiece(uvec4(Words2(row).at[piece], 0, 0), uvec4(0));
+#endif
     if (type == F32) return DensePiece(Words4(row).at[2 * piece], Words4(row).at[2 * piece + 1]);
     return DensePiece(Words4(row).at[piece], uvec4(0));
 }
 
 Eight widenEight(DensePiece bits, uint type) {
+#ifdef FLOAT8
+    if (isFloat8(type)) return Eight(widenFloat8(bits.front.x, type), widenFloat8(bits.front.y, type));
+#endif
     if (type == F32) return Eight(uintBitsToFloat(bits.front), uintBitsToFloat(bits.back));
     return Eight(widenTwo(bits.front.x, type), widenTwo(bits.front.y, type),
                  widenTwo(bits.front.z, type), widenTwo(bits.front.w, type));

@@ -3,7 +3,11 @@
 
 layout(push_constant) uniform Arguments {
     Address x, xExponents, w, wExponents, y, bias, residual;
+#ifdef SCALED
+    Address xScales, wScales;
+#else
     Address routes, pairOfRow;  // for experts: the ids or the tiles, and the sorted rows (route_experts.comp)
+#endif
     uint m, n, k, batches;
     uint xStride, wStride, yStride, residualStride;  // elements from one row to the next
     uint xBatchRows, wBatchRows;                     // rows from one batch to the next; 0 broadcasts
@@ -22,6 +26,15 @@ const uint UNROUTED = 0, BY_PAIR = 1, SORTED = 2;
 layout(constant_id = 34) const uint ROUTING = UNROUTED;
 #define K (FIXED_K != 0 ? FIXED_K : p.k)
 #define W_STRIDE (FIXED_K != 0 ? FIXED_K : p.wStride)
+
+// There is no room for both routes and scales, and no call has both.
+#ifdef SCALED
+#define ROUTES p.x  // never read
+#define PAIR_OF_ROW p.x
+#else
+#define ROUTES p.routes
+#define PAIR_OF_ROW p.pairOfRow
+#endif
 
 #include "epilogue.glsl"
 
@@ -47,7 +60,7 @@ void placeTile(uint batch, uint columnTile, uint split) {
 // Here `p.batches` counts the listed tiles, `p.m` the pairs, and `tile.xRow` sorted rows.
 bool findSortedTile() {
     uint split = groupIndex(), columnTile = takeDigit(split, ceilDiv(p.n, TILE_N));
-    uvec4 listed = Words4(p.routes).at[takeDigit(split, p.batches)];
+    uvec4 listed = Words4(ROUTES).at[takeDigit(split, p.batches)];
     tile.xRow = listed.y;
     tile.yRow = split * p.m;
     tile.rows = listed.z;
@@ -70,11 +83,11 @@ bool findTile() {
     tile.xRow = (ROUTING == BY_PAIR ? batch / p.pairsPerRow : batch) * p.xBatchRows + row;
     tile.yRow = layer * p.m + row;
     tile.rows = min(TILE_M, p.m - row);
-    placeTile(ROUTING == BY_PAIR ? Words(p.routes).at[batch] : batch, index / height, layer / p.batches);
+    placeTile(ROUTING == BY_PAIR ? Words(ROUTES).at[batch] : batch, index / height, layer / p.batches);
     return exists && tile.kFirst < K;
 }
 
-uint pairOf(uint i) { return Words(p.pairOfRow).at[tile.xRow + i]; }
+uint pairOf(uint i) { return Words(PAIR_OF_ROW).at[tile.xRow + i]; }
 
 // Row `i` of the tile in x as the caller gave it, for kernels with no narrowing pass. Past the last it repeats.
 Address givenRow(uint i, uint type) {
@@ -85,11 +98,30 @@ Address givenRow(uint i, uint type) {
 
 uint yRowOf(uint i) { return tile.yRow + (ROUTING == SORTED ? pairOf(i) : i); }
 
-void finishTileOne(uint i, uint j, float sum) { finishOne(yRowOf(i), tile.column + j, tile.blank ? 0 : sum); }
-void finishTileFour(uint i, uint j, vec4 sums) { finishFour(yRowOf(i), tile.column + j, tile.blank ? vec4(0) : sums); }
-
 // The row of w behind column `j` of the tile. Past n it is the last one, whose sums are then dropped.
 uint wRowOf(uint j) { return tile.wRow + (RAGGED ? min(j, p.n - 1 - tile.column) : j); }
+
+#ifdef SCALED
+float givenScale(uint i, uint at) { return blockScale(p.xScales, X_SCALING, tile.xRow + min(i, tile.rows - 1), at, K); }
+float weightScale(uint row, uint at) { return blockScale(p.wScales, W_SCALING, row, at, K); }
+
+#define givenValues(bits, i, piece) (widenEight(bits, X_TYPE) * givenScale(i, (piece) * 8))
+
+float finalSum(uint i, uint j, float sum) {
+    return sum * rowScale(p.xScales, X_SCALING, tile.xRow + i) * rowScale(p.wScales, W_SCALING, wRowOf(j));
+}
+#else
+#define givenValues(bits, i, piece) widenEight(bits, X_TYPE)
+
+float finalSum(uint i, uint j, float sum) { return tile.blank ? 0 : sum; }
+#endif
+
+void finishTileOne(uint i, uint j, float sum) { finishOne(yRowOf(i), tile.column + j, finalSum(i, j, sum)); }
+
+void finishTileFour(uint i, uint j, vec4 sums) {
+    UNROLL for (uint c = 0; c < 4; c++) sums[c] = finalSum(i, j + c, sums[c]);
+    finishFour(yRowOf(i), tile.column + j, sums);
+}
 
 Row tileWeightRow(uint j) { return weightRow(p.w, wRowOf(j), W_STRIDE, K); }
 

@@ -1,4 +1,4 @@
-// One way to read weights, dense or quantized. A kernel reads either
+// One way to read weights, dense, float8 or quantized. A kernel reads either
 //   - any one piece:       fetchPiece, then decodePiece with its place (0 to 3) in the chunk; or
 //   - a row step by step:  four lanes (a quad) each fetchShare, then decodeShare for each of its SHARE_PIECES.
 // Past the end of a row both give weights that a zero activation cancels.
@@ -49,6 +49,10 @@ Decoded decodePiece(Piece bits, uint piece, float gain) { return widenEight(bits
 
 #define decodeShare(share, i, gain) decodePiece(share.pieces[i], i, gain)
 
+#elif defined(FLOAT8)
+
+#include "float8_weights.glsl"
+
 #else
 
 #include "decode.glsl"
@@ -70,20 +74,20 @@ uint pieceOfShare(uint step, uint quad, uint i) { return (step * 4 + quad) * 4 +
 
 Share fetchShare(Row row, uint step, uint quad) {
     uint chunk = step * 4 + quad;
-    return loadChunk(row, BLOCK_CHUNKS % 4 == 0 || row.k % 128 == 0 ? chunk : min(chunk, row.k / 32 - 1));
+    return loadChunk(row, WHOLE_TILES || row.k % 128 == 0 ? chunk : min(chunk, row.k / 32 - 1));
 }
 
 #ifdef HALF_MATH
 #define Decoded uvec4
 Decoded decodePiece(Piece bits, uint piece, float gain) {
-    Pair line = lineOf(bits, piece, gain);
+    Line line = lineOf(bits, piece, gain);
     return uvec4(packFloat2x16(decodePair(bits, piece, 0, line)), packFloat2x16(decodePair(bits, piece, 1, line)),
                  packFloat2x16(decodePair(bits, piece, 2, line)), packFloat2x16(decodePair(bits, piece, 3, line)));
 }
 #else
 #define Decoded Eight
 Decoded decodePiece(Piece bits, uint piece, float gain) {
-    Pair line = lineOf(bits, piece, gain);
+    Line line = lineOf(bits, piece, gain);
     return Eight(decodePair(bits, piece, 0, line), decodePair(bits, piece, 1, line),
                  decodePair(bits, piece, 2, line), decodePair(bits, piece, 3, line));
 }

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import struct
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -11,11 +12,22 @@ from vkgemm._array import Array, check_same_device, upload
 from vkgemm._device import Device, default_device
 from vkgemm._dtypes import element_type
 from vkgemm._host import HostData
-from vkgemm._layout import Layout, contiguous
+from vkgemm._layout import IMMEDIATE, Layout, contiguous
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import restriction, setting, tuning
 
 Arguments = ParamSpec("Arguments")
+
+
+class Immediate:
+    """An input of 64 bits, which takes the place of an array's address."""
+
+    __slots__ = ("_address",)
+    _buffer = None
+
+    def __init__(self, code: str, *values: float) -> None:
+        """`code` is `struct`'s."""
+        self._address = int.from_bytes(struct.pack(f"<{code}", *values), "little")
 
 
 class Call:
@@ -49,6 +61,8 @@ class Call:
                 layouts.append(value._layout)
             elif value is None:
                 layouts.append(None)
+            elif type(value) is Immediate:
+                layouts.append(IMMEDIATE)
             elif slot < len(inputs):
                 self.inputs[slot] = HostData(name, value)
                 layouts.append(self.inputs[slot].layout)

@@ -1,9 +1,13 @@
-"""`linear` and `matmul`."""
+"""`linear`, `matmul` and `scaled_mm`."""
 
+import struct
 from typing import Any
 
-from vkgemm._ops.call import Call, operation, require
+import numpy as np
+
+from vkgemm._ops.call import Call, Immediate, operation, require
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
+from vkgemm._plan.matmul.scaled import plan_scaled
 
 RESIDUAL_SLOT = 3
 
@@ -38,3 +42,33 @@ def matmul(
     """`a @ b` by NumPy's rule, with batches and broadcasting. b may be quantized weights, or their `.T`."""
     require("matmul", a=a, b=b)
     return Call("matmul", plan_matmul, (a, b), out, Options(out_dtype, accumulate, path))
+
+
+@operation
+def scaled_mm(
+    a: Any,
+    b: Any,
+    a_scale: Any,
+    b_scale: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    accumulate: str = "float32",
+    path: str | None = None,
+) -> Call:
+    """`(a * a_scale) @ (b * b_scale).T` for a `[m, k]` and b `[n, k]`, both float8 or both int8. The result is float32.
+
+    A scale is a scalar, `[rows, 1]` or `[rows, ceil(k / 128)]`; b's may also be `[ceil(n / 128), ceil(k / 128)]`.
+    """
+    require("scaled_mm", a=a, b=b, a_scale=a_scale, b_scale=b_scale)
+    inputs = (a, b, _scale("a_scale", a_scale), _scale("b_scale", b_scale))
+    return Call("scaled_mm", plan_scaled, inputs, out, Options(out_dtype, accumulate, path))
+
+
+def _scale(name: str, scale: Any) -> Any:
+    if isinstance(scale, bool) or not isinstance(scale, int | float | np.integer | np.floating):
+        return scale
+    try:
+        return Immediate("f", float(scale))
+    except (OverflowError, struct.error):
+        raise ValueError(f"scaled_mm: {name} = {scale} is too large for float32") from None

@@ -5,6 +5,7 @@ import math
 
 from vkgemm._caps import Caps
 from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._formats import FORMATS
 from vkgemm._layout import VECTOR_BYTES, Layout, Shape, contiguous, merged_axes
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
 from vkgemm._plan.rates import rates_of
@@ -89,16 +90,16 @@ def rows_are_aligned(layout: Layout, multiple: int = PIECE) -> bool:
     return whole and _aligned(layout, outer) and all(stride >= 0 for stride in outer)
 
 
-def padded_copy(builder: Builder, source: Operand) -> Operand:
-    """A copy whose rows are aligned, and zero up to the next whole piece. The view keeps the source's shape."""
+def padded_copy(builder: Builder, source: Operand, multiple: int = PIECE) -> Operand:
+    """A copy whose rows are aligned, and zero up to the next `multiple`. The view keeps the source's shape."""
     shape = source.layout.shape
-    target = builder.scratch(source.layout.type, (*shape[:-1], round_up(shape[-1], PIECE)))
+    target = builder.scratch(source.layout.type, (*shape[:-1], round_up(shape[-1], multiple)))
     copy(builder, source, target)
     return target.viewed(target.layout._replace(shape=shape))
 
 
-def aligned_rows(builder: Builder, source: Operand) -> Operand:
-    return source if rows_are_aligned(source.layout) else padded_copy(builder, source)
+def aligned_rows(builder: Builder, source: Operand, multiple: int = PIECE) -> Operand:
+    return source if rows_are_aligned(source.layout, multiple) else padded_copy(builder, source, multiple)
 
 
 def contiguous_as(builder: Builder, source: Operand, type: str) -> Operand:
@@ -121,7 +122,7 @@ def _aligned(layout: Layout, strides: list[int]) -> bool:
 def _unpack(builder: Builder, source: Operand, target: Operand | None) -> Operand:
     layout = source.layout.swapped() if source.layout.transposed else source.layout
     target = target or builder.scratch("F32", layout.shape)
-    k = layout.shape[-1]
+    k, format = layout.shape[-1], FORMATS[layout.type]
     axes = merged_axes(layout.shape[:-1], layout.strides[:-1])
     rows = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
     for done, index in enumerate(itertools.product(*(range(size) for size, _ in axes)) if layout.size else ()):
@@ -132,8 +133,6 @@ def _unpack(builder: Builder, source: Operand, target: Operand | None) -> Operan
             "rows": rows,
             "k": k,
         }
-        constants = {"Y_TYPE": SHADER_TYPES[target.layout.type]}
-        builder.dispatch(
-            f"unpack.{layout.type.lower()}", THREADS, ceil_div(rows * k // PIECE, THREADS), constants, arguments
-        )
+        constants = format.constants | {"Y_TYPE": SHADER_TYPES[target.layout.type]}
+        builder.dispatch(f"unpack.{format.source}", THREADS, ceil_div(rows * k // PIECE, THREADS), constants, arguments)
     return target.viewed(target.layout.swapped()) if source.layout.transposed else target

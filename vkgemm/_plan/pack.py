@@ -11,14 +11,14 @@ THREADS = 128
 def plan_pack(caps: Caps, weights: Layout, first_row: int, rows: int) -> Plan:
     """Slot 0 holds `rows` rows of blocks, which become the rows from `first_row` of the stored weights in slot 1."""
     builder = Builder("asarray", caps, inputs=1)
-    target, k = builder.output(weights), weights.shape[weights.packed_axis]
+    target, k, format = builder.output(weights), weights.shape[weights.packed_axis], FORMATS[weights.type]
     arguments = {
         "blocks": Pointer(0),
         "w": target.write(),
-        "exponents": target._replace(offset=FORMATS[weights.type].exponents_offset(weights.stored_rows, k)).write(),
+        "exponents": target._replace(offset=format.exponents_offset(weights.stored_rows, k)).write(),
         "firstRow": first_row,
         "rows": rows,
         "k": k,
     }
-    builder.dispatch(f"pack.{weights.type.lower()}", THREADS, ceil_div(rows, BAND_ROWS), {}, arguments)
+    builder.dispatch(f"pack.{format.source}", THREADS, ceil_div(rows, BAND_ROWS), format.constants, arguments)
     return builder.plan

@@ -27,6 +27,8 @@ COOPMAT2_FEATURES = (
 )
 OPTIONAL = (
     "shaderFloat16",
+    "shaderInt8",
+    "shaderIntegerDotProduct",
     "vulkanMemoryModel",
     "vulkanMemoryModelDeviceScope",
     "subgroupSizeControl",

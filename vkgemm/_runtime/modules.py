@@ -1,9 +1,10 @@
 """The SPIR-V that ships in the package, and the layouts that build_shaders.py read from it."""
 
 import hashlib
+import io
 import json
-import lzma
-from functools import cache
+import tarfile
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -22,8 +23,17 @@ def manifest() -> dict[str, Any]:
     return parse_manifest(_read("manifest.json"))
 
 
+def archive_of(module: str) -> str:
+    """A kernel's variants are much alike, so together they compress to under half the size."""
+    return module.partition(".")[0] + ".tar.xz"
+
+
+@lru_cache(maxsize=32)
 def spirv(module: str) -> bytes:
-    return lzma.decompress(_read(f"{module}.spv.xz"))
+    with tarfile.open(fileobj=io.BytesIO(_read(archive_of(module))), mode="r:xz") as archive:
+        member = archive.extractfile(next(member for member in archive if member.name == module))
+        assert member
+        return member.read()
 
 
 @cache

@@ -129,6 +129,7 @@ class PhysicalDevice:
             max_storage_buffer_range=limits.maxStorageBufferRange,
             max_allocation_size=min(core11.maxMemoryAllocationSize, core13.maxBufferSize or 1 << 63),
             max_memory=max(heap.size for heap in heaps if heap.flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+            integer_dot="shaderIntegerDotProduct" in self.features,
         )
 
     def extensions_to_enable(self) -> list[str]:
@@ -150,4 +151,4 @@ class PhysicalDevice:
             if scope == wanted_scope and a == b and c == result and not saturating and {a, c} <= set(COMPONENT_TYPES):
                 invocations *= scope == WORKGROUP_SCOPE  # only padding in the KHR struct
                 shapes.append(MatrixShape(m, n, k, COMPONENT_TYPES[a], COMPONENT_TYPES[c], invocations))
-        return tuple(shapes)
+        return tuple(shape for shape in shapes if shape.operands != "I8" or "shaderInt8" in self.features)

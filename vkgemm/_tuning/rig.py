@@ -32,7 +32,10 @@ class Rig:
     def __init__(self, call: Call, outputs: Sequence[Layout]) -> None:
         self._device = device = call.device
         self._outputs = [stand_ins.empty_like(device, layout) for layout in outputs]
-        inputs = [None if value is None else _stand_in(device, value, slot) for slot, value in enumerate(call.inputs)]
+        inputs: list[Any] = [
+            _stand_in(device, value, slot) if isinstance(value, Array | HostData) else value
+            for slot, value in enumerate(call.inputs)
+        ]
         self._borrowed = {slot for slot, array in enumerate(inputs) if array is call.inputs[slot]}
         self._rotation = [inputs]
         self._busy_at = -float("inf")
@@ -40,7 +43,7 @@ class Rig:
     def add_copies(self) -> None:
         """A model reads each weight once a step, so its largest operand comes from memory and not from the cache."""
         inputs, memory = self._rotation[0], self._device.memory()
-        largest = max((array for array in inputs if array is not None), key=lambda array: array.nbytes)
+        largest = max((array for array in inputs if isinstance(array, Array)), key=lambda array: array.nbytes)
         room = (memory.limit - memory.in_use) // 4 // largest._buffer.block.size
         wanted = min(ceil_div(ROTATED_BYTES, max(largest.nbytes, 1)), MOST_REPEATS)
         with suppress(OutOfMemoryError):  # other programs may hold much of the memory

@@ -41,14 +41,22 @@ FACTORS = {
     "matmul_plain.dense": Factors(2.64, 1, 0.3, 0.3, 4.02, 0.855, 0.3, 0.3, 1.15, 0.3, 0.3),
     "matvec": Factors(1.2, 1, 1.49, 0.3, 13.5, 1.21, 0.867, 0.3, 5.15, 0.621, 0.3),
     "matvec.dense": Factors(1, 1, 0.3, 0.3, 0.302, 0.3, 0.3, 0.3, 24.1, 4.57, 0.3),
+    "integer_coopmat": Factors(1.6, 1, 2, 0.5, 3, 0.6, 1, 15, 3, 0.3, 0.3),
+    "integer_coopmat.dense": Factors(1.2, 1, 0.3, 1, 4, 0.7, 2, 15, 1, 0.3, 0.3),
+    "integer_coopmat2": Factors(4, 2, 20, 1, 7, 1.5, 1.7, 27, 0.3, 0.3, 0.3),
+    "integer_coopmat2.dense": Factors(1.1, 2, 0.3, 0.5, 0.3, 1.6, 0.7, 40, 0.3, 0.5, 0.3),
+    "integer_plain": Factors(1, 1, 2, 0.3, 3, 0.6, 2, 10, 2, 0.3, 0.3),
+    "integer_plain.dense": Factors(1.5, 1, 0.3, 0.3, 3, 0.8, 1, 10, 1, 0.3, 0.3),
+    "integer_matvec": Factors(1.2, 1, 1.5, 0.4, 0.5, 0.6, 0.3, 2, 5, 0.6, 0.3),
+    "integer_matvec.dense": Factors(1, 1, 0.3, 0.4, 0.5, 0.5, 0.3, 2, 5, 0.6, 0.3),
 }
 NARROW_US, SUM_US = 3.0, 2.5  # the least that each extra pass takes
 SUM_LAYER_US = 0.12
-DENSE_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5}
+ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
 
 
 def factors_key(problem: Problem, candidate: Candidate) -> str:
-    return candidate.kernel + ("" if problem.quantized else ".dense")
+    return candidate.kernel + (".dense" if problem.dense or problem.w_type == "I8" else "")
 
 
 def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
@@ -61,8 +69,9 @@ def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
     waves, rounds = ceil_div(groups, resident), ceil_div(length, work.round_length)
     terms, padded_terms = groups * length, groups * rounds * work.round_length
 
-    decode_cost = FORMATS[problem.w_type].decode_cost if problem.quantized else DENSE_DECODE_COST[problem.w_type]
+    decode_cost = FORMATS[problem.w_type].decode_cost if problem.quantized else ELEMENT_DECODE_COST[problem.w_type]
     product_rate = rates.matrix_products if tiling.uses_matrices else rates.instructions
+    product_rate *= 2 if problem.integer else 1
     arithmetic = factors.product * tiling.tile_m * tiling.tile_n / product_rate
     arithmetic += factors.decode * decode_cost * work.decodes / rates.instructions
     arithmetic *= 1 + factors.starved * 32 / (resident * threads)
@@ -78,7 +87,9 @@ def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
         terms * factors.operand_read * work.operand_reads / rates.instructions,
         waves * rounds * factors.round_us,
     )
-    ends = groups * factors.finish * work.finished_sums + (0 if is_narrowed else terms * rows * factors.own_rows)
+    ends = groups * factors.finish * work.finished_sums + (
+        0 if is_narrowed or problem.integer else terms * rows * factors.own_rows
+    )
     time += LAUNCH_US + waves * factors.start_us + ends / rates.instructions
     time += factors.tail * resident * min(work.round_length, length) * arithmetic
     if is_narrowed:

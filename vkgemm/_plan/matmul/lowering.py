@@ -73,10 +73,10 @@ def multiply(
         assert routing.routes is not None
         m, batches = routing.pairs, routing.routes.layout.shape[0]
         groups = candidate.groups(problem._replace(m=1, batches=batches))
-    arguments = routing.arguments() | {
-        "xExponents": 0,
-        "wExponents": _weight_exponents(builder, w, half_sums) if tiling.uses_matrices else 0,
-    }
+    arguments = _scale_arguments(x, w) or routing.arguments()
+    arguments["xExponents"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
+    is_half = tiling.uses_matrices and not problem.integer
+    arguments["wExponents"] = _weight_exponents(builder, w, half_sums) if is_half else 0
     if (order := tiling.narrowed_order(problem)) is not None:
         how = (order, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
         is_sorted = routing.mode == Mode.SORTED
@@ -87,12 +87,13 @@ def multiply(
 
     target = epilogue
     if layers > 1:
-        target = Epilogue(builder.scratch("F32", (layers * epilogue.y.layout.shape[0], round_up(problem.n, 4))))
-    constants = tiling.constants(problem, caps, split_length) | target.constants() | {"ROUTING": routing.mode}
+        width = problem.n if problem.integer else round_up(problem.n, 4)
+        target = Epilogue(builder.scratch("F32", (layers * epilogue.y.layout.shape[0], width)))
+    operand_constants = problem.weight_constants | _scale_constants(x, w)
+    constants = tiling.constants(problem, caps, split_length) | operand_constants | target.constants()
+    constants |= {"PARTIAL": layers > 1} if problem.integer else {"ROUTING": routing.mode}
     if caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
         constants |= _known_shape(problem, candidate, w)
-    if not problem.quantized:
-        constants["W_TYPE"] = SHADER_TYPES[w.type]
     arguments |= target.arguments() | {
         "x": x.operand.read(),
         "w": w.operand.read(),
@@ -108,20 +109,49 @@ def multiply(
         "wFirstRow": w.operand.layout.first_row,
         "splitLength": split_length,
     }
-    module = f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums
+    has_dots = problem.integer and caps.integer_dot and not tiling.uses_matrices
+    module = f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums + ".dot" * has_dots
     estimate = estimate_us(problem, caps, candidate)
     builder.dispatch(module, tiling.threads(caps), groups, constants, arguments, estimate)
-    if layers > 1:
+    if layers > 1 and problem.integer:
+        arguments = (
+            arguments | epilogue.arguments() | {"x": target.y.read(), "xStride": layers, "splitLength": problem.k}
+        )
+        groups, constants = m * ceil_div(problem.n, SUM_THREADS), operand_constants | epilogue.constants()
+        builder.dispatch(f"integer_finish.{problem.module_suffix}", SUM_THREADS, groups, constants, arguments)
+    elif layers > 1:
         _sum_splits(builder, target.y, layers, epilogue)
+
+
+def _scale_constants(x: Rows, w: Rows) -> dict[str, int]:
+    return {"X_SCALING": x.scales.scaling, "W_SCALING": w.scales.scaling} if x.scales and w.scales else {}
+
+
+def _scale_arguments(x: Rows, w: Rows) -> dict[str, Any]:
+    if not (x.scales and w.scales):
+        return {}
+    return {"xScales": x.scales.operand.read(), "wScales": w.scales.operand.read(), "pairsPerRow": 1}
+
+
+def _row_sums(builder: Builder, x: Rows) -> Operand:
+    assert x.scales
+    sums = builder.scratch("F32", (x.height,))
+    arguments = {"x": x.operand.read(), "scales": x.scales.operand.read(), "sums": sums.write()}
+    sizes = {"rows": x.height, "k": x.k, "xStride": x.stride}
+    builder.dispatch("integer_row_sums", SUM_THREADS, x.height, {"X_SCALING": x.scales.scaling}, arguments | sizes)
+    return sums
 
 
 def _weight_exponents(builder: Builder, w: Rows, half_sums: bool) -> Pointer | int:
     if w.type in FORMATS:
         return w.operand.read(FORMATS[w.type].exponents_offset(w.operand.layout.stored_rows, w.k))
-    if w.type == "F16":
+    if w.scales and w.scales.blocked:
+        source, exponents = w.scales.operand, narrowing.find_scale_exponents(builder, w)
+    elif w.type in ("F32", "BF16"):
+        source, exponents = w.operand, narrowing.find_exponents(builder, w, half_sums)
+    else:
         return 0
-    exponents = narrowing.find_exponents(builder, w, half_sums)
-    builder.keep_last_result(w.operand, exponents, recipe=w)
+    builder.keep_last_result(source, exponents, recipe=w)
     return exponents.read()
 
 

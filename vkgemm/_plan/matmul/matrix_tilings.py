@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vkgemm._caps import Caps, MatrixShape
 from vkgemm._dtypes import SHADER_TYPES
-from vkgemm._formats import FORMATS
+from vkgemm._formats import FORMATS, GROUP_FORMATS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
@@ -117,11 +117,9 @@ class Direct(Tiling):
         for tile_n, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 64 and not problem.gathered else ():
             if least_x <= problem.k * own_rows and problem.k <= most_k:
                 yield cls(8, tile_n, 8, min(tile_n, 32), slices, 0, own_rows=own_rows)
-        for tile_m, tile_n, part_m, part_n, slices, x_ahead in (
-            DIRECT_TILES if problem.quantized else DENSE_DIRECT_TILES
-        ):
+        for tile_m, tile_n, part_m, part_n, slices, x_ahead in DENSE_DIRECT_TILES if problem.dense else DIRECT_TILES:
             # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
-            pieces = 4 if problem.quantized or part_m * part_n <= 512 else 2
+            pieces = 2 if problem.dense and part_m * part_n > 512 else 4
             yield cls(tile_m, tile_n, part_m, part_n, slices, x_ahead, pieces)
 
     def longest_split(self, caps: Caps) -> int:
@@ -158,7 +156,7 @@ class Direct(Tiling):
             "B_ORDER": caps.lane_orders.b,
             "SUMS_ORDER": caps.lane_orders.half_sums if problem.half_sums else caps.lane_orders.sums,
         }
-        if not problem.quantized:
+        if problem.dense:
             constants["SHARE_PIECES"] = self.share_pieces
         if self.own_rows:
             steps = ceil_div(split_length, 32 * self.share_pieces)
@@ -166,7 +164,11 @@ class Direct(Tiling):
         return constants
 
     def narrowed_order(self, problem: Problem) -> Order | None:
-        return None if self.own_rows else Order.LANES_QUANTIZED if problem.quantized else Order.LANES_DENSE
+        if self.own_rows:
+            return None
+        return (
+            Order.LANES_QUANTIZED if problem.quantized else Order.LANES_DENSE if problem.dense else Order.LANES_FLOAT8
+        )
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,8 @@ class Tensor(Tiling):
         return Work(self.tile_n, 2 * (self.tile_m + self.tile_n), self.tile_k * self.unrolled, registers, area)
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        chunk_bytes = 24 + 16 * bool(FORMATS[problem.w_type].high_bytes) if problem.quantized else 0
+        row = FORMATS.get(problem.w_type)
+        chunk_bytes = (32 if row.name in GROUP_FORMATS else 24) + 16 * bool(row.high_bytes) if row else 0
         staged = self.tile_n * self.tile_k * self.unrolled // 32 * chunk_bytes + 16
         return caps.coopmat2_reserved_shared_memory + staged + 4 * self.tile_n + self._shift_bytes
 
@@ -220,6 +223,6 @@ class Tensor(Tiling):
         # The weights are operand A, so the product's M is our n.
         return (
             (shape.operands, shape.sums, shape.invocations) == ("F16", _sums_type(problem), self.invocations)
-            and self.tile_n % shape.m == self.tile_m % shape.n == self.tile_k % shape.k == 0
+            and shape.divides(self.tile_n, self.tile_m, self.tile_k)
             and max(self.tile_m, self.tile_n, self.tile_k) <= caps.coopmat2_max_dimension
         )

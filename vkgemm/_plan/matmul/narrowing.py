@@ -8,12 +8,15 @@ from vkgemm._plan.matmul.rows import Rows
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rates import rates_of
 
+LARGEST_POWERS = {"E4M3": 8, "E5M2": 15}
+
 
 class Order(IntEnum):
     NOWHERE = 0
     ROW_MAJOR = 1
     LANES_DENSE = 2
     LANES_QUANTIZED = 3
+    LANES_FLOAT8 = 4
 
 
 def narrow(
@@ -23,7 +26,7 @@ def narrow(
     batch_rows = round_up(x.height, 8)
     total = (x.batches - 1) * batch_rows + round_up(x.height, tile_m)
     narrowed, exponents = _scratch(builder, total, padded_k)
-    result = Rows(narrowed, x.height, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0)
+    result = Rows(narrowed, x.height, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0, x.scales)
     _dispatch(builder, x, result, exponents, order, half_sums)
     return result, exponents
 
@@ -45,6 +48,21 @@ def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
     _dispatch(builder, w, w._replace(operand=exponents), exponents, Order.NOWHERE, half_sums)
+    return exponents
+
+
+def find_scale_exponents(builder: Builder, w: Rows) -> Operand:
+    """The exponents of float8 weights with block scales."""
+    assert w.scales
+    exponents = builder.scratch("U8", (w.height,))
+    arguments = {
+        "scales": w.scales.operand.read(),
+        "exponents": exponents.write(),
+        "rows": w.height,
+        "k": w.k,
+        "typePower": LARGEST_POWERS[w.type],
+    }
+    builder.dispatch("scale_exponents", 64, ceil_div(w.height, 64), {"W_SCALING": w.scales.scaling}, arguments)
     return exponents
 
 
@@ -73,6 +91,7 @@ def _dispatch(
         "X_TYPE": SHADER_TYPES[source.type],
         "ORDER": order,
         "SORTED": places is not None,
+        "X_SCALING": source.scales.scaling if source.scales else 0,
         "PEAK_ROWS": threads // row_threads,
     }
     arguments = {
@@ -80,6 +99,7 @@ def _dispatch(
         "narrowed": target.operand.write(),
         "exponents": exponents.write(),
         "rowOfPair": places.read() if places else 0,
+        "scales": source.scales.operand.read() if source.scales else 0,
         "rows": rows,
         "k": source.k,
         "paddedK": target.stride,

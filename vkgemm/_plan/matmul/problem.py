@@ -1,12 +1,24 @@
 """A product, reduced to what the choice of kernel depends on."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
-from vkgemm._dtypes import ITEM_SIZES
+from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
 from vkgemm._formats import FORMATS
 
 # In the order of their numbers in shaders/lib/epilogue.glsl.
 ACTIVATIONS = (None, "relu", "gelu", "silu")
+SCALE_BLOCK = 128
+
+
+class Scaling(IntEnum):
+    """What shares one scale of `scaled_mm`, as in shaders/lib/scales.glsl."""
+
+    IMMEDIATE = 0
+    PER_TENSOR = 1
+    PER_ROW = 2
+    ROW_BLOCKS = 3
+    TILE_BLOCKS = 4
 
 
 class Problem(NamedTuple):
@@ -21,10 +33,25 @@ class Problem(NamedTuple):
     half_sums: bool = False
     w_transposed: bool = False  # quantized along n, as in `matmul(dy, w)`
     gathered: bool = False  # rows are sorted by expert; m and batches are then what is expected
+    blocked: bool = False  # an integer product whose scales vary along k
+
+    def __repr__(self) -> str:
+        """The key in the tuning file, where version 1 names `blocked` only if it is set."""
+        fields = (f"{name}={value!r}" for name, value in self._asdict().items() if name != "blocked" or value)
+        return f"Problem({', '.join(fields)})"
 
     @property
     def quantized(self) -> bool:
         return self.w_type in FORMATS
+
+    @property
+    def dense(self) -> bool:
+        """Whether the weights need no decoding."""
+        return self.w_type in FLOAT_TYPES
+
+    @property
+    def integer(self) -> bool:
+        return self.x_type == "I8"
 
     @property
     def bytes_per_weight(self) -> float:
@@ -37,4 +64,10 @@ class Problem(NamedTuple):
 
     @property
     def module_suffix(self) -> str:
-        return self.w_type.lower() if self.quantized else "dense"
+        if self.integer:
+            return "codes" if self.quantized else "bytes"
+        return FORMATS[self.w_type].source if self.quantized else "dense" if self.dense else "float8"
+
+    @property
+    def weight_constants(self) -> dict[str, int]:
+        return FORMATS[self.w_type].constants if self.quantized else {"W_TYPE": SHADER_TYPES[self.w_type]}

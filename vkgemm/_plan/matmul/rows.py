@@ -3,7 +3,19 @@
 from typing import NamedTuple
 
 from vkgemm._layout import Layout, reshaped_strides
+from vkgemm._plan.matmul.problem import Scaling
 from vkgemm._plan.plan import Operand
+
+
+class Scales(NamedTuple):
+    """Contiguous float32, for the rows of one operand of `scaled_mm`."""
+
+    operand: Operand
+    scaling: Scaling
+
+    @property
+    def blocked(self) -> bool:
+        return self.scaling >= Scaling.ROW_BLOCKS
 
 
 class Rows(NamedTuple):
@@ -13,6 +25,7 @@ class Rows(NamedTuple):
     stride: int  # elements from one row to the next
     batches: int = 1  # distinct ones; the product's batches cycle through them
     batch_rows: int = 0  # rows from one batch to the next
+    scales: Scales | None = None
 
     @property
     def type(self) -> str:

@@ -20,7 +20,7 @@ class Matvec(Tiling):
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         tile_m = 1 if problem.m == 1 else 2 if problem.m == 2 else 4
-        if problem.quantized:
+        if not problem.dense:
             yield from (cls(tile_m, tile_n, slices) for tile_n in (16, 32) for slices in (2, 4, 8, 16))
         else:  # many short workgroups stream best, until x is a large part of what they read
             yield cls(tile_m, 2 if tile_m <= 2 else 8, 2 if problem.k < 2048 else 8)
@@ -29,27 +29,23 @@ class Matvec(Tiling):
         return 32 * self.slices
 
     def work(self, problem: Problem) -> Work:
-        rows = self.tile_n // 8 if problem.quantized else self.tile_n  # of one invocation
+        rows = self.tile_n if problem.dense else self.tile_n // 8  # of one invocation
         return Work(
             decodes=self.tile_n,
             operand_reads=self.tile_m * self.tile_n // rows,
-            round_length=self.slices * (128 if problem.quantized else 256),
+            round_length=self.slices * (256 if problem.dense else 128),
             registers=24 + rows * (8 + 2 * self.tile_m),
             finished_sums=self.tile_m * rows * self.slices * 32,
         )
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.threads(caps) // min(self._least_subgroup(caps), 32) * self.tile_m * self.tile_n
+        return 4 * self.threads(caps) // min(caps.least_subgroup_size, 32) * self.tile_m * self.tile_n
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         constants = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
-        if not problem.quantized:
-            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": self._least_subgroup(caps)}
+        if problem.dense:
+            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": caps.least_subgroup_size}
         return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
-
-    @staticmethod
-    def _least_subgroup(caps: Caps) -> int:
-        return caps.subgroup_size if caps.subgroup_sizes else 4
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,6 @@
+// INT4_*: 4-bit codes in groups.
+#include "../lib/groups.glsl"
+
+Pair levels(Piece bits, uint piece, uint pair, float zero) {
+    return codePair(uvec2(bits.low, 0), uvec2(4, 0), piece, pair, zero);
+}

@@ -1,0 +1,171 @@
+"""The product kernels for int8 activations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vkgemm._caps import Caps, MatrixShape
+from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem
+from vkgemm._plan.matmul.tiling import Tiling, Work
+from vkgemm._plan.plan import next_power_of_two
+
+LONGEST_EXACT_SUM = 1 << 16  # twice as many products of -128 would overflow int32
+STAGED_K = 64  # TILE_K in shaders/lib/integer_tiles.glsl
+
+
+def integer_shape(caps: Caps) -> MatrixShape | None:
+    usable = [
+        shape
+        for shape in caps.matrix_shapes
+        if (shape.operands, shape.sums) == ("I8", "I32")
+        and {shape.m, shape.n} <= {8, 16}
+        and shape.k in (8, 16, 32, 64)
+    ]
+    return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
+
+
+@dataclass(frozen=True)
+class IntegerTiling(Tiling):
+    def narrowed_order(self, problem: Problem) -> None:
+        return None
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
+
+
+@dataclass(frozen=True)
+class IntegerMatvec(IntegerTiling):
+    kernel = "integer_matvec"
+    path = "matvec"
+    uses_matrices = False
+
+    invocations: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        tile_m = min(next_power_of_two(problem.m), 8)
+        for tile_n in (2,) if caps.kind == "cpu" else (2, 4, 8):
+            yield from (cls(tile_m, tile_n, invocations) for invocations in (64, 128, 256))
+
+    def threads(self, caps: Caps) -> int:
+        return self.invocations
+
+    def work(self, problem: Problem) -> Work:
+        area = self.tile_m * self.tile_n
+        return Work(
+            self.tile_n, self.tile_m, 16 * self.invocations, 24 + area + 4 * self.tile_n, area * self.invocations
+        )
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return 4 * self.invocations // caps.least_subgroup_size * self.tile_m * self.tile_n
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return super().constants(problem, caps, split_length) | {"SUBGROUP_SIZE": caps.least_subgroup_size}
+
+
+@dataclass(frozen=True)
+class IntegerPlain(IntegerTiling):
+    kernel = "integer_plain"
+    path = "plain"
+    uses_matrices = False
+
+    part_m: int
+    part_n: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        yield cls(16, 64, 4, 4)
+        if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
+            yield cls(64, 64, 8, 4)
+            if not problem.blocked:
+                yield cls(128, 128, 8, 8)
+
+    def threads(self, caps: Caps) -> int:
+        return self._parts
+
+    def work(self, problem: Problem) -> Work:
+        area = self.tile_m * self.tile_n
+        registers = 60 + (1 + problem.blocked) * self.part_m * self.part_n // (32 if self.uses_matrices else 1)
+        return Work(self.tile_n, (area // self.part_m + area // self.part_n) // 4, STAGED_K, registers, area)
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return (self.tile_m + self.tile_n) * (STAGED_K + 16)
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return super().constants(problem, caps, split_length) | {"PART_M": self.part_m, "PART_N": self.part_n}
+
+    @property
+    def _parts(self) -> int:
+        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
+
+
+@dataclass(frozen=True)
+class IntegerStaged(IntegerPlain):
+    """The same tiles, of which a subgroup's matrices take each part."""
+
+    kernel = "integer_coopmat"
+    path = "coopmat"
+    uses_matrices = True
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        shape = integer_shape(caps)
+        assert shape is not None
+        m, n = shape.m, shape.n
+        if caps.kind == "cpu":
+            yield cls(2 * m, 4 * n, 2 * m, n)
+            return
+        yield cls(16, 4 * n, 16, n)
+        yield cls(4 * m, 4 * n, 2 * m, 2 * n)
+        if not problem.blocked:
+            yield cls(8 * m, 8 * n, 4 * m, 2 * n)
+
+    def threads(self, caps: Caps) -> int:
+        return self._parts * caps.subgroup_size
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return super().shared_bytes(problem, caps, split_length) + self._parts * 1024
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        shape = integer_shape(caps)
+        assert shape is not None
+        sizes = {"SHAPE_M": shape.m, "SHAPE_N": shape.n, "SHAPE_K": shape.k}
+        return super().constants(problem, caps, split_length) | sizes
+
+
+@dataclass(frozen=True)
+class IntegerTensor(IntegerTiling):
+    kernel = "integer_coopmat2"
+    path = "coopmat2"
+
+    tile_k: int
+    unrolled: int
+    invocations: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        tiles = ((32, 32, 128, 128), (64, 64, 128, 128), (128, 128, 128, 256), (128, 256, 64, 256), (256, 128, 64, 256))
+        for tile_m, tile_n, tile_k, invocations in tiles[: 3 if problem.blocked else None]:
+            turn = SCALE_BLOCK if problem.blocked else 4 * tile_k
+            if any(
+                shape.divides(tile_m, tile_n, tile_k) and shape[3:] == ("I8", "I32", invocations)
+                for shape in caps.workgroup_shapes
+            ):
+                yield cls(tile_m, tile_n, tile_k, turn // tile_k, invocations)
+
+    def threads(self, caps: Caps) -> int:
+        return self.invocations
+
+    def work(self, problem: Problem) -> Work:
+        area = self.tile_m * self.tile_n
+        registers = (1 + problem.blocked) * area // self.invocations + 100
+        return Work(self.tile_n, self.tile_m + self.tile_n, self.k_multiple, registers, area)
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return caps.coopmat2_reserved_shared_memory
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return super().constants(problem, caps, split_length) | {"TILE_K": self.tile_k, "UNROLLED": self.unrolled}
+
+    @property
+    def k_multiple(self) -> int:
+        return self.tile_k * self.unrolled
