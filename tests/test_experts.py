@@ -92,3 +92,9 @@ def test_explain_shows_the_routing_pass(w, tokens, is_sorted):
     plan = vg.explain(vg.moe_linear, x, w, ids, path="plain")
     assert plan.path == "plain"
     assert ("route_experts" in str(plan)) == is_sorted
+
+
+def test_experts_may_be_group_weights(device):
+    w = random_weights("INT4_ROW", (EXPERTS, N, 160))
+    x, ids, _ = operands(33)
+    assert _reference.row_error(vg.moe_linear(x[:, :160], w, ids), _reference.moe_linear(x[:, :160], w, ids)) < 2e-3

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm._formats import FORMATS
+from vkgemm._formats import FORMATS, GGUF_FORMATS
 from vkgemm._samples import random_weights
 
 BLOCKS = np.load(Path(__file__).parent / "data" / "blocks.npz")
@@ -18,7 +18,7 @@ def assert_decodes_like_gguf(w, device):
     np.testing.assert_array_equal(vg.dequantize(vg.asarray(w, device=device)).numpy(), expected)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_real_and_random_blocks_decode_like_gguf(name, device):
     assert_decodes_like_gguf(vg.from_blocks(BLOCKS[f"{name}.blocks"], name, BLOCKS["source"].shape), device)
     # Enough pieces to meet every entry of the largest codebook.

@@ -60,7 +60,7 @@ def test_close_frees_every_allocation_while_arrays_live():
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_real_layers_take_at_most_a_tenth_more_than_in_the_file(format):
     for n, k in LAYERS:
-        if k % format.block_weights == 0:
+        if k % format.k_multiple == 0:
             assert size_class(format.device_bytes(n, k)) <= 1.1 * n * format.row_bytes(k), (n, k)
 
 

@@ -20,6 +20,7 @@ from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.matmul.calls import Options, plan_linear
 from vkgemm._plan.matmul.experts import plan_moe
+from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.selection import restricted
 from vkgemm._runtime import modules
 from vkgemm._samples import random_weights
@@ -87,6 +88,20 @@ def test_every_attention_gets_a_plan_that_fits(caps, format, queries, keys, chun
 def test_every_routing_gets_a_plan_that_fits(caps, tokens, experts, top):
     x, w = contiguous("F32", (tokens, 512)), contiguous("Q4_K", (experts, 300, 512))
     check_fits(plan_moe(caps, x, w, contiguous("I32", (tokens, top)), None, None, False, DEFAULTS), caps)
+
+
+@given(
+    devices,
+    st.sampled_from(["E4M3", "I8"]),
+    st.booleans(),
+    st.integers(1, 5000),
+    st.integers(1, 20_000),
+    st.integers(1, 100_000),
+)
+def test_every_scaled_product_gets_a_plan_that_fits(caps, type, in_blocks, m, n, k):
+    shapes = [(m, math.ceil(k / 128)), (math.ceil(n / 128), math.ceil(k / 128))] if in_blocks else [(m, 1), (n, 1)]
+    operands = contiguous(type, (m, k)), contiguous(type, (n, k)), *(contiguous("F32", shape) for shape in shapes)
+    check_fits(plan_scaled(caps, *operands, None, False, DEFAULTS), caps)
 
 
 @pytest.mark.parametrize(

@@ -6,19 +6,21 @@ from vkgemm._conformance import (
     attention_options,
     attention_ranges,
     experts,
+    groups,
     kv_cache,
     linear,
     linear_arguments,
     linear_ranges,
     matmul,
     merge_attention,
+    scaled_mm,
 )
 from vkgemm._conformance.case import Case, Result
 from vkgemm._conformance.runner import default_jobs, run_cases
 
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
-_PRODUCTS = (linear, linear_ranges, linear_arguments, matmul, experts)
+_PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
 _ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
 _FAMILIES = (*_PRODUCTS, *_ATTENTION, arrays)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,8 @@ import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
-from vkgemm._formats import FORMATS
+from vkgemm._dtypes import ELEMENT_TYPES, FLOAT8_TYPES
+from vkgemm._formats import FORMATS, TYPICAL_FORMATS
 from vkgemm._samples import random_weights
 
 # Ties, the ends of float16's range and its subnormals. Those of float32 are left out: drivers may flush them.
@@ -41,6 +43,11 @@ def _values(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
 def _astype(shape: Shape, source: np.dtype[Any], target: np.dtype[Any], layout: Layout, device: vg.Device) -> float:
     values = _values(shape, source)
     return expect_equal(upload(device, values, layout).astype(target).numpy(), _converted(values, target))
+
+
+def _every_float8(source: np.dtype[Any], target: np.dtype[Any], device: vg.Device) -> float:
+    values = np.arange(256, dtype=np.uint8).view(source).reshape(8, 32)
+    return expect_equal(upload(device, values).astype(target).numpy(), _converted(values, target))
 
 
 def _copy(dtype: np.dtype[Any], source: Layout | None, target: Layout, device: vg.Device) -> float:
@@ -80,6 +87,9 @@ def cases() -> Iterator[Case]:
     for format, source in FLOATS.items():
         for target in FLOATS.values():
             yield case("astype", format, f"to-{target.name}", _astype, (16, 64), source, target, CONTIGUOUS)
+    for format in FLOAT8_TYPES:
+        for target in FLOATS.values():
+            yield case("astype", format, f"to-{target.name}", _every_float8, ELEMENT_TYPES[format], target)
     for name, layout in LAYOUTS.items():
         yield case("astype", "F32", f"{name}-to-float16", _astype, (3, 17, 41), F32, F16, layout)
         yield case("copy", "F16", f"from-{name}", _copy, F16, layout, CONTIGUOUS)
@@ -89,7 +99,9 @@ def cases() -> Iterator[Case]:
         yield case("copy", "F32", f"read-{name}", _read_view, view)
 
     for format in FORMATS:
-        yield case("dequantize", format, "ragged", _dequantize, format, (21, 768), F32, lambda w: w)
+        ragged = case("dequantize", format, "ragged", _dequantize, format, (21, 768), F32, lambda w: w)
+        yield dataclasses.replace(ragged, large=format not in TYPICAL_FORMATS)
+    yield case("dequantize", "INT2_ROW", "batches-k160", _dequantize, "INT2_ROW", (3, 21, 160), F32, lambda w: w)
     yield case("dequantize", "Q4_0", "from-row-1", _dequantize, "Q4_0", (21, 32), F32, lambda w: w[1:])
     yield case("dequantize", "Q4_0", "transposed-to-float16", _dequantize, "Q4_0", (21, 96), F16, lambda w: w.T)
     yield case("dequantize", "Q4_K", "batches-to-bfloat16", _dequantize, "Q4_K", (3, 21, 256), BF16, lambda w: w)

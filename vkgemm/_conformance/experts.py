@@ -141,6 +141,8 @@ def _sorted_or_not() -> Iterator[_Experts]:
         problem = functools.partial(_Experts, tokens=tokens, experts=experts)
         for format in ("Q4_0", "Q4_K", "MXFP4", "BF16"):
             yield problem(name, format)
+        for format in ("INT2_G64", "INT4_G128", "INT8_G32_F32", "INT4_ROW"):
+            yield problem(name, format, large=True)
         yield problem(f"{name}-weighted", weights=F32)
         yield problem(f"{name}-x-for-each-pair", x_for_each_pair=True, out_layout=None)
         yield problem(f"{name}-x-for-each-pair-weighted", x_for_each_pair=True, weights=BF16)

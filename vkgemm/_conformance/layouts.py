@@ -77,10 +77,11 @@ def _surrounded(values: NDArray[Any], layout: Layout, margin_value: float) -> ND
 
 
 def upload(device: vg.Device, values: NDArray[Any] | vg.Quantized, layout: Layout = ALIGNED) -> vg.Array:
-    """An input with NaN all round it. Quantized weights have no NaN, and go up as they are."""
+    """An input with NaN all round it. Integers get a large value instead, and quantized weights go up as they are."""
     if isinstance(values, vg.Quantized):
         return vg.asarray(values, device=device)
-    view: vg.Array = layout.view(vg.asarray(_surrounded(values, layout, np.nan), device=device), values.shape)
+    margin = 127 if values.dtype.kind == "i" else np.nan
+    view: vg.Array = layout.view(vg.asarray(_surrounded(values, layout, margin), device=device), values.shape)
     return view
 
 

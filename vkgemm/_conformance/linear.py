@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F16, F32
 from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED
-from vkgemm._conformance.products import Linear
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._conformance.products import Linear, only_on_a_gpu
+from vkgemm._formats import DENSE_FORMATS, GROUP_FORMATS, TYPICAL_FORMATS
 
 
 def cases() -> Iterator[Case]:
@@ -17,9 +17,9 @@ def cases() -> Iterator[Case]:
 
 
 def _formats() -> Iterator[Linear]:
-    for format in (*DENSE_FORMATS, *FORMATS):
-        yield Linear("ragged", format)
-        yield Linear("one-row", format, m=1, n=128)
+    for format in (*DENSE_FORMATS, *TYPICAL_FORMATS):
+        yield Linear("ragged", format, large=only_on_a_gpu(format))
+        yield Linear("one-row", format, m=1, n=128, large=format in GROUP_FORMATS)
 
 
 def _edges() -> Iterator[Linear]:

@@ -13,8 +13,8 @@ import vkgemm as vg
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F32, FLOATS
 from vkgemm._conformance.layouts import Shape
-from vkgemm._conformance.products import Linear, M, N, Weights, normal, typical_weights
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._conformance.products import Linear, M, N, Weights, normal, only_on_a_gpu, typical_weights
+from vkgemm._formats import DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
 
 Rng = np.random.Generator
 
@@ -45,10 +45,11 @@ def _activations() -> Iterator[Linear]:
 
 
 def _weights() -> Iterator[Linear]:
-    for format in (*DENSE_FORMATS, *FORMATS):
+    for format in (*DENSE_FORMATS, *TYPICAL_FORMATS):
+        problem = functools.partial(Linear, format=format, large=only_on_a_gpu(format))
         for name, size in zip(("tiny", "huge"), _weight_range(format), strict=True):
-            yield Linear(f"w-{name}", format, make_w=functools.partial(typical_weights, size=size))
-        yield Linear("w-rows-of-many-sizes", format, make_w=_weights_of_many_sizes, even_columns=True)
+            yield problem(f"w-{name}", make_w=functools.partial(typical_weights, size=size))
+        yield problem("w-rows-of-many-sizes", make_w=_weights_of_many_sizes, even_columns=True)
     for name, x_size, w_size in (("x-tiny-w-huge", 1e-30, 1e30), ("x-huge-w-tiny", 3e38, 1e-30)):
         make_x, make_w = functools.partial(_uniform, x_size), functools.partial(typical_weights, size=w_size)
         for format in ("BF16", "MXFP4"):
@@ -68,7 +69,7 @@ def _overflows() -> Iterator[Linear]:
 
 def _weight_range(format: str) -> tuple[float, float]:
     """Sizes near the least and the greatest that the format can hold."""
-    if format in ("F32", "BF16", "MXFP4"):
+    if format in ("F32", "BF16", "MXFP4") or format.endswith(("_F32", "_ROW")):
         return 1e-30, 1e30
     if format == "F16":
         return 1e-6, 1e4

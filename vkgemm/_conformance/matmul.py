@@ -14,7 +14,7 @@ from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import BF16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, TRANSPOSED, Layout, Output, Shape, upload
-from vkgemm._conformance.products import ROUTES, K, M, N, normal, tolerance, too_coarse, typical_weights
+from vkgemm._conformance.products import ROUTES, K, M, N, normal, only_on_a_gpu, tolerance, too_coarse, typical_weights
 from vkgemm._conformance.routes import following
 from vkgemm._formats import DENSE_FORMATS, FORMATS
 
@@ -32,6 +32,7 @@ class _Matmul:
     a_layout: Layout = ALIGNED
     out_layout: Layout = ALIGNED
     splits: int | None = None
+    large: bool = False
 
     def cases(self) -> Iterator[Case]:
         sums_across_blocks = self.format in FORMATS and not self.transpose_w
@@ -39,7 +40,7 @@ class _Matmul:
             excuse = too_coarse(route, tolerance(self.format, self.a_dtype))
             if sums_across_blocks and route.path not in ("plain", None):
                 excuse = "only the plain path sums across the rows of quantized weights"
-            yield Case("matmul", self.format, self.name, functools.partial(self._run, route), route, excuse)
+            yield Case("matmul", self.format, self.name, functools.partial(self._run, route), route, excuse, self.large)
 
     def _run(self, route: Route, device: vg.Device) -> float:
         rng = generator(f"{self.format}/{self.name}")
@@ -85,8 +86,10 @@ def _dense() -> Iterator[_Matmul]:
 
 def _quantized() -> Iterator[_Matmul]:
     for format in FORMATS:
-        yield _Matmul("w-transposed", format, (M, K), (N, K), transpose_w=True)
-        yield _Matmul("w", format, (M, N), (N, K))
+        large = only_on_a_gpu(format)
+        yield _Matmul("w-transposed", format, (M, K), (N, K), transpose_w=True, large=large)
+        yield _Matmul("w", format, (M, N), (N, K), large=large)
+    yield _Matmul("w-k160", "INT4_ROW", (M, N), (N, 160), large=True)
     yield _Matmul("batches-w-transposed", "Q4_K", (3, M, K), (3, N, K), transpose_w=True)
     yield _Matmul("broadcast-w-transposed", "Q4_0", (2, 1, M, K), (3, N, K), transpose_w=True)
     yield _Matmul("vector-w-transposed", "Q4_0", (K,), (128, K), transpose_w=True)

@@ -18,6 +18,7 @@ from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.routes import following, routes_of
+from vkgemm._formats import GROUP_FORMATS
 from vkgemm._plan.paths import PATHS
 from vkgemm._samples import random_weights
 
@@ -34,6 +35,11 @@ def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "floa
     if accumulate == "float16":
         return expect.FLOAT16_SUMS_TOLERANCE
     return expect.FLOAT32_PRODUCT_TOLERANCE if format == "F32" and x_dtype == F32 else expect.PRODUCT_TOLERANCE
+
+
+def only_on_a_gpu(format: str) -> bool:
+    """A CPU driver compiles slowly, so it takes one group format of each width."""
+    return format in GROUP_FORMATS and format not in ("INT2_ROW", "INT4_G128", "INT8_G128_F32")
 
 
 def too_coarse(route: Route, tolerance: float) -> str | None:
