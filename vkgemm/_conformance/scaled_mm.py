@@ -85,7 +85,7 @@ def _integers() -> Iterator[Scaled]:
     )
     yield extreme("exact-split", k=8192, splits=2)
     yield extreme("exact-past-int32", k=140_001)
-    yield extreme("exact-past-int32-split", k=131_072, splits=2)
+    yield extreme("exact-twice-past-int32", k=280_001)
 
 
 def _edges() -> Iterator[Scaled]:
