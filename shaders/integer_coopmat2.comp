@@ -16,6 +16,7 @@ layout(constant_id = 4) const uint UNROLLED = 1;  // tiles in one turn of the lo
 #define MatrixSums coopmat<int, gl_ScopeWorkgroup, TILE_M, TILE_N, gl_MatrixUseAccumulator>
 
 layout(buffer_reference, buffer_reference_align = 16) readonly buffer Signed { int8_t at[]; };
+layout(buffer_reference, buffer_reference_align = 16) buffer IntegersOut { int at[]; };
 
 const uint TURN = TILE_K * UNROLLED;
 
@@ -71,6 +72,24 @@ Total finishElement(const in uint i, const in uint j, const in Total total) {
     return total;
 }
 
+int finalBits(const in uint i, const in uint j, const in Total total) {
+    return floatBitsToInt(finalSum(min(i, tile.rows - 1), j, valueOf(min(i, tile.rows - 1), j, total)));
+}
+
+void finishTile(uint columns) {
+    if (PARTIAL || Y_TYPE != F32 || !Y_ALIGNED) {
+        coopMatPerElementNV(sums, sums, finishElement);
+        return;
+    }
+    coopMatPerElementNV(sums, sums, finalBits);
+    IntegersOut y = IntegersOut(rowAddress(p.y, tile.yRow, p.yStride, F32) + 4 * tile.column);
+    tensorLayoutNV<2, gl_CooperativeMatrixClampModeConstantNV> rows =
+        createTensorLayoutNV(2, gl_CooperativeMatrixClampModeConstantNV);
+    rows = setTensorLayoutDimensionNV(rows, tile.rows, columns);
+    rows = setTensorLayoutStrideNV(rows, max(p.yStride, p.n) & ~3u, 1);
+    coopMatStoreTensorNV(sums, y.at, 0, sliceTensorLayoutNV(rows, 0, TILE_M, 0, TILE_N));
+}
+
 void main() {
     if (!findTile()) return;
     Signed xRows = Signed(givenRow(0, I8)), wRows = Signed(W_START);
@@ -88,5 +107,5 @@ void main() {
         endTurn();
     }
     if (BLOCKED) sums = totals;
-    coopMatPerElementNV(sums, sums, finishElement);
+    finishTile(columns);
 }

@@ -40,21 +40,20 @@ FragmentSums sums[FRAGMENTS_N * FRAGMENTS_M];
 Share shares[BANDS];
 uvec4 xPieces[X_RING];
 DensePiece ownPieces[OWN_LOADS + 1];
-float gains[BANDS];
+float ownScales[OWN_LOADS + 1], gains[BANDS];
 FragmentA front[FRAGMENTS_N], back[FRAGMENTS_N];  // the two halves of a piece
-
-uint ownPiece(uint load) {
-    uint slot = load * ROW_THREADS + peakLane();
-    return pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
-}
 
 void fetchOwnRows() {
     Address row = givenRow(peakRow(), X_TYPE);
-    UNROLL for (uint load = 0; load < OWN_LOADS; load++)
-        ownPieces[load] = fetchOrZero(row, ownPiece(load), ceilDiv(tile.kEnd, 8), X_TYPE);
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
+        uint slot = load * ROW_THREADS + peakLane();
+        uint piece = pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
+        ownPieces[load] = fetchOrZero(row, piece, ceilDiv(tile.kEnd, 8), X_TYPE);
+        ownScales[load] = givenScale(peakRow(), piece * 8);
+    }
 }
 
-Eight ownValues(uint load) { return givenValues(ownPieces[load], peakRow(), ownPiece(load)); }
+Eight ownValues(uint load) { return widenEight(ownPieces[load], X_TYPE) * ownScales[load]; }
 
 void narrowOwnRows() {
     float peak = 0;

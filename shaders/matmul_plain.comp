@@ -56,7 +56,7 @@ void stageTiles(uint firstLine, uint k) {
     UNROLL for (uint load = 0; load < X_LOADS; load++) {
         if (!loadExists(load, X_PIECES)) continue;
         uint index = loadIndex(load, X_PIECES), row = index % TILE_M, line = firstLine + index / TILE_M * 8;
-        Eight values = givenValues(nextX[load], row, k / 8 + index / TILE_M);
+        Eight values = widenEight(nextX[load], X_TYPE) * givenScale(row, k + index / TILE_M * 8);
         UNROLL for (uint i = 0; i < 8; i++) xTile[(line + i) * (TILE_M / 4) + row / 4][row % 4] = values[i / 4][i % 4];
     }
     UNROLL for (uint load = 0; load < W_LOADS; load++) {

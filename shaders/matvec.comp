@@ -37,7 +37,7 @@ void fetchWeights(uint step) {
 
 void loadX(uint i, uint piece) {
     Address row = givenRow(i, X_TYPE);
-    x[i] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? givenValues(fetchDense(row, piece, X_TYPE), i, piece) : Eight(0);
+    x[i] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) * givenScale(i, piece * 8) : Eight(0);
 }
 
 void multiplyRow(uint j, Eight w) {

@@ -1,6 +1,8 @@
 // Int8 tiles of x and w in shared memory. The next ones are fetched into registers while these are multiplied.
 
-const uint TILE_K = 64, ROW_LOADS = TILE_K / 16;
+layout(constant_id = 3) const uint TILE_K = 64;  // with block scales, a block at most
+
+const uint ROW_LOADS = TILE_K / 16;
 const uint PITCH = TILE_K / 8 + 2;  // spare bytes keep rows in different banks
 const uint X_LOADS = (TILE_M * ROW_LOADS + THREADS - 1) / THREADS;
 const uint W_LOADS = (TILE_N * ROW_LOADS + THREADS - 1) / THREADS;

@@ -62,10 +62,14 @@ Total totalOf(int sum, uint i, uint j, uint at) {
     return BLOCKED ? floatBitsToInt(float(sum) * givenScale(i, at) * weightScale(wRowOf(j), at)) : sum;
 }
 
+float valueOf(uint i, uint j, Total total) {
+    return withRowHeader(i, j, BLOCKED ? intBitsToFloat(total) : float(total));
+}
+
 bool isInTile(uint i, uint j) { return i < tile.rows && (!RAGGED || tile.column + j < p.n); }
 
 void finishTotal(uint i, uint j, Total total) {
     if (!isInTile(i, j)) return;
     if (PARTIAL) WordsOut(rowAddress(p.y, yRowOf(i), p.yStride, I32)).at[tile.column + j] = uint(total);
-    else finishTileOne(i, j, withRowHeader(i, j, BLOCKED ? intBitsToFloat(total) : float(total)));
+    else finishTileOne(i, j, valueOf(i, j, total));
 }

@@ -105,14 +105,11 @@ uint wRowOf(uint j) { return tile.wRow + (RAGGED ? min(j, p.n - 1 - tile.column)
 float givenScale(uint i, uint at) { return blockScale(p.xScales, X_SCALING, tile.xRow + min(i, tile.rows - 1), at, K); }
 float weightScale(uint row, uint at) { return blockScale(p.wScales, W_SCALING, row, at, K); }
 
-#define givenValues(bits, i, piece) (widenEight(bits, X_TYPE) * givenScale(i, (piece) * 8))
-
 float finalSum(uint i, uint j, float sum) {
     return sum * rowScale(p.xScales, X_SCALING, tile.xRow + i) * rowScale(p.wScales, W_SCALING, wRowOf(j));
 }
 #else
-#define givenValues(bits, i, piece) widenEight(bits, X_TYPE)
-
+float givenScale(uint i, uint at) { return 1; }
 float finalSum(uint i, uint j, float sum) { return tile.blank ? 0 : sum; }
 #endif
 

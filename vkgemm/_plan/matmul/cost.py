@@ -41,14 +41,15 @@ FACTORS = {
     "matmul_plain.dense": Factors(2.64, 1, 0.3, 0.3, 4.02, 0.855, 0.3, 0.3, 1.15, 0.3, 0.3),
     "matvec": Factors(1.2, 1, 1.49, 0.3, 13.5, 1.21, 0.867, 0.3, 5.15, 0.621, 0.3),
     "matvec.dense": Factors(1, 1, 0.3, 0.3, 0.302, 0.3, 0.3, 0.3, 24.1, 4.57, 0.3),
-    "integer_coopmat": Factors(1.6, 1, 2, 0.5, 3, 0.6, 1, 15, 3, 0.3, 0.3),
-    "integer_coopmat.dense": Factors(1.2, 1, 0.3, 1, 4, 0.7, 2, 15, 1, 0.3, 0.3),
-    "integer_coopmat2": Factors(4, 2, 20, 1, 7, 1.5, 1.7, 27, 0.3, 0.3, 0.3),
-    "integer_coopmat2.dense": Factors(1.1, 2, 0.3, 0.5, 0.3, 1.6, 0.7, 40, 0.3, 0.5, 0.3),
-    "integer_plain": Factors(1, 1, 2, 0.3, 3, 0.6, 2, 10, 2, 0.3, 0.3),
-    "integer_plain.dense": Factors(1.5, 1, 0.3, 0.3, 3, 0.8, 1, 10, 1, 0.3, 0.3),
-    "integer_matvec": Factors(1.2, 1, 1.5, 0.4, 0.5, 0.6, 0.3, 2, 5, 0.6, 0.3),
-    "integer_matvec.dense": Factors(1, 1, 0.3, 0.4, 0.5, 0.5, 0.3, 2, 5, 0.6, 0.3),
+    "integer_coopmat": Factors(1, 1, 1.97, 1.21, 0.3, 0.575, 0.381, 2.89, 2.84, 8.93, 0.303),
+    "integer_coopmat.dense": Factors(1.39, 1, 0.3, 1.12, 0.3, 0.843, 0.3, 59, 0.3, 2.84, 0.303),
+    # Tiles that reach past an edge are several times slower, which the model cannot see. So these two err high.
+    "integer_coopmat2": Factors(17.2, 2.17, 4.47, 0.302, 1.22, 0.3, 0.302, 0.388, 0.303, 51, 0.303),
+    "integer_coopmat2.dense": Factors(2.42, 1.5, 0.3, 0.681, 0.301, 1.78, 0.3, 0.3, 8.04, 4.89, 0.303),
+    "integer_plain": Factors(1, 1.1, 2.15, 0.337, 3.2, 0.658, 2.15, 10.4, 2.15, 0.337, 0.303),
+    "integer_plain.dense": Factors(1, 1.33, 0.3, 0.3, 0.301, 0.864, 0.3, 0.3, 1.54, 5.52, 0.303),
+    "integer_matvec": Factors(2.63, 2.5, 1, 0.3, 0.3, 0.591, 0.3, 0.3, 12.3, 0.3, 0.303),
+    "integer_matvec.dense": Factors(1, 1, 3.82, 0.3, 2.52, 0.581, 0.3, 0.3, 7.55, 0.3, 0.303),
 }
 NARROW_US, SUM_US = 3.0, 2.5  # the least that each extra pass takes
 SUM_LAYER_US = 0.12

@@ -9,7 +9,8 @@ from vkgemm._plan.matmul.tiling import Tiling, Work
 from vkgemm._plan.plan import next_power_of_two
 
 LONGEST_EXACT_SUM = 1 << 16  # twice as many products of -128 would overflow int32
-STAGED_K = 64  # TILE_K in shaders/lib/integer_tiles.glsl
+# tile_m, tile_n, tile_k, unrolled, invocations
+TENSOR_TILES = ((32, 32, 128, 4, 128), (128, 128, 128, 8, 256))
 
 
 def integer_shape(caps: Caps) -> MatrixShape | None:
@@ -68,16 +69,15 @@ class IntegerPlain(IntegerTiling):
     path = "plain"
     uses_matrices = False
 
+    tile_k: int
     part_m: int
     part_n: int
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        yield cls(16, 64, 4, 4)
+        yield cls(16, 64, 64, 4, 4)
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
-            yield cls(64, 64, 8, 4)
-            if not problem.blocked:
-                yield cls(128, 128, 8, 8)
+            yield cls(64, 64, 64, 8, 4)
 
     def threads(self, caps: Caps) -> int:
         return self._parts
@@ -85,13 +85,14 @@ class IntegerPlain(IntegerTiling):
     def work(self, problem: Problem) -> Work:
         area = self.tile_m * self.tile_n
         registers = 60 + (1 + problem.blocked) * self.part_m * self.part_n // (32 if self.uses_matrices else 1)
-        return Work(self.tile_n, (area // self.part_m + area // self.part_n) // 4, STAGED_K, registers, area)
+        return Work(self.tile_n, (area // self.part_m + area // self.part_n) // 4, self.tile_k, registers, area)
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return (self.tile_m + self.tile_n) * (STAGED_K + 16)
+        return (self.tile_m + self.tile_n) * (self.tile_k + 16)
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return super().constants(problem, caps, split_length) | {"PART_M": self.part_m, "PART_N": self.part_n}
+        sizes = {"TILE_K": self.tile_k, "PART_M": self.part_m, "PART_N": self.part_n}
+        return super().constants(problem, caps, split_length) | sizes
 
     @property
     def _parts(self) -> int:
@@ -112,12 +113,13 @@ class IntegerStaged(IntegerPlain):
         assert shape is not None
         m, n = shape.m, shape.n
         if caps.kind == "cpu":
-            yield cls(2 * m, 4 * n, 2 * m, n)
+            yield cls(2 * m, 4 * n, 64, m, n)
             return
-        yield cls(16, 4 * n, 16, n)
-        yield cls(4 * m, 4 * n, 2 * m, 2 * n)
-        if not problem.blocked:
-            yield cls(8 * m, 8 * n, 4 * m, 2 * n)
+        for tile_k in (64, 128):
+            yield cls(16, 4 * n, tile_k, 16, n)
+            yield cls(4 * m, 4 * n, tile_k, 2 * m, 2 * n)
+            if not problem.blocked:
+                yield cls(8 * m, 8 * n, tile_k, 4 * m, 2 * n)
 
     def threads(self, caps: Caps) -> int:
         return self._parts * caps.subgroup_size
@@ -143,14 +145,15 @@ class IntegerTensor(IntegerTiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        tiles = ((32, 32, 128, 128), (64, 64, 128, 128), (128, 128, 128, 256), (128, 256, 64, 256), (256, 128, 64, 256))
-        for tile_m, tile_n, tile_k, invocations in tiles[: 3 if problem.blocked else None]:
-            turn = SCALE_BLOCK if problem.blocked else 4 * tile_k
+        for tile_m, tile_n, tile_k, unrolled, invocations in TENSOR_TILES:
+            # A second matrix of totals leaves registers for the smallest tile only.
+            if problem.blocked and (tile_m > 32 or tile_k != SCALE_BLOCK):
+                continue
             if any(
                 shape.divides(tile_m, tile_n, tile_k) and shape[3:] == ("I8", "I32", invocations)
                 for shape in caps.workgroup_shapes
             ):
-                yield cls(tile_m, tile_n, tile_k, turn // tile_k, invocations)
+                yield cls(tile_m, tile_n, tile_k, 1 if problem.blocked else unrolled, invocations)
 
     def threads(self, caps: Caps) -> int:
         return self.invocations
