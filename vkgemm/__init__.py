@@ -14,6 +14,7 @@ from vkgemm._ops.dequantize import dequantize
 from vkgemm._ops.experts import moe_linear
 from vkgemm._ops.matmul import linear, matmul, scaled_mm
 from vkgemm._plan.plan import Plan
+from vkgemm._profile import Profile
 from vkgemm._quantized import Quantized, from_blocks, quantize
 from vkgemm._tuning.tune import tune
 from vkgemm._version import __version__
@@ -28,6 +29,7 @@ __all__ = [
     "NoDeviceError",
     "OutOfMemoryError",
     "Plan",
+    "Profile",
     "Quantized",
     "UnsupportedError",
     "VkgemmError",

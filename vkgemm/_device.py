@@ -19,6 +19,7 @@ from vkgemm._executor import Executor
 from vkgemm._graph import Graph
 from vkgemm._lanes import find_lane_orders
 from vkgemm._plan.plan import Plan
+from vkgemm._profile import Profile
 from vkgemm._program import Program
 from vkgemm._tuning import store
 
@@ -89,6 +90,10 @@ class Device:
     def capture(self) -> Graph:
         """A context manager that records this thread's calls, for `replay()`."""
         return Graph(self)
+
+    def profile(self) -> Profile:
+        """A context manager that times each dispatch on the GPU, those of replayed graphs too."""
+        return Profile(self)
 
     def close(self) -> None:
         """Free everything on the device. Its arrays and graphs can no longer be used."""

@@ -8,12 +8,13 @@ import numpy as np
 
 from vkgemm._errors import CacheFullError
 from vkgemm._program import Program, Step
-from vkgemm._runtime.pool import Arena, Buffer
+from vkgemm._runtime.pool import Arena, Buffer, Watch
 
 if TYPE_CHECKING:
     from vkgemm._runtime.context import Context
-    from vkgemm._runtime.recorder import Recorder
+    from vkgemm._runtime.recorder import Recorder, Target
     from vkgemm._runtime.stream import Recording
+    from vkgemm._runtime.submission import Submission
 
 NAN_WORD = 0xFFFFFFFF
 MOST_DERIVED = 256  # for one buffer; its views each have their own
@@ -27,7 +28,7 @@ class Derived:
         self._step, self._addresses, self._blocks = step, addresses, blocks
         self._version = -1
 
-    def refresh(self, source: Buffer, recorder: "Recorder") -> None:
+    def refresh(self, source: Buffer, recorder: "Target") -> None:
         if source.volatile or source.version != self._version:
             self._step.record(recorder, self._addresses, self._blocks)
             self._version = source.version
@@ -40,6 +41,10 @@ class Capture:
         self.recording, self.arena, self._shared_arena = recording, Arena(), shared_arena
         self.kept: set[Buffer] = set()
         self.prerequisites: dict[Derived, Buffer] = {}
+        self.seen_writes = -1  # the watch's count when the prerequisites were last checked
+        self.volatile: list[Derived] = []  # those whose sources a graph writes, which every replay must derive
+        self.recordings = [recording]  # after one that does so, if there are any
+        self.submission: Submission | None = None
 
     def keep(self, buffer: Buffer) -> None:
         # The graph's own blocks stay in its arena, where later calls of the same capture can reuse them.
@@ -57,6 +62,8 @@ class Executor:
     def __init__(self, context: "Context") -> None:
         self.context = context
         self.captures: dict[int, Capture] = {}
+        self._eager: Target = context.stream
+        self._sources = Watch()
 
     def capture(self) -> Capture | None:
         return self.captures.get(threading.get_ident()) if self.captures else None
@@ -64,6 +71,30 @@ class Executor:
     def recorder(self) -> "Recorder":
         capture = self.capture()
         return capture.recording if capture else self.context.stream
+
+    def start_profile(self) -> None:
+        from vkgemm._runtime.timeline import Timeline
+
+        self._eager = self.context.timeline = Timeline(self.context)
+
+    def finish_profile(self) -> list[tuple[Any, float, float]]:
+        timeline = self.context.timeline
+        assert timeline
+        self._eager, self.context.timeline = self.context.stream, None
+        spans = timeline.spans()
+        timeline.close()  # not after an interrupted wait, when commands that name its timestamps may still run
+        return spans
+
+    def replay(self, capture: Capture) -> None:
+        if capture.seen_writes != self._sources.writes:
+            self._check_prerequisites(capture)
+        timeline = self.context.timeline
+        if timeline and not capture.recording.times_itself:
+            for recording in capture.recordings:
+                timeline.replay(recording)
+        else:
+            capture.submission = capture.submission or self.context.stream.submission(*capture.recordings)
+            self.context.stream.submit(capture.submission)
 
     def synchronize(self) -> None:
         if self.context.alarm.in_use:
@@ -102,7 +133,7 @@ class Executor:
     def run(self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], poison: bool) -> None:
         """`buffers` and `addresses` are those of the inputs and outputs."""
         capture = self.capture()
-        recorder = capture.recording if capture else self.context.stream
+        recorder = capture.recording if capture else self._eager
         scratch = [self.allocate(size, poison) for size in program.scratch_bytes]
         blocks: list[Any] = [buffer and buffer.block for buffer in (*buffers, *scratch)]
         addresses = [*addresses, *[buffer.block.address for buffer in scratch], 0]
@@ -114,7 +145,8 @@ class Executor:
             self._derive(program, buffers, addresses, blocks)
         for slot in program.written_slots:
             written: Any = buffers[slot]
-            written.version += 1
+            if written.watch:
+                written.version += 1
             written.volatile |= capture is not None
         for step in program.steps:
             step.record(recorder, addresses, blocks)
@@ -122,6 +154,21 @@ class Executor:
             for buffer in filter(None, buffers):
                 capture.keep(buffer)
         recorder.add_work(program.estimate_us)
+
+    def _check_prerequisites(self, capture: Capture) -> None:
+        from vkgemm._runtime.stream import Recording
+
+        volatile = [derived for derived, source in capture.prerequisites.items() if source.volatile]
+        if volatile != capture.volatile:
+            prologue = Recording(self.context.stream)
+            for derived in volatile:
+                derived.refresh(capture.prerequisites[derived], prologue)
+            prologue.finish()
+            capture.volatile, capture.recordings, capture.submission = volatile, [prologue, capture.recording], None
+        for derived, source in capture.prerequisites.items():
+            if not source.volatile:
+                derived.refresh(source, self._eager)
+        capture.seen_writes = self._sources.writes
 
     def _upload_table(self, table: bytes) -> Buffer:
         buffer = self.allocate_outside_capture(len(table), poison=False)
@@ -137,10 +184,10 @@ class Executor:
         source = buffers[source_slot]
         assert source
         if source.volatile or (capture and source.arena is capture.arena):
-            program.deriving_step.record(self.recorder(), addresses, blocks)
+            program.deriving_step.record(capture.recording if capture else self._eager, addresses, blocks)
             return
         if source.derived is None or len(source.derived) > MOST_DERIVED:
-            source.derived = {}
+            source.derived, source.watch = {}, self._sources
         key = (addresses[source_slot], recipe)
         derived = source.derived.get(key)
         target = derived.target if derived else self.context.pool.take(blocks[slot].size, self.context.pool.arena)
@@ -149,4 +196,4 @@ class Executor:
         if capture:
             capture.prerequisites[derived] = source
         else:
-            derived.refresh(source, self.context.stream)
+            derived.refresh(source, self._eager)

@@ -47,6 +47,4 @@ class Graph:
         with self._device._session("replay") as executor:
             if self._capture is None:
                 raise VkgemmError("replay: this graph's capture has not finished, or ended in an error")
-            for derived, source in self._capture.prerequisites.items():
-                derived.refresh(source, executor.context.stream)
-            self._capture.recording.replay()
+            executor.replay(self._capture)

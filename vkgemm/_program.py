@@ -1,5 +1,6 @@
 """A plan made ready for one device: pipelines compiled, and arguments packed but for the buffers' addresses."""
 
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -12,7 +13,7 @@ from vkgemm._runtime.pool import Block, Buffer
 
 if TYPE_CHECKING:
     from vkgemm._runtime.pipelines import Pipelines
-    from vkgemm._runtime.recorder import Recorder
+    from vkgemm._runtime.recorder import Target
 
 HOST_US = 5.0  # added to each estimate, so that a long run of tiny dispatches is submitted too
 NULL_SLOT, TABLE_SLOT = -1, -2  # after the plan's own: the address 0, and the arguments that push constants cannot hold
@@ -31,11 +32,13 @@ def _packed(layout: Mapping[str, tuple[int, str]], values: Mapping[str, Any]) ->
 
 
 class Step:
-    def __init__(self, dispatch: Dispatch, pipelines: "Pipelines") -> None:
+    def __init__(self, operation: str, dispatch: Dispatch, pipelines: "Pipelines") -> None:
         self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants)
         self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
         entry, arguments = modules.manifest()[dispatch.module], dict(dispatch.arguments)
-        self.table = _packed(entry["table"], dispatch.table) if dispatch.table else b""
+        self._label = (operation, dispatch.module, math.prod(dispatch.grid))  # for a profile
+        table = dispatch.table or b""
+        self.table = table if isinstance(table, bytes) else _packed(entry["table"], table)
         if self.table:
             arguments["table"] = Pointer(TABLE_SLOT)
         # Every shader lists its addresses first.
@@ -51,20 +54,22 @@ class Step:
         self._read_blocks = itemgetter(*reads, *self.writes[:1] * 2)
         self._written_blocks = itemgetter(*self.writes, self.writes[0])
 
-    def record(self, recorder: "Recorder", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
+    def record(self, recorder: "Target", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
         arguments = self._pack(*[addresses[slot] + offset for slot, offset in self._pointers], self._scalars)
-        recorder.dispatch(self.pipeline, arguments, self.grid, self._read_blocks(blocks), self._written_blocks(blocks))
+        recorder.dispatch(
+            self.pipeline, arguments, self.grid, self._read_blocks(blocks), self._written_blocks(blocks), self._label
+        )
 
 
 class Program:
     def __init__(self, plan: Plan, pipelines: "Pipelines") -> None:
         self.outputs, self.scratch_bytes = plan._outputs, plan._scratch_bytes
         self.output_bytes = [layout.nbytes for layout in plan._outputs]
-        self.steps = [Step(dispatch, pipelines) for dispatch in plan._dispatches]
+        self.steps = [Step(plan._operation, dispatch, pipelines) for dispatch in plan._dispatches]
         self.estimate_us = sum(step.estimate_us for step in self.steps)
         first_scratch = plan._slots - len(plan._scratch_bytes)
         self.written_slots = sorted({slot for step in self.steps for slot in step.writes if slot < first_scratch})
         (self.table,) = [step.table for step in self.steps if step.table] or [b""]
         self.table_buffer: Buffer | None = None  # uploaded on the first run
         self.derivation = plan._derivation
-        self.deriving_step = plan._derivation and Step(plan._derivation.dispatch, pipelines)
+        self.deriving_step = plan._derivation and Step(plan._operation, plan._derivation.dispatch, pipelines)

@@ -13,6 +13,7 @@ from vkgemm._runtime.pool import Pool
 from vkgemm._runtime.probe import PhysicalDevice
 from vkgemm._runtime.staging import Staging
 from vkgemm._runtime.stream import Stream
+from vkgemm._runtime.timeline import Timeline
 
 
 class Context:
@@ -46,9 +47,12 @@ class Context:
         self.alarm = Alarm(self.heaps)
         self.pool = Pool(self.heaps, caps, self.stream.synchronize)
         self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
+        self.timeline: Timeline | None = None  # while a profile is open
 
     def close(self) -> None:
         lib.vkDeviceWaitIdle(self.handle)
+        if self.timeline:
+            self.timeline.close()
         self.stream.close()
         self.pipelines.close()
         self.heaps.close()

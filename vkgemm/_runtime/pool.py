@@ -47,16 +47,35 @@ class Arena:
             other.free[size].extend(blocks)
 
 
+class Watch:
+    """Counts the writes to many buffers, so that one comparison shows that none of them has changed."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+
+
 class Buffer:
     """Owns a block until the last array that views it is gone."""
 
-    __slots__ = ("arena", "block", "derived", "version", "volatile")
+    __slots__ = ("_version", "arena", "block", "derived", "volatile", "watch")
 
     def __init__(self, block: Block, arena: Arena) -> None:
         self.block, self.arena = block, arena
-        self.version = 0  # counts writes
+        self._version = 0
+        self.watch: Watch | None = None  # set once something is derived from it
         self.volatile = False  # a graph writes it, uncounted
         self.derived: dict[Any, Any] | None = None
+
+    @property
+    def version(self) -> int:
+        """Rises with each write, at least from the time that the buffer is watched."""
+        return self._version
+
+    @version.setter
+    def version(self, version: int) -> None:
+        self._version = version
+        if self.watch:
+            self.watch.writes += 1
 
     def __del__(self) -> None:
         # The collector may call this from any thread, so it does one atomic append and no more.

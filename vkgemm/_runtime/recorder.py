@@ -1,6 +1,7 @@
 """Records commands, with a barrier only where one command depends on an earlier one."""
 
 from collections.abc import Collection
+from typing import Any, Protocol
 
 from vkgemm._runtime.binding import NULL, Handle, ffi, lib, struct
 from vkgemm._runtime.pool import Block
@@ -24,6 +25,25 @@ _bind, _push, _dispatch = lib.vkCmdBindPipeline, lib.vkCmdPushConstants, lib.vkC
 _barrier = lib.vkCmdPipelineBarrier
 
 
+class Target(Protocol):
+    """What programs are recorded into."""
+
+    def dispatch(
+        self,
+        pipeline: Handle,
+        arguments: bytes,
+        grid: tuple[int, ...],
+        reads: Collection[Block],
+        writes: Collection[Block],
+        label: Any,
+    ) -> None:
+        """`label` names the dispatch in a profile."""
+
+    def fill(self, block: Block, word: int) -> None: ...
+
+    def add_work(self, microseconds: float) -> None: ...
+
+
 class Recorder:
     """A subclass says where command buffers come from, and what ends one."""
 
@@ -33,6 +53,8 @@ class Recorder:
         self._read: set[Block] = set()  # both since the last barrier
         self._written: set[Block] = set()
         self._work_us = 0.0  # in the open command buffer, by estimate
+        self.full_barriers = 0
+        self.times_itself = False  # holds timestamps that its owner will wait for
 
     def _begin(self) -> Handle:
         raise NotImplementedError
@@ -53,6 +75,7 @@ class Recorder:
         grid: tuple[int, ...],
         reads: Collection[Block],
         writes: Collection[Block],
+        label: Any,
     ) -> None:
         commands, read, written = self._commands or self.commands(), self._read, self._written
         if not (written.isdisjoint(reads) and written.isdisjoint(writes) and read.isdisjoint(writes)):
@@ -72,6 +95,7 @@ class Recorder:
         """Orders transfers and the host's reads too."""
         later = COMPUTE | TRANSFER | lib.VK_PIPELINE_STAGE_HOST_BIT
         _barrier(self.commands(), COMPUTE | TRANSFER, later, 0, 1, _FULL_BARRIER, 0, NULL, 0, NULL)
+        self.full_barriers += 1
         self._read.clear()
         self._written.clear()
 

@@ -1,10 +1,14 @@
 """The device's one queue. Commands are batched, submitted without waiting, and known by a rising ticket."""
 
 from collections import deque
+from collections.abc import Collection
+from typing import Any
 
 from vkgemm._errors import DeviceLostError
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
+from vkgemm._runtime.pool import Block
 from vkgemm._runtime.recorder import Recorder
+from vkgemm._runtime.submission import Submission
 
 BATCH_US = 3000.0  # enough work to pay for a submission, and far too little for a watchdog
 MOST_IN_FLIGHT = 32
@@ -34,22 +38,8 @@ class Stream(Recorder):
             "Semaphore", device, struct("VkSemaphoreCreateInfo", "SEMAPHORE_CREATE_INFO", pNext=timeline)
         )
         self._semaphore = ffi.new("VkSemaphore[]", [semaphore])
-        self._value, self._submitted = ffi.new("uint64_t*"), ffi.new("VkCommandBuffer*")
-        self._signal = struct(
-            "VkTimelineSemaphoreSubmitInfo",
-            "TIMELINE_SEMAPHORE_SUBMIT_INFO",
-            signalSemaphoreValueCount=1,
-            pSignalSemaphoreValues=self._value,
-        )
-        self._submission = struct(
-            "VkSubmitInfo",
-            "SUBMIT_INFO",
-            pNext=self._signal,
-            commandBufferCount=1,
-            pCommandBuffers=self._submitted,
-            signalSemaphoreCount=1,
-            pSignalSemaphores=self._semaphore,
-        )
+        self._value = ffi.new("uint64_t*")
+        self._nothing_more = Submission(self._semaphore)
         self._wait = struct(
             "VkSemaphoreWaitInfo",
             "SEMAPHORE_WAIT_INFO",
@@ -67,22 +57,28 @@ class Stream(Recorder):
 
     def flush(self) -> int:
         """Submit what has been recorded. The ticket covers all work so far."""
+        if self._commands is not None:
+            self.submit(self._nothing_more)
+        return self.last_ticket
+
+    def submission(self, *recordings: "Recording") -> Submission:
+        return Submission(self._semaphore, [commands for recording in recordings for commands in recording.buffers])
+
+    def submit(self, submission: Submission) -> None:
+        """Submit what has been recorded, and then `submission`, in one call of the driver."""
+        self.wait(self.last_ticket - MOST_IN_FLIGHT)
         commands, self._commands = self._commands, None
         if commands is not None:
             self._check(lib.vkEndCommandBuffer(commands), "record commands")
-            self.submit(commands)
-            self.retire(commands)
-        return self.last_ticket
-
-    def submit(self, commands: Handle) -> None:
-        self.wait(self.last_ticket - MOST_IN_FLIGHT)
-        self._submitted[0], self._value[0] = commands, self.last_ticket + 1
+        count, batches = submission.prepare(commands, self.last_ticket)
         # Counted first: an interrupt as the call returns must not let the same ticket be signalled twice.
-        self.last_ticket += 1
-        result = lib.vkQueueSubmit(self._queue, 1, self._submission, NULL)
+        self.last_ticket += count
+        result = lib.vkQueueSubmit(self._queue, count, batches, NULL)
         if result < 0:
             self.lost = True
             raise DeviceLostError(f"the driver refused a submission (VkResult {result}); open a new Device")
+        if commands is not None:
+            self.retire(commands)
 
     def wait(self, ticket: int) -> None:
         while ticket > self._finished_ticket:
@@ -96,7 +92,7 @@ class Stream(Recorder):
         self.wait(self.flush())
 
     def begin(self, flags: int) -> Handle:
-        self.wait(self.last_ticket - MOST_IN_FLIGHT + 1)  # here rather than in submit, where nothing may be dropped
+        self.wait(self.last_ticket - MOST_IN_FLIGHT + 1)  # so that the oldest command buffer can be used again
         if self._retired and self._retired[0][0] <= self._finished_ticket:
             commands = self._retired.popleft()[1]
         else:
@@ -134,8 +130,25 @@ class Recording(Recorder):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream._layout)
         self._stream = stream
-        self._buffers: list[Handle] = []
+        self.buffers: list[Handle] = []
+        self.history: list[list[tuple[str, tuple[Any, ...]]]] = []  # the calls behind each buffer, for a profile
         self.full_barrier()
+
+    def dispatch(
+        self,
+        pipeline: Handle,
+        arguments: bytes,
+        grid: tuple[int, ...],
+        reads: Collection[Block],
+        writes: Collection[Block],
+        label: Any,
+    ) -> None:
+        super().dispatch(pipeline, arguments, grid, reads, writes, label)
+        self.history[-1].append(("dispatch", (pipeline, arguments, grid, reads, writes, label)))
+
+    def fill(self, block: Block, word: int) -> None:
+        super().fill(block, word)
+        self.history[-1].append(("fill", (block, word)))
 
     def add_work(self, microseconds: float) -> None:
         self._work_us += microseconds
@@ -146,19 +159,15 @@ class Recording(Recorder):
         self.full_barrier()
         self._end_buffer()
 
-    def replay(self) -> None:
-        self._stream.flush()
-        for commands in self._buffers:
-            self._stream.submit(commands)
-
     def _begin(self) -> Handle:
-        self._buffers.append(self._stream.begin(lib.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT))
-        return self._buffers[-1]
+        self.buffers.append(self._stream.begin(lib.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT))
+        self.history.append([])
+        return self.buffers[-1]
 
     def _end_buffer(self) -> None:
         commands, self._commands, self._work_us = self._commands, None, 0.0
         check(lib.vkEndCommandBuffer(commands), "record commands")
 
     def __del__(self) -> None:
-        for commands in self._buffers:
+        for commands in self.buffers:
             self._stream.retire(commands)
