@@ -115,6 +115,12 @@ KERNELS = (
     Kernel("merge_two"),
     Kernel("kv_append"),
     Kernel("kv_advance"),
+    Kernel("elementwise"),
+    Kernel("gather_rows"),
+    Kernel("rms_norm"),
+    Kernel("rope"),
+    Kernel("top_keys"),
+    Kernel("adamw"),
 )
 
 

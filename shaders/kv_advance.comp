@@ -7,10 +7,9 @@ layout(push_constant) uniform Arguments {
     uint batches, tokens, capacity;
 } p;
 
+#include "attention/kv_lengths.glsl"
+
 void main() {
     uint batch = groupIndex() * THREADS + gl_LocalInvocationIndex;
-    if (batch >= p.batches) return;
-    uint filled = WordsOut(p.lengths).at[batch];
-    if (filled > p.capacity - p.tokens) WordsOut(p.overflowed).at[0] = p.capacity;
-    else WordsOut(p.lengths).at[batch] = filled + p.tokens;
+    if (batch < p.batches) advance(batch, lengthOf(batch));
 }

@@ -5,16 +5,19 @@
 #include "lib/weights.glsl"
 
 layout(constant_id = 1) const uint Y_TYPE = F32;
+layout(constant_id = 2) const bool GATHERED = false;  // `ids` names the rows, and one out of range gives zeros
 
 layout(push_constant) uniform Arguments {
-    Address w, y;
-    uint firstRow, rows, k;
+    Address w, y, ids;
+    uint firstRow, rows, k, tableRows;
 } p;
 
 void main() {
     loadTable();
     uint index = groupIndex() * THREADS + gl_LocalInvocationIndex, row = index / (p.k / 8), piece = index % (p.k / 8);
     if (row >= p.rows) return;
-    Eight values = decodePiece(fetchPiece(quantizedRow(p.w, p.firstRow + row, p.k), piece), piece % 4, 1.0);
-    storeEight(rowAddress(p.y, row, p.k, Y_TYPE), piece, Y_TYPE, values);
+    uint id = GATHERED ? Words(p.ids).at[row] : row;
+    Row source = quantizedRow(p.w, p.firstRow + min(id, p.tableRows - 1), p.k);
+    Eight values = decodePiece(fetchPiece(source, piece), piece % 4, 1.0);
+    storeEight(rowAddress(p.y, row, p.k, Y_TYPE), piece, Y_TYPE, id < p.tableRows ? values : Eight(0));
 }

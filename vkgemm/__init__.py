@@ -13,9 +13,11 @@ from vkgemm._ops.call import explain
 from vkgemm._ops.dequantize import dequantize
 from vkgemm._ops.experts import moe_linear
 from vkgemm._ops.matmul import linear, matmul, scaled_mm
+from vkgemm._ops.rowwise import add, argmax, embedding, rms_norm, rope, swiglu, topk_softmax
+from vkgemm._ops.training import adamw_step
 from vkgemm._plan.plan import Plan
 from vkgemm._profile import Profile
-from vkgemm._quantized import Quantized, from_blocks, quantize
+from vkgemm._quantized import Quantized, concatenate, from_blocks, quantize
 from vkgemm._tuning.tune import tune
 from vkgemm._version import __version__
 
@@ -34,11 +36,16 @@ __all__ = [
     "UnsupportedError",
     "VkgemmError",
     "__version__",
+    "adamw_step",
+    "add",
+    "argmax",
     "asarray",
     "attention",
+    "concatenate",
     "default_device",
     "dequantize",
     "devices",
+    "embedding",
     "empty",
     "explain",
     "from_blocks",
@@ -49,7 +56,11 @@ __all__ = [
     "merge_attention",
     "moe_linear",
     "quantize",
+    "rms_norm",
+    "rope",
     "scaled_mm",
+    "swiglu",
+    "topk_softmax",
     "tune",
     "zeros",
 ]

@@ -151,6 +151,24 @@ def from_blocks(data: bytes | bytearray | memoryview | NDArray[Any], format: str
     return Quantized(blocks.reshape(byte_shape), format, shape[-1])
 
 
+def concatenate(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArray[Any]:
+    """Join host weights `[..., n, k]` of one format along n, so that one product does the work of several."""
+    parts: list[Any] = list(weights)
+    if not parts or not all(isinstance(part, Quantized | np.ndarray) for part in parts):
+        raise TypeError("concatenate: weights must be a list of Quantized or of ndarrays; join them before asarray")
+    kinds = {part.format if isinstance(part, Quantized) else str(part.dtype) for part in parts}
+    if len(kinds) > 1:
+        raise TypeError(f"concatenate: the weights must have one format, not {', '.join(sorted(kinds))}")
+    shapes = [part.shape for part in parts]
+    if min(map(len, shapes)) < 2 or len({shape[:-2] + shape[-1:] for shape in shapes}) > 1:
+        raise ValueError(f"concatenate: the weights must be [..., n, k] and differ only in n, not {shapes}")
+    if not isinstance(parts[0], Quantized):
+        return np.concatenate(parts, axis=-2)
+    if any(part._transposed for part in parts):
+        raise ValueError("concatenate: the rows of transposed weights are not whole blocks; drop the .T")
+    return Quantized(np.concatenate([part.blocks for part in parts], axis=-2), parts[0].format, shapes[0][-1])
+
+
 def quantize(w: ArrayLike, format: str) -> Quantized:
     """Encode `w`, of shape `[..., n, k]`, in a GGUF format. Working memory is a few megabytes at any size."""
     format = _format_name("quantize", format)

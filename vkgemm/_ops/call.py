@@ -25,9 +25,12 @@ class Immediate:
     __slots__ = ("_address",)
     _buffer = None
 
-    def __init__(self, code: str, *values: float) -> None:
+    def __init__(self, code: str, *values: Any) -> None:
         """`code` is `struct`'s."""
-        self._address = int.from_bytes(struct.pack(f"<{code}", *values), "little")
+        try:
+            self._address = int.from_bytes(struct.pack(f"<{code}", *values), "little")
+        except (OverflowError, struct.error):
+            raise ValueError(f"the number {values[0]} is too large for float32") from None
 
 
 class Call:
@@ -140,6 +143,19 @@ def require(op: str, **operands: object) -> None:
     for name, value in operands.items():
         if value is None:
             raise TypeError(f"{op}: {name} must be an array, not None")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+
+
+def check_host_ids(op: str, name: str, ids: Any, w: Any, rank: int) -> None:
+    """Both are inputs of a `Call`. What has the wrong type or rank is left to the planner."""
+    shape = (w.layout if isinstance(w, HostData) else w).shape
+    is_on_host = isinstance(ids, HostData) and ids.layout.type == "I32"
+    if is_on_host and len(shape) == rank and ((ids.data < 0) | (ids.data >= shape[0])).any():
+        found = f"{ids.data.min()}..{ids.data.max()}"
+        raise ValueError(f"{op}: {name} must lie in 0..{shape[0] - 1} for w {shape}, not {found}")
 
 
 def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:

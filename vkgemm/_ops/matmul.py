@@ -1,11 +1,8 @@
 """`linear`, `matmul` and `scaled_mm`."""
 
-import struct
 from typing import Any
 
-import numpy as np
-
-from vkgemm._ops.call import Call, Immediate, operation, require
+from vkgemm._ops.call import Call, Immediate, is_number, operation, require
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.scaled import plan_scaled
 
@@ -61,14 +58,5 @@ def scaled_mm(
     A scale is a scalar, `[rows, 1]` or `[rows, ceil(k / 128)]`; b's may also be `[ceil(n / 128), ceil(k / 128)]`.
     """
     require("scaled_mm", a=a, b=b, a_scale=a_scale, b_scale=b_scale)
-    inputs = (a, b, _scale("a_scale", a_scale), _scale("b_scale", b_scale))
-    return Call("scaled_mm", plan_scaled, inputs, out, Options(out_dtype, accumulate, path))
-
-
-def _scale(name: str, scale: Any) -> Any:
-    if isinstance(scale, bool) or not isinstance(scale, int | float | np.integer | np.floating):
-        return scale
-    try:
-        return Immediate("f", float(scale))
-    except (OverflowError, struct.error):
-        raise ValueError(f"scaled_mm: {name} = {scale} is too large for float32") from None
+    scales = (Immediate("f", scale) if is_number(scale) else scale for scale in (a_scale, b_scale))
+    return Call("scaled_mm", plan_scaled, (a, b, *scales), out, Options(out_dtype, accumulate, path))

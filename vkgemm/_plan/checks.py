@@ -1,5 +1,6 @@
 """Argument checks that several operations share."""
 
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,29 @@ def check_floats(op: str, **operands: Layout | None) -> None:
         if layout and layout.type not in FLOAT_TYPES:
             mend = "only weights may be quantized" if layout.quantized else "convert it with astype"
             raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, not {type_name(layout.type)}; {mend}")
+
+
+def check_integers(op: str, **operands: Layout) -> None:
+    for name, layout in operands.items():
+        if layout.type != "I32":
+            raise TypeError(f"{op}: {name} must be int32 or int64, not {type_name(layout.type)}")
+
+
+def real_number(op: str, name: str, value: Any, least: float, below: float = 3e38) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{op}: {name} must be a number, not {value!r}")
+    number: Any = value  # compared before any conversion, which a huge integer would overflow
+    if not least <= number < below:
+        raise ValueError(f"{op}: {name} must be at least {least:g} and under {below:g}, not {value!r}")
+    return float(value)
+
+
+def whole_number(op: str, name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{op}: {name} must be an integer, not {value!r}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{op}: {name} must lie in {least}..{most}, not {value!r}")
+    return int(value)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape | None:
@@ -29,7 +53,11 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 def result_layout(op: str, shape: Shape, default_type: str, out: Layout | None, out_dtype: Any = None) -> Layout:
     type = element_type(op, out_dtype) if out_dtype is not None else out.type if out else default_type
     result = out or contiguous(type, shape)
-    check_floats(op, **{"out" if out else "out_dtype": result})
+    name = "out" if out else "out_dtype"
+    if default_type != "I32":
+        check_floats(op, **{name: result})
+    elif result.type != "I32":
+        raise TypeError(f"{op}: {name} must be int32, not {type_name(result.type)}")
     if result.shape != shape:
         raise ValueError(f"{op}: out has shape {result.shape}, but the result has {shape}")
     if result.type != type:

@@ -45,7 +45,7 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
         run, source_length = [shape[-1], strides[0][-1], strides[1][-1]], source.layout.shape[-1]
     aligned = source_length == run[0] and run[0] % PIECE == 0 and run[1:] == [1, 1]
     for side, layout in enumerate((source.layout, target.layout), 1):
-        aligned &= layout.type in FLOAT_TYPES and _aligned(layout, [axis[side] for axis in outer])
+        aligned &= layout.type in FLOAT_TYPES and is_aligned(layout, [axis[side] for axis in outer])
 
     looped, inner = outer[: 1 - KERNEL_AXES], outer[1 - KERNEL_AXES :]
     runs = [ceil_div(run[0], PIECE), *run[1:]]
@@ -77,6 +77,12 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
         builder.dispatch("copy", THREADS, ceil_div(math.prod(counts), THREADS), constants, arguments, estimate)
 
 
+def deliver(builder: Builder, staged: Operand | None, result: Operand) -> None:
+    """For a kernel that wrote to scratch, because it could not write the result itself."""
+    if staged:
+        copy(builder, staged, result)
+
+
 def packed_copy(builder: Builder, source: Operand, type: str | None = None) -> Operand:
     target = builder.scratch(type or source.layout.type, source.layout.shape)
     copy(builder, source, target)
@@ -87,7 +93,7 @@ def rows_are_aligned(layout: Layout, multiple: int = PIECE) -> bool:
     """Whether kernels can access the last axis in vectors of `multiple` elements."""
     outer = [stride for size, stride in zip(layout.shape[:-1], layout.strides, strict=False) if size > 1]
     whole = layout.shape[-1] % multiple == 0 and layout.strides[-1] == 1
-    return whole and _aligned(layout, outer) and all(stride >= 0 for stride in outer)
+    return whole and is_aligned(layout, outer) and all(stride >= 0 for stride in outer)
 
 
 def padded_copy(builder: Builder, source: Operand, multiple: int = PIECE) -> Operand:
@@ -114,25 +120,28 @@ def as_rows(layout: Layout, shape: Shape) -> Layout | None:
     return rows._replace(strides=(rows.strides[0] if shape[0] > 1 else 0, 1))
 
 
-def _aligned(layout: Layout, strides: list[int]) -> bool:
+def is_aligned(layout: Layout, strides: list[int]) -> bool:
     item = ITEM_SIZES[layout.type]
     return layout.misalignment == 0 and all(stride * item % VECTOR_BYTES == 0 for stride in strides)
+
+
+def unpack_rows(builder: Builder, w: Operand, target: Operand, table_rows: int, ids: Operand | None = None) -> None:
+    """Decode w's first `table_rows` rows, or those of them that `ids` names, into contiguous rows."""
+    format, k = FORMATS[w.layout.type], target.layout.shape[-1]
+    rows = ids.layout.size if ids else table_rows
+    pointers = {"w": w.read(), "y": target.write(), "ids": ids.read() if ids else 0}
+    arguments = pointers | {"firstRow": w.layout.first_row, "rows": rows, "k": k, "tableRows": table_rows}
+    constants = format.constants | {"Y_TYPE": SHADER_TYPES[target.layout.type], "GATHERED": ids is not None}
+    builder.dispatch(f"unpack.{format.source}", THREADS, ceil_div(rows * k // PIECE, THREADS), constants, arguments)
 
 
 def _unpack(builder: Builder, source: Operand, target: Operand | None) -> Operand:
     layout = source.layout.swapped() if source.layout.transposed else source.layout
     target = target or builder.scratch("F32", layout.shape)
-    k, format = layout.shape[-1], FORMATS[layout.type]
     axes = merged_axes(layout.shape[:-1], layout.strides[:-1])
     rows = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
     for done, index in enumerate(itertools.product(*(range(size) for size, _ in axes)) if layout.size else ()):
-        arguments = {
-            "w": source.read(),
-            "y": target._replace(offset=done * rows * k * ITEM_SIZES[target.layout.type]).write(),
-            "firstRow": layout.first_row + sum(i * stride for i, (_, stride) in zip(index, axes, strict=True)),
-            "rows": rows,
-            "k": k,
-        }
-        constants = format.constants | {"Y_TYPE": SHADER_TYPES[target.layout.type]}
-        builder.dispatch(f"unpack.{format.source}", THREADS, ceil_div(rows * k // PIECE, THREADS), constants, arguments)
+        first_row = layout.first_row + sum(i * stride for i, (_, stride) in zip(index, axes, strict=True))
+        part = target._replace(offset=done * rows * layout.shape[-1] * ITEM_SIZES[target.layout.type])
+        unpack_rows(builder, source.viewed(layout._replace(first_row=first_row)), part, rows)
     return target.viewed(target.layout.swapped()) if source.layout.transposed else target

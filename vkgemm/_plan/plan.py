@@ -44,7 +44,7 @@ class Dispatch(NamedTuple):
     constants: Mapping[str, int]  # specialization constants and push constants, by their names in the shader
     arguments: Mapping[str, Any]
     estimate_us: float
-    table: Mapping[str, Any] | None = None  # further arguments, which the shader reads from memory
+    table: Mapping[str, Any] | bytes | None = None  # further arguments, which the shader reads from memory
 
 
 class Derivation(NamedTuple):
@@ -113,7 +113,7 @@ class Builder:
         constants: Mapping[str, int],
         arguments: Mapping[str, Any],
         estimate_us: float = LAUNCH_US,
-        table: Mapping[str, Any] | None = None,
+        table: Mapping[str, Any] | bytes | None = None,
     ) -> None:
         if groups * threads >= 1 << 32:
             raise UnsupportedError(f"{self.operation}: the arrays are too large for one call; split them by rows")

@@ -1,5 +1,7 @@
 """`KVCache.append` as dispatches."""
 
+from typing import Any
+
 from vkgemm._caps import Caps
 from vkgemm._dtypes import SHADER_TYPES
 from vkgemm._formats import CHUNK_WEIGHTS, FORMATS
@@ -7,9 +9,9 @@ from vkgemm._layout import Layout
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import PIECE, aligned_rows
-from vkgemm._plan.plan import Builder, Operand, Plan, Pointer, ceil_div, round_up
+from vkgemm._plan.plan import Builder, Operand, Plan, Pointer, ceil_div, next_power_of_two, round_up
 
-THREADS = 64
+THREADS, MOST_THREADS = 64, 256
 LENGTHS_SLOT, ALARM_SLOT = 4, 5
 
 
@@ -24,23 +26,25 @@ def plan_append(caps: Caps, k_cache: Layout, v_cache: Layout, k: Layout, v: Layo
     builder = Builder("KVCache.append", caps, inputs=ALARM_SLOT + 1)
     if not tokens:
         return builder.plan
-    sizes = {"batches": batch, "tokens": tokens, "capacity": capacity}
-    sources = [aligned_rows(builder, Operand(2, k)), aligned_rows(builder, Operand(3, v))]
-    for slot, (cache, source) in enumerate(zip((k_cache, v_cache), sources, strict=True)):
+    counting = {"lengths": Pointer(LENGTHS_SLOT, written=True), "overflowed": Pointer(ALARM_SLOT, written=True)}
+    shared: dict[str, Any] = {**counting, "batches": batch, "tokens": tokens, "capacity": capacity}
+    arguments, constants = shared | {"heads": heads, "width": width}, {}
+    for slot, (name, cache, new) in enumerate((("k", k_cache, k), ("v", v_cache, v))):
+        source = aligned_rows(builder, Operand(2 + slot, new))
         exponents = FORMATS[cache.type].exponents_offset(cache.stored_rows, width) if cache.quantized else 0
-        strides = source.layout.broadcast(source.layout.shape).strides
-        arguments = {
-            "source": source.read(),
-            "cache": Pointer(slot, written=True),
-            "exponents": Pointer(slot, exponents, written=True),
-            "lengths": Pointer(LENGTHS_SLOT),
-            "heads": heads,
-            "width": width,
-            **dict(zip(("batchStride", "headStride", "tokenStride"), strides, strict=False)),
+        arguments |= {
+            name: source.read(),
+            f"{name}Cache": Pointer(slot, written=True),
+            f"{name}Exponents": Pointer(slot, exponents, written=True),
+            f"{name}Strides": source.layout.broadcast(source.layout.shape).strides,
         }
-        constants = {"SOURCE_TYPE": SHADER_TYPES[source.layout.type], "CACHE_TYPE": KV_TYPES[cache.type]}
-        chunks = batch * heads * tokens * ceil_div(width, CHUNK_WEIGHTS)
-        builder.dispatch("kv_append", THREADS, ceil_div(chunks, THREADS), constants, arguments | sizes)
-    pointers = {"lengths": Pointer(LENGTHS_SLOT, written=True), "overflowed": Pointer(ALARM_SLOT, written=True)}
-    builder.dispatch("kv_advance", THREADS, ceil_div(batch, THREADS), {}, pointers | sizes)
+        constants[f"{name.upper()}_SOURCE_TYPE"] = SHADER_TYPES[new.type]
+        constants[f"{name.upper()}_CACHE_TYPE"] = KV_TYPES[cache.type]
+    chunks = 2 * heads * tokens * ceil_div(width, CHUNK_WEIGHTS)  # of one sequence
+    advances = chunks <= min(MOST_THREADS, caps.max_threads)
+    threads = max(next_power_of_two(chunks), THREADS) if advances else THREADS
+    groups = batch if advances else ceil_div(batch * chunks, THREADS)
+    builder.dispatch("kv_append", threads, groups, constants | {"ADVANCES": advances}, arguments)
+    if not advances:
+        builder.dispatch("kv_advance", THREADS, ceil_div(batch, THREADS), {}, shared)
     return builder.plan

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vkgemm._caps import Caps
 from vkgemm._layout import Layout, contiguous
 from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, result_layout
-from vkgemm._plan.copy import as_rows, copy, packed_copy, padded_copy, rows_are_aligned
+from vkgemm._plan.copy import as_rows, deliver, packed_copy, padded_copy, rows_are_aligned
 from vkgemm._plan.matmul.lowering import Epilogue, multiply
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
@@ -155,11 +155,6 @@ def target_rows(
         return result.viewed(view), None
     staged = builder.scratch(result.layout.type, result.layout.shape)
     return staged.viewed(contiguous(result.layout.type, (rows, n))), staged
-
-
-def deliver(builder: Builder, staged: Operand | None, result: Operand) -> None:
-    if staged:
-        copy(builder, staged, result)
 
 
 def _epilogue_rows(builder: Builder, operand: Operand, rows: int, n: int) -> Operand:

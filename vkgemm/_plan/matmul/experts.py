@@ -3,11 +3,11 @@
 import math
 
 from vkgemm._caps import Caps
-from vkgemm._dtypes import SHADER_TYPES, type_name
+from vkgemm._dtypes import SHADER_TYPES
 from vkgemm._layout import Layout, contiguous
-from vkgemm._plan.checks import check_floats, result_layout
-from vkgemm._plan.copy import contiguous_as, padded_copy, rows_are_aligned
-from vkgemm._plan.matmul.calls import Options, deliver, target_rows
+from vkgemm._plan.checks import check_floats, check_integers, result_layout
+from vkgemm._plan.copy import contiguous_as, deliver, padded_copy, rows_are_aligned
+from vkgemm._plan.matmul.calls import Options, target_rows
 from vkgemm._plan.matmul.lowering import SUM_THREADS, Epilogue, multiply
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.routing import Mode, Routing
@@ -59,8 +59,7 @@ def plan_moe(
 def _check(x: Layout, w: Layout, ids: Layout, weights: Layout | None, options: Options) -> None:
     options.check("moe_linear")
     check_floats("moe_linear", x=x, weights=weights, w=None if w.quantized else w)
-    if ids.type != "I32":
-        raise TypeError(f"moe_linear: expert_ids must be int32 or int64, not {type_name(ids.type)}")
+    check_integers("moe_linear", expert_ids=ids)
     if len(w.shape) != 3 or len(ids.shape) != 2 or not w.shape[0] or x.shape[:-1] not in (ids.shape[:1], ids.shape):
         raise ValueError(
             f"moe_linear: x {x.shape} must be [t, k] or [t, top, k], w {w.shape} [e, n, k] with e at least 1, and "

@@ -4,8 +4,8 @@ from vkgemm._caps import Caps
 from vkgemm._dtypes import FLOAT8_TYPES, type_name
 from vkgemm._layout import IMMEDIATE, VECTOR_BYTES, Layout, Shape
 from vkgemm._plan.checks import check_floats, result_layout
-from vkgemm._plan.copy import aligned_rows, contiguous_as
-from vkgemm._plan.matmul.calls import Options, deliver, target_rows
+from vkgemm._plan.copy import aligned_rows, contiguous_as, deliver
+from vkgemm._plan.matmul.calls import Options, target_rows
 from vkgemm._plan.matmul.lowering import Epilogue, multiply
 from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem, Scaling
 from vkgemm._plan.matmul.rows import Rows, Scales

@@ -1,0 +1,112 @@
+"""The small operations between a model's products. Each computes in float32, and `out` may be its input."""
+
+from typing import Any
+
+import numpy as np
+
+from vkgemm._array import Array, check_same_device
+from vkgemm._dtypes import ELEMENT_TYPES
+from vkgemm._ops.call import Call, Immediate, check_host_ids, is_number, operation, require
+from vkgemm._plan.checks import real_number, whole_number
+from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swiglu
+from vkgemm._plan.rowwise.embedding import plan_embedding
+from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
+from vkgemm._plan.rowwise.rope import Options, plan_rope
+
+
+@operation
+def rms_norm(x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, out_dtype: Any = None) -> Call:
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis. `weight` broadcasts against x."""
+    require("rms_norm", x=x, weight=weight)
+    options = (out_dtype, real_number("rms_norm", "eps", eps, 0, 1e20))
+    return Call("rms_norm", plan_rms_norm, (x, weight), out, options, in_place=(0,))
+
+
+@operation
+def rope(
+    x: Any,
+    positions: Any,
+    *,
+    base: float = 10000.0,
+    style: str = "adjacent",
+    factors: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+) -> Call:
+    """Rotary position embedding of x `[..., tokens, d]`, at integer `positions` `[tokens]` or `[batch, tokens]`.
+
+    Pair i turns by `position * base ** (-2i / d) / factors[i]`. It is elements 2i and 2i + 1, or for "neox", i and
+    i + d / 2.
+    """
+    require("rope", x=x, positions=positions)
+    options = Options(real_number("rope", "base", base, 1), style, out_dtype)
+    return Call("rope", plan_rope, (x, positions, factors), out, options, in_place=(0,))
+
+
+@operation
+def swiglu(gate: Any, up: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
+    """`silu(gate) * up`, with broadcasting."""
+    require("swiglu", gate=gate, up=up)
+    return Call("swiglu", plan_swiglu, (gate, up), out, out_dtype, in_place=(0, 1))
+
+
+@operation
+def add(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
+    """`a + b` in a's dtype, with broadcasting. Both are floats or both int32, and b may be a number."""
+    require("add", a=a, b=b)
+    is_whole = is_number(b) and isinstance(b, int | np.integer) and -(2**31) <= b < 2**31
+    if is_number(b):
+        b = Immediate("fi", b, b if is_whole else 0)
+    return Call("add", plan_add, (a, b), out, (out_dtype, is_whole), in_place=(0, 1))
+
+
+@operation
+def embedding(w: Any, ids: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
+    """`w[ids]` for a dense or quantized table `[n, k]`. Host ids give an ndarray, and an `Array` an `Array`."""
+    require("embedding", w=w, ids=ids)
+    call = Call("embedding", plan_embedding, (ids, w), out, out_dtype)
+    check_host_ids("embedding", "ids", call.inputs[0], call.inputs[1], rank=2)
+    return call
+
+
+@operation
+def argmax(x: Any, *, out: Any = None) -> Call:
+    """The int32 index of each row's largest element, along the last axis. Ties and NaN go as in NumPy."""
+    require("argmax", x=x)
+    return Call("argmax", plan_argmax, (x,), out, None)
+
+
+class _IntoPair(Call):
+    """Copies its two results, which are small, into `targets`."""
+
+    __slots__ = ("targets",)
+    targets: tuple[Any, ...]
+
+    def run(self) -> tuple[Any, ...]:
+        layouts = self.device._program(self.key, self.plan).outputs
+        for target, layout in zip(self.targets, layouts, strict=True):
+            if (target.shape, target.dtype) != (layout.shape, ELEMENT_TYPES[layout.type]):
+                raise ValueError(
+                    f"topk_softmax: out must be float32 weights and int32 ids, both of shape {layout.shape}"
+                )
+        for target, result in zip(self.targets, super().run(), strict=True):
+            target[...] = result
+        return self.targets
+
+
+@operation
+def topk_softmax(logits: Any, k: int, *, out: Any = None) -> Call:
+    """The pair (weights, ids), each `[..., k]`: the softmax over each row's k largest, and their indices, in order."""
+    require("topk_softmax", logits=logits)
+    count = whole_number("topk_softmax", "k", k, 1, 2**31 - 1)
+    if out is None:
+        return Call("topk_softmax", plan_topk_softmax, (logits,), None, count)
+    is_pair = isinstance(out, tuple | list) and len(out) == 2
+    if not is_pair or not all(isinstance(o, Array) or (isinstance(o, np.ndarray) and o.flags.writeable) for o in out):
+        raise TypeError("topk_softmax: out must be a pair of Arrays or writable ndarrays: the weights, and the ids")
+    call = _IntoPair("topk_softmax", plan_topk_softmax, (logits,), None, count)
+    call.targets, devices = tuple(out), [each.device for each in (logits, *out) if isinstance(each, Array)]
+    for device in devices:
+        call.device = devices[0]
+        check_same_device("topk_softmax", call.device, device)
+    return call

@@ -1,0 +1,63 @@
+"""`add`, `swiglu` and `rms_norm` as dispatches."""
+
+from typing import Any
+
+from vkgemm._caps import Caps
+from vkgemm._dtypes import type_name
+from vkgemm._layout import IMMEDIATE, Layout, merged_axes
+from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, result_layout
+from vkgemm._plan.plan import Builder, Operand, Plan
+from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of
+
+
+def plan_add(
+    caps: Caps, a: Layout, b: Layout, out: Layout | None, overlapping: bool, options: tuple[Any, bool]
+) -> Plan:
+    out_dtype, is_whole_number = options
+    if a.type != "I32":
+        check_floats("add", a=a, b=None if b == IMMEDIATE else b)
+    elif b.type != "I32" and not is_whole_number:
+        other = "this number" if b == IMMEDIATE else type_name(b.type)
+        raise TypeError(f"add: to int32 only int32 can be added, not {other}; convert a with astype")
+    return _plan_pairs("add", caps, a, b, out, overlapping, out_dtype)
+
+
+def plan_swiglu(caps: Caps, gate: Layout, up: Layout, out: Layout | None, overlapping: bool, out_dtype: Any) -> Plan:
+    check_floats("swiglu", gate=gate, up=up)
+    return _plan_pairs("swiglu", caps, gate, up, out, overlapping, out_dtype)
+
+
+def plan_rms_norm(
+    caps: Caps, x: Layout, weight: Layout, out: Layout | None, overlapping: bool, options: tuple[Any, float]
+) -> Plan:
+    out_dtype, eps = options
+    check_floats("rms_norm", x=x, weight=weight)
+    if not x.shape or weight.shape[-1:] != x.shape[-1:] or not broadcasts_to(weight.shape, x.shape):
+        raise ValueError(f"rms_norm: x {x.shape} must be [..., d], and weight {weight.shape} [d] or x's last axes")
+    builder = Builder("rms_norm", caps, inputs=2)
+    result = builder.output(result_layout("rms_norm", x.shape, x.type, out, out_dtype))
+    if x.size:
+        views, width = views_of(builder, Operand(0, x), Operand(1, weight), result, overlapping), x.shape[-1]
+        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": row_threads(builder, width)}, {"eps": eps})
+    return builder.plan
+
+
+def _plan_pairs(op: str, caps: Caps, a: Layout, b: Layout, out: Layout | None, overlapping: bool, dtype: Any) -> Plan:
+    shape = broadcast_shapes(a.shape, b.shape)
+    if shape is None:
+        raise ValueError(f"{op}: the shapes {a.shape} and {b.shape} do not broadcast")
+    builder = Builder(op, caps, inputs=2)
+    result = builder.output(result_layout(op, shape, a.type, out, dtype))
+    if result.layout.size:
+        # Contiguous axes become one long row, whatever their sizes.
+        layouts = (a, b, result.layout)
+        merged, *strides = zip(
+            *merged_axes(shape, *(each.broadcast(shape).strides for each in layouts)) or [[1] * 4], strict=True
+        )
+        left, right, y = (
+            Operand(slot, layout if layout == IMMEDIATE else layout._replace(shape=merged, strides=own))
+            for slot, (layout, own) in enumerate(zip(layouts, strides, strict=True))
+        )
+        views = views_of(builder, left, right, y, overlapping)
+        run_on_rows(builder, "elementwise", views, merged[-1], {"SWIGLU": op == "swiglu"})
+    return builder.plan
