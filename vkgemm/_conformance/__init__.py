@@ -1,10 +1,13 @@
 """The conformance suite, which `vkgemm check` and pytest both run. docs/conformance.md describes it."""
 
 from vkgemm._conformance import (
+    adamw,
     arrays,
     attention,
     attention_options,
     attention_ranges,
+    elementwise,
+    embedding,
     experts,
     groups,
     kv_cache,
@@ -13,7 +16,10 @@ from vkgemm._conformance import (
     linear_ranges,
     matmul,
     merge_attention,
+    rms_norm,
+    rope,
     scaled_mm,
+    selection,
 )
 from vkgemm._conformance.case import Case, Result
 from vkgemm._conformance.runner import default_jobs, run_cases
@@ -22,7 +28,8 @@ __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
 _ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
-_FAMILIES = (*_PRODUCTS, *_ATTENTION, arrays)
+_SMALL = (rms_norm, rope, elementwise, embedding, selection, adamw)
+_FAMILIES = (*_PRODUCTS, *_ATTENTION, *_SMALL, arrays)
 
 
 def all_cases() -> list[Case]:

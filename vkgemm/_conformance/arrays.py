@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
+from vkgemm._conformance.expect import BF16, DECODING_TOLERANCE, F16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._dtypes import ELEMENT_TYPES, FLOAT8_TYPES
 from vkgemm._formats import FORMATS, TYPICAL_FORMATS
@@ -24,8 +24,6 @@ _AWKWARD = (
     *(1 + 2.0**-11, 1 + 3 * 2.0**-11, 1 + 2.0**-8, 1 + 3 * 2.0**-8),
     *(2.0**-14, 2.0**-24, 2.0**-25, 3 * 2.0**-25, 1e-30),
 )
-# Decoding is exact but for the rounding of a scale times a code plus an offset, which a driver may fuse.
-_DECODING_TOLERANCE = 1e-6
 
 
 def _converted(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -69,7 +67,7 @@ def _dequantize(
     w = random_weights(format, shape)
     decoded: Any = vg.dequantize(view(upload(device, w)), dtype)
     expect(isinstance(decoded, vg.Array), f"an Array was decoded into a {type(decoded).__name__}")
-    return expect_close(decoded.numpy(), vg.dequantize(view(w), np.float64), dtype, _DECODING_TOLERANCE)
+    return expect_close(decoded.numpy(), vg.dequantize(view(w), np.float64), dtype, DECODING_TOLERANCE)
 
 
 _VIEWS: dict[str, Callable[[Any], Any]] = {

@@ -20,8 +20,11 @@ FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
 PRODUCT_TOLERANCE = 2e-3
 ATTENTION_TOLERANCE = 5e-3
 FLOAT32_PRODUCT_TOLERANCE = 1e-5
+FLOAT32_TOLERANCE = 1e-5  # of the small operations and the optimizer
 INTEGER_PRODUCT_TOLERANCE = 1e-6
 FLOAT16_SUMS_TOLERANCE = 2e-2
+# Decoding is exact but for the rounding of a scale times a code plus an offset, which a driver may fuse.
+DECODING_TOLERANCE = 1e-6
 _ROUNDING = {F32: 2.0**-24, F16: 2.0**-11, BF16: 2.0**-8}
 
 

@@ -1,0 +1,34 @@
+"""`rms_norm`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vkgemm._conformance.case import Case
+from vkgemm._conformance.expect import BF16, F16, F32
+from vkgemm._conformance.layouts import Shape
+from vkgemm._conformance.small_call import SmallCall, common_cases, given, normal
+
+
+def _call(shape: Shape, dtype: np.dtype[Any], scale: Any = 1.0) -> SmallCall:
+    return SmallCall("rms_norm", (normal(shape, dtype, scale), normal(shape[-1:], dtype)))
+
+
+def cases() -> Iterator[Case]:
+    yield from common_cases(_call)
+    # The squares of the large rows overflow float32, and those of the small ones vanish in it.
+    sizes = np.array([[0], [1e-30], [1e-3], [23000], [1e20], [5e37]])
+    yield _call((6, 64), F32, sizes).case("any-size")
+    yield _call((5, 64), F32, sizes[1:]).case("any-size-no-eps", options={"eps": 0.0})
+    yield _call((6, 5000), F32, sizes).case("any-size-long-rows")
+    yield _call((5, 64), F16, 1e4).case("squares-past-float16", "F16", large=True)
+    yield _call((5, 64), F32).case("large-eps", options={"eps": 0.5})
+    yield _call((2, 100003), F32).case("very-long-rows", large=True)
+    yield _call((5, 1), F32).case("one-column", large=True)
+    yield SmallCall("rms_norm", (normal((3, 5, 64)), normal((5, 64), BF16))).case("weight-for-each-head")
+    spoiled = np.ones((3, 64))
+    spoiled[1, 17] = np.nan
+    yield SmallCall("rms_norm", (given(spoiled), normal((64,)))).case("nan-spoils-its-row")
