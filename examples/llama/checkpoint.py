@@ -1,0 +1,88 @@
+"""A model on the host, in the one form that both loaders give: its sizes, and its tensors under GGUF's names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+import vkgemm as vg
+
+Tensor = vg.Quantized | NDArray[Any]
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    ffn_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    eps: float
+    rope_base: float
+    rope_style: Literal["adjacent", "neox"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    tensors: Mapping[str, Tensor]
+
+    def __post_init__(self) -> None:
+        """A tensor that the model would ignore means another architecture, whose output would be silently wrong."""
+        if "token_embd.weight" not in self.tensors:
+            raise ValueError("the model lacks the tensor token_embd.weight")
+        shapes = self._shapes()
+        for name in self.tensors:
+            if name not in shapes:
+                raise ValueError(f"the model has a tensor that this example cannot use: {name}")
+        for name, shape in shapes.items():
+            if name not in self.tensors:
+                raise ValueError(f"the model lacks the tensor {name}")
+            if self.tensors[name].shape != shape:
+                raise ValueError(f"{name} has shape {self.tensors[name].shape}, but the model's sizes give {shape}")
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.tensors["token_embd.weight"].shape[0])
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        c = self.config
+        q, kv, table = c.heads * c.head_dim, c.kv_heads * c.head_dim, (self.vocabulary, c.width)
+        layer: dict[str, tuple[int, ...]] = {
+            "attn_norm.weight": (c.width,),
+            "attn_q.weight": (q, c.width),
+            "attn_k.weight": (kv, c.width),
+            "attn_v.weight": (kv, c.width),
+            "attn_output.weight": (c.width, q),
+            "ffn_norm.weight": (c.width,),
+            "ffn_gate.weight": (c.ffn_width, c.width),
+            "ffn_up.weight": (c.ffn_width, c.width),
+            "ffn_down.weight": (c.width, c.ffn_width),
+        }
+        if "blk.0.attn_q.bias" in self.tensors:
+            layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
+        if "blk.0.attn_q_norm.weight" in self.tensors:
+            layer |= {"attn_q_norm.weight": (c.head_dim,), "attn_k_norm.weight": (c.head_dim,)}
+        optional = {"output.weight": table, "rope_freqs.weight": (c.head_dim // 2,)}
+        return {
+            "token_embd.weight": table,
+            "output_norm.weight": (c.width,),
+            **{name: shape for name, shape in optional.items() if name in self.tensors},
+            **{f"blk.{i}.{name}": shape for i in range(c.layers) for name, shape in layer.items()},
+        }
+
+
+def require_architecture(name: object) -> None:
+    if name not in ARCHITECTURES:
+        raise ValueError(f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+
+
+def positive_size(key: str, value: object) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"the model's {key} must be a positive integer, not {value!r}")
+    return value

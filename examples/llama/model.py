@@ -1,0 +1,171 @@
+"""The model on the device: its forward pass, and greedy decoding through one captured graph."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+import vkgemm as vg
+from examples.llama.checkpoint import Checkpoint
+
+CHUNK = 512  # tokens of a prompt in one pass, which bounds the memory for activations
+
+
+class Joined:
+    """Products of one input, side by side in one result. Neighbours of one format share a dispatch."""
+
+    def __init__(self, checkpoint: Checkpoint, names: Sequence[str], device: vg.Device) -> None:
+        tensors = checkpoint.tensors
+
+        def storage(name: str) -> str:
+            w = tensors[f"{name}.weight"]
+            return w.format if isinstance(w, vg.Quantized) else w.dtype.name
+
+        self.parts: list[tuple[vg.Array, vg.Array | None, slice]] = []
+        start = 0
+        for run in (list(group) for _, group in groupby(names, storage)):
+            w = vg.asarray(vg.concatenate([tensors[f"{name}.weight"] for name in run]), device=device)
+            biases = [np.asarray(tensors[f"{name}.bias"]) for name in run if f"{name}.bias" in tensors]
+            bias = vg.asarray(np.concatenate(biases), device=device) if biases else None
+            self.parts.append((w, bias, slice(start, start + len(w))))
+            start += len(w)
+
+    def __call__(self, x: vg.Array, out: vg.Array) -> None:
+        for w, bias, columns in self.parts:
+            vg.linear(x, w, bias, out=out[:, columns])
+
+
+class Layer:
+    """One layer's weights and cache."""
+
+    def __init__(self, checkpoint: Checkpoint, index: int, context: int, device: vg.Device) -> None:
+        c, tensors, prefix = checkpoint.config, checkpoint.tensors, f"blk.{index}."
+        self.attn_norm, self.attn_output, self.ffn_norm, self.ffn_down = (
+            vg.asarray(tensors[f"{prefix}{name}.weight"], device=device)
+            for name in ("attn_norm", "attn_output", "ffn_norm", "ffn_down")
+        )
+        self.qkv = Joined(checkpoint, [f"{prefix}attn_{part}" for part in "qkv"], device)
+        self.gate_up = Joined(checkpoint, [f"{prefix}ffn_gate", f"{prefix}ffn_up"], device)
+        self.qk_norm = None
+        if f"{prefix}attn_q_norm.weight" in tensors:  # Qwen3. With a row for each head, one call does q and k.
+            rows = np.stack([np.asarray(tensors[f"{prefix}attn_{part}_norm.weight"]) for part in "qk"])
+            self.qk_norm = vg.asarray(rows.repeat([c.heads, c.kv_heads], axis=0)[:, None], device=device)
+        self.cache = vg.KVCache(1, c.kv_heads, context, c.head_dim, device=device)
+
+
+class Activations:
+    """The float16 buffers of one pass, which all layers share, and the views of them that the operations take."""
+
+    def __init__(self, model: "Model", tokens: int) -> None:
+        c = model.config
+
+        def buffer(width: int) -> vg.Array:
+            return vg.empty((tokens, width), np.float16, device=model.device)
+
+        def by_head(x: vg.Array) -> vg.Array:
+            return x.reshape(1, tokens, -1, c.head_dim).transpose(0, 2, 1, 3)
+
+        self.qkv = buffer((c.heads + 2 * c.kv_heads) * c.head_dim)
+        heads = by_head(self.qkv)
+        self.qk, self.v = heads[:, : -c.kv_heads], heads[:, -c.kv_heads :]
+        self.q, self.k = self.qk[:, : c.heads], self.qk[:, c.heads :]
+        self.attended = buffer(c.heads * c.head_dim)
+        self.attended_heads = by_head(self.attended)
+        self.gate_up = buffer(2 * c.ffn_width)
+        self.gate, self.up = self.gate_up[:, : c.ffn_width], self.gate_up[:, c.ffn_width :]
+
+
+class Model:
+    """One sequence of up to `context` tokens. `logits` and `token`, their argmax, predict what follows it."""
+
+    def __init__(self, checkpoint: Checkpoint, context: int, device: vg.Device | None = None) -> None:
+        self.config, self.context, self.length = checkpoint.config, context, 0
+        self.device = device = device or vg.default_device()
+
+        def upload(name: str) -> vg.Array:
+            return vg.asarray(checkpoint.tensors[f"{name}.weight"], device=device)
+
+        self.table, self.output_norm = upload("token_embd"), upload("output_norm")
+        self.output = upload("output") if "output.weight" in checkpoint.tensors else self.table
+        self.rope_factors = upload("rope_freqs") if "rope_freqs.weight" in checkpoint.tensors else None
+        self.layers = [Layer(checkpoint, i, context, device) for i in range(self.config.layers)]
+        self.logits = vg.zeros((1, checkpoint.vocabulary), device=device)
+        self.token = vg.zeros((1,), np.int32, device=device)
+
+    def run_layer(self, layer: Layer, x: vg.Array, positions: vg.Array, a: Activations) -> None:
+        """Add one layer to x in place. x is float32, because real residuals come close to float16's limit."""
+        c, cache = self.config, layer.cache
+        layer.qkv(vg.rms_norm(x, layer.attn_norm, c.eps, out_dtype=np.float16), out=a.qkv)
+        if layer.qk_norm is not None:
+            vg.rms_norm(a.qk, layer.qk_norm, c.eps, out=a.qk)
+        vg.rope(a.qk, positions, base=c.rope_base, style=c.rope_style, factors=self.rope_factors, out=a.qk)
+        cache.append(a.k, a.v)
+        vg.attention(a.q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=a.attended_heads)
+        vg.linear(a.attended, layer.attn_output, residual=x, out=x)
+
+        layer.gate_up(vg.rms_norm(x, layer.ffn_norm, c.eps, out_dtype=np.float16), out=a.gate_up)
+        vg.linear(vg.swiglu(a.gate, a.up), layer.ffn_down, residual=x, out=x)
+
+    def forward(self, ids: vg.Array, positions: vg.Array) -> vg.Array:
+        """The residual stream `[tokens, width]` after the last layer."""
+        x: vg.Array = vg.embedding(self.table, ids, out_dtype=np.float32)
+        activations = Activations(self, len(ids))
+        for layer in self.layers:
+            self.run_layer(layer, x, positions, activations)
+        return x
+
+    def head(self, x: vg.Array, out: vg.Array) -> None:
+        vg.linear(vg.rms_norm(x, self.output_norm, self.config.eps, out_dtype=np.float16), self.output, out=out)
+
+    def predict(self, last: vg.Array) -> None:
+        self.head(last, self.logits)
+        vg.argmax(self.logits, out=self.token)
+
+    def prefill(self, ids: Sequence[int], all_logits: vg.Array | None = None) -> None:
+        """Append `ids` to the sequence. `all_logits`, `[len(ids), vocabulary]`, gets the logits after each of them."""
+        if len(ids) == 0:
+            raise ValueError("the prompt has no tokens")
+        if min(ids) < 0 or max(ids) >= len(self.table):
+            raise ValueError(f"token ids must be below the model's {len(self.table)}; is the tokenizer its own?")
+        positions = vg.asarray(self._advance(len(ids)) + np.arange(len(ids)), device=self.device)
+        tokens = vg.asarray(ids, device=self.device)
+        for start in range(0, len(ids), CHUNK):
+            chunk = slice(start, start + CHUNK)
+            x = self.forward(tokens[chunk], positions[chunk])
+            if all_logits is not None:
+                self.head(x, all_logits[chunk])
+        self.predict(x[-1:])
+
+    @cached_property
+    def graph(self) -> vg.Graph:
+        """A whole decode step, from `token` to the next `token`, with nothing from the host."""
+        with self.device.capture() as graph:
+            # The last cache grows after the step's last rope, so its length serves every layer as the position.
+            self.predict(self.forward(self.token, self.layers[-1].cache.lengths))
+        return graph
+
+    def step(self) -> None:
+        """Append `token` to the sequence. To sample, write another token there first."""
+        self._advance(1)
+        self.graph.replay()
+
+    def generate(self, ids: Sequence[int]) -> Iterator[int]:
+        """The likeliest token after `ids`, and after that, until the context is full."""
+        self.prefill(ids)
+        yield int(self.token.numpy()[0])
+        while self.length < self.context:
+            self.step()
+            yield int(self.token.numpy()[0])
+
+    def reset(self) -> None:
+        self.length = 0
+        for layer in self.layers:
+            layer.cache.reset()
+
+    def _advance(self, tokens: int) -> int:
+        """Count these tokens in, and give the position of the first."""
+        if self.length + tokens > self.context:
+            raise ValueError(f"{self.length + tokens} tokens do not fit a context of {self.context}")
+        self.length += tokens
+        return self.length - tokens
