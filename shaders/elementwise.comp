@@ -3,6 +3,7 @@
 // address: as a float, and then as an integer.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "lib/prologue.glsl"
 
 layout(constant_id = 1) const bool SWIGLU = false;
 
@@ -22,8 +23,6 @@ void addIntegers(uint piece) {
     }
 }
 
-vec4 combine(vec4 left, vec4 right) { return SWIGLU ? left / (1 + exp(-left)) * right : left + right; }
-
 void main() {
     uint row = groupIndex() * THREADS + gl_LocalInvocationIndex, piece = takeDigit(row, rowPieces());
     if (!findRow(row)) return;
@@ -33,5 +32,5 @@ void main() {
     }
     vec4 number = vec4(uintBitsToFloat(uint(p.b)));
     Eight left = readPiece(a, piece), right = B_TYPE == ABSENT ? Eight(number, number) : readPiece(b, piece);
-    writePiece(y, piece, Eight(combine(left[0], right[0]), combine(left[1], right[1])));
+    writePiece(y, piece, SWIGLU ? gated(left, right) : left + right);
 }

@@ -1,5 +1,6 @@
 #version 460
-// Writes new keys and values after each sequence's last, in the cache's format. An invocation encodes 32 elements.
+// Writes new keys and values after each sequence's last, in the cache's format. An invocation does a chunk:
+// 32 elements if either cache is quantized, and otherwise 8.
 // A sequence with too little room is left as it was. Unless this kernel ADVANCES, kv_advance.comp follows it.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
@@ -11,14 +12,18 @@ layout(constant_id = 2) const uint K_CACHE_TYPE = F16;
 layout(constant_id = 3) const uint V_SOURCE_TYPE = F32;
 layout(constant_id = 4) const uint V_CACHE_TYPE = F16;
 layout(constant_id = 5) const bool ADVANCES = false;  // a workgroup holds a whole sequence, and so can do that too
+layout(constant_id = 6) const bool ROTATES = false;   // keys turn by their positions; HALVES must be whole pieces
+
+const uint CHUNK_PIECES = K_CACHE_TYPE >= Q8_0 || V_CACHE_TYPE >= Q8_0 ? 4 : 1;
 
 layout(push_constant) uniform Arguments {
-    Address k, kCache, kExponents, v, vCache, vExponents, lengths, overflowed;
-    uvec4 kStrides, vStrides;  // along batch, head and token
-    uint batches, heads, tokens, width, capacity;  // the width is a multiple of 8
+    Address k, kCache, kExponents, v, vCache, vExponents, lengths, overflowed, factors, table;
+    uint kBatchStride, kHeadStride, kTokenStride, vBatchStride, vHeadStride, vTokenStride;
+    uint batches, heads, tokens, width, capacity, pairs;  // the width is a multiple of 8
 } p;
 
 #include "attention/kv_lengths.glsl"
+#include "lib/rotation.glsl"
 
 float values[32];
 
@@ -67,7 +72,18 @@ void encodeChunk(KvChunk target, uint type) {
     storeField(target.side, target.slot, sideBytes(type), uvec4(narrowTwo(line, F16)));
 }
 
-uint batch, head, token, chunk, row;
+uint batch, head, token, chunk, position, row;
+
+Eight newPiece(Address source, uint piece, uint type, bool rotates) {
+    if (!rotates) return loadEight(source, piece, type);
+    if (!HALVES) return turnedNeighbours(loadEight(source, piece, type), piece, int(position));
+    uint inHalf = piece % (p.pairs / 8);
+    Eight first = loadEight(source, inHalf, type), second = loadEight(source, inHalf + p.pairs / 8, type);
+    turnHalves(first, second, inHalf, int(position));
+    return piece == inHalf ? first : second;
+}
+
+uint pieceOfChunk(uint i) { return min(CHUNK_PIECES * chunk + i, p.width / 8 - 1); }
 
 // Attention does not read it, but a product with the cache as its weights does.
 void storeExponent(Address source, uint sourceType, Address exponents) {
@@ -76,15 +92,14 @@ void storeExponent(Address source, uint sourceType, Address exponents) {
     storeField(exponents, row, 1, uvec4(exponentOf(4 * peak)));
 }
 
-void appendChunk(Address source, uvec4 strides, uint sourceType, Address cache, Address exponents, uint type) {
+void appendChunk(Address source, uvec3 strides, uint sourceType, Address cache, Address exponents, uint type,
+                 bool rotates) {
     source = rowAddress(rowAddress(source, batch, strides.x, sourceType), head, strides.y, sourceType);
     source = rowAddress(source, token, strides.z, sourceType);
-    Eight pieces[4];
-    UNROLL for (uint i = 0; i < 4; i++) pieces[i] = loadEight(source, min(4 * chunk + i, p.width / 8 - 1), sourceType);
-    UNROLL for (uint i = 0; i < 4; i++) {
-        UNROLL for (uint e = 0; e < 8; e++) values[8 * i + e] = pieces[i][e / 4][e % 4];
-        if (!isQuantized(type))
-            storeEight(rowAddress(cache, row, p.width, type), min(4 * chunk + i, p.width / 8 - 1), type, pieces[i]);
+    UNROLL for (uint i = 0; i < CHUNK_PIECES; i++) {
+        Eight eight = newPiece(source, pieceOfChunk(i), sourceType, rotates);
+        UNROLL for (uint e = 0; e < 8; e++) values[8 * i + e] = eight[e / 4][e % 4];
+        if (!isQuantized(type)) storeEight(rowAddress(cache, row, p.width, type), pieceOfChunk(i), type, eight);
     }
     if (!isQuantized(type)) return;
     encodeChunk(findChunk(cache, row, chunk, p.width, type), type);
@@ -93,20 +108,22 @@ void appendChunk(Address source, uvec4 strides, uint sourceType, Address cache, 
 
 void main() {
     uint index = ADVANCES ? gl_LocalInvocationIndex : groupIndex() * THREADS + gl_LocalInvocationIndex;
-    chunk = takeDigit(index, ceilDiv(p.width, 32));
+    chunk = takeDigit(index, ceilDiv(p.width, 8 * CHUNK_PIECES));
     token = takeDigit(index, p.tokens);
     head = takeDigit(index, p.heads);
     bool isKey = takeDigit(index, 2) == 0, isSpare = ADVANCES && index > 0;
     batch = ADVANCES ? groupIndex() : index;
     if (batch >= p.batches) return;
     uint filled = lengthOf(batch);
-    row = (batch * p.heads + head) * p.capacity + filled + token;
+    position = filled + token;
+    row = (batch * p.heads + head) * p.capacity + position;
     if (hasRoom(filled) && !isSpare) {
-        if (isKey) appendChunk(p.k, p.kStrides, K_SOURCE_TYPE, p.kCache, p.kExponents, K_CACHE_TYPE);
-        else appendChunk(p.v, p.vStrides, V_SOURCE_TYPE, p.vCache, p.vExponents, V_CACHE_TYPE);
+        uvec3 kStrides = uvec3(p.kBatchStride, p.kHeadStride, p.kTokenStride);
+        uvec3 vStrides = uvec3(p.vBatchStride, p.vHeadStride, p.vTokenStride);
+        if (isKey) appendChunk(p.k, kStrides, K_SOURCE_TYPE, p.kCache, p.kExponents, K_CACHE_TYPE, ROTATES);
+        else appendChunk(p.v, vStrides, V_SOURCE_TYPE, p.vCache, p.vExponents, V_CACHE_TYPE, false);
     }
     if (!ADVANCES) return;
-    memoryBarrierBuffer();
     barrier();  // every invocation has read the old length
     if (gl_LocalInvocationIndex == 0) advance(batch, filled);
 }

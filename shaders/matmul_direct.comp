@@ -6,6 +6,7 @@
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
+#include "lib/prologue.glsl"
 #include "lib/weights.glsl"
 
 layout(constant_id = 1) const uint FRAGMENTS_N = 2;  // 16 rows of w each, for one subgroup; up to 2
@@ -17,6 +18,11 @@ layout(constant_id = 6) const uint X_AHEAD = 1;      // pieces of x fetched ahea
 layout(constant_id = 7) const uint OWN_ROWS = 0;
 layout(constant_id = 8) const uint OWN_STEPS = 0;
 layout(constant_id = 9) const uint X_TYPE = F32;
+// Such rows can also take a prologue, as in vkgemm/_plan/matmul/prologue.py. A gate has x's type and strides.
+const uint NO_PROLOGUE = 0, RMS_NORM = 1, SWIGLU = 2;
+layout(constant_id = 14) const uint PROLOGUE = NO_PROLOGUE;
+layout(constant_id = 15) const uint EXTRA_TYPE = F32;
+layout(constant_id = 16) const uint EPS_BITS = 0;
 
 const uint PART_N = 16 * FRAGMENTS_N, PART_M = 8 * FRAGMENTS_M, BANDS = 2 * FRAGMENTS_N;
 const uint TILE_N = PART_N * SUBGROUPS_N, TILE_M = PART_M * SUBGROUPS_M;
@@ -33,36 +39,67 @@ const uint SUM_PITCH = PART_N / 4 + 1;  // one spare vector keeps the rows in di
 const uint OWN_SLOTS = OWN_STEPS * SHARE_PIECES * 4, OWN_LOADS = (OWN_SLOTS + ROW_THREADS - 1) / ROW_THREADS;
 
 shared uvec4 ownX[OWN_SLOTS * OWN_ROWS + 1];
+shared vec3 subgroupSquares[THREADS / 32];
 shared vec4 partSums[THREADS / 32 * SUM_ROWS * SUM_PITCH];
 
 uint quad, laneRow, partN, partM, slice, firstStep, endStep;
 FragmentSums sums[FRAGMENTS_N * FRAGMENTS_M];
 Share shares[BANDS];
 uvec4 xPieces[X_RING];
-DensePiece ownPieces[OWN_LOADS + 1];
+DensePiece ownPieces[OWN_LOADS + 1], extraPieces[OWN_LOADS + 1];
 float ownScales[OWN_LOADS + 1], gains[BANDS];
 FragmentA front[FRAGMENTS_N], back[FRAGMENTS_N];  // the two halves of a piece
 
 void fetchOwnRows() {
-    Address row = givenRow(peakRow(), X_TYPE);
+    Address row = givenRow(peakRow(), X_TYPE), extra = p.xExtra + (PROLOGUE == SWIGLU ? row - p.x : 0);
     UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
         uint slot = load * ROW_THREADS + peakLane();
         uint piece = pieceOfShare(firstStep + slot / 4 / SHARE_PIECES, slot % 4, slot / 4 % SHARE_PIECES);
         ownPieces[load] = fetchOrZero(row, piece, ceilDiv(tile.kEnd, 8), X_TYPE);
+        extraPieces[load] = fetchOrZero(extra, piece, PROLOGUE == NO_PROLOGUE ? 0 : ceilDiv(tile.kEnd, 8), EXTRA_TYPE);
         ownScales[load] = givenScale(peakRow(), piece * 8);
     }
 }
 
-Eight ownValues(uint load) { return widenEight(ownPieces[load], X_TYPE) * ownScales[load]; }
+// Those of a norm still lack its factors.
+Eight ownValues(uint load) {
+    Eight values = widenEight(ownPieces[load], X_TYPE), extra = widenEight(extraPieces[load], EXTRA_TYPE);
+    if (PROLOGUE == RMS_NORM) return matrixCompMult(values, extra);
+    return PROLOGUE == SWIGLU ? gated(extra, values) : values * ownScales[load];
+}
+
+void shareSquares() {
+    vec3 sums = vec3(0);
+    UNROLL for (uint load = 0; load < OWN_LOADS; load++) sums += squareSums(widenEight(ownPieces[load], X_TYPE));
+    sums = subgroupAdd(sums);
+    if (subgroupElect()) subgroupSquares[gl_SubgroupID] = sums;
+}
+
+// Needs a barrier after shareSquares.
+vec2 ownNormFactors() {
+    vec3 sums = vec3(0);
+    UNROLL for (uint i = 0; i < ROW_THREADS / 32; i++) sums += subgroupSquares[peakRow() * (ROW_THREADS / 32) + i];
+    return normFactors(sums / float(K), uintBitsToFloat(EPS_BITS));
+}
 
 void narrowOwnRows() {
     float peak = 0;
     UNROLL for (uint load = 0; load < OWN_LOADS; load++) peak = max(peak, peakOf(ownValues(load)));
+    if (PROLOGUE == RMS_NORM) shareSquares();
     uint exponent = rowExponent(peak);
-    if (peakLane() == 0) xShifts[peakRow()] = shiftOf(exponent);
+    float gain = gainOf(exponent);
+    int shift = shiftOf(exponent);
+    if (PROLOGUE == RMS_NORM) {
+        // Their powers of two join the shift, and what is left is under 1, so that the peak stays in range.
+        vec2 factors = ownNormFactors();
+        int power = int(exponentOf(factors.y)) - 126;
+        gain *= factors.y * powerOfTwo(-power);
+        shift += power + int(exponentOf(factors.x)) - 127;
+    }
+    if (peakLane() == 0) xShifts[peakRow()] = shift;
     UNROLL for (uint load = 0; load < OWN_LOADS; load++) {
         uint slot = load * ROW_THREADS + peakLane();
-        uvec4 words = packEight(ownValues(load) * gainOf(exponent));
+        uvec4 words = packEight(ownValues(load) * gain);
         if (slot < OWN_SLOTS) ownX[(slot / 4 * OWN_ROWS + peakRow()) * 4 + slot % 4] = words;
     }
     barrier();

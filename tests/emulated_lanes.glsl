@@ -58,3 +58,9 @@ FragmentSums multiplyAdd(FragmentA a, FragmentB b, FragmentSums sums) {
     }
     return sums;
 }
+
+vec3 emulatedAdd(vec3 values) {
+    for (uint mask = 1; mask < 32; mask *= 2)
+        for (uint i = 0; i < 3; i++) values[i] += emulatedShuffleXor(values[i], mask);
+    return values;
+}

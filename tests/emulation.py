@@ -17,6 +17,7 @@ REPLACEMENTS = {
     "gl_SubgroupID": "SUBGROUP",
     "gl_SubgroupSize": "32",
     "subgroupElect()": "(LANE == 0)",
+    "subgroupAdd": "emulatedAdd",
     "subgroupMax": "emulatedMax",
     "subgroupShuffleXor": "emulatedShuffleXor",
     "subgroupBarrier": "barrier",

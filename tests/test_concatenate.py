@@ -14,3 +14,7 @@ def test_joined_weights_decode_to_their_parts(format, batch):
     assert type(joined) is type(parts[0])
     assert joined.nbytes == sum(part.nbytes for part in parts)
     assert_same(vg.dequantize(joined), np.concatenate([vg.dequantize(part) for part in parts], axis=-2))
+
+
+def test_biases_join_along_their_one_axis():
+    assert vg.concatenate([np.ones(2), np.zeros(1)]).tolist() == [1, 1, 0]

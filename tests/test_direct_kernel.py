@@ -41,3 +41,19 @@ def test_another_layout_gives_no_order():
     one_lane_differs[7] = one_lane_differs[7, ::-1]
     assert _lanes.element_order(one_lane_differs, _lanes.B_INDICES) is None
     assert _lanes.element_order(np.arange(128).reshape(32, 4), _lanes.B_INDICES) is None
+
+
+@pytest.mark.parametrize("prologue", ["norm", "gate"])
+def test_fuses_a_prologue(tmp_path, monkeypatch, prologue):
+    rng, w = np.random.default_rng(0), random_weights("Q4_0", (16, 480))
+    x, gate = rng.standard_normal((2, 2, 480), np.float32)
+    x *= np.float32([[1e-3], [1e30]])
+    extra = gate[0] if prologue == "norm" else gate
+    wide = x.astype(np.float64)
+    factor = 1 / np.sqrt(np.mean(wide**2, -1, keepdims=True) + 1e-5) if prologue == "norm" else 1 / (1 + np.exp(-gate))
+    candidate = Candidate(Direct(**ONE_TILE, slices=2, own_rows=2), 1)
+    with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=candidate):
+        weights = vg.asarray(w, device=device)
+        assert len(vg.explain(vg.linear, x, weights, **{prologue: extra})._dispatches) == 1
+        y = vg.linear(x, weights, **{prologue: extra})
+    assert _reference.row_error(y, _reference.linear(wide * extra * factor, w)) < 2e-3

@@ -69,7 +69,7 @@ def check_fits(plan, caps):
 )
 def test_every_product_gets_a_plan_that_fits_and_covers_its_result(caps, format, m, n, blocks):
     k = 256 * blocks
-    plan = plan_linear(caps, contiguous("F32", (m, k)), contiguous(format, (n, k)), None, None, None, False, DEFAULTS)
+    plan = plan_linear(caps, contiguous("F32", (m, k)), contiguous(format, (n, k)), *[None] * 5, False, DEFAULTS)
     check_fits(plan, caps)
     tiling = plan._choice.candidate.tiling
     (product,) = [dispatch for dispatch in plan._dispatches if dispatch.module.startswith(tiling.kernel + ".")]
@@ -120,7 +120,7 @@ def test_every_scaled_product_gets_a_plan_that_fits(caps, type, in_blocks, m, n,
 )
 def test_the_kernel_suits_the_device(name, m, kernel):
     x, w = contiguous("F32", (m, 4096)), contiguous("Q4_K", (4096, 4096))
-    assert plan_linear(DEVICES[name], x, w, None, None, None, False, DEFAULTS)._choice.candidate.kernel == kernel
+    assert plan_linear(DEVICES[name], x, w, *[None] * 5, False, DEFAULTS)._choice.candidate.kernel == kernel
 
 
 @pytest.mark.parametrize("path", ["plain", "matvec"])

@@ -119,3 +119,32 @@ def test_host_arrays_are_refused_during_capture(device, call):
     x = vg.asarray(X, device=device)
     with pytest.raises(vg.VkgemmError, match=r"during capture.*asarray"), device.capture():
         call(x)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "kind", "message"),
+    [
+        ({"norm": np.ones(31)}, ValueError, r"norm must have shape \(32,\)"),
+        ({"gate": np.ones((1, 32))}, ValueError, "gate must have x's shape"),
+        ({"norm": np.ones(32), "gate": np.ones((2, 32))}, ValueError, "not both"),
+        ({"norm": np.ones(32, np.int32)}, TypeError, "norm must be float32"),
+        ({"norm": np.ones(32), "norm_eps": -1}, ValueError, "norm_eps"),
+    ],
+)
+def test_linear_refuses_a_bad_prologue(device, keywords, kind, message):
+    with pytest.raises(kind, match=f"linear: .*{message}"):
+        vg.linear(np.ones((2, 32)), np.ones((4, 32)), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "kind", "message"),
+    [
+        ({"rope_style": "neox"}, ValueError, "need a rope_base"),
+        ({"rope_base": 0}, ValueError, "rope_base must be at least 1"),
+        ({"rope_base": 1e4, "rope_factors": np.ones(3)}, ValueError, "factors must have shape"),
+        ({"rope_base": 1e4, "rope_style": "neox"}, vg.UnsupportedError, "multiple of 16"),
+    ],
+)
+def test_append_refuses_a_bad_rope(device, keywords, kind, message):
+    with pytest.raises(kind, match=message):
+        vg.KVCache(1, 1, 4, 8).append(*np.ones((2, 1, 1, 1, 8)), **keywords)

@@ -9,8 +9,10 @@ from vkgemm._layout import as_shape, contiguous
 from vkgemm._ops.call import Call, require
 from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.problem import KV_TYPES
+from vkgemm._plan.checks import real_number
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.plan import round_up
+from vkgemm._plan.rowwise.rope import Rotation
 
 
 class KVCache:
@@ -55,13 +57,22 @@ class KVCache:
         """The tokens that each sequence holds, as int32 `[batch]`. Write to it to drop tokens."""
         return self._lengths
 
-    def append(self, k: Any, v: Any) -> None:
+    def append(
+        self, k: Any, v: Any, *, rope_base: float | None = None, rope_style: str = "adjacent", rope_factors: Any = None
+    ) -> None:
         """Add `[batch, kv_heads, tokens, head_dim]` after each sequence's last token, and advance the lengths.
 
+        With `rope_base`, each key is first turned as `rope` would, by its position in the cache.
         A sequence with too little room is left as it was, and the next synchronization or readback raises.
         """
-        require("KVCache.append", k=k, v=v)
-        Call("KVCache.append", plan_append, (self._k, self._v, k, v, self._lengths, self._alarm), None, None).run()
+        op, rotation = "KVCache.append", None
+        require(op, k=k, v=v)
+        if rope_base is not None:
+            rotation = Rotation(real_number(op, "rope_base", rope_base, 1), rope_style)
+        elif rope_factors is not None or rope_style != "adjacent":
+            raise ValueError(f"{op}: rope_style and rope_factors need a rope_base")
+        inputs = (self._k, self._v, k, v, self._lengths, self._alarm, rope_factors)
+        Call(op, plan_append, inputs, None, rotation).run()
 
     def reset(self) -> None:
         """Empty every sequence."""

@@ -152,7 +152,7 @@ def from_blocks(data: bytes | bytearray | memoryview | NDArray[Any], format: str
 
 
 def concatenate(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArray[Any]:
-    """Join host weights `[..., n, k]` of one format along n, so that one product does the work of several."""
+    """Join host weights `[..., n, k]` of one format along n, or biases `[n]`, so that one product does for several."""
     parts: list[Any] = list(weights)
     if not parts or not all(isinstance(part, Quantized | np.ndarray) for part in parts):
         raise TypeError("concatenate: weights must be a list of Quantized or of ndarrays; join them before asarray")
@@ -160,6 +160,8 @@ def concatenate(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDAr
     if len(kinds) > 1:
         raise TypeError(f"concatenate: the weights must have one format, not {', '.join(sorted(kinds))}")
     shapes = [part.shape for part in parts]
+    if all(isinstance(part, np.ndarray) and part.ndim == 1 for part in parts):
+        return np.concatenate(parts)
     if min(map(len, shapes)) < 2 or len({shape[:-2] + shape[-1:] for shape in shapes}) > 1:
         raise ValueError(f"concatenate: the weights must be [..., n, k] and differ only in n, not {shapes}")
     if not isinstance(parts[0], Quantized):

@@ -13,7 +13,7 @@ CHUNK = 512  # tokens of a prompt in one pass, which bounds the memory for activ
 
 
 class Joined:
-    """Products of one input, side by side in one result. Neighbours of one format share a dispatch."""
+    """Products of one normalized input, side by side in one result. Neighbours of one format share a dispatch."""
 
     def __init__(self, checkpoint: Checkpoint, names: Sequence[str], device: vg.Device) -> None:
         tensors = checkpoint.tensors
@@ -26,14 +26,14 @@ class Joined:
         start = 0
         for run in (list(group) for _, group in groupby(names, storage)):
             w = vg.asarray(vg.concatenate([tensors[f"{name}.weight"] for name in run]), device=device)
-            biases = [np.asarray(tensors[f"{name}.bias"]) for name in run if f"{name}.bias" in tensors]
-            bias = vg.asarray(np.concatenate(biases), device=device) if biases else None
+            biases = [tensors[f"{name}.bias"] for name in run if f"{name}.bias" in tensors]
+            bias = vg.asarray(vg.concatenate(biases), device=device) if biases else None
             self.parts.append((w, bias, slice(start, start + len(w))))
             start += len(w)
 
-    def __call__(self, x: vg.Array, out: vg.Array) -> None:
+    def __call__(self, x: vg.Array, norm: vg.Array, eps: float, out: vg.Array) -> None:
         for w, bias, columns in self.parts:
-            vg.linear(x, w, bias, out=out[:, columns])
+            vg.linear(x, w, bias, norm=norm, norm_eps=eps, out=out[:, columns])
 
 
 class Layer:
@@ -96,16 +96,17 @@ class Model:
     def run_layer(self, layer: Layer, x: vg.Array, positions: vg.Array, a: Activations) -> None:
         """Add one layer to x in place. x is float32, because real residuals come close to float16's limit."""
         c, cache = self.config, layer.cache
-        layer.qkv(vg.rms_norm(x, layer.attn_norm, c.eps, out_dtype=np.float16), out=a.qkv)
+        layer.qkv(x, layer.attn_norm, c.eps, out=a.qkv)
         if layer.qk_norm is not None:
             vg.rms_norm(a.qk, layer.qk_norm, c.eps, out=a.qk)
-        vg.rope(a.qk, positions, base=c.rope_base, style=c.rope_style, factors=self.rope_factors, out=a.qk)
-        cache.append(a.k, a.v)
-        vg.attention(a.q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=a.attended_heads)
+        # Neither of these two writes what the other reads, so they run side by side.
+        q = vg.rope(a.q, positions, base=c.rope_base, style=c.rope_style, factors=self.rope_factors)
+        cache.append(a.k, a.v, rope_base=c.rope_base, rope_style=c.rope_style, rope_factors=self.rope_factors)
+        vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=a.attended_heads)
         vg.linear(a.attended, layer.attn_output, residual=x, out=x)
 
-        layer.gate_up(vg.rms_norm(x, layer.ffn_norm, c.eps, out_dtype=np.float16), out=a.gate_up)
-        vg.linear(vg.swiglu(a.gate, a.up), layer.ffn_down, residual=x, out=x)
+        layer.gate_up(x, layer.ffn_norm, c.eps, out=a.gate_up)
+        vg.linear(a.up, layer.ffn_down, gate=a.gate, residual=x, out=x)
 
     def forward(self, ids: vg.Array, positions: vg.Array) -> vg.Array:
         """The residual stream `[tokens, width]` after the last layer."""
@@ -116,7 +117,7 @@ class Model:
         return x
 
     def head(self, x: vg.Array, out: vg.Array) -> None:
-        vg.linear(vg.rms_norm(x, self.output_norm, self.config.eps, out_dtype=np.float16), self.output, out=out)
+        vg.linear(x, self.output, norm=self.output_norm, norm_eps=self.config.eps, out=out)
 
     def predict(self, last: vg.Array) -> None:
         self.head(last, self.logits)

@@ -28,11 +28,10 @@ uvec4 fetchW(uint j, uint sixteen, uint zero) {
     return (bytes + (0x80u - zero) * 0x01010101u) ^ 0x80808080u;
 }
 
-// The zero's fraction cannot be an integer operand, so it multiplies the sum of x's row (integer_row_sums.comp),
-// which comes in place of x's exponents.
+// The zero's fraction cannot be an integer operand, so it multiplies the sum of x's row (integer_row_sums.comp).
 float withRowHeader(uint i, uint j, float total) {
     float fraction = zeroParts(rowHeader(j)).y;
-    return (total - fraction * loadOne(p.xExponents, tile.xRow + i, F32)) * scale(rowHeader(j), 0);
+    return (total - fraction * loadOne(p.xExtra, tile.xRow + i, F32)) * scale(rowHeader(j), 0);
 }
 
 #else

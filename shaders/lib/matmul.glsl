@@ -2,7 +2,8 @@
 // A kernel defines TILE_M and TILE_N before it includes this file.
 
 layout(push_constant) uniform Arguments {
-    Address x, xExponents, w, wExponents, y, bias, residual;
+    // xExtra is x's exponents, the other operand of a prologue or, for int8, the sums of x's rows.
+    Address x, xExtra, w, wExponents, y, bias, residual;
 #ifdef SCALED
     Address xScales, wScales;
 #else

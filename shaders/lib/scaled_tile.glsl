@@ -11,7 +11,7 @@ void loadWeightShifts() {
 
 void loadActivationShifts() {
     [[dont_unroll]] for (uint i = gl_LocalInvocationIndex; i < tile.rows; i += THREADS)
-        xShifts[i] = shiftOf(uint(Bytes(p.xExponents).at[tile.xRow + i]));
+        xShifts[i] = shiftOf(uint(Bytes(p.xExtra).at[tile.xRow + i]));
 }
 
 void finishScaledFour(uint i, uint j, vec4 sums) {

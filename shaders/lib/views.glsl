@@ -8,6 +8,8 @@ layout(constant_id = 12) const uint Y_TYPE = F32;
 layout(constant_id = 13) const bool A_ALIGNED = false;
 layout(constant_id = 14) const bool B_ALIGNED = false;
 layout(constant_id = 15) const bool Y_ALIGNED = false;
+// Leaving out the code for a last, partial piece makes a small call start sooner.
+layout(constant_id = 16) const bool WHOLE_PIECES = false;
 
 struct View { Address start; int step; uint type; bool aligned; };
 View a, b, y;
@@ -37,6 +39,7 @@ bool isInRow(uint piece, uint i) { return piece < rowPieces() && piece * 8 + i <
 Eight readPiece(View view, uint piece) {
     if (view.aligned && piece < p.counts.x / 8) return loadEight(view.start, piece, view.type);
     Eight values = Eight(0);
+    if (view.aligned && WHOLE_PIECES) return values;
     UNROLL for (uint i = 0; i < 8; i++)
         if (isInRow(piece, i)) values[i / 4][i % 4] = loadOne(elementAddress(view, piece * 8 + i), 0, view.type);
     return values;
@@ -47,6 +50,7 @@ void writePiece(View view, uint piece, Eight values) {
         storeEight(view.start, piece, view.type, values);
         return;
     }
+    if (view.aligned && WHOLE_PIECES) return;
     UNROLL for (uint i = 0; i < 8; i++)
         if (isInRow(piece, i)) storeOne(elementAddress(view, piece * 8 + i), 0, view.type, values[i / 4][i % 4]);
 }

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm import _reference as reference
+from vkgemm import _reference_small as small
 from vkgemm._conformance.attention_call import BATCH, HEADS, KEYS, KV_HEADS, QUERIES, ROUTES, D, attend
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import ATTENTION_TOLERANCE, BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
@@ -23,6 +24,7 @@ from vkgemm._plan.attention.problem import KV_TYPES
 
 # Vulkan's division is not exactly rounded, so a value halfway between two codes may take the other one.
 _MOST_TIES = 0.01
+_Q8_0_ERROR = 1e-2  # of normal values, whose peak is under 4.4 times their mean size
 _SCALE_ROUNDING = 2.0**-10  # of a block's peak: how unequal the float16 scale makes the two codes' errors
 
 
@@ -38,6 +40,9 @@ def cases() -> Iterator[Case]:
         yield appended("F16", f"append-d{size}", F32, size)
     for name, layout in (LAYOUTS | {"tokens-first": TOKENS_FIRST}).items():
         yield appended("Q8_0", f"append-{name}", F32, 64, layout)
+    for format, style, size, tokens in (("F32", "adjacent", 42, 3), ("F32", "neox", 128, 70), ("Q8_0", "neox", 64, 1)):
+        run_rope = functools.partial(_append_with_rope, format, style, size, tokens)
+        yield Case("KVCache", format, f"append-rope-{style}", run_rope)
     for k_format, v_format, size in (("F16", "F16", D), ("F16", "F16", D - 3), ("Q8_0", "Q4_0", D)):
         for route in ROUTES:
             run = functools.partial(_attend, k_format, v_format, size, route)
@@ -62,6 +67,23 @@ def _append(format: str, dtype: np.dtype[Any], size: int, layout: Layout, device
         slots[:, sequence, :, start : start + tokens] = 0
     expect_equal(slots, np.zeros_like(slots), "the rest of the cache")
     return _expect_encoded(np.stack(stored, axis=1), values.astype(F32), format)
+
+
+def _append_with_rope(format: str, style: str, size: int, tokens: int, device: vg.Device) -> float:
+    rng, starts = generator(f"{format}/{style}"), np.array([0, 1000])
+    k, v = normal(rng, (2, 2, 2, tokens, size))
+    factors = rng.uniform(1, 8, size // 2).astype(F32) if style == "neox" else None
+    cache = vg.KVCache(2, 2, 1000 + tokens, size, k_format=format, v_format="F32", device=device)
+    cache.lengths.copy_from(starts)
+    cache.append(k, v, rope_base=5e5, rope_style=style, rope_factors=factors)
+    expect_equal(cache.lengths.numpy(), (starts + tokens).astype(np.int32), "lengths")
+    keys, values = (
+        np.stack([each[i, :, start : start + tokens] for i, start in enumerate(starts)])
+        for each in (cache.k.numpy(), cache.v.numpy())
+    )
+    expect_equal(values, v, "the values")
+    expected = small.rope(k, starts[:, None] + np.arange(tokens), base=5e5, style=style, factors=factors)
+    return expect_close(keys, expected, F32, 1e-5 if format == "F32" else _Q8_0_ERROR)
 
 
 def _expect_encoded(stored: NDArray[Any], values: NDArray[Any], format: str) -> float:

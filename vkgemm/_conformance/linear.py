@@ -1,17 +1,22 @@
 """`linear` over formats, shapes, dtypes, epilogues and views."""
 
+import functools
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F16, F32
-from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED
-from vkgemm._conformance.products import Linear, only_on_a_gpu
+from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED, Shape
+from vkgemm._conformance.products import Linear, normal, only_on_a_gpu
 from vkgemm._formats import DENSE_FORMATS, GROUP_FORMATS, TYPICAL_FORMATS
 
 
 def cases() -> Iterator[Case]:
     # The large ones go first, so that a pool of threads does not end by waiting for one of them.
-    for group in (_large, _formats, _edges, _splits, _dtypes, _epilogues, _views):
+    for group in (_large, _formats, _edges, _splits, _dtypes, _epilogues, _prologues, _views):
         for problem in group():
             yield from problem.cases()
 
@@ -67,6 +72,29 @@ def _epilogues() -> Iterator[Linear]:
     yield Linear("bias-gelu", "F32", bias=BF16, activation="gelu")
     yield Linear("residual-is-out", residual=F32, residual_is_out=True)
     yield Linear("residual-transposed", residual=F32, residual_layout=TRANSPOSED)
+
+
+def _prologues() -> Iterator[Linear]:
+    """A few rows take them inside the direct kernel, and everything else in a pass before."""
+    yield Linear("norm", norm=F32)
+    yield Linear("gate", gate=F16)
+    for m in (1, 3, 8, 40):
+        sized = functools.partial(Linear, m=m, large=True)
+        yield sized(f"m{m}-norm-any-size", "Q4_K", norm=BF16, make_x=_rows_of_any_size)
+        yield sized(f"m{m}-norm-ragged", "F16", k=1000, norm=F16, x_dtype=F16, out_dtype=F32)
+        yield sized(f"m{m}-norm-odd-k", "F16", k=1001, norm=F32)
+        yield sized(f"m{m}-norm-split", norm=F32, splits=2)
+        yield sized(f"m{m}-gate-residual", k=2880, gate=F16, x_dtype=F16, out_dtype=F32, residual=F32)
+        yield sized(f"m{m}-gate", "Q6_K", gate=F32)
+        yield sized(f"m{m}-gate-x-transposed", gate=F32, x_layout=TRANSPOSED)
+    yield Linear("large-norm", "Q4_K", m=1, n=9000, k=4096, norm=F32, large=True)
+    yield Linear("large-gate", "Q4_K", m=1, n=4096, k=14336, gate=F32, large=True)
+    yield Linear("batched-gate", m=2, batch=(2,), gate=F32, large=True)
+    yield Linear("k0-gate", k=0, gate=F32)
+
+
+def _rows_of_any_size(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+    return np.asarray(normal(rng, shape) * np.resize([1e30, 1e-12, 23000, 1e-3], shape[0])[:, None])
 
 
 def _views() -> Iterator[Linear]:

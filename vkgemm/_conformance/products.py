@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm import _reference as reference
+from vkgemm import _reference_small as small
 from vkgemm._conformance import expect
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32
@@ -62,6 +63,7 @@ class _Operands:
     w: Weights
     bias: NDArray[Any] | None
     residual: NDArray[Any] | None
+    prologue: dict[str, NDArray[Any]]
     expected: NDArray[Any]
 
 
@@ -84,6 +86,8 @@ class Linear:
     activation: str | None = None
     residual: np.dtype[Any] | None = None
     residual_is_out: bool = False
+    norm: np.dtype[Any] | None = None
+    gate: np.dtype[Any] | None = None
     x_layout: Layout = ALIGNED
     w_layout: Layout = ALIGNED
     residual_layout: Layout = ALIGNED
@@ -114,8 +118,15 @@ class Linear:
                     None if dtype is None else (0.5 * normal(rng, shape)).astype(dtype)
                     for dtype, shape in ((self.bias, (self.n,)), (self.residual, (*x.shape[:-1], self.n)))
                 )
-                expected = reference.linear(x, w, bias, self.activation, residual)
-                self._operands = _Operands(x, w, bias, residual, expected)
+                prologue, given = {}, x
+                if self.norm is not None:
+                    prologue["norm"] = normal(rng, (self.k,)).astype(self.norm)
+                    given = small.rms_norm(x, prologue["norm"])
+                if self.gate is not None:
+                    prologue["gate"] = (3 * normal(rng, x.shape)).astype(self.gate)
+                    given = small.swiglu(prologue["gate"], x)
+                expected = reference.linear(given, w, bias, self.activation, residual)
+                self._operands = _Operands(x, w, bias, residual, prologue, expected)
             return self._operands
 
     def _run(self, route: Route, device: vg.Device) -> float:
@@ -138,6 +149,8 @@ class Linear:
                 out_dtype=self.out_dtype,
                 accumulate=self.accumulate,
                 path=route.path,
+                norm=upload(device, host.prologue["norm"]) if self.norm is not None else None,
+                gate=upload(device, host.prologue["gate"]) if self.gate is not None else None,
             )
         expect.expect(isinstance(result, vg.Array), f"an Array gave a {type(result).__name__}")
         actual = out.read() if out else np.asarray(result)

@@ -25,12 +25,12 @@ class Immediate:
     __slots__ = ("_address",)
     _buffer = None
 
-    def __init__(self, code: str, *values: Any) -> None:
+    def __init__(self, op: str, code: str, *values: Any) -> None:
         """`code` is `struct`'s."""
         try:
             self._address = int.from_bytes(struct.pack(f"<{code}", *values), "little")
         except (OverflowError, struct.error):
-            raise ValueError(f"the number {values[0]} is too large for float32") from None
+            raise ValueError(f"{op}: the number {values[0]} is too large for float32") from None
 
 
 class Call:

@@ -3,8 +3,10 @@
 from typing import Any
 
 from vkgemm._ops.call import Call, Immediate, is_number, operation, require
+from vkgemm._plan.checks import real_number
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.scaled import plan_scaled
+from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
 
 RESIDUAL_SLOT = 3
 
@@ -17,6 +19,9 @@ def linear(
     *,
     activation: str | None = None,
     residual: Any = None,
+    norm: Any = None,
+    norm_eps: float = 1e-5,
+    gate: Any = None,
     out: Any = None,
     out_dtype: Any = None,
     accumulate: str = "float32",
@@ -24,12 +29,14 @@ def linear(
 ) -> Call:
     """`activation(x @ w.T + bias) + residual`, for x `[..., k]` and dense or quantized w `[n, k]`.
 
+    First, `norm` replaces x by `rms_norm(x, norm, norm_eps)`, or `gate` replaces it by `swiglu(gate, x)`.
     A NumPy x gives a NumPy result. An `Array` gives an `Array`, without waiting for it.
     """
     if x is None or w is None:
         require("linear", x=x, w=w)
-    options = Options(out_dtype, accumulate, path, activation)
-    return Call("linear", plan_linear, (x, w, bias, residual), out, options, (RESIDUAL_SLOT,))
+    eps = 0.0 if norm is None else real_number("linear", "norm_eps", norm_eps, 0, LARGEST_EPS)
+    options = Options(out_dtype, accumulate, path, activation, eps)
+    return Call("linear", plan_linear, (x, w, bias, residual, norm, gate), out, options, (RESIDUAL_SLOT,))
 
 
 @operation
@@ -58,5 +65,5 @@ def scaled_mm(
     A scale is a scalar, `[rows, 1]` or `[rows, ceil(k / 128)]`; b's may also be `[ceil(n / 128), ceil(k / 128)]`.
     """
     require("scaled_mm", a=a, b=b, a_scale=a_scale, b_scale=b_scale)
-    scales = (Immediate("f", scale) if is_number(scale) else scale for scale in (a_scale, b_scale))
+    scales = (Immediate("scaled_mm", "f", scale) if is_number(scale) else scale for scale in (a_scale, b_scale))
     return Call("scaled_mm", plan_scaled, (a, b, *scales), out, Options(out_dtype, accumulate, path))

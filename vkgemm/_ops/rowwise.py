@@ -8,17 +8,17 @@ from vkgemm._array import Array, check_same_device
 from vkgemm._dtypes import ELEMENT_TYPES
 from vkgemm._ops.call import Call, Immediate, check_host_ids, is_number, operation, require
 from vkgemm._plan.checks import real_number, whole_number
-from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swiglu
+from vkgemm._plan.rowwise.elementwise import LARGEST_EPS, plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
 from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
-from vkgemm._plan.rowwise.rope import Options, plan_rope
+from vkgemm._plan.rowwise.rope import Rotation, plan_rope
 
 
 @operation
 def rms_norm(x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, out_dtype: Any = None) -> Call:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis. `weight` broadcasts against x."""
     require("rms_norm", x=x, weight=weight)
-    options = (out_dtype, real_number("rms_norm", "eps", eps, 0, 1e20))
+    options = (out_dtype, real_number("rms_norm", "eps", eps, 0, LARGEST_EPS))
     return Call("rms_norm", plan_rms_norm, (x, weight), out, options, in_place=(0,))
 
 
@@ -39,7 +39,7 @@ def rope(
     i + d / 2.
     """
     require("rope", x=x, positions=positions)
-    options = Options(real_number("rope", "base", base, 1), style, out_dtype)
+    options = (Rotation(real_number("rope", "base", base, 1), style), out_dtype)
     return Call("rope", plan_rope, (x, positions, factors), out, options, in_place=(0,))
 
 
@@ -56,7 +56,7 @@ def add(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
     require("add", a=a, b=b)
     is_whole = is_number(b) and isinstance(b, int | np.integer) and -(2**31) <= b < 2**31
     if is_number(b):
-        b = Immediate("fi", b, b if is_whole else 0)
+        b = Immediate("add", "fi", b, b if is_whole else 0)
     return Call("add", plan_add, (a, b), out, (out_dtype, is_whole), in_place=(0, 1))
 
 

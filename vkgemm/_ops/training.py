@@ -58,12 +58,12 @@ def adamw_step(
     both = [real_number(op, "each beta", beta, 0, 1) for beta in betas]
     rate, decay = real_number(op, "lr", lr, 0, 1e19), real_number(op, "weight_decay", weight_decay, 0, 1e19)
     numbers = (
-        step if isinstance(step, Array) else Immediate("I", whole_number(op, "step", step, 1, 2**31 - 1)),
-        Immediate("Q", whole_number(op, "seed", seed, 0, 2**64 - 1)),
-        Immediate("2f", rate, 1 - rate * decay),
-        Immediate("2f", *(1 - beta for beta in both)),
-        Immediate("2f", *(math.log(beta) if beta else LOG_OF_ZERO for beta in both)),
-        Immediate("f", real_number(op, "eps", eps, 0)),
+        step if isinstance(step, Array) else Immediate(op, "I", whole_number(op, "step", step, 1, 2**31 - 1)),
+        Immediate(op, "Q", whole_number(op, "seed", seed, 0, 2**64 - 1)),
+        Immediate(op, "2f", rate, 1 - rate * decay),
+        Immediate(op, "2f", *(1 - beta for beta in both)),
+        Immediate(op, "2f", *(math.log(beta) if beta else LOG_OF_ZERO for beta in both)),
+        Immediate(op, "f", real_number(op, "eps", eps, 0)),
     )
     call = _Update(op, plan_adamw, (*arrays.values(), *numbers), None, None)
     call.originals = tuple(arrays.values())

@@ -1,5 +1,6 @@
 """The device's one queue. Commands are batched, submitted without waiting, and known by a rising ticket."""
 
+import time
 from collections import deque
 from collections.abc import Collection
 from typing import Any
@@ -13,13 +14,15 @@ from vkgemm._runtime.submission import Submission
 BATCH_US = 3000.0  # enough work to pay for a submission, and far too little for a watchdog
 MOST_IN_FLIGHT = 32
 WAIT_SLICE_NS = 100_000_000  # Python handles Ctrl-C between slices
+POLL_S = 0.005  # waking from the driver's sleep takes up to 0.2 ms, which only a longer wait can afford
 GRAPH_BATCH_US = 50_000.0
 
 
 class Stream(Recorder):
-    def __init__(self, device: Handle, queue_family: int, layout: Handle) -> None:
+    def __init__(self, device: Handle, queue_family: int, layout: Handle, polls: bool) -> None:
+        """`polls` is false for a CPU driver, which needs the core itself."""
         super().__init__(layout)
-        self.device = device
+        self.device, self._poll_s = device, POLL_S * polls
         self.lost = False
         queue = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(device, queue_family, 0, queue)
@@ -80,16 +83,18 @@ class Stream(Recorder):
         if commands is not None:
             self.retire(commands)
 
-    def wait(self, ticket: int) -> None:
+    def wait(self, ticket: int, poll_until: float = 0) -> None:
         while ticket > self._finished_ticket:
             self._value[0] = ticket
-            result = lib.vkWaitSemaphores(self.device, self._wait, WAIT_SLICE_NS)
+            result = lib.vkWaitSemaphores(
+                self.device, self._wait, 0 if time.perf_counter() < poll_until else WAIT_SLICE_NS
+            )
             self._check(result, "wait for results")
             if result == lib.VK_SUCCESS:
                 self._finished_ticket = ticket
 
     def synchronize(self) -> None:
-        self.wait(self.flush())
+        self.wait(self.flush(), time.perf_counter() + self._poll_s)
 
     def begin(self, flags: int) -> Handle:
         self.wait(self.last_ticket - MOST_IN_FLIGHT + 1)  # so that the oldest command buffer can be used again

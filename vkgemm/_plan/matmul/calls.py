@@ -9,6 +9,7 @@ from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, r
 from vkgemm._plan.copy import as_rows, deliver, packed_copy, padded_copy, rows_are_aligned
 from vkgemm._plan.matmul.lowering import Epilogue, multiply
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
+from vkgemm._plan.matmul.prologue import Prologue, prologue_of
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
 from vkgemm._plan.paths import check_path
 from vkgemm._plan.plan import Builder, Operand, Plan
@@ -19,6 +20,7 @@ class Options(NamedTuple):
     accumulate: str
     path: str | None
     activation: str | None = None
+    norm_eps: float = 0.0
 
     def check(self, op: str) -> None:
         check_path(op, self.path)
@@ -34,6 +36,8 @@ def plan_linear(
     w: Layout,
     bias: Layout | None,
     residual: Layout | None,
+    norm: Layout | None,
+    gate: Layout | None,
     out: Layout | None,
     overlapping: bool,
     options: Options,
@@ -52,8 +56,9 @@ def plan_linear(
         raise ValueError(f"linear: bias must have shape {(n,)} for w {w.shape}, not {bias.shape}")
     if residual and not broadcasts_to(residual.shape, shape):
         raise ValueError(f"linear: residual {residual.shape} does not broadcast to the result's {shape}")
+    prologue = prologue_of(x, norm and Operand(4, norm), gate and Operand(5, gate), options.norm_eps)
 
-    builder = Builder("linear", caps, inputs=4)
+    builder = Builder("linear", caps, inputs=6)
     result = builder.output(result_layout("linear", shape, x.type, out, options.out_dtype))
     if result.layout.size:
         rows = math.prod(shape[:-1])
@@ -64,9 +69,10 @@ def plan_linear(
             residual and _epilogue_rows(builder, Operand(3, residual.broadcast(shape)), rows, n),
             options.activation,
         )
-        _product(
-            builder, Operand(0, x.broadcast(x.shape if len(x.shape) > 1 else (1, k))), Operand(1, w), epilogue, options
-        )
+        source = Operand(0, x.broadcast(x.shape if len(x.shape) > 1 else (1, k)))
+        if prologue and not (k and prologue.suits_a_kernel(source.layout) and view_as_rows(source, 1, rows)):
+            source, prologue = prologue.applied(builder, source), None
+        _product(builder, source, Operand(1, w), epilogue, options, prologue)
         deliver(builder, staged, result)
     return builder.plan
 
@@ -97,7 +103,9 @@ def plan_matmul(caps: Caps, a: Layout, b: Layout, out: Layout | None, overlappin
     return builder.plan
 
 
-def _product(builder: Builder, x: Operand, w: Operand, epilogue: Epilogue, options: Options) -> None:
+def _product(
+    builder: Builder, x: Operand, w: Operand, epilogue: Epilogue, options: Options, prologue: Prologue | None = None
+) -> None:
     """x is [*batch, m, k], and w [..., n, k] broadcasts against it."""
     if not w.layout.quantized and not (rows_are_aligned(w.layout) and _weight_rows(w, w.layout.shape[:-2])):
         w = padded_copy(builder, w)
@@ -107,10 +115,12 @@ def _product(builder: Builder, x: Operand, w: Operand, epilogue: Epilogue, optio
             f"{builder.operation}: the rows of this {stored.type} view are not neighbours in memory; "
             "take the slice on the host and upload it, or dequantize it"
         )
-    _batched_product(builder, x, w, epilogue, options)
+    _batched_product(builder, x, w, epilogue, options, prologue)
 
 
-def _batched_product(builder: Builder, x: Operand, w: Operand, epilogue: Epilogue, options: Options) -> None:
+def _batched_product(
+    builder: Builder, x: Operand, w: Operand, epilogue: Epilogue, options: Options, prologue: Prologue | None = None
+) -> None:
     (*batch, m, k), n = x.layout.shape, w.layout.shape[-2]
     w = w.viewed(w.layout.broadcast((*batch, n, k))._replace(strides=_batch_strides(w.layout, len(batch))))
     # Inner batch axes that share their weights are just more rows.
@@ -129,7 +139,7 @@ def _batched_product(builder: Builder, x: Operand, w: Operand, epilogue: Epilogu
     x_rows = x_rows or view_as_rows(padded_copy(builder, x), batches, rows) or Rows(x, rows, 0, 0)
     half_sums = options.accumulate == "float16"
     problem = Problem(rows, n, k, x.layout.type, w.layout.type, batches, half_sums, w.layout.transposed)
-    multiply(builder, problem, x_rows, w_rows, epilogue, options.path)
+    multiply(builder, problem, x_rows._replace(prologue=prologue), w_rows, epilogue, options.path)
 
 
 def _batch_strides(w: Layout, batch_rank: int) -> tuple[int, ...]:

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
 from vkgemm._formats import BAND_ROWS, FORMATS
-from vkgemm._plan.copy import rows_are_aligned
+from vkgemm._plan.copy import aligned_rows, rows_are_aligned
 from vkgemm._plan.matmul import narrowing
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.choice import PRODUCTS
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
-from vkgemm._plan.matmul.rows import Rows
+from vkgemm._plan.matmul.rows import Rows, view_as_rows
 from vkgemm._plan.plan import Builder, Operand, Pointer, bucket, ceil_div, round_up
 
 SUM_THREADS = 128
@@ -60,7 +60,11 @@ def multiply(
     caps = builder.caps
     has_half_sums = any(shape.sums == "F16" for shape in caps.matrix_shapes)
     problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
-    candidate: Candidate = builder.choose(PRODUCTS, problem._replace(m=bucket(problem.m), k=max(problem.k, 1)), path)
+    candidate = _choose(builder, problem, path)
+    if x.prologue and not (candidate.tiling.takes_prologue and candidate.layers(problem) == 1):
+        applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
+        x, problem = view_as_rows(applied, 1, x.height) or x, problem._replace(x_type="F32")
+        candidate = _choose(builder, problem, path)
     if problem.k == 0:
         _sum_splits(builder, epilogue.y, 0, epilogue)
         return
@@ -74,7 +78,7 @@ def multiply(
         m, batches = routing.pairs, routing.routes.layout.shape[0]
         groups = candidate.groups(problem._replace(m=1, batches=batches))
     arguments = _scale_arguments(x, w) or routing.arguments()
-    arguments["xExponents"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
+    arguments["xExtra"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
     is_half = tiling.uses_matrices and not problem.integer
     arguments["wExponents"] = _weight_exponents(builder, w, half_sums) if is_half else 0
     if (order := tiling.narrowed_order(problem)) is not None:
@@ -83,7 +87,7 @@ def multiply(
         x, exponents = (
             narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
         )
-        arguments["xExponents"] = exponents.read()
+        arguments["xExtra"] = exponents.read()
 
     target = epilogue
     if layers > 1:
@@ -92,6 +96,8 @@ def multiply(
     operand_constants = problem.weight_constants | _scale_constants(x, w)
     constants = tiling.constants(problem, caps, split_length) | operand_constants | target.constants()
     constants |= {"PARTIAL": layers > 1} if problem.integer else {"ROUTING": routing.mode}
+    if x.prologue:
+        constants, arguments["xExtra"] = constants | x.prologue.constants(), x.prologue.extra.read()
     if caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
         constants |= _known_shape(problem, candidate, w)
     arguments |= target.arguments() | {
@@ -121,6 +127,11 @@ def multiply(
         builder.dispatch(f"integer_finish.{problem.module_suffix}", SUM_THREADS, groups, constants, arguments)
     elif layers > 1:
         _sum_splits(builder, target.y, layers, epilogue)
+
+
+def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:
+    candidate: Candidate = builder.choose(PRODUCTS, problem._replace(m=bucket(problem.m), k=max(problem.k, 1)), path)
+    return candidate
 
 
 def _scale_constants(x: Rows, w: Rows) -> dict[str, int]:

@@ -12,6 +12,7 @@ from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
 from vkgemm._plan.paths import largest_matrix_shape
 from vkgemm._plan.plan import ceil_div, next_power_of_two
+from vkgemm._plan.rates import rates_of
 
 # tile_m, tile_n, part_m, part_n, slices, x_ahead. Larger parts than 64 x 32 spill registers.
 DIRECT_TILES = (
@@ -115,12 +116,18 @@ class Direct(Tiling):
             return
         own_rows = min(next_power_of_two(problem.m), 8)
         for tile_n, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 64 and not problem.gathered else ():
-            if least_x <= problem.k * own_rows and problem.k <= most_k:
+            # Wide tiles save reads of x, but not enough to make up for an idle unit.
+            is_too_wide = tile_n > 32 and problem.batches * problem.n < tile_n * rates_of(caps).units
+            if least_x <= problem.k * own_rows and problem.k <= most_k and not is_too_wide:
                 yield cls(8, tile_n, 8, min(tile_n, 32), slices, 0, own_rows=own_rows)
         for tile_m, tile_n, part_m, part_n, slices, x_ahead in DENSE_DIRECT_TILES if problem.dense else DIRECT_TILES:
             # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
             pieces = 2 if problem.dense and part_m * part_n > 512 else 4
             yield cls(tile_m, tile_n, part_m, part_n, slices, x_ahead, pieces)
+
+    @property
+    def takes_prologue(self) -> bool:
+        return self.own_rows > 0
 
     def longest_split(self, caps: Caps) -> int:
         return (
@@ -142,7 +149,7 @@ class Direct(Tiling):
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         sums = self.threads(caps) // 32 * (self.own_rows or 8) * (self.part_n + 4) * 4
-        return sums + 2 * self.own_rows * split_length + 16 + self.threads(caps) + self._shift_bytes
+        return sums + 2 * self.own_rows * split_length + 16 + 3 * self.threads(caps) // 2 + self._shift_bytes
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         assert caps.lane_orders is not None

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from vkgemm._layout import Layout, reshaped_strides
 from vkgemm._plan.matmul.problem import Scaling
+from vkgemm._plan.matmul.prologue import Prologue
 from vkgemm._plan.plan import Operand
 
 
@@ -26,6 +27,7 @@ class Rows(NamedTuple):
     batches: int = 1  # distinct ones; the product's batches cycle through them
     batch_rows: int = 0  # rows from one batch to the next
     scales: Scales | None = None
+    prologue: Prologue | None = None
 
     @property
     def type(self) -> str:

@@ -53,6 +53,10 @@ class Tiling(ABC):
     @abstractmethod
     def work(self, problem: Problem) -> Work: ...
 
+    @property
+    def takes_prologue(self) -> bool:
+        return False
+
     def longest_split(self, caps: Caps) -> int:
         return longest_sum(caps)
 

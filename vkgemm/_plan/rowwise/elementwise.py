@@ -9,6 +9,8 @@ from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, r
 from vkgemm._plan.plan import Builder, Operand, Plan
 from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of
 
+LARGEST_EPS = 1e20  # far below the mean square past which the kernels leave it out
+
 
 def plan_add(
     caps: Caps, a: Layout, b: Layout, out: Layout | None, overlapping: bool, options: tuple[Any, bool]
@@ -36,10 +38,32 @@ def plan_rms_norm(
         raise ValueError(f"rms_norm: x {x.shape} must be [..., d], and weight {weight.shape} [d] or x's last axes")
     builder = Builder("rms_norm", caps, inputs=2)
     result = builder.output(result_layout("rms_norm", x.shape, x.type, out, out_dtype))
-    if x.size:
-        views, width = views_of(builder, Operand(0, x), Operand(1, weight), result, overlapping), x.shape[-1]
-        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": row_threads(builder, width)}, {"eps": eps})
+    normalize(builder, Operand(0, x), Operand(1, weight), result, eps, overlapping)
     return builder.plan
+
+
+def normalize(
+    builder: Builder, x: Operand, weight: Operand, result: Operand, eps: float, overlapping: bool = False
+) -> None:
+    if x.layout.size:
+        views, width = views_of(builder, x, weight, result, overlapping), x.layout.shape[-1]
+        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": row_threads(builder, width)}, {"eps": eps})
+
+
+def combine_pairs(
+    builder: Builder, a: Operand, b: Operand, result: Operand, is_swiglu: bool, overlapping: bool = False
+) -> None:
+    if not result.layout.size:
+        return
+    # Contiguous axes become one long row, whatever their sizes.
+    operands, shape = (a, b, result), result.layout.shape
+    axes = merged_axes(shape, *(each.layout.broadcast(shape).strides for each in operands)) or [[1] * 4]
+    merged, *strides = zip(*axes, strict=True)
+    a, b, result = (
+        each if each.layout == IMMEDIATE else each.viewed(each.layout._replace(shape=merged, strides=own))
+        for each, own in zip(operands, strides, strict=True)
+    )
+    run_on_rows(builder, "elementwise", views_of(builder, a, b, result, overlapping), merged[-1], {"SWIGLU": is_swiglu})
 
 
 def _plan_pairs(op: str, caps: Caps, a: Layout, b: Layout, out: Layout | None, overlapping: bool, dtype: Any) -> Plan:
@@ -48,16 +72,5 @@ def _plan_pairs(op: str, caps: Caps, a: Layout, b: Layout, out: Layout | None, o
         raise ValueError(f"{op}: the shapes {a.shape} and {b.shape} do not broadcast")
     builder = Builder(op, caps, inputs=2)
     result = builder.output(result_layout(op, shape, a.type, out, dtype))
-    if result.layout.size:
-        # Contiguous axes become one long row, whatever their sizes.
-        layouts = (a, b, result.layout)
-        merged, *strides = zip(
-            *merged_axes(shape, *(each.broadcast(shape).strides for each in layouts)) or [[1] * 4], strict=True
-        )
-        left, right, y = (
-            Operand(slot, layout if layout == IMMEDIATE else layout._replace(shape=merged, strides=own))
-            for slot, (layout, own) in enumerate(zip(layouts, strides, strict=True))
-        )
-        views = views_of(builder, left, right, y, overlapping)
-        run_on_rows(builder, "elementwise", views, merged[-1], {"SWIGLU": op == "swiglu"})
+    combine_pairs(builder, Operand(0, a), Operand(1, b), result, op == "swiglu", overlapping)
     return builder.plan

@@ -14,10 +14,31 @@ from vkgemm._plan.rowwise.views import run_on_rows, views_of
 STYLES = ("adjacent", "neox")
 
 
-class Options(NamedTuple):
+class Rotation(NamedTuple):
     base: float
     style: str
-    out_dtype: Any
+
+    @property
+    def halves(self) -> bool:
+        return self.style == "neox"
+
+    def check(self, op: str, d: int, factors: Layout | None) -> None:
+        check_floats(op, factors=factors)
+        if self.style not in STYLES:
+            raise ValueError(f'{op}: style must be "adjacent" or "neox", not {self.style!r}')
+        if d % 2:
+            raise ValueError(f"{op}: pairs turn together, so d must be even, not {d}")
+        if factors and factors.shape != (d // 2,):
+            raise ValueError(f"{op}: factors must have shape {(d // 2,)} for d = {d}, not {factors.shape}")
+
+    def lowered(
+        self, builder: Builder, d: int, factors: Operand | None
+    ) -> tuple[dict[str, int], dict[str, Any], bytes]:
+        """The constants, arguments and table of shaders/lib/rotation.glsl."""
+        divisors = contiguous_as(builder, factors, "F32").read() if factors else 0
+        angles = [round(self.base ** (-i / d) / math.tau * 2**64) for i in range(0, d, 2)]
+        constants: dict[str, int] = {"HALVES": self.halves, "HAS_FACTORS": factors is not None}
+        return constants, {"factors": divisors, "pairs": d // 2}, struct.pack(f"<{d // 2}Q", *angles)
 
 
 def plan_rope(
@@ -27,29 +48,25 @@ def plan_rope(
     factors: Layout | None,
     out: Layout | None,
     overlapping: bool,
-    options: Options,
+    options: tuple[Rotation, Any],
 ) -> Plan:
-    check_floats("rope", x=x, factors=factors)
+    rotation, out_dtype = options
+    check_floats("rope", x=x)
     check_integers("rope", positions=positions)
-    if options.style not in STYLES:
-        raise ValueError(f'rope: style must be "adjacent" or "neox", not {options.style!r}')
     if len(x.shape) < 2 or x.shape[-1] % 2:
         raise ValueError(f"rope: x {x.shape} must be [..., tokens, d] with an even d")
-    pairs, halves = x.shape[-1] // 2, options.style == "neox"
-    if factors and factors.shape != (pairs,):
-        raise ValueError(f"rope: factors must have shape {(pairs,)} for x {x.shape}, not {factors.shape}")
+    rotation.check("rope", x.shape[-1], factors)
     row_positions = _for_each_row(positions, x)
 
     builder = Builder("rope", caps, inputs=3)
-    result = builder.output(result_layout("rope", x.shape, x.type, out, options.out_dtype))
+    result = builder.output(result_layout("rope", x.shape, x.type, out, out_dtype))
     if x.size:
         views = views_of(builder, Operand(0, x), Operand(1, row_positions), result, overlapping)
-        constants = {"HALVES": halves, "HAS_FACTORS": factors is not None}
-        if halves and pairs % PIECE:
+        constants, arguments, angles = rotation.lowered(builder, x.shape[-1], factors and Operand(2, factors))
+        width = x.shape[-1] // (2 if rotation.halves else 1)
+        if rotation.halves and width % PIECE:
             constants |= {"A_ALIGNED": False, "Y_ALIGNED": False}
-        divisors = contiguous_as(builder, Operand(2, factors), "F32").read() if factors else 0
-        width, arguments = pairs if halves else 2 * pairs, {"factors": divisors, "pairs": pairs}
-        run_on_rows(builder, "rope", views, width, dict(constants), arguments, _angles(options.base, pairs))
+        run_on_rows(builder, "rope", views, width, constants, arguments, angles)
     return builder.plan
 
 
@@ -66,8 +83,3 @@ def _for_each_row(positions: Layout, x: Layout) -> Layout:
             f"axes but the last, not {positions.shape}{mend}"
         )
     return rows
-
-
-def _angles(base: float, pairs: int) -> bytes:
-    """Of each pair at position 1, in 2^-64 of a turn."""
-    return struct.pack(f"<{pairs}Q", *(round(base ** (-i / pairs) / math.tau * 2**64) for i in range(pairs)))

@@ -10,7 +10,8 @@ from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_
 from vkgemm._plan.rates import rates_of
 
 OUTER_AXES = 3
-MOST_ROW_THREADS = 512  # whose reduction fits the least shared memory
+MOST_ROW_THREADS = 512
+REDUCTION_BYTES = 32  # of shared memory, for each invocation
 
 
 class Views(NamedTuple):
@@ -47,7 +48,9 @@ def views_of(builder: Builder, a: Operand, b: Operand, result: Operand, overlapp
 
 def row_threads(builder: Builder, width: int) -> int:
     """For a reduction: a piece each, as far as a workgroup goes."""
-    most = 64 if builder.caps.kind == "cpu" else min(MOST_ROW_THREADS, builder.caps.max_threads)
+    caps = builder.caps
+    most = min(MOST_ROW_THREADS, caps.max_threads, caps.max_shared_memory // REDUCTION_BYTES)
+    most = 64 if caps.kind == "cpu" else max(most, 64)
     return min(max(next_power_of_two(ceil_div(width, PIECE)), 16), 1 << most.bit_length() - 1)
 
 
@@ -69,7 +72,7 @@ def run_on_rows(
         "y": views.y.write(),
         "counts": (width, *counts),
     }
-    kinds = {}
+    kinds: dict[str, int] = {"WHOLE_PIECES": width % PIECE == 0}
     for name, operand, outer in zip("aby", views[:3], outer_strides, strict=True):
         layout = operand.layout
         is_number, step = layout == IMMEDIATE, (0, *layout.strides)[-1]
