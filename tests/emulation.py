@@ -49,4 +49,5 @@ def emulated_device(folder, monkeypatch):
         pytest.skip("needs the coopmat path, and subgroups of at most 32 lanes")
     device._caps = dataclasses.replace(device.caps, lane_orders=LaneOrders(0x76543210, 0x3210, 0x3210, 0x3210))
     device._poison = True
+    device._verdicts |= {"matmul_direct": True, "attention_direct": True}  # their checks' tiles cannot be emulated
     return device

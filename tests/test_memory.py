@@ -41,9 +41,9 @@ def test_idle_blocks_are_given_back_to_make_room():
 
 
 def test_the_device_works_after_running_out_of_memory():
-    with vg.Device(limits={"max_memory": 16 * MIB, "max_allocation_size": 12 * MIB}) as device:
+    with vg.Device(limits={"max_memory": 16 * MIB}) as device:
         with pytest.raises(vg.OutOfMemoryError, match="one allocation"):
-            vg.empty(13 * MIB, np.uint8, device=device)
+            vg.empty(device.caps.max_array_size + 1, np.uint8, device=device)
         held = vg.empty(10 * MIB, np.uint8, device=device)
         with pytest.raises(MemoryError, match="10,485,760 of its 16,777,216 are in use"):
             vg.empty(9 * MIB, np.uint8, device=device)

@@ -67,6 +67,12 @@ class Caps:
     disabled: tuple[str, ...] = ()
     lane_orders: LaneOrders | None = None
     integer_dot: bool = False  # dot products of four packed bytes
+    max_sparse_size: int = 0  # of one buffer that is bound to several allocations; 0 where there is no such thing
+    failed_kernels: tuple[str, ...] = ()  # those that failed their first-use check
+
+    @property
+    def max_array_size(self) -> int:
+        return max(self.max_allocation_size, self.max_sparse_size)
 
     @property
     def least_subgroup_size(self) -> int:

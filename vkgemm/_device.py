@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
+from vkgemm import _verdicts
 from vkgemm._caps import Caps, configured
 from vkgemm._discovery import AFTER_FORK, choose, open_instance
 from vkgemm._errors import DeviceLostError, VkgemmError
@@ -65,12 +66,14 @@ class Device:
         self._executor = Executor(context)
         self._programs: dict[Hashable, Program] = {}
         self._tuned = store.load(self._caps)
+        self._verdicts = _verdicts.load(self._caps)
         self._unusable: str | None = None
         self._validation_messages = instance.messages
         self._poison = False  # fill scratch and new results with NaN, to expose unwritten elements
         self._finalizer = weakref.finalize(self, _release, context, self._lock)
         _open_devices.add(self)
-        self._caps = dataclasses.replace(self._caps, lane_orders=find_lane_orders(self._executor, self._caps))
+        lane_orders, failed = find_lane_orders(self._executor, self._caps), _verdicts.failures(self._verdicts)
+        self._caps = dataclasses.replace(self._caps, lane_orders=lane_orders, failed_kernels=failed)
 
     @property
     def caps(self) -> Caps:
@@ -159,12 +162,12 @@ def default_device() -> Device:
             if _default.caps.kind == "cpu" and not os.environ.get("VKGEMM_DEVICE") and not _warned_of_cpu:
                 _warned_of_cpu = True
                 warnings.warn(
-                    f"vkgemm found no GPU, and runs slowly on {_default.caps.name}", RuntimeWarning, _callers_depth()
+                    f"vkgemm found no GPU, and runs slowly on {_default.caps.name}", RuntimeWarning, callers_depth()
                 )
         return _default
 
 
-def _callers_depth() -> int:
+def callers_depth() -> int:
     """The stack level, for a warning from our caller, of the first line outside this package."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return sum(1 for _ in takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("vkgemm."), frames))

@@ -1,7 +1,8 @@
 """Runs programs on a device: at once, or into the graph that this thread is capturing."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,6 +85,15 @@ class Executor:
         spans = timeline.spans()
         timeline.close()  # not after an interrupted wait, when commands that name its timestamps may still run
         return spans
+
+    @contextmanager
+    def unprofiled(self) -> Iterator[None]:
+        """For the library's own work, which is no part of what the user times."""
+        target, self._eager = self._eager, self.context.stream
+        try:
+            yield
+        finally:
+            self._eager = target
 
     def replay(self, capture: Capture) -> None:
         if capture.seen_writes != self._sources.writes:

@@ -31,9 +31,16 @@ def _packed(layout: Mapping[str, tuple[int, str]], values: Mapping[str, Any]) ->
     return bytes(packed)
 
 
+def _parts(dispatch: Dispatch) -> list[tuple[int, ...]]:
+    """The first workgroup and the counts of each part. The width is the grid's, so `groupIndex` is as without parts."""
+    (width, height, _), step = dispatch.grid, dispatch.part_height
+    return [(0, first, 0, width, min(step, height - first), 1) for first in range(0, height, step)] if step else []
+
+
 class Step:
     def __init__(self, operation: str, dispatch: Dispatch, pipelines: "Pipelines") -> None:
-        self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants)
+        self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants, bool(dispatch.part_height))
+        self._parts = _parts(dispatch)
         self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
         entry, arguments = modules.manifest()[dispatch.module], dict(dispatch.arguments)
         self._label = (operation, dispatch.module, math.prod(dispatch.grid))  # for a profile
@@ -56,9 +63,12 @@ class Step:
 
     def record(self, recorder: "Target", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
         arguments = self._pack(*[addresses[slot] + offset for slot, offset in self._pointers], self._scalars)
-        recorder.dispatch(
-            self.pipeline, arguments, self.grid, self._read_blocks(blocks), self._written_blocks(blocks), self._label
-        )
+        reads, writes = self._read_blocks(blocks), self._written_blocks(blocks)
+        if not self._parts:
+            recorder.dispatch(self.pipeline, arguments, self.grid, reads, writes, self._label)
+        for part in self._parts:
+            recorder.dispatch(self.pipeline, arguments, part, reads, writes, (*self._label[:2], math.prod(part[3:])))
+            recorder.add_work(self.estimate_us / len(self._parts))
 
 
 class Program:

@@ -69,6 +69,8 @@ def _print_report(report: dict[str, Any]) -> None:
     else:
         facts["memory"] = f"{report['caps']['max_memory'] / 2**30:.1f} GiB"
         facts["subgroup"] = report["caps"]["subgroup_size"]
+    if report["caps"] and report["caps"]["failed_kernels"]:
+        facts["faulty"] = f"{', '.join(report['caps']['failed_kernels'])}: failed the first-use check, and so unused"
     for path, rejection in report["paths"].items():
         facts[path] = "usable" if rejection is None else f"not usable: {rejection}"
     for label, fact in facts.items():

@@ -11,6 +11,7 @@ import numpy as np
 from vkgemm._array import Array, check_same_device, upload
 from vkgemm._device import Device, default_device
 from vkgemm._dtypes import element_type
+from vkgemm._first_use import checked_program
 from vkgemm._host import HostData
 from vkgemm._layout import IMMEDIATE, Layout, contiguous
 from vkgemm._plan.plan import Plan
@@ -91,7 +92,7 @@ class Call:
     def run(self) -> Any:
         device, arrays, out = self.device, self.inputs, self.out
         try:
-            program = device._programs.get(self.key) or device._program(self.key, self.plan)
+            program = device._programs.get(self.key) or checked_program(device, self.key, self.plan)
         except TypeError:
             self.plan()  # an option that cannot be hashed is a wrong one, and the planner says which
             raise

@@ -10,6 +10,7 @@ from vkgemm._layout import Layout, Shape, contiguous
 from vkgemm._plan.selection import Choice, Family, select
 
 LAUNCH_US = 2.1
+LONGEST_DISPATCH_US = 100_000.0  # a twentieth of Windows' watchdog, because estimates can be far out
 
 
 class Pointer(NamedTuple):
@@ -45,6 +46,7 @@ class Dispatch(NamedTuple):
     arguments: Mapping[str, Any]
     estimate_us: float
     table: Mapping[str, Any] | bytes | None = None  # further arguments, which the shader reads from memory
+    part_height: int = 0  # a long dispatch is submitted this much of the grid's second axis at a time
 
 
 class Derivation(NamedTuple):
@@ -118,9 +120,9 @@ class Builder:
         if groups * threads >= 1 << 32:
             raise UnsupportedError(f"{self.operation}: the arrays are too large for one call; split them by rows")
         if groups:
-            self.plan._dispatches.append(
-                Dispatch(module, threads, self._grid(groups), constants, arguments, estimate_us, table)
-            )
+            grid, part_height = self._parted_grid(groups, estimate_us) or (self._grid(groups), 0)
+            dispatch = Dispatch(module, threads, grid, constants, arguments, estimate_us, table, part_height)
+            self.plan._dispatches.append(dispatch)
 
     def keep_last_result(self, source: Operand, target: Operand, recipe: Hashable) -> None:
         """The last dispatch computes `target` from `source` alone, and need not run again until that changes."""
@@ -130,6 +132,15 @@ class Builder:
     def _next_slot(self, layout: Layout) -> Operand:
         self.plan._slots += 1
         return Operand(self.plan._slots - 1, layout)
+
+    def _parted_grid(self, groups: int, estimate_us: float) -> tuple[tuple[int, int, int], int] | None:
+        if estimate_us <= LONGEST_DISPATCH_US or self.caps.kind == "cpu":  # a CPU driver has no watchdog
+            return None
+        limit = self.caps.max_workgroup_count
+        in_a_part = max(int(groups * LONGEST_DISPATCH_US / estimate_us), 1)
+        height = min(ceil_div(groups, min(in_a_part, limit)), limit)
+        width = ceil_div(groups, height)
+        return ((width, height, 1), max(in_a_part // width, 1)) if width <= limit else None
 
     def _grid(self, groups: int) -> tuple[int, int, int]:
         limit = self.caps.max_workgroup_count

@@ -17,6 +17,9 @@ class Candidate(Protocol):
     @property
     def path(self) -> str: ...
 
+    @property
+    def kernel(self) -> str: ...
+
 
 class Family(NamedTuple):
     """What an operation tells the selection. Each function takes a problem and the capabilities first."""
@@ -83,7 +86,11 @@ def _select(family: Family, problem: Any, caps: Caps, forced: str | None, fields
         else:
             verdicts[path] = "none of its tiles fits the device's limits" + f" with {dict(fields)}" * bool(fields)
             for candidate in family.candidates(problem, caps, path):
-                if all(getattr(candidate, name) == value for name, value in fields):
+                if not all(getattr(candidate, name) == value for name, value in fields):
+                    continue
+                if candidate.kernel in caps.failed_kernels:
+                    verdicts[path] = f"{candidate.kernel} failed its first-use check on this driver"
+                else:
                     times[candidate] = family.estimate_us(problem, caps, candidate)
     if not times:
         return verdicts[forced or "plain"]

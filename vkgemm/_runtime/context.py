@@ -43,7 +43,7 @@ class Context:
         self.handle = create("Device", physical.handle, info)
         self.pipelines = Pipelines(self.handle, caps)
         self.stream = Stream(self.handle, physical.queue_family, self.pipelines.layout, polls=caps.kind != "cpu")
-        self.heaps = Heaps(self.handle, physical.memory)
+        self.heaps = Heaps(self.handle, physical.memory, physical.queue_family, caps.max_allocation_size)
         self.alarm = Alarm(self.heaps)
         self.pool = Pool(self.heaps, caps, self.stream.synchronize)
         self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)

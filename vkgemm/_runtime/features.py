@@ -26,6 +26,7 @@ COOPMAT2_FEATURES = (
     "cooperativeMatrixBlockLoads",
 )
 OPTIONAL = (
+    "sparseBinding",
     "shaderFloat16",
     "shaderInt8",
     "shaderIntegerDotProduct",

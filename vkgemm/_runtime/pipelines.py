@@ -30,15 +30,17 @@ class Pipelines:
     def __len__(self) -> int:
         return len(self._compiled)
 
-    def get(self, module: str, threads: int, constants: Mapping[str, int]) -> Handle:
+    def get(self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool = False) -> Handle:
+        """`in_parts` lets a dispatch start past its first workgroup."""
         ids = modules.manifest()[module]["constants"]
         values = ((0, threads), *sorted((ids[name], int(value)) for name, value in constants.items()))
-        with self._locks.setdefault((module, values), threading.Lock()):
+        key = (module, values, in_parts)
+        with self._locks.setdefault(key, threading.Lock()):
             if self._closed:
                 raise VkgemmError("this Device is closed")
-            if (module, values) not in self._compiled:
-                self._compiled[module, values] = self._compile(module, dict(values))
-            return self._compiled[module, values]
+            if key not in self._compiled:
+                self._compiled[key] = self._compile(module, dict(values), in_parts)
+            return self._compiled[key]
 
     def close(self) -> None:
         self._closed = True
@@ -47,7 +49,7 @@ class Pipelines:
                 lib.vkDestroyPipeline(self._device, self._compiled.pop(key, NULL), NULL)
         lib.vkDestroyPipelineLayout(self._device, self.layout, NULL)
 
-    def _compile(self, name: str, values: dict[int, int]) -> Handle:
+    def _compile(self, name: str, values: dict[int, int], in_parts: bool) -> Handle:
         code = ffi.from_buffer("uint32_t[]", modules.spirv(name))
         source = struct("VkShaderModuleCreateInfo", "SHADER_MODULE_CREATE_INFO", codeSize=4 * len(code), pCode=code)
         module = create("ShaderModule", self._device, source)
@@ -74,6 +76,7 @@ class Pipelines:
             pSpecializationInfo=specialization,
         )
         info = struct("VkComputePipelineCreateInfo", "COMPUTE_PIPELINE_CREATE_INFO", stage=stage[0], layout=self.layout)
+        info.flags = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT * in_parts
         pipeline = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(self._device, NULL, 1, info, NULL, pipeline)
         lib.vkDestroyShaderModule(self._device, module, NULL)

@@ -100,7 +100,7 @@ class Pool:
 
     def take(self, size: int, arena: Arena) -> Buffer:
         rounded = size_class(size)
-        if rounded > self._caps.max_allocation_size:
+        if rounded > self._caps.max_allocation_size:  # rounding must not push it past a limit
             rounded = -(-size // 4) * 4
         # The oldest block is the least likely to need a barrier.
         free = arena.free[rounded] or self.arena.free[rounded]
@@ -139,11 +139,13 @@ class Pool:
 
     def _allocate(self, size: int) -> "Allocation":
         caps = self._caps
-        if size > caps.max_allocation_size:
+        if size > caps.max_array_size:
             raise OutOfMemoryError(
-                f"an array of {size:,} bytes is over the {caps.max_allocation_size:,} that {caps.name} allows in one "
-                "allocation; split it by rows"
+                f"an array of {size:,} bytes is over the {caps.max_array_size:,} that {caps.name} allows in one "
+                "allocation or buffer; split it by rows"
             )
+        if size > caps.max_allocation_size:
+            self._synchronize()  # binding its pieces waits for the queue, and Ctrl-C could not interrupt that wait
         if self._idle_bytes() > min(IDLE_BYTES, caps.max_memory // 8):
             self.trim()
         for last_try in (False, True):

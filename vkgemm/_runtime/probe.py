@@ -60,6 +60,7 @@ class PhysicalDevice:
             self.problem = "it has no Vulkan 1.2 compute queue; update its driver"
             return
         self.queue_family = computing[0]
+        self._queue_flags = families[self.queue_family].queueFlags
         self.timestamp_bits = int(families[self.queue_family].timestampValidBits)
         self.features = FeatureChain(self.api_version, self.extensions).query(handle)
         if missing := [name for name in REQUIRED if name not in self.features]:
@@ -98,6 +99,7 @@ class PhysicalDevice:
         )
         missing = tuple(name for name in (*COOPMAT2_FEATURES, "maintenance4") if name not in self.features)
         has_matrices = {"cooperativeMatrix", "vulkanMemoryModel"} <= self.features
+        binds_sparsely = "sparseBinding" in self.features and self._queue_flags & lib.VK_QUEUE_SPARSE_BINDING_BIT
         heaps = [self.memory.memoryHeaps[i] for i in range(self.memory.memoryHeapCount)]
         return Caps(
             name=self.name,
@@ -130,6 +132,7 @@ class PhysicalDevice:
             max_allocation_size=min(core11.maxMemoryAllocationSize, core13.maxBufferSize or 1 << 63),
             max_memory=max(heap.size for heap in heaps if heap.flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
             integer_dot="shaderIntegerDotProduct" in self.features,
+            max_sparse_size=min(core13.maxBufferSize, limits.sparseAddressSpaceSize) if binds_sparsely else 0,
         )
 
     def extensions_to_enable(self) -> list[str]:

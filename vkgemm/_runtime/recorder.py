@@ -37,7 +37,7 @@ class Target(Protocol):
         writes: Collection[Block],
         label: Any,
     ) -> None:
-        """`label` names the dispatch in a profile."""
+        """`grid` is three counts, or a first workgroup and three counts. `label` names the dispatch in a profile."""
 
     def fill(self, block: Block, word: int) -> None: ...
 
@@ -84,7 +84,7 @@ class Recorder:
         written.update(writes)
         _bind(commands, _BIND_POINT, pipeline)
         _push(commands, self._layout, _STAGE, 0, len(arguments), arguments)
-        _dispatch(commands, *grid)
+        (_dispatch if len(grid) == 3 else lib.vkCmdDispatchBase)(commands, *grid)
 
     def barrier(self) -> None:
         _barrier(self._commands or self.commands(), COMPUTE, COMPUTE, 0, 1, _SHADER_BARRIER, 0, NULL, 0, NULL)

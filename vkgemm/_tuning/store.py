@@ -71,7 +71,7 @@ def save(caps: Caps, key: str, entry: dict[str, Any]) -> list[str]:
                 profile = identity(caps) | {"choices": {}}
                 document["profiles"].append(profile)
             profile["choices"][key] = entry
-            _write_atomically(path, json.dumps(document, indent=1) + "\n")
+            write_atomically(path, json.dumps(document, indent=1) + "\n")
     except (OSError, _NewerFileError) as error:
         messages.append(
             f"cannot save to {path} ({error}), so the result lasts only while this Device is open; "
@@ -118,7 +118,7 @@ def _set_aside(path: Path) -> str:
     return name
 
 
-def _write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         with temporary.open("x", encoding="utf-8") as file:

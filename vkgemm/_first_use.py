@@ -1,0 +1,126 @@
+"""Checks each fast kernel against a known answer before a call first relies on it, since drivers can lie."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkgemm import _reference, _verdicts
+from vkgemm._array import upload
+from vkgemm._device import Device, callers_depth
+from vkgemm._errors import DeviceLostError, OutOfMemoryError, UnsupportedError, VkgemmError
+from vkgemm._host import HostData
+from vkgemm._layout import Layout
+from vkgemm._plan.attention.arguments import parse_options
+from vkgemm._plan.attention.calls import plan_attention
+from vkgemm._plan.matmul.calls import Options, plan_linear
+from vkgemm._plan.matmul.scaled import plan_scaled
+from vkgemm._plan.plan import Plan
+from vkgemm._plan.selection import restricted
+from vkgemm._program import Program
+
+TOLERANCE = 5e-3
+_DEFAULTS = Options(None, "float32", None)
+
+
+class Question(NamedTuple):
+    """A small call, with ragged edges, whose first output should be `answer`."""
+
+    planner: Callable[..., Plan]
+    inputs: tuple[NDArray[Any] | None, ...]
+    options: Any
+    answer: NDArray[Any]
+
+
+def checked_program(device: Device, key: Hashable, make_plan: Callable[[], Plan]) -> Program:
+    """The program of the best plan whose kernel is known to work."""
+    device._check_usable()
+    plan = make_plan()
+    kernel = plan._choice.candidate.kernel if plan._choice and plan.path != "plain" else None
+    if kernel and kernel not in device._verdicts:
+        # A thread of its own keeps the check out of this one's capture, and compiles beside the call's pipelines.
+        with ThreadPoolExecutor(1) as thread:
+            check = thread.submit(_fault_of, device, kernel)
+            with suppress(VkgemmError):  # it comes again below, unless the kernel is dropped
+                Program(plan, device._executor.context.pipelines)
+        _record(device, kernel, check.result())
+    if kernel in device.caps.failed_kernels:
+        plan = make_plan()
+        if plan._choice and plan._choice.candidate.kernel != kernel:
+            return checked_program(device, key, make_plan)
+    return device._program(key, lambda: plan)
+
+
+def _record(device: Device, kernel: str, fault: str | None) -> None:
+    with device._lock:
+        if fault is None or kernel in device._verdicts:
+            return
+        verdicts = device._verdicts | {kernel: not fault}
+        # In this order, so that no thread sees the verdict before it holds.
+        device._caps = dataclasses.replace(device.caps, failed_kernels=_verdicts.failures(verdicts))
+        device._verdicts = verdicts
+        if fault:
+            device._programs.clear()  # some may date from when the check had no room to run
+    _verdicts.save(device.caps, kernel, not fault)
+    if fault:
+        warnings.warn(
+            f"vkgemm: {kernel} {fault} on {device.caps.name} ({device.caps.driver}), so the next best kernel takes its "
+            f"place. Please report it. To check again, delete {_verdicts.file_path(device.caps)}",
+            RuntimeWarning,
+            callers_depth(),
+        )
+
+
+def _fault_of(device: Device, kernel: str) -> str | None:
+    """What is wrong with the kernel: "" if nothing, and None if this device's limits leave no room to find out."""
+    question = _question_for(kernel)
+    try:
+        error = _reference.row_error(_ask(device, kernel, question), question.answer)
+    except (OutOfMemoryError, UnsupportedError):
+        return None
+    except DeviceLostError:
+        raise
+    except VkgemmError as failure:
+        device._check_usable()
+        return f"failed ({failure})"
+    return "" if error <= TOLERANCE else f"gave a wrong result (a relative error of {error:.1e})"
+
+
+def _question_for(kernel: str) -> Question:
+    def waves(*shape: int, dtype: Any = np.float16, size: int = 1) -> NDArray[Any]:
+        return (
+            np.asarray(size * np.sin(np.arange(np.prod(shape)) ** 2 % 1009 + sum(shape))).reshape(shape).astype(dtype)
+        )
+
+    if kernel.startswith("attention"):
+        q, k, v = waves(1, 2, 5, 64, size=3), waves(1, 1, 70, 64), waves(1, 1, 70, 64)[:, :, ::-1].copy()
+        options = parse_options(None, None, True, None, False, None)
+        return Question(plan_attention, (q, k, v, *[None] * 4), options, _reference.attention(q, k, v, causal=True)[0])
+    if kernel.startswith("integer"):
+        a, b, one = waves(3, 256, dtype=np.int8, size=127), waves(37, 256, dtype=np.int8, size=127), np.ones(1, "f4")
+        return Question(plan_scaled, (a, b, one, one), _DEFAULTS, _reference.linear(a, b))
+    x, w = waves(3, 256, dtype=np.float32), waves(37, 256)
+    return Question(plan_linear, (x, w, *[None] * 4), _DEFAULTS, _reference.linear(x, w))
+
+
+def _ask(device: Device, kernel: str, question: Question) -> NDArray[Any]:
+    hosts = [None if value is None else HostData(kernel, value) for value in question.inputs]
+    with restricted(kernel=kernel, splits=1):
+        plan = question.planner(device.caps, *[host and host.layout for host in hosts], None, False, question.options)
+    program = Program(plan, device._executor.context.pipelines)
+    output: Layout = program.outputs[0]
+    result = np.full(output.shape, np.nan, np.float16 if output.type == "F16" else np.float32)
+    arrays = [upload(device, host) if host else None for host in (*hosts, HostData(kernel, result))]
+    buffers, addresses = zip(
+        *((None, 0) if each is None else (each._buffer, each._address) for each in arrays), strict=True
+    )
+    with device._session() as executor, executor.unprofiled():
+        executor.run(program, buffers, list(addresses), poison=False)
+        # Not `numpy()`, which would take an error that a KV cache has left for its owner.
+        executor.context.staging.download(buffers[-1].block, 0, result.reshape(-1).view(np.uint8))
+    return result
