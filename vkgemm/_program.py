@@ -67,8 +67,9 @@ class Step:
         if not self._parts:
             recorder.dispatch(self.pipeline, arguments, self.grid, reads, writes, self._label)
         for part in self._parts:
+            if part[1]:  # the last part is counted with the rest of the program
+                recorder.add_work(self.estimate_us / len(self._parts))
             recorder.dispatch(self.pipeline, arguments, part, reads, writes, (*self._label[:2], math.prod(part[3:])))
-            recorder.add_work(self.estimate_us / len(self._parts))
 
 
 class Program:

@@ -11,6 +11,7 @@ from vkgemm._conformance import (
     experts,
     groups,
     kv_cache,
+    limits,
     linear,
     linear_arguments,
     linear_ranges,
@@ -29,7 +30,7 @@ __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
 _ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
 _SMALL = (rms_norm, rope, elementwise, embedding, selection, adamw)
-_FAMILIES = (*_PRODUCTS, *_ATTENTION, *_SMALL, arrays)
+_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, *_SMALL, arrays)
 
 
 def all_cases() -> list[Case]:
