@@ -48,7 +48,13 @@ class Profile:
     ) -> None:
         try:
             with self._device._session() as executor:
-                spans = executor.finish_profile()
+                timeline = executor.context.timeline
+                assert timeline
+                try:
+                    spans = executor.finish_profile()
+                except BaseException:
+                    executor.context.stream.on_close.append(timeline.close)
+                    raise
         except VkgemmError:
             if kind is None:
                 raise

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from vkgemm._errors import DeviceLostError
@@ -52,6 +52,7 @@ class Stream(Recorder):
         )
         self.last_ticket = self._finished_ticket = 0
         self._retired: deque[tuple[int, Handle]] = deque()  # command buffers, reusable after their tickets
+        self.on_close: list[Callable[[], None]] = []  # frees what unfinished commands may still name
 
     def add_work(self, microseconds: float) -> None:
         self._work_us += microseconds
@@ -70,16 +71,21 @@ class Stream(Recorder):
     def submit(self, submission: Submission) -> None:
         """Submit what has been recorded, and then `submission`, in one call of the driver."""
         self.wait(self.last_ticket - MOST_IN_FLIGHT)
-        commands, self._commands = self._commands, None
-        if commands is not None:
-            self._check(lib.vkEndCommandBuffer(commands), "record commands")
+        commands, result = self._commands, 0
         count, batches = submission.prepare(commands, self.last_ticket)
-        # Counted first: an interrupt as the call returns must not let the same ticket be signalled twice.
-        self.last_ticket += count
-        result = lib.vkQueueSubmit(self._queue, count, batches, NULL)
+        # Python raises Ctrl-C as a call returns. These commands must be submitted even then, or their results are lost.
+        try:
+            self._commands = None
+            if commands is not None:
+                result = lib.vkEndCommandBuffer(commands)
+        finally:
+            if result >= 0:
+                self.last_ticket += count  # first, so that the same ticket is never signalled twice
+                result = lib.vkQueueSubmit(self._queue, count, batches, NULL)
         if result < 0:
-            self.lost = True
-            raise DeviceLostError(f"the driver refused a submission (VkResult {result}); open a new Device")
+            self.lost = True  # whatever the cause, arrays now lack what these commands would have written
+            name = ffi.string(ffi.cast("VkResult", result))
+            raise DeviceLostError(f"the driver refused a submission ({name}); open a new Device")
         if commands is not None:
             self.retire(commands)
 
@@ -118,6 +124,8 @@ class Stream(Recorder):
         self._retired.append((self.last_ticket, commands))
 
     def close(self) -> None:
+        while self.on_close:
+            self.on_close.pop()()
         lib.vkDestroyCommandPool(self.device, self._pool, NULL)
         lib.vkDestroySemaphore(self.device, self._semaphore[0], NULL)
 

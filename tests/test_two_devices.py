@@ -1,0 +1,97 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import vkgemm as vg
+from vkgemm._ops.call import _describers
+
+X, ROW, HEADS = np.ones((2, 32), np.float32), np.ones(32, np.float32), np.ones((1, 2, 2, 32), np.float32)
+SQUARE, IDS = np.ones((2, 2), np.float32), np.zeros((2, 2), np.int32)
+# Every array that each operation takes.
+OPERANDS = {
+    vg.linear: dict(x=X, w=X, bias=SQUARE[0], residual=SQUARE, norm=ROW, gate=X, out=SQUARE),
+    vg.matmul: dict(a=X, b=X.T, out=SQUARE),
+    vg.moe_linear: dict(x=X, w=HEADS[0], expert_ids=IDS, weights=SQUARE, out=SQUARE),
+    vg.scaled_mm: dict(a=X.astype(np.int8), b=X.astype(np.int8), a_scale=X[:, :1], b_scale=X[:, :1], out=SQUARE),
+    vg.attention: dict(
+        q=HEADS, k=HEADS, v=HEADS, mask=SQUARE, kv_lengths=[2], alibi_slopes=SQUARE[0], sinks=SQUARE[0], out=HEADS
+    ),
+    vg.merge_attention: dict(out_a=HEADS, lse_a=SQUARE[None], out_b=HEADS, lse_b=SQUARE[None]),
+    vg.rms_norm: dict(x=X, weight=ROW, out=X),
+    vg.rope: dict(x=X, positions=IDS[0], factors=ROW[:16], out=X),
+    vg.swiglu: dict(gate=X, up=X, out=X),
+    vg.add: dict(a=X, b=X, out=X),
+    vg.embedding: dict(w=X, ids=IDS[0], out=X),
+    vg.argmax: dict(x=X, out=IDS[0]),
+    vg.topk_softmax: dict(logits=X, weights=SQUARE, ids=IDS),
+    vg.adamw_step: dict(params=X, grads=X, m=X, v=X, step=[1]),
+    vg.KVCache.append: dict(k=HEADS, v=HEADS, rope_factors=ROW[:16]),
+}
+
+
+@pytest.fixture(scope="module")
+def other():
+    with vg.Device() as other:
+        yield other
+    assert not other._validation_messages
+
+
+def call(op, device, **arrays):
+    if op is vg.topk_softmax:
+        return op(arrays["logits"], 2, out=(arrays["weights"], arrays["ids"]))
+    if op is vg.KVCache.append:
+        return vg.KVCache(1, 2, 8, 32, device=device).append(**arrays, rope_base=1e4)
+    return op(**arrays, **({"lr": 0.1} if op is vg.adamw_step else {}))
+
+
+def test_no_operation_is_left_out():
+    assert set(_describers) <= set(OPERANDS)
+
+
+@pytest.mark.parametrize("op", OPERANDS, ids=lambda op: op.__qualname__)
+def test_any_one_operand_on_another_device_is_an_error(device, other, op):
+    for stray in OPERANDS[op]:
+        arrays = {name: vg.asarray(a, device=other if name == stray else device) for name, a in OPERANDS[op].items()}
+        with pytest.raises(ValueError, match=f"^{re.escape(op.__qualname__)}: .*different devices"):
+            call(op, device, **arrays)
+
+
+@pytest.mark.parametrize("tool", [vg.explain, vg.tune])
+def test_explain_and_tune_refuse_them_too(device, other, tool):
+    with pytest.raises(ValueError, match="different devices"):
+        tool(vg.linear, vg.asarray(X, device=device), vg.asarray(X, device=other))
+
+
+def test_two_devices_work_at_once(device, other):
+    def count(on, step):
+        x = vg.zeros(4, device=on)
+        with on.capture() as graph:
+            vg.add(x, step, out=x)
+        seen = []
+        for _ in range(50):
+            graph.replay()
+            seen.append(vg.add(np.zeros(4), x)[0])
+        return seen
+
+    with ThreadPoolExecutor() as pool:
+        ones, threes = pool.map(count, (device, other), (1, 3))
+    assert (ones, threes) == (list(range(1, 51)), list(range(3, 151, 3)))
+
+
+def test_a_capture_holds_only_its_own_devices_calls(device, other):
+    here, there = vg.zeros(4, device=device), vg.zeros(4, device=other)
+    with device.capture() as graph:
+        vg.add(here, 1, out=here)
+        assert (vg.add(there, 1, out=there).numpy() == 1).all()
+    graph.replay()
+    graph.replay()
+    assert (here.numpy()[0], there.numpy()[0]) == (2, 1)
+
+
+def test_closing_one_device_leaves_the_other_working(device):
+    x = vg.zeros(4, device=device)
+    with vg.Device() as brief:
+        vg.add(x, vg.add(vg.zeros(4, device=brief), 1).numpy(), out=x)
+    assert (x.numpy() == 1).all()
