@@ -2,6 +2,7 @@
 // FlashAttention-2 on the coopmat path, on any device. A subgroup owns one matrix's worth of rows. Nothing says
 // which lane holds which score, so the scores pass through shared memory for their softmax.
 #include "lib/common.glsl"
+#include "lib/matrix_arrays.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 

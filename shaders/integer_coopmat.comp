@@ -2,6 +2,7 @@
 // The coopmat path for int8, in a shape that the device advertises. Sums reach their lanes through shared memory.
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 #include "lib/common.glsl"
+#include "lib/matrix_arrays.glsl"
 
 layout(constant_id = 1) const uint TILE_M = 64;
 layout(constant_id = 2) const uint TILE_N = 64;

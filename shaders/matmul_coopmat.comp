@@ -2,6 +2,7 @@
 // The coopmat path on any device: both tiles go through shared memory, and the next ones are fetched into
 // registers while these are multiplied. x comes from narrow_rows.comp.
 #include "lib/common.glsl"
+#include "lib/matrix_arrays.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 #include "lib/weights.glsl"
