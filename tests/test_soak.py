@@ -1,0 +1,69 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import vkgemm as vg
+from bench import soak
+from bench.soak_cases import BUILDERS, Case
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(calls):
+        status = soak.main(["--calls", str(calls), "--out", str(tmp_path / "soak.json")])
+        return status, json.loads((tmp_path / "soak.json").read_text())
+
+    # lavapipe's matrix kernels are slow to compile, and the validation layer keeps records that grow.
+    monkeypatch.delenv("VKGEMM_VALIDATION", raising=False)
+    with vg.Device(disable=["coopmat", "subgroup_ops"]) as device:
+        monkeypatch.setattr(vg, "default_device", lambda: device)
+        yield run
+
+
+def test_a_short_run_passes_and_checks_each_case(run, monkeypatch):
+    # One case of each builder, since nearly all the time goes on compiling.
+    first_names = {getattr(builder, "func", builder): name for name, builder in reversed(BUILDERS.items())}
+    builders = {name: BUILDERS[name] for name in (*first_names.values(), "replay")}
+    monkeypatch.setattr(soak, "BUILDERS", builders)
+    status, results = run(300)
+    assert (status, results["failures"], results["format_version"]) == (0, [], 1)
+    assert results["calls"] >= 300
+    assert set(results["checked"]) == set(builders)
+
+
+def keeps_device_memory(on):
+    kept = []
+    return Case(lambda: kept.append(on.put([1.0])) or kept[0])
+
+
+def keeps_host_memory(on):
+    kept = []
+    return Case(lambda: kept.append(np.ones(1 << 17)) or kept[0])
+
+
+def drifts(on):
+    counter = itertools.count(1)
+    return Case(lambda: on.put([next(counter)]))
+
+
+@pytest.mark.parametrize(
+    ("builder", "failure"),
+    [
+        (keeps_device_memory, "device_in_use grew"),
+        (drifts, "other bits"),
+        (lambda on: Case(lambda: on.put([0.0])), "all zeros"),
+        pytest.param(
+            keeps_host_memory,
+            "host_rss grew",
+            marks=pytest.mark.skipif(soak.resident_bytes() is None, reason="the RSS is read from /proc"),
+        ),
+    ],
+)
+def test_a_fault_fails_the_run(run, monkeypatch, builder, failure):
+    monkeypatch.setattr(soak, "BUILDERS", {"faulty": builder})
+    monkeypatch.setattr(soak, "SAMPLES", 2)
+    status, results = run(200)
+    assert status == 1
+    assert any(failure in each for each in results["failures"])
