@@ -11,23 +11,36 @@ X, ROW, HEADS = np.ones((2, 32), np.float32), np.ones(32, np.float32), np.ones((
 SQUARE, IDS = np.ones((2, 2), np.float32), np.zeros((2, 2), np.int32)
 # Every array that each operation takes.
 OPERANDS = {
-    vg.linear: dict(x=X, w=X, bias=SQUARE[0], residual=SQUARE, norm=ROW, gate=X, out=SQUARE),
-    vg.matmul: dict(a=X, b=X.T, out=SQUARE),
-    vg.moe_linear: dict(x=X, w=HEADS[0], expert_ids=IDS, weights=SQUARE, out=SQUARE),
-    vg.scaled_mm: dict(a=X.astype(np.int8), b=X.astype(np.int8), a_scale=X[:, :1], b_scale=X[:, :1], out=SQUARE),
-    vg.attention: dict(
-        q=HEADS, k=HEADS, v=HEADS, mask=SQUARE, kv_lengths=[2], alibi_slopes=SQUARE[0], sinks=SQUARE[0], out=HEADS
-    ),
-    vg.merge_attention: dict(out_a=HEADS, lse_a=SQUARE[None], out_b=HEADS, lse_b=SQUARE[None]),
-    vg.rms_norm: dict(x=X, weight=ROW, out=X),
-    vg.rope: dict(x=X, positions=IDS[0], factors=ROW[:16], out=X),
-    vg.swiglu: dict(gate=X, up=X, out=X),
-    vg.add: dict(a=X, b=X, out=X),
-    vg.embedding: dict(w=X, ids=IDS[0], out=X),
-    vg.argmax: dict(x=X, out=IDS[0]),
-    vg.topk_softmax: dict(logits=X, weights=SQUARE, ids=IDS),
-    vg.adamw_step: dict(params=X, grads=X, m=X, v=X, step=[1]),
-    vg.KVCache.append: dict(k=HEADS, v=HEADS, rope_factors=ROW[:16]),
+    vg.linear: {"x": X, "w": X, "bias": SQUARE[0], "residual": SQUARE, "norm": ROW, "gate": X, "out": SQUARE},
+    vg.matmul: {"a": X, "b": X.T, "out": SQUARE},
+    vg.moe_linear: {"x": X, "w": HEADS[0], "expert_ids": IDS, "weights": SQUARE, "out": SQUARE},
+    vg.scaled_mm: {
+        "a": X.astype(np.int8),
+        "b": X.astype(np.int8),
+        "a_scale": X[:, :1],
+        "b_scale": X[:, :1],
+        "out": SQUARE,
+    },
+    vg.attention: {
+        "q": HEADS,
+        "k": HEADS,
+        "v": HEADS,
+        "mask": SQUARE,
+        "kv_lengths": [2],
+        "alibi_slopes": SQUARE[0],
+        "sinks": SQUARE[0],
+        "out": HEADS,
+    },
+    vg.merge_attention: {"out_a": HEADS, "lse_a": SQUARE[None], "out_b": HEADS, "lse_b": SQUARE[None]},
+    vg.rms_norm: {"x": X, "weight": ROW, "out": X},
+    vg.rope: {"x": X, "positions": IDS[0], "factors": ROW[:16], "out": X},
+    vg.swiglu: {"gate": X, "up": X, "out": X},
+    vg.add: {"a": X, "b": X, "out": X},
+    vg.embedding: {"w": X, "ids": IDS[0], "out": X},
+    vg.argmax: {"x": X, "out": IDS[0]},
+    vg.topk_softmax: {"logits": X, "weights": SQUARE, "ids": IDS},
+    vg.adamw_step: {"params": X, "grads": X, "m": X, "v": X, "step": [1]},
+    vg.KVCache.append: {"k": HEADS, "v": HEADS, "rope_factors": ROW[:16]},
 }
 
 
