@@ -1,0 +1,141 @@
+"""What the README and the manual show must run, match the code, and link to something."""
+
+import ast
+import inspect
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+import pytest
+import test_llama_example as llama
+from tokenizers import Tokenizer, models
+
+import vkgemm as vg
+from vkgemm import _cli, _device
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md")))
+}
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.M | re.S)
+CALL = re.compile(r"(?:vg\.)?(\w+)\(((?:[^()]|\([^()]*\))*)\)")
+
+
+def blocks(page, language):
+    return [textwrap.dedent(body) for _, kind, body in FENCE.findall(PAGES[page]) if kind == language]
+
+
+def prose(page):
+    return FENCE.sub("", PAGES[page])
+
+
+def spans(page):
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def is_signature(code):
+    return bool(re.search(r"[( ]\*,", code))
+
+
+def snippets(page):
+    return [code for code in blocks(page, "python") if not is_signature(code)]
+
+
+@pytest.fixture(scope="module")
+def docs_device(tmp_path_factory):
+    """A default device and a cache of their own, since a snippet tunes. Matrix kernels are slow to compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VKGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("docs-cache")))
+        with vg.Device(disable=["coopmat", "subgroup_ops"]) as device:
+            patch.setattr(_device, "_default", device)
+            yield device
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """A folder with the test data, where a tiny model bears the name that would otherwise be downloaded."""
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    folder = tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder.mkdir(parents=True)
+    llama.write_folder(folder, llama.random_weights("llama"), "llama", max_position_embeddings=256)
+    Tokenizer(models.BPE({token: i for i, token in enumerate(llama.TOKENS)}, [])).save(str(folder / "tokenizer.json"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: pytest.fail(f"would download {name}"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("clone")
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)))
+def test_the_python_runs_and_gives_the_shapes_in_its_comments(docs_device, page):
+    names = {}
+    for code in snippets(page):
+        exec(compile(code, page, "exec"), names)
+        for name, shape in re.findall(r"^ *(\w+) = .*# (?:float32 \w+, )?[(\[]([\d, ]+)[)\]]$", code, re.M):
+            assert names[name].shape == ast.literal_eval(shape)
+    docs_device.synchronize()
+    assert not docs_device._validation_messages
+
+
+def signatures():
+    for page in PAGES:
+        for code in filter(is_signature, (*blocks(page, "python"), *spans(page))):
+            found = CALL.findall(code)
+            assert found, code
+            yield from (pytest.param(name, parameters, id=f"{page}:{name}") for name, parameters in found)
+
+
+@pytest.mark.parametrize(("name", "parameters"), list(signatures()))
+def test_signatures_are_the_real_ones(name, parameters):
+    def described(function):
+        return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+
+    assert described(eval(f"lambda {' '.join(parameters.split())}: 0", {"np": llama.np})) == described(
+        getattr(vg, name)
+    )
+
+
+def commands():
+    for page in PAGES:
+        lines = [line for code in blocks(page, "sh") for line in code.splitlines()]
+        for line in (*lines, *(span for span in spans(page) if not re.search(r"\b[A-Z]{4,}\b", span))):
+            if match := re.match(r"(?:scripts/run |python -m )?vkgemm ([^>]+)", line):
+                yield match[1].partition("#")[0].strip()
+
+
+@pytest.mark.parametrize("command", sorted(set(commands()) - {"--version"}))
+def test_commands_parse(command):
+    words = shlex.split(command)
+    assert _cli._parser().parse_args(words).command == words[0]
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", path.read_text(encoding="utf-8")), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_anchors_resolve(page):
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]+`", "", prose(page))):
+        if "://" not in link:
+            file, _, anchor = link.partition("#")
+            target = (ROOT / page).parent / file if file else ROOT / page
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if page.startswith("docs") and f"]({page})" not in PAGES["README.md"]] == []
+
+
+def test_the_api_page_names_everything_public():
+    named = {word for span in spans("docs/api.md") for word in re.findall(r"\w+", span)}
+    assert set(vg.__all__) - named == {"__version__"}
+
+
+def test_the_readmes_tables_repeat_measured_figures():
+    def figures(text):
+        return set(re.findall(r"(?<=\| )[\d.,]+(?= \|)", text))
+
+    assert figures(PAGES["README.md"])
+    assert figures(PAGES["README.md"]) <= figures(PAGES["docs/performance.md"])
