@@ -189,8 +189,8 @@ class Array:
 
     def _write(self, data: NDArray[np.uint8]) -> None:
         with self._device._session("uploading a host array") as executor:
+            self._buffer.version += 1  # first, since an interrupted upload has written too
             executor.context.staging.upload(data, self._buffer.block, self._address - self._buffer.block.address)
-            self._buffer.version += 1
 
 
 def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Array:

@@ -46,10 +46,18 @@ class Context:
         self.heaps = Heaps(self.handle, physical.memory, physical.queue_family, caps.max_allocation_size)
         self.alarm = Alarm(self.heaps)
         self.pool = Pool(self.heaps, caps, self.stream.synchronize)
-        self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
         self.timeline: Timeline | None = None  # while a profile is open
+        try:
+            self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
+        except BaseException:
+            self._destroy()  # the caller closes the instance
+            raise
 
     def close(self) -> None:
+        self._destroy()
+        self.physical.instance.close()
+
+    def _destroy(self) -> None:
         lib.vkDeviceWaitIdle(self.handle)
         if self.timeline:
             self.timeline.close()
@@ -57,4 +65,3 @@ class Context:
         self.pipelines.close()
         self.heaps.close()
         lib.vkDestroyDevice(self.handle, NULL)
-        self.physical.instance.close()
