@@ -33,6 +33,16 @@ QUIRKS = (
         lambda caps: caps.driver_id == "llvmpipe" and caps.subgroup_size != 8,
         "lavapipe's matrices work at 8 lanes only",
     ),
+    Quirk(
+        "long_loops",
+        lambda caps: caps.driver_id == "llvmpipe",
+        "some versions of lavapipe silently end a kernel's loops after 65,535 turns",
+    ),
+    Quirk(
+        "coopmat",
+        lambda caps: caps.vendor == "Intel" and 8 in caps.subgroup_sizes,  # Xe2's least is 16
+        "on Intel GPUs before Xe2, matrices are reported to be slower than plain arithmetic",
+    ),
 )
 
 

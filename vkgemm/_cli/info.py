@@ -48,6 +48,9 @@ def _report(listed: vg.DeviceInfo, opened: vg.Device | None) -> dict[str, Any]:
         "selected": opened is not None,
         "problem": listed.problem,
         "paths": {},
+        # With these three, a device's report is a record for tests/devices.
+        "origin": "queried",
+        "source": f"vkgemm info, version {__version__}",
         "caps": None,
     }
     if listed.problem is None:

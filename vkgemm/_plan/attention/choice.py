@@ -11,6 +11,7 @@ from vkgemm._plan.selection import Family
 
 MOST_REGISTERS = 255
 SPILLABLE = 45  # registers; a larger tile gains more than reloading these costs
+MOST_AMD_REGISTERS = 230  # by our estimate: RADV needs up to 20 more, and spills past 256
 MOST_PARTIAL_BYTES = 64 << 20
 
 
@@ -104,12 +105,14 @@ def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
 
 def _fits(tiling: Tiling, problem: Problem, caps: Caps) -> bool:
     threads = tiling.threads(caps)
-    most_registers = min(MOST_REGISTERS, rates_of(caps).registers // threads)
+    most_registers = min(MOST_REGISTERS, rates_of(caps).registers // threads) + SPILLABLE
+    if caps.vendor == "AMD":
+        most_registers = min(most_registers, MOST_AMD_REGISTERS)
     return (
         threads <= caps.max_threads
         and tiling.shared_bytes(problem, caps) + SMALL_SHARED_BYTES <= caps.max_shared_memory
         and max(tiling.loads(problem, caps)) <= MOST_LOADS
-        and (caps.kind == "cpu" or tiling.registers(problem, caps) <= most_registers + SPILLABLE)
+        and (caps.kind == "cpu" or tiling.registers(problem, caps) <= most_registers)
     )
 
 

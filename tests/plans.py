@@ -1,0 +1,95 @@
+"""Each operation's plan for a device's record, from sizes alone."""
+
+import math
+
+from vkgemm._layout import IMMEDIATE, contiguous
+from vkgemm._plan.adamw import plan_adamw
+from vkgemm._plan.attention.append import plan_append
+from vkgemm._plan.attention.arguments import parse_options
+from vkgemm._plan.attention.calls import plan_attention, plan_merge
+from vkgemm._plan.copy import plan_copy
+from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
+from vkgemm._plan.matmul.experts import plan_moe
+from vkgemm._plan.matmul.scaled import plan_scaled
+from vkgemm._plan.pack import plan_pack
+from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swiglu
+from vkgemm._plan.rowwise.embedding import plan_embedding
+from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
+from vkgemm._plan.rowwise.rope import Rotation, plan_rope
+
+DEFAULTS = Options(None, "float32", None)
+EXTRAS = (None, "norm", "gate", "epilogue")
+
+
+def floats(*shape):
+    return contiguous("F32", shape)
+
+
+def integers(*shape):
+    return contiguous("I32", shape)
+
+
+def linear(caps, format, m, n, k, x_type="F32", extra=None, accumulate="float32", path=None):
+    x, w = contiguous(x_type, (m, k)), contiguous(format, (n, k))
+    bias, residual, activation = (floats(n), floats(m, n), "gelu") if extra == "epilogue" else (None,) * 3
+    norm, gate = floats(k) if extra == "norm" else None, x if extra == "gate" else None
+    return plan_linear(caps, x, w, bias, residual, norm, gate, None, False, Options(None, accumulate, path, activation))
+
+
+def matmul(caps, format, batches, m, n, k, across=False):
+    """`across` sums over the stored rows, as a backward pass does."""
+    b = contiguous(format, (batches, k, n)) if across else contiguous(format, (batches, n, k)).swapped()
+    return plan_matmul(caps, floats(batches, m, k), b, None, False, DEFAULTS)
+
+
+def moe_linear(caps, format, tokens, experts, top, n, k, weighted=True):
+    w, weights = contiguous(format, (experts, n, k)), floats(tokens, top) if weighted else None
+    return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), weights, None, False, DEFAULTS)
+
+
+def scaled_mm(caps, format, m, n, k, blocked=False, path=None):
+    a, b = contiguous("I8" if format == "INT2_ROW" else format, (m, k)), contiguous(format, (n, k))
+    a_scale = floats(m, math.ceil(k / 128) if blocked else 1)
+    b_scale = floats(math.ceil(n / 128), math.ceil(k / 128)) if blocked and not b.quantized else floats(n, 1)
+    return plan_scaled(caps, a, b, a_scale, b_scale, None, False, DEFAULTS._replace(path=path))
+
+
+def attention(caps, format, queries, keys, d, dv=None, heads=32, kv_heads=8, q_type="F16", every_option=False):
+    q = contiguous(q_type, (1, heads, queries, d))
+    k, v = (contiguous(format, (1, kv_heads, keys, width)) for width in (d, dv or d))
+    extras = (floats(queries, keys), integers(1), floats(heads), floats(heads)) if every_option else (None,) * 4
+    options = parse_options(None, 30.0 if every_option else None, True, None, every_option, None)
+    return plan_attention(caps, q, k, v, *extras, None, False, options)
+
+
+def append(caps, format, batch, heads, tokens, d, style=None):
+    cache, new = contiguous(format, (batch, heads, 2 * tokens, d)), floats(batch, heads, tokens, d)
+    rotation = style and Rotation(1e4, style)
+    return plan_append(caps, cache, cache, new, new, integers(batch), integers(1), None, None, False, rotation)
+
+
+def weight_passes(caps, format, n, k):
+    """Upload, dequantize and embedding."""
+    w = contiguous(format, (n, k))
+    yield plan_copy(caps, w, None, False, "F32")
+    yield plan_embedding(caps, integers(7), w, None, False, None)
+    if w.quantized:
+        yield plan_pack(caps, w, 0, n)
+
+
+def small_operations(caps, rows, width, type="F32"):
+    x, even = contiguous(type, (rows, width)), contiguous(type, (rows, width + width % 2))
+    yield plan_rms_norm(caps, x, floats(width), None, False, (None, 1e-5))
+    yield plan_add(caps, x, x, None, False, (None, False))
+    yield plan_swiglu(caps, x, x, None, False, None)
+    yield plan_argmax(caps, x, None, False, None)
+    yield plan_topk_softmax(caps, x, None, False, min(width, 8))
+    yield plan_merge(caps, x, floats(rows), x, floats(rows))
+    yield plan_copy(caps, x.swapped(), None, False, "F16")
+    yield plan_adamw(caps, *[floats(rows, width)] * 4, IMMEDIATE)
+    if width <= 1024:  # a head's size, for each pair of which the planner computes an angle
+        yield plan_rope(caps, even, integers(rows), None, None, False, (Rotation(1e4, "neox"), None))
+
+
+def dispatches(plan):
+    return [*plan._dispatches, *([plan._derivation.dispatch] if plan._derivation else [])]
