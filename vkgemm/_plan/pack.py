@@ -1,8 +1,9 @@
 """The pass that turns uploaded GGUF blocks into the device's layout."""
 
 from vkgemm._caps import Caps
-from vkgemm._formats import BAND_ROWS, FORMATS
+from vkgemm._formats import BAND_ROWS, CHUNK_WEIGHTS, FORMATS
 from vkgemm._layout import Layout
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Plan, Pointer, ceil_div
 
 THREADS = 128
@@ -20,5 +21,6 @@ def plan_pack(caps: Caps, weights: Layout, first_row: int, rows: int) -> Plan:
         "rows": rows,
         "k": k,
     }
+    check_turns(builder, k // CHUNK_WEIGHTS // (THREADS // BAND_ROWS), f"k = {k:,}")
     builder.dispatch(f"pack.{format.source}", THREADS, ceil_div(rows, BAND_ROWS), format.constants, arguments)
     return builder.plan

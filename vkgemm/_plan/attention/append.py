@@ -10,6 +10,7 @@ from vkgemm._layout import Layout
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import PIECE, aligned_rows
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Operand, Plan, Pointer, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.rope import Rotation
 
@@ -68,6 +69,8 @@ def plan_append(
         }
         constants[f"{name.upper()}_SOURCE_TYPE"] = SHADER_TYPES[new.type]
         constants[f"{name.upper()}_CACHE_TYPE"] = KV_TYPES[cache.type]
+    if k_cache.quantized or v_cache.quantized:
+        check_turns(builder, 2 * width // PIECE, f"head_dim = {size:,}")
     chunk = CHUNK_WEIGHTS if k_cache.quantized or v_cache.quantized else PIECE
     chunks = 2 * heads * tokens * ceil_div(width, chunk)  # of one sequence
     advances = chunks <= min(MOST_THREADS, caps.max_threads)

@@ -12,12 +12,14 @@ from vkgemm._plan.attention.choice import ATTENTION, Candidate, estimate_us
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as, copy, packed_copy, rows_are_aligned
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Operand, Plan, bucket, ceil_div, next_power_of_two, round_up
 from vkgemm._quirks import longest_sum
 
 MERGE_THREADS = 256
 HALF_WEIGHT_SCALE = 2.0**-14  # undoes TOP_POWER in shaders/attention/softmax.glsl
 TURNS_FOR_A_KEY = 4  # of the kernels' loops, for each 128 columns: what a key counts as in `longest_sum`
+TURNS_FOR_A_TILE = 40  # of the plain kernel, likewise
 
 
 def plan_attention(
@@ -48,6 +50,7 @@ def plan_attention(
     )
     if max(k.strides[2], v.strides[2]) >= 1 << 30:
         raise UnsupportedError("attention: the rows of k or v are over 4 GiB apart; make them contiguous with astype")
+    check_turns(builder, TURNS_FOR_A_TILE * ceil_div(d, 128), f"d = {d:,}")  # no split is shorter than a tile
     most_keys = longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128))
     candidate = candidate._replace(splits=max(candidate.splits, ceil_div(keys, most_keys)))
     tiling, parts = candidate.tiling, candidate.splits * candidate.tiling.parts
@@ -164,6 +167,7 @@ def _merge_parts(builder: Builder, values: Operand, target: Operand, arguments: 
     threads = max(
         min(column_threads * next_power_of_two(ceil_div(parts, 4)), MERGE_THREADS, builder.caps.max_threads), 32
     )
+    check_turns(builder, parts * column_threads // (4 * threads), f"merging {parts:,} splits of the keys")
     strides = dict(zip(("batchStride", "headStride", "rowStride"), _strides(target), strict=False))
     arguments = (
         arguments

@@ -7,6 +7,7 @@ from vkgemm._dtypes import SHADER_TYPES
 from vkgemm._layout import Layout, contiguous
 from vkgemm._plan.checks import check_floats, check_integers, result_layout
 from vkgemm._plan.copy import contiguous_as, deliver, padded_copy, rows_are_aligned
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.calls import Options, target_rows
 from vkgemm._plan.matmul.lowering import SUM_THREADS, Epilogue, multiply
 from vkgemm._plan.matmul.problem import Problem
@@ -98,6 +99,7 @@ def _rows(builder: Builder, operand: Operand, batches: int, height: int) -> Rows
 
 def _weigh(builder: Builder, products: Operand, weights: Operand, epilogue: Epilogue) -> None:
     (tokens, top), n = weights.layout.shape, products.layout.shape[1]
+    check_turns(builder, top, f"{top:,} experts for each token")
     constants = epilogue.constants() | {"WEIGHT_TYPE": SHADER_TYPES[weights.layout.type]}
     arguments = epilogue.arguments() | {
         "products": products.read(),

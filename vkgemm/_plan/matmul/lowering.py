@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
 from vkgemm._formats import BAND_ROWS, FORMATS
 from vkgemm._plan.copy import aligned_rows, rows_are_aligned
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul import narrowing
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.choice import PRODUCTS
@@ -91,6 +92,7 @@ def multiply(
 
     target = epilogue
     if layers > 1:
+        check_turns(builder, layers, f"k = {problem.k:,}")
         width = problem.n if problem.integer else round_up(problem.n, 4)
         target = Epilogue(builder.scratch("F32", (layers * epilogue.y.layout.shape[0], width)))
     operand_constants = problem.weight_constants | _scale_constants(x, w)
@@ -149,6 +151,7 @@ def _row_sums(builder: Builder, x: Rows) -> Operand:
     sums = builder.scratch("F32", (x.height,))
     arguments = {"x": x.operand.read(), "scales": x.scales.operand.read(), "sums": sums.write()}
     sizes = {"rows": x.height, "k": x.k, "xStride": x.stride}
+    check_turns(builder, x.k // (16 * SUM_THREADS), f"k = {x.k:,}")
     builder.dispatch("integer_row_sums", SUM_THREADS, x.height, {"X_SCALING": x.scales.scaling}, arguments | sizes)
     return sums
 

@@ -3,6 +3,8 @@
 from enum import IntEnum
 
 from vkgemm._dtypes import ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.loops import check_turns
+from vkgemm._plan.matmul.problem import SCALE_BLOCK
 from vkgemm._plan.matmul.routing import Routing
 from vkgemm._plan.matmul.rows import Rows
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two, round_up
@@ -62,6 +64,7 @@ def find_scale_exponents(builder: Builder, w: Rows) -> Operand:
         "k": w.k,
         "typePower": LARGEST_POWERS[w.type],
     }
+    check_turns(builder, w.k // SCALE_BLOCK, f"k = {w.k:,}")
     builder.dispatch("scale_exponents", 64, ceil_div(w.height, 64), {"W_SCALING": w.scales.scaling}, arguments)
     return exponents
 
@@ -87,6 +90,7 @@ def _dispatch(
     most = 64 if caps.kind == "cpu" else caps.max_threads
     row_threads = min(max(next_power_of_two(ceil_div(source.k, 8 * pieces_each)), caps.subgroup_size, 64), most)
     threads = min(max(row_threads, 128), most)
+    check_turns(builder, 2 * source.k // (8 * row_threads), f"k = {source.k:,}")
     constants = {
         "X_TYPE": SHADER_TYPES[source.type],
         "ORDER": order,

@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two
 
 
@@ -38,6 +39,9 @@ def sort_pairs(builder: Builder, routing: Routing, experts: int, tile_m: int) ->
     pair_of_row, row_of_pair = builder.scratch("I32", (pairs + 7 * used,)), builder.scratch("I32", (pairs,))
     most_threads = min(builder.caps.max_threads, 1 << (builder.caps.max_shared_memory // 20).bit_length() - 1)
     threads = min(next_power_of_two(max(experts + 1, ceil_div(pairs, 4), 64)), most_threads)
+    # Each window of experts reads the pairs twice, and scans. At worst, one invocation lists every tile.
+    turns = ceil_div(experts + 1, threads) * (2 * ceil_div(pairs, threads) + threads.bit_length() + 6)
+    check_turns(builder, turns + ceil_div(pairs, tile_m) + most_tiles // threads, f"sorting {pairs:,} expert_ids")
     arguments = {
         "ids": routing.routes.read(),
         "tiles": tiles.write(),

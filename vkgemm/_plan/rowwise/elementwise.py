@@ -6,6 +6,8 @@ from vkgemm._caps import Caps
 from vkgemm._dtypes import type_name
 from vkgemm._layout import IMMEDIATE, Layout, merged_axes
 from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, result_layout
+from vkgemm._plan.copy import PIECE
+from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Operand, Plan
 from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of
 
@@ -47,7 +49,9 @@ def normalize(
 ) -> None:
     if x.layout.size:
         views, width = views_of(builder, x, weight, result, overlapping), x.layout.shape[-1]
-        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": row_threads(builder, width)}, {"eps": eps})
+        threads = row_threads(builder, width)
+        check_turns(builder, 2 * width // (PIECE * threads), f"the norm of {width:,} elements")
+        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": threads}, {"eps": eps})
 
 
 def combine_pairs(

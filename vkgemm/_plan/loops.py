@@ -1,0 +1,16 @@
+"""Refuses work that a driver would cut short. Products and attention split their sums instead, by `longest_sum`."""
+
+from vkgemm._errors import UnsupportedError
+from vkgemm._plan.plan import Builder
+from vkgemm._quirks import quirk_against
+
+MOST_TURNS = 64_000  # of lavapipe's 65,535; the rest is for a kernel's short loops
+
+
+def check_turns(builder: Builder, turns: int, cause: str) -> None:
+    """`turns` is the most that one invocation makes, in all its loops together."""
+    if turns > MOST_TURNS and (fault := quirk_against("long_loops", builder.caps)):
+        raise UnsupportedError(
+            f"{builder.operation}: {cause} would take {turns:,} turns of a loop, and {fault}; "
+            "split the arrays, or use a GPU"
+        )
