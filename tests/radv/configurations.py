@@ -1,0 +1,73 @@
+"""The pipelines that the planner picks for a device, on the problems of language models."""
+
+from itertools import product
+
+import plans
+
+from vkgemm._caps import configured
+from vkgemm._formats import DENSE_FORMATS, TYPICAL_FORMATS
+from vkgemm._plan.attention.problem import KV_TYPES
+from vkgemm._plan.paths import largest_matrix_shape, path_rejection
+from vkgemm._plan.plan import Dispatch
+from vkgemm._runtime import modules
+
+NEED_NVIDIA = ("_coopmat2", "_direct", "_lanes")
+NEED_MATRICES = ("_coopmat", "narrow_rows", "scale_exponents", "ceiling_matrix")
+
+
+def kernel_of(module):
+    return module.partition(".")[0]
+
+
+def runnable_kernels(caps):
+    absent = NEED_NVIDIA + NEED_MATRICES * bool(path_rejection("coopmat", caps))
+    return {kernel for kernel in map(kernel_of, modules.manifest()) if not kernel.endswith(absent)}
+
+
+def configurations(caps, every_format):
+    """Dispatches by name. Each kernel and each chosen tiling comes once, and with `every_format` once for a format."""
+    found = {dispatch.module: dispatch for dispatch in _ceilings(caps)}
+    for variant, plan in _plans(caps, every_format):
+        chosen = plan._choice and plan._choice.candidate
+        for dispatch in plans.dispatches(plan):
+            name = dispatch.module if every_format else kernel_of(dispatch.module)
+            if chosen and chosen.kernel == kernel_of(dispatch.module):
+                name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
+            elif every_format and dispatch.module == "kv_append":
+                name += f" {variant}"
+            found.setdefault(name, dispatch)
+    return found
+
+
+def _plans(caps, every_format):
+    """The first problem to choose a tiling stands for it, so those that take the most registers come first."""
+    formats = (*TYPICAL_FORMATS, *DENSE_FORMATS) if every_format else ("Q6_K", "F32")
+    for format in formats:
+        for m in (1, 4, 32, 512):
+            yield format, plans.linear(caps, format, m, 4096, 4096, "F16" if format == "F32" else "F32", "epilogue")
+        yield format, plans.linear(caps, format, 512, 4096, 4096, accumulate="float16")
+        yield from ((format, plan) for plan in plans.weight_passes(caps, format, 4096, 4096))
+    for m, (n, k) in product((1, 2, 8, 128, 4096), ((1000, 4096), (14336, 4096), (4096, 14336))):
+        yield "Q4_K", plans.linear(caps, "Q4_K", m, n, k, extra="norm")
+    for tokens in (1, 512):
+        yield "experts", plans.moe_linear(caps, "Q4_K", tokens, 128, 8, 768, 2048)
+        yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
+    for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):
+        yield format + " in blocks" * blocked, plans.scaled_mm(caps, format, m, 4096, 4096, blocked)
+    yield "I8", plans.scaled_mm(caps, "I8", 1, 64, 1 << 17)
+    yield "I8", plans.scaled_mm(configured(caps, ["coopmat"], None, None), "I8", 512, 4096, 4096)
+    for format in KV_TYPES if every_format else ("F32", "F16", "Q8_0"):
+        for (d, dv), queries in product(((256, 256), (128, 128), (576, 512)), (1, 2048)):
+            plan = plans.attention(caps, format, queries, 8192, d, dv, q_type="F32", every_option=True)
+            yield f"{format} d={d}", plan
+        yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
+    yield from (("", plan) for plan in plans.small_operations(caps, 32, 1024))
+
+
+def _ceilings(caps):
+    """The kernels with which `vkgemm bench` measures a device."""
+    kernels = {"ceiling_read": {}, "ceiling_float": {}}
+    if not path_rejection("coopmat", caps):
+        shape = largest_matrix_shape(caps, "F32")
+        kernels["ceiling_matrix"] = {"SHAPE_M": shape.m, "SHAPE_N": shape.n, "SHAPE_K": shape.k}
+    return [Dispatch(module, 128, (1, 1, 1), constants, {}, 0) for module, constants in kernels.items()]
