@@ -1,6 +1,8 @@
 """A driver that gives a wrong result, injected by dropping a kernel's dispatches."""
 
 import json
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,3 +117,14 @@ def test_a_damaged_file_only_means_another_check(fresh, content):
     assert _verdicts.load(fresh.caps) == {}
     _verdicts.save(fresh.caps, "matvec", True)
     assert _verdicts.load(fresh.caps) == {"matvec": True}
+
+
+def test_a_first_call_works_after_the_main_thread_has_returned():
+    code = """
+import threading, vkgemm as vg
+def work():
+    threading.main_thread().join()
+    print(vg.linear([1.0] * 8, [[2.0] * 8]))
+threading.Thread(target=work).start()
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[16.]\n"

@@ -1,9 +1,10 @@
 """Checks each fast kernel against a known answer before a call first relies on it, since drivers can lie."""
 
 import dataclasses
+import threading
 import warnings
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -43,17 +44,33 @@ def checked_program(device: Device, key: Hashable, make_plan: Callable[[], Plan]
     plan = make_plan()
     kernel = plan._choice.candidate.kernel if plan._choice and plan.path != "plain" else None
     if kernel and kernel not in device._verdicts:
-        # A thread of its own keeps the check out of this one's capture, and compiles beside the call's pipelines.
-        with ThreadPoolExecutor(1) as thread:
-            check = thread.submit(_fault_of, device, kernel)
-            with suppress(VkgemmError):  # it comes again below, unless the kernel is dropped
-                Program(plan, device._executor.context.pipelines)
+        check = _start_check(device, kernel)
+        with suppress(VkgemmError):  # it comes again below, unless the kernel is dropped
+            Program(plan, device._executor.context.pipelines)
         _record(device, kernel, check.result())
     if kernel in device.caps.failed_kernels:
         plan = make_plan()
         if plan._choice and plan._choice.candidate.kernel != kernel:
             return checked_program(device, key, make_plan)
     return device._program(key, lambda: plan)
+
+
+def _start_check(device: Device, kernel: str) -> Future[str | None]:
+    """A thread of its own keeps the check out of the caller's capture, and compiles beside the call's pipelines."""
+    verdict: Future[str | None] = Future()
+
+    def check() -> None:
+        try:
+            verdict.set_result(_fault_of(device, kernel))
+        except BaseException as error:
+            verdict.set_exception(error)
+
+    # Not an executor, which takes no work once the main thread has returned.
+    try:
+        threading.Thread(target=check).start()
+    except RuntimeError:  # Python is shutting down
+        verdict.set_result(None)
+    return verdict
 
 
 def _record(device: Device, kernel: str, fault: str | None) -> None:
@@ -93,9 +110,8 @@ def _fault_of(device: Device, kernel: str) -> str | None:
 
 def _question_for(kernel: str) -> Question:
     def waves(*shape: int, dtype: Any = np.float16, size: int = 1) -> NDArray[Any]:
-        return (
-            np.asarray(size * np.sin(np.arange(np.prod(shape)) ** 2 % 1009 + sum(shape))).reshape(shape).astype(dtype)
-        )
+        angles = np.arange(np.prod(shape)).reshape(shape) ** 2 % 1009 + sum(shape)
+        return np.asarray(size * np.sin(angles)).astype(dtype)
 
     if kernel.startswith("attention"):
         q, k, v = waves(1, 2, 5, 64, size=3), waves(1, 1, 70, 64), waves(1, 1, 70, 64)[:, :, ::-1].copy()
