@@ -15,7 +15,7 @@ from vkgemm._ops.call import Call
 
 # Without matrices, which lavapipe has at 8 lanes only, matvec and integer_matvec are the only subgroup kernels.
 # Their subgroup code has one form for dense weights, one for quantized ones, and one for integers.
-LANE_FORMATS = "bf16,q4_k,i8"
+LANE_FORMATS = "f32,q5_k,i8"
 CHOOSING = ("linear", "matmul", "moe_linear", "scaled_mm", "attention")  # no feature changes the other operations
 
 

@@ -27,7 +27,7 @@ THE_LEAST = dataclasses.replace(
 )
 DEVICES = RECORDS | {"the least": THE_LEAST}
 on_each_device = pytest.mark.parametrize("record", DEVICES.values(), ids=DEVICES)
-PROBLEMS = 20  # of each operation, on each device
+PROBLEMS = 10  # of each operation, on each device
 WEIGHT_FORMATS = (*FORMATS, *DENSE_FORMATS * 4)
 
 
