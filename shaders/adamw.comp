@@ -51,20 +51,22 @@ void update(inout vec4 params, vec4 grads, inout vec4 m, inout vec4 v) {
 }
 
 Eight readPiece(Address array, uint piece, uint type) {
-    if (piece < p.pieces) return loadEight(array, piece, type);
+    Address start = rowAddress(array, piece, 8, type);
+    if (piece < p.pieces) return loadEight(start, 0, type);
     Eight values = Eight(0);
     UNROLL for (uint i = 0; i < 7; i++)
-        if (i < p.tail) values[i / 4][i % 4] = loadOne(rowAddress(array, piece, 8, type), i, type);
+        if (i < p.tail) values[i / 4][i % 4] = loadOne(start, i, type);
     return values;
 }
 
 void writePiece(Address array, uint piece, uint type, Eight values) {
+    Address start = rowAddress(array, piece, 8, type);
     if (piece < p.pieces) {
-        storeEight(array, piece, type, values);
+        storeEight(start, 0, type, values);
         return;
     }
     UNROLL for (uint i = 0; i < 7; i++)
-        if (i < p.tail) storeOne(rowAddress(array, piece, 8, type), i, type, values[i / 4][i % 4]);
+        if (i < p.tail) storeOne(start, i, type, values[i / 4][i % 4]);
 }
 
 void main() {

@@ -21,7 +21,7 @@ void main() {
     if (p.dv == 0) return;
     // A side with no keys adds nothing, whatever its values hold.
     float aShare = shareOf(aLse, whole), bShare = shareOf(bLse, whole);
-    float a = aShare == 0 ? 0 : aShare * loadOne(p.a, index, A_TYPE);
-    float b = bShare == 0 ? 0 : bShare * loadOne(p.b, index, B_TYPE);
-    storeOne(p.result, index, A_TYPE, a + b);
+    float a = aShare == 0 ? 0 : aShare * loadOne(rowAddress(p.a, index, 1, A_TYPE), 0, A_TYPE);
+    float b = bShare == 0 ? 0 : bShare * loadOne(rowAddress(p.b, index, 1, B_TYPE), 0, B_TYPE);
+    storeOne(rowAddress(p.result, index, 1, A_TYPE), 0, A_TYPE, a + b);
 }

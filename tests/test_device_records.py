@@ -27,7 +27,7 @@ PINNED = {
     "amd-rdna3": (32, *PORTABLE),
     "amd-rdna4": (32, *PORTABLE),
     "anv-xe-lp": (32, *SCALAR),
-    "anv-alchemist": (32, *SCALAR),
+    "anv-alchemist": (32, PORTABLE[0], SCALAR[1]),
     "anv-xe2": (32, *PORTABLE),
     "intel-xe-lp": (32, *SCALAR),
     "moltenvk-m1": (32, *SCALAR),
@@ -59,7 +59,11 @@ def test_each_record_gets_its_subgroup_size_paths_and_kernels(name):
 @pytest.mark.parametrize(("name", "reason"), [("amd-rdna2", "no matrix units"), ("anv-alchemist", "before Xe2")])
 def test_matrices_that_are_advertised_but_avoided_come_with_the_reason(name, reason):
     assert RECORDS[name].matrix_shapes
-    assert reason in path_rejection("coopmat", RECORDS[name])
+    assert reason in plans.linear(RECORDS[name], "Q4_K", 512, 4096, 4096)._choice.verdicts["coopmat"]
+
+
+def test_matrices_that_are_only_slow_can_still_be_forced():
+    assert plans.linear(RECORDS["anv-alchemist"], "Q4_K", 512, 4096, 4096, path="coopmat").path == "coopmat"
 
 
 def test_info_writes_a_record(device, capsys):

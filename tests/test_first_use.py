@@ -1,5 +1,6 @@
 """A driver that gives a wrong result, injected by dropping a kernel's dispatches."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from views import assert_same, small_integers
 
 import vkgemm as vg
 from vkgemm import _cli, _first_use, _verdicts
+from vkgemm._plan.paths import path_rejection
 from vkgemm._program import Step
 from vkgemm._runtime.pipelines import Pipelines
 
@@ -128,3 +130,15 @@ def work():
 threading.Thread(target=work).start()
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[16.]\n"
+
+
+def test_a_subgroup_size_that_was_not_granted_is_found_out():
+    """The planner counts on half the lanes that the pipelines really get, so half of each tile has no subgroup."""
+    with vg.Device() as device:
+        if path_rejection("coopmat", device.caps):
+            pytest.skip("needs the coopmat path")
+        claims = {"subgroup_size": device.caps.subgroup_size // 2, "driver_id": "other", "lane_orders": None}
+        device._caps, w = dataclasses.replace(device.caps, **claims), vg.asarray(W, device=device)
+        with pytest.warns(RuntimeWarning, match="matmul_coopmat gave"), pytest.raises(vg.UnsupportedError):
+            vg.linear(X, w, path="coopmat")
+        assert "not coopmat: matmul_coopmat failed" in str(vg.explain(vg.linear, X, w))

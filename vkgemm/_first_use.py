@@ -26,6 +26,7 @@ from vkgemm._plan.selection import restricted
 from vkgemm._program import Program
 
 TOLERANCE = 5e-3
+ROWS = 130  # just over the usual tiles, so that a subgroup which is missing leaves a hole
 _DEFAULTS = Options(None, "float32", None)
 
 
@@ -114,13 +115,17 @@ def _question_for(kernel: str) -> Question:
         return np.asarray(size * np.sin(angles)).astype(dtype)
 
     if kernel.startswith("attention"):
-        q, k, v = waves(1, 2, 5, 64, size=3), waves(1, 1, 70, 64), waves(1, 1, 70, 64)[:, :, ::-1].copy()
+        q, k, v = waves(1, 2, ROWS // 2, 64, size=3), waves(1, 1, 70, 64), waves(1, 1, 70, 64)[:, :, ::-1].copy()
         options = parse_options(None, None, True, None, False, None)
         return Question(plan_attention, (q, k, v, *[None] * 4), options, _reference.attention(q, k, v, causal=True)[0])
     if kernel.startswith("integer"):
-        a, b, one = waves(3, 256, dtype=np.int8, size=127), waves(37, 256, dtype=np.int8, size=127), np.ones(1, "f4")
+        a, b, one = (
+            waves(ROWS, 256, dtype=np.int8, size=127),
+            waves(ROWS + 1, 256, dtype=np.int8, size=127),
+            np.ones(1, "f4"),
+        )
         return Question(plan_scaled, (a, b, one, one), _DEFAULTS, _reference.linear(a, b))
-    x, w = waves(3, 256, dtype=np.float32), waves(37, 256)
+    x, w = waves(ROWS, 256, dtype=np.float32), waves(ROWS + 1, 256)
     return Question(plan_linear, (x, w, *[None] * 4), _DEFAULTS, _reference.linear(x, w))
 
 

@@ -39,7 +39,7 @@ QUIRKS = (
         "some versions of lavapipe silently end a kernel's loops after 65,535 turns",
     ),
     Quirk(
-        "coopmat",
+        "fast_coopmat",
         lambda caps: caps.vendor == "Intel" and 8 in caps.subgroup_sizes,  # Xe2's least is 16
         "on Intel GPUs before Xe2, matrices are reported to be slower than plain arithmetic",
     ),
@@ -51,5 +51,5 @@ def quirk_against(feature: str, caps: Caps) -> str | None:
 
 
 def longest_sum(caps: Caps) -> int:
-    """The most terms that one workgroup may sum. lavapipe silently ends a shader's loops after 65,535 turns in all."""
-    return 16384 if caps.driver_id == "llvmpipe" else 1 << 31
+    """The most terms that one workgroup may sum, within the turns that the `long_loops` quirk allows."""
+    return 16384 if quirk_against("long_loops", caps) else 1 << 31

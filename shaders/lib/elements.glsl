@@ -5,6 +5,7 @@ const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, I8 = 4, U8 = 5, E4M3 = 6, E5M2 =
 
 uint sizeOf(uint type) { return type == F32 || type == I32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
 
+// A pointer's own index wraps at 4 GiB, so whatever may lie further off is reached through this.
 Address rowAddress(Address array, uint row, uint stride, uint type) {
     return array + uint64_t(row) * stride * sizeOf(type);
 }

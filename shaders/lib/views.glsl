@@ -37,7 +37,7 @@ bool isInRow(uint piece, uint i) { return piece < rowPieces() && piece * 8 + i <
 
 // Zeros past the end of the row.
 Eight readPiece(View view, uint piece) {
-    if (view.aligned && piece < p.counts.x / 8) return loadEight(view.start, piece, view.type);
+    if (view.aligned && piece < p.counts.x / 8) return loadEight(rowAddress(view.start, piece, 8, view.type), 0, view.type);
     Eight values = Eight(0);
     if (view.aligned && WHOLE_PIECES) return values;
     UNROLL for (uint i = 0; i < 8; i++)
@@ -47,7 +47,7 @@ Eight readPiece(View view, uint piece) {
 
 void writePiece(View view, uint piece, Eight values) {
     if (view.aligned && piece < p.counts.x / 8) {
-        storeEight(view.start, piece, view.type, values);
+        storeEight(rowAddress(view.start, piece, 8, view.type), 0, view.type, values);
         return;
     }
     if (view.aligned && WHOLE_PIECES) return;

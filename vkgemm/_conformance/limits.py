@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm import _reference as reference
@@ -20,6 +22,7 @@ from vkgemm._samples import random_weights
 
 GIB = 1 << 30
 _SAMPLES = 96
+_REPEATS, _ROW = 11_000, 100_008
 _one_at_a_time = threading.Lock()  # so that the cases need the memory of the largest, and not of all
 
 
@@ -30,6 +33,9 @@ def cases() -> Iterator[Case]:
 
     yield case("Q8_0", "weight-of-6-gib", 6.1, functools.partial(_tall_weights, "Q8_0", 372_000, 16384))
     yield case("F16", "output-of-5-gib", 5.1, _large_output)
+    yield case("F32", "moments-past-4-gib", 5, _large_update)
+    yield case("F32", "merge-past-4-gib", 5, _large_merge)
+    yield case("F32", "transposed-mask-past-4-gib", 5, _large_mask)
     yield case("Q2_K", "last-of-257-experts", 1.4, _last_expert)
     yield case("Q6_K", "152064-rows", 0.5, functools.partial(_tall_weights, "Q6_K", 152_064, 4096), large=False)
     yield case("F16", "long-attention", 1, _long_attention)
@@ -48,7 +54,7 @@ def tall_weights(format: str, rows: int, k: int) -> vg.Quantized:
 def _lack_of_room(size: int, device: vg.Device) -> str | None:
     if size > device.caps.max_array_size:
         return "the array is over this device's limit for one buffer"
-    return "the device has too little memory" if 2 * size > device.caps.max_memory else None
+    return "the device has too little memory" if 4 * size > device.caps.max_memory else None
 
 
 def _alone(run: Callable[[vg.Device], float], device: vg.Device) -> float:
@@ -84,6 +90,39 @@ def _large_output(device: vg.Device) -> float:
         expect_close(y[-1].numpy(), 2 * expected[0], F32, PRODUCT_TOLERANCE)
         del y
     return max(errors)
+
+
+def _repeated(row: NDArray[Any], device: vg.Device) -> vg.Array:
+    """Over 4 GiB of float32. The rows' length does not divide that, so an address that wrapped would show."""
+    return vg.empty((_REPEATS, len(row)), device=device).copy_from(row)
+
+
+def _both_ends(array: vg.Array) -> NDArray[Any]:
+    return array[:: len(array) - 1].numpy()
+
+
+def _large_update(device: vg.Device) -> float:
+    rows = generator("large update").uniform(0.5, 1.5, (4, _ROW)).astype(F32)
+    params, grads, m, v = (_repeated(row, device) for row in rows)
+    vg.adamw_step(params, grads, m, v, step=1, lr=0.1, betas=(0.5, 0.5))
+    moment = (rows[1] + rows[2].astype(np.float64)) / 2
+    return expect_close(_both_ends(m), np.stack([moment] * 2), F32, 1e-6)
+
+
+def _large_merge(device: vg.Device) -> float:
+    a, b = normal(generator("large merge"), (2, _ROW))
+    sums = vg.zeros(_REPEATS, device=device)
+    merged, _ = vg.merge_attention(_repeated(a, device), sums, _repeated(b, device), sums)
+    return expect_close(_both_ends(merged), np.stack([(a + b.astype(np.float64)) / 2] * 2), F32, 1e-5)
+
+
+def _large_mask(device: vg.Device) -> float:
+    """One query's mask is a column of a large array, whose last key outweighs the rest."""
+    rng, mask = generator("large mask"), vg.zeros((_REPEATS, _ROW), device=device)
+    mask[-1] = 30
+    q, k, v = (normal(rng, (1, 1, length, 8)) for length in (1, _REPEATS, _REPEATS))
+    expected, _ = reference.attention(q, k, v, mask=30.0 * (np.arange(_REPEATS) == _REPEATS - 1))
+    return expect_close(vg.attention(q, k, v, mask=mask[:, 0]), expected, F32, ATTENTION_TOLERANCE)
 
 
 def _last_expert(device: vg.Device) -> float:

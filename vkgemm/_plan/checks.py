@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from vkgemm._dtypes import FLOAT_TYPES, element_type, type_name
+from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, element_type, type_name
+from vkgemm._errors import UnsupportedError
+from vkgemm._formats import FORMATS
 from vkgemm._layout import Layout, Shape, contiguous
+from vkgemm._plan.plan import INDEXED_BYTES
 
 
 def check_floats(op: str, **operands: Layout | None) -> None:
@@ -20,6 +23,15 @@ def check_integers(op: str, **operands: Layout) -> None:
     for name, layout in operands.items():
         if layout.type != "I32":
             raise TypeError(f"{op}: {name} must be int32 or int64, not {type_name(layout.type)}")
+
+
+def check_row_lengths(op: str, *layouts: Layout) -> None:
+    """Kernels index within a row or, for quantized weights, within a band of eight."""
+    for layout in layouts:
+        length = layout.shape[layout.packed_axis]
+        size = FORMATS[layout.type].band_bytes(length) if layout.quantized else length * ITEM_SIZES[layout.type]
+        if size >= 2 * INDEXED_BYTES or length >= INDEXED_BYTES:
+            raise UnsupportedError(f"{op}: a row of {length:,} elements is past the kernels' 32 bits; split it")
 
 
 def real_number(op: str, name: str, value: Any, least: float, below: float = 3e38) -> float:

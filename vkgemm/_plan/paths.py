@@ -16,6 +16,11 @@ def path_rejection(path: str, caps: Caps) -> str | None:
     return next(filter(None, (_feature_rejection(feature, caps) for feature in _NEEDS[path])), None)
 
 
+def path_reluctance(path: str, caps: Caps) -> str | None:
+    """Why a path that works is taken only when it is asked for."""
+    return quirk_against(f"fast_{path}", caps)
+
+
 def largest_matrix_shape(caps: Caps, sums: str) -> MatrixShape | None:
     """The float16 shape that the portable kernels use."""
     usable = [

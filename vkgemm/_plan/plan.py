@@ -10,6 +10,7 @@ from vkgemm._layout import Layout, Shape, contiguous
 from vkgemm._plan.selection import Choice, Family, select
 
 LAUNCH_US = 2.1
+INDEXED_BYTES = 1 << 31  # how far a shader may index from one address; past that it adds 64-bit offsets
 LONGEST_DISPATCH_US = 100_000.0  # a twentieth of Windows' watchdog, because estimates can be far out
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from vkgemm._caps import Caps
 from vkgemm._errors import UnsupportedError
-from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._plan.paths import PATHS, path_rejection, path_reluctance
 
 
 class Candidate(Protocol):
@@ -79,9 +79,10 @@ def _select(family: Family, problem: Any, caps: Caps, forced: str | None, fields
     times: dict[Any, float] = {}
     verdicts = {}
     for path in PATHS:
+        reluctance = None if forced else path_reluctance(path, caps)
         if forced not in (None, path):
             verdicts[path] = f"{forced} was asked for"
-        elif reason := path_rejection(path, caps) or family.rejection(problem, caps, path):
+        elif reason := path_rejection(path, caps) or family.rejection(problem, caps, path) or reluctance:
             verdicts[path] = reason
         else:
             verdicts[path] = "none of its tiles fits the device's limits" + f" with {dict(fields)}" * bool(fields)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from vkgemm._caps import Caps
-from vkgemm._dtypes import ABSENT, SHADER_TYPES
+from vkgemm._dtypes import ABSENT, ITEM_SIZES, SHADER_TYPES
 from vkgemm._errors import UnsupportedError
 from vkgemm._layout import Layout, contiguous
 from vkgemm._plan.attention.arguments import Options, check_operands
@@ -13,7 +13,7 @@ from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as, copy, packed_copy, rows_are_aligned
 from vkgemm._plan.loops import check_turns
-from vkgemm._plan.plan import Builder, Operand, Plan, bucket, ceil_div, next_power_of_two, round_up
+from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Plan, bucket, ceil_div, next_power_of_two, round_up
 from vkgemm._quirks import longest_sum
 
 MERGE_THREADS = 256
@@ -48,8 +48,10 @@ def plan_attention(
     candidate: Candidate = builder.choose(
         ATTENTION, problem._replace(rows=bucket(problem.rows), keys=bucket(seen)), options.path
     )
-    if max(k.strides[2], v.strides[2]) >= 1 << 30:
-        raise UnsupportedError("attention: the rows of k or v are over 4 GiB apart; make them contiguous with astype")
+    # A tensor load indexes a whole tile from its first row.
+    indexed_rows = candidate.tiling.tile_keys if candidate.path == "coopmat2" else 1
+    if 4 * indexed_rows * max(k.strides[2], v.strides[2]) >= 2 * INDEXED_BYTES:
+        raise UnsupportedError("attention: the rows of k or v are too far apart; make them contiguous with astype")
     check_turns(builder, TURNS_FOR_A_TILE * ceil_div(d, 128), f"d = {d:,}")  # no split is shorter than a tile
     most_keys = longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128))
     candidate = candidate._replace(splits=max(candidate.splits, ceil_div(keys, most_keys)))
@@ -150,7 +152,8 @@ def _keys_seen(queries: int, keys: int, options: Options) -> int:
 
 
 def _mask(builder: Builder, mask: Operand, shape: tuple[int, ...]) -> Operand:
-    if min(mask.layout.strides, default=0) < 0 or shape[-1] * mask.layout.broadcast(shape).strides[-1] >= 1 << 32:
+    row_bytes = shape[-1] * mask.layout.broadcast(shape).strides[-1] * ITEM_SIZES[mask.layout.type]
+    if min(mask.layout.strides, default=0) < 0 or row_bytes >= INDEXED_BYTES:
         mask = packed_copy(builder, mask)
     return mask.viewed(mask.layout.broadcast(shape))
 

@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple
 
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
+from vkgemm._errors import UnsupportedError
 from vkgemm._formats import BAND_ROWS, FORMATS
+from vkgemm._plan.checks import check_row_lengths
 from vkgemm._plan.copy import aligned_rows, rows_are_aligned
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul import narrowing
@@ -13,7 +15,7 @@ from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
-from vkgemm._plan.plan import Builder, Operand, Pointer, bucket, ceil_div, round_up
+from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Pointer, bucket, ceil_div, round_up
 
 SUM_THREADS = 128
 UNROUTED = Routing()
@@ -61,7 +63,13 @@ def multiply(
     caps = builder.caps
     has_half_sums = any(shape.sums == "F16" for shape in caps.matrix_shapes)
     problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
+    check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, epilogue.y.layout)
     candidate = _choose(builder, problem, path)
+    if _tile_span(candidate, x, w, epilogue.y) >= 2 * INDEXED_BYTES:
+        if path:
+            raise UnsupportedError(f"{builder.operation}: these rows are too far apart for the {path} path")
+        path = "plain"
+        candidate = _choose(builder, problem, path)
     if x.prologue and not (candidate.tiling.takes_prologue and candidate.layers(problem) == 1):
         applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
         x, problem = view_as_rows(applied, 1, x.height) or x, problem._replace(x_type="F32")
@@ -134,6 +142,14 @@ def multiply(
 def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:
     candidate: Candidate = builder.choose(PRODUCTS, problem._replace(m=bucket(problem.m), k=max(problem.k, 1)), path)
     return candidate
+
+
+def _tile_span(candidate: Candidate, x: Rows, w: Rows, y: Operand) -> int:
+    """At most how many bytes a matrix kernel indexes from a tile's first row. The others address each row."""
+    tiling = candidate.tiling
+    if candidate.path == "coopmat2":
+        return 4 * max(tiling.tile_m, tiling.tile_n) * max(x.k, x.stride, w.stride, y.layout.strides[0])
+    return 2 * tiling.tile_m * round_up(x.k, tiling.k_multiple) if tiling.uses_matrices else 0
 
 
 def _scale_constants(x: Rows, w: Rows) -> dict[str, int]:
