@@ -17,7 +17,8 @@ from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._reference import row_error
 from vkgemm._samples import BLOCK_FORMATS, random_weights
 
-CASES = all_cases()
+# Cases of one format share pipelines. Side by side they go to one worker, so two do not compile the same one at once.
+CASES = sorted(all_cases(), key=lambda case: case.format)
 REQUIRED_PATHS = os.environ.get("VKGEMM_REQUIRE_PATHS", "").replace(",", " ").split()
 
 
