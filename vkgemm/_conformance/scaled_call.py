@@ -20,8 +20,7 @@ from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, K, M, Weights, normal
 from vkgemm._conformance.routes import following
 from vkgemm._dtypes import ELEMENT_TYPES
-from vkgemm._plan.matmul.integer_tilings import integer_shape
-from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._plan.paths import PATHS, largest_matrix_shape, path_rejection
 
 Rng = np.random.Generator
 Scale = float | NDArray[Any]
@@ -37,7 +36,7 @@ def _integer_obstacle(path: str, device: vg.Device) -> str | None:
     caps = device.caps
     has_matrices = {
         "coopmat2": any(shape.operands == "I8" for shape in caps.workgroup_shapes),
-        "coopmat": integer_shape(caps) is not None,
+        "coopmat": largest_matrix_shape(caps, "I32") is not None,
     }
     return path_rejection(path, caps) or (None if has_matrices.get(path, True) else "the device has no int8 matrices")
 

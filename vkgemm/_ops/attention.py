@@ -3,7 +3,7 @@
 from typing import Any
 
 from vkgemm._host import HostData
-from vkgemm._ops.call import Call, operation, require
+from vkgemm._ops.call import Call, operation, require, shape_of
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention, plan_merge
 
@@ -34,7 +34,7 @@ def attention(
     options = parse_options(scale, softcap, causal, window, return_lse, path)
     call = Call("attention", plan_attention, (q, k, v, mask, kv_lengths, alibi_slopes, sinks), out, options)
     _, keys, _, _, lengths, *_ = call.inputs
-    shape = (keys.layout if isinstance(keys, HostData) else keys).shape
+    shape = shape_of(keys)
     if isinstance(lengths, HostData) and len(shape) == 4 and ((lengths.data < 0) | (lengths.data > shape[2])).any():
         raise ValueError(f"attention: kv_lengths must lie in 0..{shape[2]} for k {shape}, not {lengths.data}")
     return call

@@ -13,7 +13,7 @@ from vkgemm._device import Device, default_device
 from vkgemm._dtypes import element_type
 from vkgemm._first_use import checked_program
 from vkgemm._host import HostData
-from vkgemm._layout import IMMEDIATE, Layout, contiguous
+from vkgemm._layout import IMMEDIATE, Layout, Shape, contiguous
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import restriction, setting, tuning
 
@@ -150,9 +150,18 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
 
 
+def is_writable(value: object) -> bool:
+    return isinstance(value, Array) or (isinstance(value, np.ndarray) and value.flags.writeable)
+
+
+def shape_of(operand: Array | HostData) -> Shape:
+    """Of an input of a `Call`."""
+    return operand.layout.shape if isinstance(operand, HostData) else operand.shape
+
+
 def check_host_ids(op: str, name: str, ids: Any, w: Any, rank: int) -> None:
     """Both are inputs of a `Call`. What has the wrong type or rank is left to the planner."""
-    shape = (w.layout if isinstance(w, HostData) else w).shape
+    shape = shape_of(w)
     is_on_host = isinstance(ids, HostData) and ids.layout.type == "I32"
     if is_on_host and len(shape) == rank and ((ids.data < 0) | (ids.data >= shape[0])).any():
         found = f"{ids.data.min()}..{ids.data.max()}"

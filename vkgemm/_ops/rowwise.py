@@ -6,7 +6,7 @@ import numpy as np
 
 from vkgemm._array import Array, check_same_device
 from vkgemm._dtypes import ELEMENT_TYPES
-from vkgemm._ops.call import Call, Immediate, check_host_ids, is_number, operation, require
+from vkgemm._ops.call import Call, Immediate, check_host_ids, is_number, is_writable, operation, require
 from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS, plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
@@ -102,7 +102,7 @@ def topk_softmax(logits: Any, k: int, *, out: Any = None) -> Call:
     if out is None:
         return Call("topk_softmax", plan_topk_softmax, (logits,), None, count)
     is_pair = isinstance(out, tuple | list) and len(out) == 2
-    if not is_pair or not all(isinstance(o, Array) or (isinstance(o, np.ndarray) and o.flags.writeable) for o in out):
+    if not is_pair or not all(map(is_writable, out)):
         raise TypeError("topk_softmax: out must be a pair of Arrays or writable ndarrays: the weights, and the ids")
     call = _IntoPair("topk_softmax", plan_topk_softmax, (logits,), None, count)
     call.targets, devices = tuple(out), [each.device for each in (logits, *out) if isinstance(each, Array)]

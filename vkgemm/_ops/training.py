@@ -8,7 +8,7 @@ import numpy as np
 
 from vkgemm._array import Array, upload
 from vkgemm._host import HostData
-from vkgemm._ops.call import Call, Immediate, operation, require
+from vkgemm._ops.call import Call, Immediate, is_writable, operation, require
 from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.checks import real_number, whole_number
 
@@ -72,9 +72,7 @@ def adamw_step(
 
 def _check_targets(arrays: dict[str, Any]) -> None:
     for name, value in arrays.items():
-        if name != "grads" and not (
-            isinstance(value, Array) or (isinstance(value, np.ndarray) and value.flags.writeable)
-        ):
+        if name != "grads" and not is_writable(value):
             raise TypeError(f"adamw_step: {name} is updated in place, so it must be an Array or a writable ndarray")
     for (name, value), (other_name, other) in itertools.combinations(arrays.items(), 2):
         if _share_memory(value, other):

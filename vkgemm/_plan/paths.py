@@ -22,13 +22,20 @@ def path_reluctance(path: str, caps: Caps) -> str | None:
 
 
 def largest_matrix_shape(caps: Caps, sums: str) -> MatrixShape | None:
-    """The float16 shape that the portable kernels use."""
+    """The shape that the portable kernels use: of int8 operands for "I32" sums, and otherwise of float16."""
+    operands, depths = ("I8", (8, 16, 32, 64)) if sums == "I32" else ("F16", (8, 16))
     usable = [
         shape
         for shape in caps.matrix_shapes
-        if (shape.operands, shape.sums) == ("F16", sums) and {shape.m, shape.n, shape.k} <= {8, 16}
+        if (shape.operands, shape.sums) == (operands, sums) and {shape.m, shape.n} <= {8, 16} and shape.k in depths
     ]
     return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
+
+
+def shape_constants(caps: Caps, sums: str) -> dict[str, int]:
+    shape = largest_matrix_shape(caps, sums)
+    assert shape is not None
+    return {"SHAPE_M": shape.m, "SHAPE_N": shape.n, "SHAPE_K": shape.k}
 
 
 def check_path(op: str, path: object) -> None:

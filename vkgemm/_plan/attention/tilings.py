@@ -9,7 +9,7 @@ from typing import ClassVar
 from vkgemm._caps import Caps
 from vkgemm._formats import CHUNK_WEIGHTS, FORMATS
 from vkgemm._plan.attention.problem import Problem, element_bytes
-from vkgemm._plan.paths import largest_matrix_shape
+from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, round_up
 
 MOST_LOADS = 16  # of keys, or of values, that one invocation holds (shaders/attention/half_tiles.glsl)
@@ -147,7 +147,7 @@ class Staged(Tiling):
                     yield cls(subgroups * shape.m, keys, v_part)
 
     def threads(self, caps: Caps) -> int:
-        return self.tile_rows // self.constants(caps)["SHAPE_M"] * caps.subgroup_size
+        return self.tile_rows // shape_constants(caps, "F32")["SHAPE_M"] * caps.subgroup_size
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
         row_bytes = 2 * (round_up(problem.d, 16) + 8) + 6 * self.tile_keys + 32
@@ -158,14 +158,10 @@ class Staged(Tiling):
         return sums + self._fetch_registers(problem, caps) + 30
 
     def constants(self, caps: Caps) -> dict[str, int]:
-        shape = largest_matrix_shape(caps, "F32")
-        assert shape is not None
         return {
             "TILE_ROWS": self.tile_rows,
             "TILE_KEYS": self.tile_keys,
-            "SHAPE_M": shape.m,
-            "SHAPE_N": shape.n,
-            "SHAPE_K": shape.k,
+            **shape_constants(caps, "F32"),
             "ONE_BUFFER": True,
         }
 

@@ -9,11 +9,11 @@ from vkgemm._plan.matmul.integer_tilings import (
     IntegerPlain,
     IntegerStaged,
     IntegerTensor,
-    integer_shape,
 )
 from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain
+from vkgemm._plan.paths import largest_matrix_shape
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.selection import Family
 from vkgemm._quirks import longest_sum
@@ -45,7 +45,7 @@ def candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
 def rejection(problem: Problem, caps: Caps, path: str) -> str | None:
     if path.startswith("coopmat") and problem.x_type == problem.w_type == "F32" and not problem.half_sums:
         return "float32 × float32 keeps float32 accuracy, which float16 matrices cannot; cast an operand to float16"
-    if path.startswith("coopmat") and problem.integer and integer_shape(caps) is None:
+    if path.startswith("coopmat") and problem.integer and largest_matrix_shape(caps, "I32") is None:
         return "the device has no int8 matrices"
     if path != "plain" and problem.w_transposed:
         return "only the plain path sums across the rows of quantized weights"

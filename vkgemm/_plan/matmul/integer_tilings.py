@@ -3,25 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vkgemm._caps import Caps, MatrixShape
+from vkgemm._caps import Caps
 from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem
 from vkgemm._plan.matmul.tiling import Tiling, Work
+from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import next_power_of_two
 
 LONGEST_EXACT_SUM = 1 << 16  # twice as many products of -128 would overflow int32
 # tile_m, tile_n, tile_k, unrolled, invocations
 TENSOR_TILES = ((32, 32, 128, 4, 128), (128, 128, 128, 8, 256))
-
-
-def integer_shape(caps: Caps) -> MatrixShape | None:
-    usable = [
-        shape
-        for shape in caps.matrix_shapes
-        if (shape.operands, shape.sums) == ("I8", "I32")
-        and {shape.m, shape.n} <= {8, 16}
-        and shape.k in (8, 16, 32, 64)
-    ]
-    return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
 
 
 @dataclass(frozen=True)
@@ -109,7 +99,7 @@ class IntegerStaged(IntegerPlain):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        shape = integer_shape(caps)
+        shape = largest_matrix_shape(caps, "I32")
         assert shape is not None
         m, n = shape.m, shape.n
         if caps.kind == "cpu":
@@ -128,10 +118,7 @@ class IntegerStaged(IntegerPlain):
         return super().shared_bytes(problem, caps, split_length) + self._parts * 1024
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        shape = integer_shape(caps)
-        assert shape is not None
-        sizes = {"SHAPE_M": shape.m, "SHAPE_N": shape.n, "SHAPE_K": shape.k}
-        return super().constants(problem, caps, split_length) | sizes
+        return super().constants(problem, caps, split_length) | shape_constants(caps, "I32")
 
 
 @dataclass(frozen=True)

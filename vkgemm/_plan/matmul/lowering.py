@@ -61,19 +61,7 @@ def multiply(
     routing: Routing = UNROUTED,
 ) -> None:
     caps = builder.caps
-    has_half_sums = any(shape.sums == "F16" for shape in caps.matrix_shapes)
-    problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
-    check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, epilogue.y.layout)
-    candidate = _choose(builder, problem, path)
-    if _tile_span(candidate, x, w, epilogue.y) >= 2 * INDEXED_BYTES:
-        if path:
-            raise UnsupportedError(f"{builder.operation}: these rows are too far apart for the {path} path")
-        path = "plain"
-        candidate = _choose(builder, problem, path)
-    if x.prologue and not (candidate.tiling.takes_prologue and candidate.layers(problem) == 1):
-        applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
-        x, problem = view_as_rows(applied, 1, x.height) or x, problem._replace(x_type="F32")
-        candidate = _choose(builder, problem, path)
+    candidate, problem, x = _settle_kernel(builder, problem, x, w, epilogue.y, path)
     if problem.k == 0:
         _sum_splits(builder, epilogue.y, 0, epilogue)
         return
@@ -137,6 +125,26 @@ def multiply(
         builder.dispatch(f"integer_finish.{problem.module_suffix}", SUM_THREADS, groups, constants, arguments)
     elif layers > 1:
         _sum_splits(builder, target.y, layers, epilogue)
+
+
+def _settle_kernel(
+    builder: Builder, problem: Problem, x: Rows, w: Rows, y: Operand, path: str | None
+) -> tuple[Candidate, Problem, Rows]:
+    """The kernel, with the problem and the x that it gets. A prologue that it cannot take is run here, first."""
+    has_half_sums = any(shape.sums == "F16" for shape in builder.caps.matrix_shapes)
+    problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
+    check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, y.layout)
+    candidate = _choose(builder, problem, path)
+    if _tile_span(candidate, x, w, y) >= 2 * INDEXED_BYTES:
+        if path:
+            raise UnsupportedError(f"{builder.operation}: these rows are too far apart for the {path} path")
+        path = "plain"
+        candidate = _choose(builder, problem, path)
+    if x.prologue and not (candidate.tiling.takes_prologue and candidate.layers(problem) == 1):
+        applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
+        x, problem = view_as_rows(applied, 1, x.height) or x, problem._replace(x_type="F32")
+        candidate = _choose(builder, problem, path)
+    return candidate, problem, x
 
 
 def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:

@@ -10,7 +10,7 @@ from vkgemm._formats import FORMATS, GROUP_FORMATS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
-from vkgemm._plan.paths import largest_matrix_shape
+from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, next_power_of_two
 from vkgemm._plan.rates import rates_of
 
@@ -80,17 +80,13 @@ class Staged(Tiling):
         return (self.tile_m + self.tile_n) * (2 * self.tile_k + 16) + self._parts * 1024 + self._shift_bytes
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        shape = largest_matrix_shape(caps, _sums_type(problem))
-        assert shape is not None
         return {
             "TILE_M": self.tile_m,
             "TILE_N": self.tile_n,
             "TILE_K": self.tile_k,
             "PART_M": self.part_m,
             "PART_N": self.part_n,
-            "SHAPE_M": shape.m,
-            "SHAPE_N": shape.n,
-            "SHAPE_K": shape.k,
+            **shape_constants(caps, _sums_type(problem)),
         }
 
     @property
