@@ -7,7 +7,6 @@
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 #include "lib/prologue.glsl"
-#include "lib/weights.glsl"
 
 layout(constant_id = 1) const uint FRAGMENTS_N = 2;  // 16 rows of w each, for one subgroup; up to 2
 layout(constant_id = 2) const uint FRAGMENTS_M = 1;  // 8 rows of x each; up to 8
@@ -23,6 +22,9 @@ const uint NO_PROLOGUE = 0, RMS_NORM = 1, SWIGLU = 2;
 layout(constant_id = 14) const uint PROLOGUE = NO_PROLOGUE;
 layout(constant_id = 15) const uint EXTRA_TYPE = F32;
 layout(constant_id = 16) const uint EPS_BITS = 0;
+
+#define TALL_PARTS (FRAGMENTS_M == 8)
+#include "lib/weights.glsl"
 
 const uint PART_N = 16 * FRAGMENTS_N, PART_M = 8 * FRAGMENTS_M, BANDS = 2 * FRAGMENTS_N;
 const uint TILE_N = PART_N * SUBGROUPS_N, TILE_M = PART_M * SUBGROUPS_M;

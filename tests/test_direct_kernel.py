@@ -20,6 +20,7 @@ ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "x_ahead": 1}
         ("Q4_K", 2, 40, 1024, Direct(**ONE_TILE, slices=2, own_rows=2), 2),
         ("Q4_0", 19, 35, 480, Direct(**ONE_TILE | {"tile_m": 16, "tile_n": 32}, slices=2), 1),
         ("Q8_0", 13, 16, 96, Direct(**ONE_TILE | {"tile_m": 16, "part_m": 16, "x_ahead": 4}, slices=1), 1),
+        ("IQ4_XS", 61, 16, 256, Direct(**ONE_TILE | {"tile_m": 64, "part_m": 64}, slices=1), 1),
         ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32}, slices=1, share_pieces=1), 1),
         ("F16", 1, 9, 250, Direct(**ONE_TILE, slices=2, share_pieces=2, own_rows=1), 1),
     ],

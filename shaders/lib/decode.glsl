@@ -22,6 +22,11 @@ uint stripedField(Bytes block, uint start, uint stripe, uint width, uint i) {
 shared uint table[TABLE_WORDS];
 #endif
 
+// Whether a subgroup multiplies each weight that it decodes by many rows of x.
+#ifndef TALL_PARTS
+#define TALL_PARTS false
+#endif
+
 const uint LOW_BITS = LOW_BYTES / 4, HIGH_BITS = HIGH_BYTES / 4, CODE_BITS = LOW_BITS + HIGH_BITS;
 
 #include "format.glsl"

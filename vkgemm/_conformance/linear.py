@@ -112,5 +112,7 @@ def _large() -> Iterator[Linear]:
     yield Linear("large-ragged", "Q4_K", m=1031, n=4099, k=768, bias=F32, activation="silu", large=True)
     yield Linear("large-ragged", "F16", m=2053, n=2051, k=520, x_dtype=F16, large=True)
     yield Linear("large-float16-sums", "Q8_0", m=512, n=4096, k=1024, accumulate="float16", large=True)
+    for format in (*DENSE_FORMATS, *TYPICAL_FORMATS):
+        yield Linear("tall-tiles", format, m=509, n=2051, k=512, large=True)
     yield Linear("large-few-rows", "Q6_K", m=16, n=4096, k=4096, large=True)
     yield Linear("large-one-row", "Q4_K", m=1, n=1024, k=14336, large=True)
