@@ -6,8 +6,8 @@
 #include "lib/exponents.glsl"
 #include "lib/scales.glsl"
 
-// As in vkgemm/_plan/matmul/narrowing.py. The lane orders match pieceOfShare for each kind of weights.
-const uint NOWHERE = 0, ROW_MAJOR = 1, LANES_DENSE = 2, LANES_QUANTIZED = 3, LANES_FLOAT8 = 4;
+// As in vkgemm/_plan/matmul/narrowing.py. A lane takes 1, 2 or 4 neighbouring pieces, as in pieceOfShare.
+const uint NOWHERE = 0, ROW_MAJOR = 1, LANES_OF_1 = 2, LANES_OF_2 = 3, LANES_OF_4 = 4;
 
 layout(constant_id = 1) const uint X_TYPE = F32;
 layout(constant_id = 2) const uint ORDER = ROW_MAJOR;
@@ -26,8 +26,8 @@ layout(push_constant) uniform Arguments {
 const uint HELD = 4;
 
 uint pieceOfSlot(uint slot) {
-    if (ORDER == LANES_QUANTIZED) return (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4;
-    if (ORDER == LANES_FLOAT8) return (slot & ~7u) + slot % 4 * 2 + slot / 4 % 2;
+    if (ORDER == LANES_OF_4) return (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4;
+    if (ORDER == LANES_OF_2) return (slot & ~7u) + slot % 4 * 2 + slot / 4 % 2;
     return slot;
 }
 

@@ -1,5 +1,6 @@
 """The direct matmul kernel's indexing, on emulated lanes. `vkgemm check` runs the real thing on NVIDIA GPUs."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from emulation import emulated_device
@@ -21,7 +22,8 @@ ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "x_ahead": 1}
         ("Q4_0", 19, 35, 480, Direct(**ONE_TILE | {"tile_m": 16, "tile_n": 32}, slices=2), 1),
         ("Q8_0", 13, 16, 96, Direct(**ONE_TILE | {"tile_m": 16, "part_m": 16, "x_ahead": 4}, slices=1), 1),
         ("IQ4_XS", 61, 16, 256, Direct(**ONE_TILE | {"tile_m": 64, "part_m": 64}, slices=1), 1),
-        ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32}, slices=1, share_pieces=1), 1),
+        ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32}, slices=1, share_pieces=2), 1),
+        ("F16", 9, 16, 328, Direct(**ONE_TILE, slices=1), 1),
         ("F16", 1, 9, 250, Direct(**ONE_TILE, slices=2, share_pieces=2, own_rows=1), 1),
     ],
 )
@@ -58,3 +60,14 @@ def test_fuses_a_prologue(tmp_path, monkeypatch, prologue):
         assert len(vg.explain(vg.linear, x, weights, **{prologue: extra})._dispatches) == 1
         y = vg.linear(x, weights, **{prologue: extra})
     assert _reference.row_error(y, _reference.linear(wide * extra * factor, w)) < 2e-3
+
+
+def test_float8_weights_with_block_scales(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((rows, 208)).astype(ml_dtypes.float8_e4m3fn) for rows in (9, 16))
+    a_scale, b_scale = rng.random((9, 2), np.float32), rng.random((16, 2), np.float32)
+    candidate = Candidate(Direct(**ONE_TILE, slices=1), 1)
+    with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=candidate):
+        y = vg.scaled_mm(a, vg.asarray(b, device=device), a_scale, b_scale)
+    x, w = (v.astype(np.float64) * scale.repeat(128, 1)[:, :208] for v, scale in ((a, a_scale), (b, b_scale)))
+    assert _reference.row_error(y, x @ w.T) < 2e-3

@@ -1,4 +1,5 @@
 // Float8 weights with their block scales, in the terms of weights.glsl. Rows are zero up to a multiple of 16.
+#include "paired_loads.glsl"
 #include "scales.glsl"
 
 layout(constant_id = 10) const uint W_TYPE = E4M3;
@@ -25,12 +26,15 @@ Piece fetchPiece(Row row, uint piece) {
     return Piece(piece * 8 < row.k ? Words2(row.start).at[piece] : uvec2(0), weightScale(row.index, piece * 8));
 }
 
-uint pieceOfShare(uint step, uint quad, uint i) { return step * 16 + i / 2 * 8 + quad * 2 + i % 2; }
+// Which sixteen weights of the row a lane's load gives.
+uint sixteenOf(uint step, uint quad, uint load) { return step * 8 + (PAIRED ? quad * 2 + load : load * 4 + quad); }
+
+uint pieceOfShare(uint step, uint quad, uint i) { return sixteenOf(step, quad, i / 2) * 2 + i % 2; }
 
 Share fetchShare(Row row, uint step, uint quad) {
     Share share;
     UNROLL for (uint i = 0; i < 2; i++) {
-        uint sixteen = step * 8 + i * 4 + quad;
+        uint sixteen = sixteenOf(step, quad, swappedLoad(i));
         share.halves[i] = row.k % 128 == 0 || sixteen * 16 < row.k ? Words4(row.start).at[sixteen] : uvec4(0);
     }
     share.scale = weightScale(row.index, step * 128);
@@ -53,5 +57,7 @@ Decoded decodePiece(Piece bits, uint piece, float gain) {
 }
 #endif
 
-#define decodeShare(share, i, gain) \
-    decodePiece(Piece(i % 2 == 0 ? share.halves[i / 2].xy : share.halves[i / 2].zw, share.scale), i, gain)
+Piece pieceOf(Share share, uint i) {
+    uvec4 words = unswapped(share.halves[i / 2], share.halves[1 - i / 2]);
+    return Piece(i % 2 == 0 ? words.xy : words.zw, share.scale);
+}

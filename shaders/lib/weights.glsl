@@ -5,6 +5,8 @@
 
 #ifdef DENSE
 
+#include "paired_loads.glsl"
+
 layout(constant_id = 10) const uint W_TYPE = F16;
 layout(constant_id = 11) const uint SHARE_PIECES = 4;
 
@@ -25,13 +27,15 @@ Piece fetchPiece(Row row, uint piece) {
     return piece * 8 < row.k ? fetchDense(row.start, piece, W_TYPE) : ZERO_PIECE;
 }
 
-uint pieceOfShare(uint step, uint quad, uint i) { return (step * SHARE_PIECES + i) * 4 + quad; }
+uint pieceOfShare(uint step, uint quad, uint i) {
+    return PAIRED ? (step * SHARE_PIECES + i / 2 * 2) * 4 + quad * 2 + i % 2 : (step * SHARE_PIECES + i) * 4 + quad;
+}
 
 Share fetchShare(Row row, uint step, uint quad) {
     Share share;
     bool whole = row.k % (32 * SHARE_PIECES) == 0;
     UNROLL for (uint i = 0; i < SHARE_PIECES; i++) {
-        uint piece = pieceOfShare(step, quad, i);
+        uint piece = pieceOfShare(step, quad, swappedLoad(i));
         share.pieces[i] = whole || piece * 8 < row.k ? fetchDense(row.start, piece, W_TYPE) : ZERO_PIECE;
     }
     return share;
@@ -47,7 +51,9 @@ Decoded decodePiece(Piece bits, uint piece, float gain) {
 Decoded decodePiece(Piece bits, uint piece, float gain) { return widenEight(bits, W_TYPE); }
 #endif
 
-#define decodeShare(share, i, gain) decodePiece(share.pieces[i], i, gain)
+Piece pieceOf(Share share, uint i) {
+    return Piece(unswapped(share.pieces[i].front, share.pieces[PAIRED ? i ^ 1 : i].front), share.pieces[i].back);
+}
 
 #elif defined(FLOAT8)
 
@@ -93,8 +99,8 @@ Decoded decodePiece(Piece bits, uint piece, float gain) {
 }
 #endif
 
-#define decodeShare(share, i, gain) decodePiece(pieceOf(share, i), i, gain)
-
 #endif
+
+#define decodeShare(share, i, gain) decodePiece(pieceOf(share, i), i, gain)
 
 const uint STEP_WEIGHTS = 32 * SHARE_PIECES;

@@ -113,6 +113,6 @@ def _large() -> Iterator[Linear]:
     yield Linear("large-ragged", "F16", m=2053, n=2051, k=520, x_dtype=F16, large=True)
     yield Linear("large-float16-sums", "Q8_0", m=512, n=4096, k=1024, accumulate="float16", large=True)
     for format in (*DENSE_FORMATS, *TYPICAL_FORMATS):
-        yield Linear("tall-tiles", format, m=509, n=2051, k=512, large=True)
+        yield Linear("tall-tiles", format, m=1021, n=2045, k=512, large=True)
     yield Linear("large-few-rows", "Q6_K", m=16, n=4096, k=4096, large=True)
     yield Linear("large-one-row", "Q4_K", m=1, n=1024, k=14336, large=True)

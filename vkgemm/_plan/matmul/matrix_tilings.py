@@ -161,6 +161,8 @@ class Direct(Tiling):
         }
         if problem.dense:
             constants["SHARE_PIECES"] = self.share_pieces
+        if not problem.quantized:
+            constants["PAIRED"] = problem.w_type != "F32"  # whose one piece is two loads already
         if self.own_rows:
             steps = ceil_div(split_length, 32 * self.share_pieces)
             constants |= {"OWN_ROWS": self.own_rows, "OWN_STEPS": steps, "X_TYPE": SHADER_TYPES[problem.x_type]}
@@ -169,9 +171,9 @@ class Direct(Tiling):
     def narrowed_order(self, problem: Problem) -> Order | None:
         if self.own_rows:
             return None
-        return (
-            Order.LANES_QUANTIZED if problem.quantized else Order.LANES_DENSE if problem.dense else Order.LANES_FLOAT8
-        )
+        if problem.dense:
+            return Order.LANES_OF_1 if problem.w_type == "F32" else Order.LANES_OF_2
+        return Order.LANES_OF_4
 
 
 @dataclass(frozen=True)

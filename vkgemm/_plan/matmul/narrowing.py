@@ -16,9 +16,9 @@ LARGEST_POWERS = {"E4M3": 8, "E5M2": 15}
 class Order(IntEnum):
     NOWHERE = 0
     ROW_MAJOR = 1
-    LANES_DENSE = 2
-    LANES_QUANTIZED = 3
-    LANES_FLOAT8 = 4
+    LANES_OF_1 = 2  # each lane of the direct kernel takes so many neighbouring pieces
+    LANES_OF_2 = 3
+    LANES_OF_4 = 4
 
 
 def narrow(
