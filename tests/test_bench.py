@@ -95,7 +95,8 @@ def test_warm_up_is_long_after_a_pause_and_for_heavy_calls(monkeypatch):
         assert pacer.time_us(lambda seconds: spent.append(seconds) or time_us) == time_us
         return sum(spent)
 
-    assert [warm_up(10), warm_up(10), warm_up(300), warm_up(10, pause=1)] == pytest.approx([0.3, 0.05, 0.15, 0.3])
+    assert [warm_up(10), warm_up(10), warm_up(300)] == pytest.approx([1, 0.05, 0.15])
+    assert [warm_up(10, pause=0.5), warm_up(10, pause=2)] == pytest.approx([0.3, 1])
 
 
 @pytest.mark.parametrize(
