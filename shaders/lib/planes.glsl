@@ -24,15 +24,16 @@ uint chunkSlot(Row row, uint chunk) { return slotInBand(row.inBand, chunk, row.k
 uint blockSlot(Row row, uint chunk) { return chunk / BLOCK_CHUNKS * 8 + row.inBand; }
 
 // The side field and the block's. A block's field of eight bytes fills both.
-uvec2 loadScales(Row row, uint chunk) {
+uvec2 loadScales(Row row, uint chunk, uint slot) {
+    uint side = loadField(sidePlane(row), slot, SIDE_BYTES).x;
     uvec4 block = loadField(blockPlane(row), blockSlot(row, chunk), BLOCK_BYTES);
-    return uvec2(SIDE_BYTES > 0 ? loadField(sidePlane(row), chunkSlot(row, chunk), SIDE_BYTES).x : block.y, block.x);
+    return uvec2(SIDE_BYTES > 0 ? side : block.y, block.x);
 }
 
 Chunk loadChunk(Row row, uint chunk) {
     uint slot = chunkSlot(row, chunk);
     uvec4 low = loadField(row.band, slot, LOW_BYTES), high = loadField(highPlane(row), slot, HIGH_BYTES);
-    uvec2 scales = loadScales(row, chunk);
+    uvec2 scales = loadScales(row, chunk, slot);
     return Chunk(low, high, scales.x, scales.y);
 }
 
@@ -40,6 +41,6 @@ Piece loadPiece(Row row, uint chunk, uint piece) {
     uint slot = chunkSlot(row, chunk);
     uint low = loadWordOfPiece(row.band, slot, piece, LOW_BYTES);
     uint high = loadWordOfPiece(highPlane(row), slot, piece, HIGH_BYTES);
-    uvec2 scales = loadScales(row, chunk);
+    uvec2 scales = loadScales(row, chunk, slot);
     return gatherCodes(Piece(low, high, scales.x, scales.y), piece);
 }
