@@ -174,8 +174,7 @@ class Tensor(Tiling):
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         granular = any(
-            (shape.operands, shape.sums, shape.invocations) == ("F16", "F32", 128)
-            and 32 % shape.m == 16 % shape.n == 16 % shape.k == 0
+            (shape.operands, shape.sums, shape.invocations) == ("F16", "F32", 128) and shape.divides(32, 16, 16)
             for shape in caps.workgroup_shapes
         )
         if granular and problem.d <= min(caps.coopmat2_max_dimension, 1024):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vkgemm._caps import Caps
 from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem
-from vkgemm._plan.matmul.tiling import Tiling, Work
+from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import next_power_of_two
 
@@ -54,14 +54,10 @@ class IntegerMatvec(IntegerTiling):
 
 
 @dataclass(frozen=True)
-class IntegerPlain(IntegerTiling):
+class IntegerPlain(PartedTiling, IntegerTiling):
     kernel = "integer_plain"
     path = "plain"
     uses_matrices = False
-
-    tile_k: int
-    part_m: int
-    part_n: int
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
@@ -69,24 +65,13 @@ class IntegerPlain(IntegerTiling):
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
             yield cls(64, 64, 64, 8, 4)
 
-    def threads(self, caps: Caps) -> int:
-        return self._parts
-
     def work(self, problem: Problem) -> Work:
         area = self.tile_m * self.tile_n
         registers = 60 + (1 + problem.blocked) * self.part_m * self.part_n // (32 if self.uses_matrices else 1)
-        return Work(self.tile_n, (area // self.part_m + area // self.part_n) // 4, self.tile_k, registers, area)
+        return Work(self.tile_n, self._operand_reads // 4, self.tile_k, registers, area)
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         return (self.tile_m + self.tile_n) * (self.tile_k + 16)
-
-    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        sizes = {"TILE_K": self.tile_k, "PART_M": self.part_m, "PART_N": self.part_n}
-        return super().constants(problem, caps, split_length) | sizes
-
-    @property
-    def _parts(self) -> int:
-        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
 
 
 @dataclass(frozen=True)
@@ -110,9 +95,6 @@ class IntegerStaged(IntegerPlain):
             yield cls(4 * m, 4 * n, tile_k, 2 * m, 2 * n)
             if not problem.blocked:
                 yield cls(8 * m, 8 * n, tile_k, 4 * m, 2 * n)
-
-    def threads(self, caps: Caps) -> int:
-        return self._parts * caps.subgroup_size
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         return super().shared_bytes(problem, caps, split_length) + self._parts * 1024

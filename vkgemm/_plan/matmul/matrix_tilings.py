@@ -9,7 +9,7 @@ from vkgemm._dtypes import SHADER_TYPES
 from vkgemm._formats import FORMATS, GROUP_FORMATS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
+from vkgemm._plan.matmul.tiling import STEP, PartedTiling, Tiling, Work
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, next_power_of_two
 from vkgemm._plan.rates import rates_of
@@ -45,13 +45,9 @@ def _sums_type(problem: Problem) -> str:
 
 
 @dataclass(frozen=True)
-class Staged(Tiling):
+class Staged(PartedTiling):
     kernel = "matmul_coopmat"
     path = "coopmat"
-
-    tile_k: int
-    part_m: int
-    part_n: int
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
@@ -68,30 +64,15 @@ class Staged(Tiling):
         yield cls(8 * m, 8 * n, 32, 4 * m, 2 * n)
         yield cls(8 * m, 8 * n, 64, 4 * m, 2 * n)
 
-    def threads(self, caps: Caps) -> int:
-        return self._parts * caps.subgroup_size
-
     def work(self, problem: Problem) -> Work:
         area = self.tile_m * self.tile_n
-        reads = area // self.part_m + area // self.part_n
-        return Work(self.tile_n, reads, self.tile_k, self.part_m * self.part_n // 20 + 64, area)
+        return Work(self.tile_n, self._operand_reads, self.tile_k, self.part_m * self.part_n // 20 + 64, area)
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         return (self.tile_m + self.tile_n) * (2 * self.tile_k + 16) + self._parts * 1024 + self._shift_bytes
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {
-            "TILE_M": self.tile_m,
-            "TILE_N": self.tile_n,
-            "TILE_K": self.tile_k,
-            "PART_M": self.part_m,
-            "PART_N": self.part_n,
-            **shape_constants(caps, _sums_type(problem)),
-        }
-
-    @property
-    def _parts(self) -> int:
-        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
+        return super().constants(problem, caps, split_length) | shape_constants(caps, _sums_type(problem))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from vkgemm._caps import Caps
 from vkgemm._dtypes import SHADER_TYPES
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.matmul.tiling import Tiling, Work
+from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,11 @@ class Matvec(Tiling):
 
 
 @dataclass(frozen=True)
-class Plain(Tiling):
+class Plain(PartedTiling):
     kernel = "matmul_plain"
     path = "plain"
     uses_matrices = False
 
-    tile_k: int
-    part_m: int
-    part_n: int
     buffers: int
 
     @classmethod
@@ -67,24 +64,15 @@ class Plain(Tiling):
             yield cls(128, 128, 16, 8, 8, 2)
             yield cls(128, 128, 8, 16, 8, 2)
 
-    def threads(self, caps: Caps) -> int:
-        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
-
     def work(self, problem: Problem) -> Work:
         area = self.tile_m * self.tile_n
-        reads = area // self.part_m + area // self.part_n
-        return Work(self.tile_n, reads, self.tile_k, self.part_m * self.part_n + 90, area)
+        return Work(self.tile_n, self._operand_reads, self.tile_k, self.part_m * self.part_n + 90, area)
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         return 4 * self.buffers * self.tile_k * (self.tile_m + self.tile_n)
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {
-            "TILE_M": self.tile_m,
-            "TILE_N": self.tile_n,
-            "TILE_K": self.tile_k,
-            "PART_M": self.part_m,
-            "PART_N": self.part_n,
+        return super().constants(problem, caps, split_length) | {
             "BUFFERS": self.buffers,
             "X_TYPE": SHADER_TYPES[problem.x_type],
             "W_TRANSPOSED": problem.w_transposed,

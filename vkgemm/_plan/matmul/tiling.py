@@ -67,3 +67,32 @@ class Tiling(ABC):
     @property
     def _shift_bytes(self) -> int:
         return 4 * (self.tile_m + self.tile_n)
+
+
+@dataclass(frozen=True)
+class PartedTiling(Tiling):
+    """Tiles in shared memory. Each part of the result goes to a subgroup's matrices, or else to one invocation."""
+
+    tile_k: int
+    part_m: int
+    part_n: int
+
+    def threads(self, caps: Caps) -> int:
+        return self._parts * (caps.subgroup_size if self.uses_matrices else 1)
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return {
+            "TILE_M": self.tile_m,
+            "TILE_N": self.tile_n,
+            "TILE_K": self.tile_k,
+            "PART_M": self.part_m,
+            "PART_N": self.part_n,
+        }
+
+    @property
+    def _parts(self) -> int:
+        return self.tile_m // self.part_m * (self.tile_n // self.part_n)
+
+    @property
+    def _operand_reads(self) -> int:
+        return self._parts * (self.part_m + self.part_n)
