@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from vkgemm._caps import Caps
 from vkgemm._dtypes import ABSENT, SHADER_TYPES
 from vkgemm._errors import UnsupportedError
 from vkgemm._formats import BAND_ROWS, FORMATS
@@ -15,6 +16,7 @@ from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
+from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Pointer, bucket, ceil_div, round_up
 
 SUM_THREADS = 128
@@ -66,38 +68,15 @@ def multiply(
         _sum_splits(builder, epilogue.y, 0, epilogue)
         return
 
-    tiling, split_length, layers = candidate.tiling, candidate.split_length(problem), candidate.layers(problem)
-    half_sums = problem.half_sums and tiling.uses_matrices
+    tiling, layers = candidate.tiling, candidate.layers(problem)
     m, batches, groups = problem.m, problem.batches, candidate.groups(problem)
     if routing.mode == Mode.SORTED:
         routing = sort_pairs(builder, routing, w.batches, tiling.tile_m)
         assert routing.routes is not None
         m, batches = routing.pairs, routing.routes.layout.shape[0]
         groups = candidate.groups(problem._replace(m=1, batches=batches))
-    arguments = _scale_arguments(x, w) or routing.arguments()
-    arguments["xExtra"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
-    is_half = tiling.uses_matrices and not problem.integer
-    arguments["wExponents"] = _weight_exponents(builder, w, half_sums) if is_half else 0
-    if (order := tiling.narrowed_order(problem)) is not None:
-        how = (order, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
-        is_sorted = routing.mode == Mode.SORTED
-        x, exponents = (
-            narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
-        )
-        arguments["xExtra"] = exponents.read()
-
-    target = epilogue
-    if layers > 1:
-        check_turns(builder, layers, f"k = {problem.k:,}")
-        width = problem.n if problem.integer else round_up(problem.n, 4)
-        target = Epilogue(builder.scratch("F32", (layers * epilogue.y.layout.shape[0], width)))
-    operand_constants = problem.weight_constants | _scale_constants(x, w)
-    constants = tiling.constants(problem, caps, split_length) | operand_constants | target.constants()
-    constants |= {"PARTIAL": layers > 1} if problem.integer else {"ROUTING": routing.mode}
-    if x.prologue:
-        constants, arguments["xExtra"] = constants | x.prologue.constants(), x.prologue.extra.read()
-    if caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
-        constants |= _known_shape(problem, candidate, w)
+    x, arguments = _prepare_operands(builder, problem, tiling, x, w, routing)
+    target = epilogue if layers == 1 else _partial_sums(builder, problem, layers, epilogue)
     arguments |= target.arguments() | {
         "x": x.operand.read(),
         "w": w.operand.read(),
@@ -111,17 +90,17 @@ def multiply(
         "wBatchRows": w.batch_rows,
         "wBatches": w.batches,
         "wFirstRow": w.operand.layout.first_row,
-        "splitLength": split_length,
+        "splitLength": candidate.split_length(problem),
     }
-    has_dots = problem.integer and caps.integer_dot and not tiling.uses_matrices
-    module = f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums + ".dot" * has_dots
+    constants = _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants()
     estimate = estimate_us(problem, caps, candidate)
-    builder.dispatch(module, tiling.threads(caps), groups, constants, arguments, estimate)
+    builder.dispatch(_module(caps, problem, tiling), tiling.threads(caps), groups, constants, arguments, estimate)
     if layers > 1 and problem.integer:
         arguments = (
             arguments | epilogue.arguments() | {"x": target.y.read(), "xStride": layers, "splitLength": problem.k}
         )
-        groups, constants = m * ceil_div(problem.n, SUM_THREADS), operand_constants | epilogue.constants()
+        groups = m * ceil_div(problem.n, SUM_THREADS)
+        constants = _operand_constants(problem, x, w) | epilogue.constants()
         builder.dispatch(f"integer_finish.{problem.module_suffix}", SUM_THREADS, groups, constants, arguments)
     elif layers > 1:
         _sum_splits(builder, target.y, layers, epilogue)
@@ -160,8 +139,55 @@ def _tile_span(candidate: Candidate, x: Rows, w: Rows, y: Operand) -> int:
     return 2 * tiling.tile_m * round_up(x.k, tiling.k_multiple) if tiling.uses_matrices else 0
 
 
-def _scale_constants(x: Rows, w: Rows) -> dict[str, int]:
-    return {"X_SCALING": x.scales.scaling, "W_SCALING": w.scales.scaling} if x.scales and w.scales else {}
+def _prepare_operands(
+    builder: Builder, problem: Problem, tiling: Tiling, x: Rows, w: Rows, routing: Routing
+) -> tuple[Rows, dict[str, Any]]:
+    """The passes before the product. Gives the x that it reads, and the arguments that point to their other results."""
+    half_sums = problem.half_sums and tiling.uses_matrices
+    arguments = _scale_arguments(x, w) or routing.arguments()
+    arguments["xExtra"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
+    is_half = tiling.uses_matrices and not problem.integer
+    arguments["wExponents"] = _weight_exponents(builder, w, half_sums) if is_half else 0
+    if (order := tiling.narrowed_order(problem)) is not None:
+        how = (order, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
+        is_sorted = routing.mode == Mode.SORTED
+        x, exponents = (
+            narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
+        )
+        arguments["xExtra"] = exponents.read()
+    if x.prologue:
+        arguments["xExtra"] = x.prologue.extra.read()
+    return x, arguments
+
+
+def _partial_sums(builder: Builder, problem: Problem, layers: int, epilogue: Epilogue) -> Epilogue:
+    check_turns(builder, layers, f"k = {problem.k:,}")
+    width = problem.n if problem.integer else round_up(problem.n, 4)
+    return Epilogue(builder.scratch("F32", (layers * epilogue.y.layout.shape[0], width)))
+
+
+def _module(caps: Caps, problem: Problem, tiling: Tiling) -> str:
+    half_sums = problem.half_sums and tiling.uses_matrices
+    has_dots = problem.integer and caps.integer_dot and not tiling.uses_matrices
+    return f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums + ".dot" * has_dots
+
+
+def _kernel_constants(
+    caps: Caps, problem: Problem, candidate: Candidate, x: Rows, w: Rows, routing: Routing
+) -> dict[str, int]:
+    split_length = candidate.split_length(problem)
+    constants = candidate.tiling.constants(problem, caps, split_length) | _operand_constants(problem, x, w)
+    constants |= {"PARTIAL": candidate.layers(problem) > 1} if problem.integer else {"ROUTING": routing.mode}
+    if x.prologue:
+        constants |= x.prologue.constants()
+    if caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
+        constants |= _known_shape(problem, candidate, w)
+    return constants
+
+
+def _operand_constants(problem: Problem, x: Rows, w: Rows) -> dict[str, int]:
+    scalings = {"X_SCALING": x.scales.scaling, "W_SCALING": w.scales.scaling} if x.scales and w.scales else {}
+    return problem.weight_constants | scalings
 
 
 def _scale_arguments(x: Rows, w: Rows) -> dict[str, Any]:
