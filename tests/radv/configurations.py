@@ -7,7 +7,7 @@ import plans
 from vkgemm._caps import configured
 from vkgemm._formats import DENSE_FORMATS, TYPICAL_FORMATS
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.paths import largest_matrix_shape, path_rejection
+from vkgemm._plan.paths import path_rejection, shape_constants
 from vkgemm._plan.plan import Dispatch
 from vkgemm._runtime import modules
 
@@ -68,6 +68,5 @@ def _ceilings(caps):
     """The kernels with which `vkgemm bench` measures a device."""
     kernels = {"ceiling_read": {}, "ceiling_float": {}}
     if not path_rejection("coopmat", caps):
-        shape = largest_matrix_shape(caps, "F32")
-        kernels["ceiling_matrix"] = {"SHAPE_M": shape.m, "SHAPE_N": shape.n, "SHAPE_K": shape.k}
+        kernels["ceiling_matrix"] = shape_constants(caps, "F32")
     return [Dispatch(module, 128, (1, 1, 1), constants, {}, 0) for module, constants in kernels.items()]

@@ -1,10 +1,11 @@
 """A logical device and the parts that live as long as it does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from vkgemm._caps import Caps
 from vkgemm._runtime.alarm import Alarm
-from vkgemm._runtime.binding import NULL, create, ffi, lib, struct
+from vkgemm._runtime.binding import NULL, Handle, create, ffi, lib, struct
 from vkgemm._runtime.features import FeatureChain
 from vkgemm._runtime.heaps import Heaps
 from vkgemm._runtime.instance import c_strings
@@ -16,31 +17,38 @@ from vkgemm._runtime.stream import Stream
 from vkgemm._runtime.timeline import Timeline
 
 
+def create_device(physical: PhysicalDevice, more_extensions: Sequence[str] = (), more_features: Any = None) -> Handle:
+    """With one compute queue. `more_features` is a struct that enables those of `more_extensions`."""
+    keep: list[Any] = []
+    extensions = [*physical.extensions_to_enable(), *more_extensions]
+    features = FeatureChain(physical.api_version, extensions)
+    features.enable(physical.features)
+    if more_features:
+        more_features.pNext = features.head
+    priority = ffi.new("float[]", [1.0])
+    queue = struct(
+        "VkDeviceQueueCreateInfo",
+        "DEVICE_QUEUE_CREATE_INFO",
+        queueFamilyIndex=physical.queue_family,
+        queueCount=1,
+        pQueuePriorities=priority,
+    )
+    info = struct(
+        "VkDeviceCreateInfo",
+        "DEVICE_CREATE_INFO",
+        pNext=more_features or features.head,
+        queueCreateInfoCount=1,
+        pQueueCreateInfos=queue,
+        enabledExtensionCount=len(extensions),
+        ppEnabledExtensionNames=c_strings([name.encode() for name in extensions], keep),
+    )
+    return create("Device", physical.handle, info)
+
+
 class Context:
     def __init__(self, physical: PhysicalDevice, caps: Caps) -> None:
         self.physical = physical
-        keep: list[Any] = []
-        extensions = physical.extensions_to_enable()
-        features = FeatureChain(physical.api_version, extensions)
-        features.enable(physical.features)
-        priority = ffi.new("float[]", [1.0])
-        queue = struct(
-            "VkDeviceQueueCreateInfo",
-            "DEVICE_QUEUE_CREATE_INFO",
-            queueFamilyIndex=physical.queue_family,
-            queueCount=1,
-            pQueuePriorities=priority,
-        )
-        info = struct(
-            "VkDeviceCreateInfo",
-            "DEVICE_CREATE_INFO",
-            pNext=features.head,
-            queueCreateInfoCount=1,
-            pQueueCreateInfos=queue,
-            enabledExtensionCount=len(extensions),
-            ppEnabledExtensionNames=c_strings([name.encode() for name in extensions], keep),
-        )
-        self.handle = create("Device", physical.handle, info)
+        self.handle = create_device(physical)
         self.pipelines = Pipelines(self.handle, caps)
         self.stream = Stream(self.handle, physical.queue_family, self.pipelines.layout, polls=caps.kind != "cpu")
         self.heaps = Heaps(self.handle, physical.memory, physical.queue_family, caps.max_allocation_size)
