@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from driver_faults import replaced
 from views import assert_same, small_integers
 
 import vkgemm as vg
@@ -74,20 +75,6 @@ def test_memory_does_not_grow_with_the_number_of_layers(device):
     assert temporary_bytes(40) == temporary_bytes(2) > 0
 
 
-class CountedSubmissions:
-    """Stands in for the Vulkan library, and notes the number of batches in each submission."""
-
-    def __init__(self, lib):
-        self._lib, self.batches = lib, []
-
-    def __getattr__(self, name):
-        return getattr(self._lib, name)
-
-    def vkQueueSubmit(self, queue, count, batches, fence):
-        self.batches.append(count)
-        return self._lib.vkQueueSubmit(queue, count, batches, fence)
-
-
 def test_a_replay_is_one_submission_of_bounded_batches(device, monkeypatch):
     monkeypatch.setattr(stream, "GRAPH_BATCH_US", 1.0)
     counter, dispatches = vg.zeros(1, np.int32, device=device), 2 * stream.MOST_IN_FLIGHT
@@ -95,11 +82,17 @@ def test_a_replay_is_one_submission_of_bounded_batches(device, monkeypatch):
         for _ in range(dispatches):
             vg.add(counter, 1, out=counter)
     device.synchronize()
-    monkeypatch.setattr(stream, "lib", driver := CountedSubmissions(stream.lib))
-    graph.replay()
-    counter.copy_from([1000])  # goes with the next replay, ahead of it
-    graph.replay()
-    assert driver.batches == [dispatches + 1, dispatches + 2]
+    batches = []
+
+    def counted(real, queue, count, *rest):
+        batches.append(count)
+        return real(queue, count, *rest)
+
+    with replaced("vkQueueSubmit", counted):
+        graph.replay()
+        counter.copy_from([1000])  # goes with the next replay, ahead of it
+        graph.replay()
+    assert batches == [dispatches + 1, dispatches + 2]
     assert counter.numpy() == 1000 + dispatches
 
 

@@ -69,5 +69,4 @@ def test_float8_weights_with_block_scales(tmp_path, monkeypatch):
     candidate = Candidate(Direct(**ONE_TILE, slices=1), 1)
     with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=candidate):
         y = vg.scaled_mm(a, vg.asarray(b, device=device), a_scale, b_scale)
-    x, w = (v.astype(np.float64) * scale.repeat(128, 1)[:, :208] for v, scale in ((a, a_scale), (b, b_scale)))
-    assert _reference.row_error(y, x @ w.T) < 2e-3
+    assert _reference.row_error(y, _reference.scaled_mm(a, b, a_scale, b_scale)) < 2e-3

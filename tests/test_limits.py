@@ -1,18 +1,16 @@
 """Limits that are lowered until small calls pass them. The `limits` conformance cases meet the real ones."""
 
 import dataclasses
-import json
 import math
-from pathlib import Path
 
 import numpy as np
 import plans
 import pytest
+from records import RECORDS
 from views import assert_same, small_integers
 
 import vkgemm as vg
 from vkgemm import _array, _reference, _reference_small
-from vkgemm._caps import Caps
 from vkgemm._layout import contiguous
 from vkgemm._plan import plan
 from vkgemm._plan.pack import plan_pack
@@ -177,7 +175,7 @@ def test_sizes_past_32_bits_are_refused_before_any_work(device):
 
 
 def test_rows_that_a_kernel_cannot_index_are_refused_or_go_to_another():
-    caps = Caps.from_json(json.loads((Path(__file__).parent / "devices" / "nvidia-hopper.json").read_text())["caps"])
+    caps = RECORDS["nvidia-hopper"]
     for format, k in (("F32", 1 << 30), ("Q8_0", 1 << 29)):
         with pytest.raises(vg.UnsupportedError, match="past the kernels' 32 bits"):
             plans.linear(caps, format, 1, 1, k, "F16")
