@@ -1,7 +1,7 @@
 """A model on the host, in the one form that both loaders give: its sizes, and its tensors under GGUF's names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ class Config:
 class Checkpoint:
     config: Config
     tensors: Mapping[str, Tensor]
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)  # of a GGUF file, which holds its tokenizer
 
     def __post_init__(self) -> None:
         """A tensor that the model would ignore means another architecture, whose output would be silently wrong."""

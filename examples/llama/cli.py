@@ -35,7 +35,7 @@ def load(args: argparse.Namespace) -> tuple[Checkpoint, text.Text]:
             raise ValueError("--format is for Hugging Face models; a GGUF file keeps its own formats")
         checkpoint = from_gguf.load(path)
         if not args.tokenizer:
-            return checkpoint, text.from_gguf(vg.load_gguf(path).metadata)
+            return checkpoint, text.from_gguf(checkpoint.metadata)
     else:
         checkpoint = from_hugging_face.load(args.model, args.format or from_hugging_face.DEFAULT_FORMAT)
     return checkpoint, text.from_hugging_face(args.tokenizer or args.model)

@@ -43,4 +43,4 @@ def load(path: Path) -> Checkpoint:
         # The converter reorders the rows of Llama's Q and K, and leaves Qwen's as they are.
         rope_style="adjacent" if architecture == "llama" else "neox",
     )
-    return Checkpoint(config, file)
+    return Checkpoint(config, file, file.metadata)
