@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 
 import vkgemm as vg
+from vkgemm._bench.pacing import WAKING_WARMUP_S
 from vkgemm._timing import measure
 
 TARGET_PERCENT = 85
 ROW = 10_000
-WARMUP_S = 0.5
 
 
 def random_array(count: int, dtype: Any) -> vg.Array:
@@ -29,7 +29,7 @@ def copy_gb_per_s(count: int) -> float:
         with device._session() as executor:
             executor.recorder().copy(places[0], places[1], places[2], places[3], source.nbytes)
 
-    times = [measure(device, call, warmup_s=WARMUP_S) for call in (lambda _: target.copy_from(source), transfer)]
+    times = [measure(device, call, warmup_s=WAKING_WARMUP_S) for call in (lambda _: target.copy_from(source), transfer)]
     return 2 * source.nbytes / min(times) / 1e3
 
 
@@ -37,7 +37,7 @@ def step_figures(count: int, param_type: Any, grad_type: Any) -> tuple[float, fl
     """Microseconds, and GB/s."""
     params, grads, m, v = (random_array(count, dtype) for dtype in (param_type, grad_type, np.float32, np.float32))
     time_us = measure(
-        params.device, lambda i: vg.adamw_step(params, grads, m, v, step=i + 1, lr=1e-4), warmup_s=WARMUP_S
+        params.device, lambda i: vg.adamw_step(params, grads, m, v, step=i + 1, lr=1e-4), warmup_s=WAKING_WARMUP_S
     )
     return time_us, (grads.nbytes + 2 * (params.nbytes + m.nbytes + v.nbytes)) / time_us / 1e3
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import vkgemm as vg
+from vkgemm._bench.pacing import WAKING_WARMUP_S
 from vkgemm._caps import Caps
 from vkgemm._plan.matmul import cost
 from vkgemm._plan.matmul.candidate import Candidate
@@ -65,7 +66,7 @@ def measure_layer(format: str, n: int, k: int, device: vg.Device) -> list[dict[s
         list(pool.map(run, jobs))  # compiles
     rows = []
     for index, job in enumerate(jobs):
-        time = measure(device, partial(run, job), min_repeats=len(copies), warmup_s=0 if index else 0.3)
+        time = measure(device, partial(run, job), min_repeats=len(copies), warmup_s=0 if index else WAKING_WARMUP_S)
         rows.append({"problem": job[0], "candidate": repr(job[1]), "us": round(time, 2)})
     return rows
 

@@ -21,11 +21,11 @@ import vkgemm as vg
 from examples.llama import from_gguf
 from examples.llama.checkpoint import Config
 from examples.llama.model import Model
+from vkgemm._bench.pacing import WAKING_WARMUP_S
 
 FORMAT_VERSION = 1
 PROMPT_TOKENS, GENERATED_TOKENS, REPEATS = 512, 128, 3
 PROMPT_ROUNDS = 10
-WARM_UP_S = 1.0  # an idle GPU takes about this long to raise its clocks
 GENERATION_TARGET, PROMPT_TARGET, MEMORY_TARGET, REPLAY_TARGET_US = 1.5, 1.3, 1.15, 100.0
 
 LLAMA_3_8B = Config(32, 4096, 14336, 32, 8, 128, context=8192, eps=1e-5, rope_base=5e5, rope_style="adjacent")
@@ -34,10 +34,8 @@ LLAMA_3_VOCABULARY, SMALL_VOCABULARY = 128256, 1024
 DISTINCT_ROWS = 256
 
 
-def write_model(path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA_3_VOCABULARY) -> None:
-    """Random Q4_K weights and a Q6_K output, for timing only. Rows repeat, since encoding all would take minutes."""
-    c, rng = config, np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "llama")
+def add_sizes(writer: gguf.GGUFWriter, c: Config) -> None:
+    """The keys that every model has."""
     writer.add_block_count(c.layers)
     writer.add_context_length(c.context)
     writer.add_embedding_length(c.width)
@@ -45,8 +43,15 @@ def write_model(path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA
     writer.add_head_count(c.heads)
     writer.add_head_count_kv(c.kv_heads)
     writer.add_layer_norm_rms_eps(c.eps)
-    writer.add_rope_dimension_count(c.head_dim)
     writer.add_rope_freq_base(c.rope_base)
+
+
+def write_model(path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA_3_VOCABULARY) -> None:
+    """Random Q4_K weights and a Q6_K output, for timing only. Rows repeat, since encoding all would take minutes."""
+    c, rng = config, np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama")
+    add_sizes(writer, c)
+    writer.add_rope_dimension_count(c.head_dim)
     writer.add_vocab_size(vocabulary)
     writer.add_tokenizer_model("none")
 
@@ -100,7 +105,7 @@ def _rate(model: Model, tokens: int, run: Callable[[], object]) -> float:
 
     seconds()  # compiles the pipelines, while the device idles
     warm = 0.0
-    while warm < WARM_UP_S:
+    while warm < WAKING_WARMUP_S:
         warm += seconds()
     return statistics.mean(tokens / seconds() for _ in range(REPEATS))
 

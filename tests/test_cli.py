@@ -31,7 +31,7 @@ def cli(device, capsys, monkeypatch):
     monkeypatch.setattr(open_device, "close", lambda self: None if self is device else close(self))
     # Rotation and warm-up are for honest figures, and only slow these tests down on a GPU.
     monkeypatch.setattr(runner, "_MOST_COPIES", 2)
-    for name in ("COLD_WARMUP_S", "WARMUP_S", "HEAVY_WARMUP_S"):
+    for name in ("WAKING_WARMUP_S", "COLD_WARMUP_S", "WARMUP_S", "HEAVY_WARMUP_S"):
         monkeypatch.setattr(pacing, name, 0.0)
 
     def run(*argv):

@@ -11,7 +11,7 @@ SAMPLE_US = 2000.0  # long enough to drown the cost of starting a graph
 MOST_REPEATS = 256
 
 
-def measure(device: Device, call: Callable[[int], object], *, min_repeats: int = 1, warmup_s: float = 0.3) -> float:
+def measure(device: Device, call: Callable[[int], object], *, warmup_s: float, min_repeats: int = 1) -> float:
     """The median microseconds of `call(i)`, run for a multiple of `min_repeats` values of i.
 
     A barrier follows each call, as it would in a model. The warm-up matters: an idle GPU lowers its clock.
