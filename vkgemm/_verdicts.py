@@ -40,4 +40,5 @@ def failures(verdicts: dict[str, bool]) -> tuple[str, ...]:
 
 
 def _identity(caps: Caps) -> dict[str, object]:
-    return {key: store.identity(caps)[key] for key in ("device", "driver", "shaders", "subgroup_size")}
+    identity = store.identity(caps)
+    return {key: identity[key] for key in ("device", "driver", "shaders", "subgroup_size")}

@@ -21,7 +21,6 @@ class Timeline:
         self._used = 0  # of the last pool
         self._sizes: list[int] = []  # the stamps written in each earlier pool
         self._spans: list[tuple[Any, int]] = []  # each dispatch's label, and the number of the stamp after it
-        self._stamps = 0
         self._place: tuple[int, int] | None = None
 
     def dispatch(
@@ -47,7 +46,7 @@ class Timeline:
             self._stamp()
         stream.dispatch(pipeline, arguments, grid, reads, writes, label)
         self._stamp()
-        self._spans.append((label, self._stamps - 1))
+        self._spans.append((label, sum(self._sizes) + self._used - 1))
         self._place = place
 
     def fill(self, block: Block, word: int) -> None:
@@ -80,4 +79,3 @@ class Timeline:
     def _stamp(self) -> None:
         self._pools[-1].stamp(self._stream, self._used)
         self._used += 1
-        self._stamps += 1
