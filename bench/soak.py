@@ -1,6 +1,7 @@
 """Many mixed calls must grow neither host nor device memory, and each must give the same bits every time."""
 
 import argparse
+import ctypes
 import gc
 import json
 import os
@@ -31,7 +32,12 @@ ALLOWED_GROWTH = {"host_rss": 4 * MIB, "driver_used": 4 * MIB, "device_in_use": 
 
 def resident_bytes() -> int | None:
     statm = Path("/proc/self/statm")
-    return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else None
+    if not statm.exists():
+        return None
+    # glibc keeps freed pages resident, and a leak that reused them would not show.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+    return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def driver_bytes(device: vg.Device) -> int | None:

@@ -8,6 +8,8 @@ import vkgemm as vg
 from bench import soak
 from bench.soak_cases import BUILDERS, Case
 
+needs_rss = pytest.mark.skipif(soak.resident_bytes() is None, reason="the RSS is read from /proc")
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
@@ -54,11 +56,7 @@ def drifts(on):
         (keeps_device_memory, "device_in_use grew"),
         (drifts, "other bits"),
         (lambda on: Case(lambda: on.put([0.0])), "all zeros"),
-        pytest.param(
-            keeps_host_memory,
-            "host_rss grew",
-            marks=pytest.mark.skipif(soak.resident_bytes() is None, reason="the RSS is read from /proc"),
-        ),
+        pytest.param(keeps_host_memory, "host_rss grew", marks=needs_rss),
     ],
 )
 def test_a_fault_fails_the_run(run, monkeypatch, builder, failure):
@@ -67,3 +65,16 @@ def test_a_fault_fails_the_run(run, monkeypatch, builder, failure):
     status, results = run(200)
     assert status == 1
     assert any(failure in each for each in results["failures"])
+
+
+@needs_rss
+def test_a_leak_cannot_hide_in_freed_memory(run, monkeypatch):
+    blocks = [np.ones(1 << 13) for _ in range(2048)]
+    del blocks[::2]  # holes between live blocks, which the heap cannot shrink past
+    kept = []
+    leak = Case(lambda: kept.append(np.ones(1 << 13)) or kept[0])
+    monkeypatch.setattr(soak, "BUILDERS", {"faulty": lambda on: leak})
+    monkeypatch.setattr(soak, "SAMPLES", 2)
+    status, results = run(200)
+    assert status == 1
+    assert any("host_rss grew" in each for each in results["failures"])
