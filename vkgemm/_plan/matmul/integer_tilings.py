@@ -19,9 +19,6 @@ class IntegerTiling(Tiling):
     def narrowed_order(self, problem: Problem) -> None:
         return None
 
-    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
-
 
 @dataclass(frozen=True)
 class IntegerMatvec(IntegerTiling):

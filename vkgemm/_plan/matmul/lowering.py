@@ -143,7 +143,7 @@ def _prepare_operands(
     builder: Builder, problem: Problem, tiling: Tiling, x: Rows, w: Rows, routing: Routing
 ) -> tuple[Rows, dict[str, Any]]:
     """The passes before the product. Gives the x that it reads, and the arguments that point to their other results."""
-    half_sums = problem.half_sums and tiling.uses_matrices
+    half_sums = tiling.sums_in_half(problem)
     arguments = _scale_arguments(x, w) or routing.arguments()
     arguments["xExtra"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
     is_half = tiling.uses_matrices and not problem.integer
@@ -167,9 +167,8 @@ def _partial_sums(builder: Builder, problem: Problem, layers: int, epilogue: Epi
 
 
 def _module(caps: Caps, problem: Problem, tiling: Tiling) -> str:
-    half_sums = problem.half_sums and tiling.uses_matrices
     has_dots = problem.integer and caps.integer_dot and not tiling.uses_matrices
-    return f"{tiling.kernel}.{problem.module_suffix}" + ".half" * half_sums + ".dot" * has_dots
+    return f"{tiling.kernel}.{problem.module_suffix}" + ".half" * tiling.sums_in_half(problem) + ".dot" * has_dots
 
 
 def _kernel_constants(

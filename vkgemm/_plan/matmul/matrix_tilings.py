@@ -193,9 +193,7 @@ class Tensor(Tiling):
         return caps.coopmat2_reserved_shared_memory + staged + 4 * self.tile_n + self._shift_bytes
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {
-            "TILE_M": self.tile_m,
-            "TILE_N": self.tile_n,
+        return super().constants(problem, caps, split_length) | {
             "TILE_K": self.tile_k,
             "UNROLLED": self.unrolled,
             "RAGGED_K": problem.k % (self.tile_k * self.unrolled) != 0,

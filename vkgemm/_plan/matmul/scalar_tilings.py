@@ -42,7 +42,7 @@ class Matvec(Tiling):
         return 4 * self.threads(caps) // min(caps.least_subgroup_size, 32) * self.tile_m * self.tile_n
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        constants = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
+        constants = super().constants(problem, caps, split_length)
         if problem.dense:
             constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": caps.least_subgroup_size}
         return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}

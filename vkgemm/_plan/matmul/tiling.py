@@ -43,8 +43,11 @@ class Tiling(ABC):
     @abstractmethod
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int: ...
 
-    @abstractmethod
-    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]: ...
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
+
+    def sums_in_half(self, problem: Problem) -> bool:
+        return problem.half_sums and self.uses_matrices
 
     def narrowed_order(self, problem: Problem) -> Order | None:
         """How the pass before this kernel must lay out x, if there is one."""
@@ -81,9 +84,7 @@ class PartedTiling(Tiling):
         return self._parts * (caps.subgroup_size if self.uses_matrices else 1)
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return {
-            "TILE_M": self.tile_m,
-            "TILE_N": self.tile_n,
+        return super().constants(problem, caps, split_length) | {
             "TILE_K": self.tile_k,
             "PART_M": self.part_m,
             "PART_N": self.part_n,
