@@ -40,14 +40,22 @@ def keeps_device_memory(on):
     return Case(lambda: kept.append(on.put([1.0])) or kept[0])
 
 
-def keeps_host_memory(on):
+def keeps_host_memory(on, floats=1 << 17):
     kept = []
-    return Case(lambda: kept.append(np.ones(1 << 17)) or kept[0])
+    return Case(lambda: kept.append(np.ones(floats)) or kept[0])
 
 
 def drifts(on):
     counter = itertools.count(1)
     return Case(lambda: on.put([next(counter)]))
+
+
+def assert_fails(run, monkeypatch, builder, failure):
+    monkeypatch.setattr(soak, "BUILDERS", {"faulty": builder})
+    monkeypatch.setattr(soak, "SAMPLES", 2)
+    status, results = run(200)
+    assert status == 1
+    assert any(failure in each for each in results["failures"])
 
 
 @pytest.mark.parametrize(
@@ -60,21 +68,11 @@ def drifts(on):
     ],
 )
 def test_a_fault_fails_the_run(run, monkeypatch, builder, failure):
-    monkeypatch.setattr(soak, "BUILDERS", {"faulty": builder})
-    monkeypatch.setattr(soak, "SAMPLES", 2)
-    status, results = run(200)
-    assert status == 1
-    assert any(failure in each for each in results["failures"])
+    assert_fails(run, monkeypatch, builder, failure)
 
 
 @needs_rss
 def test_a_leak_cannot_hide_in_freed_memory(run, monkeypatch):
     blocks = [np.ones(1 << 13) for _ in range(2048)]
     del blocks[::2]  # holes between live blocks, which the heap cannot shrink past
-    kept = []
-    leak = Case(lambda: kept.append(np.ones(1 << 13)) or kept[0])
-    monkeypatch.setattr(soak, "BUILDERS", {"faulty": lambda on: leak})
-    monkeypatch.setattr(soak, "SAMPLES", 2)
-    status, results = run(200)
-    assert status == 1
-    assert any("host_rss grew" in each for each in results["failures"])
+    assert_fails(run, monkeypatch, lambda on: keeps_host_memory(on, 1 << 13), "host_rss grew")
