@@ -1,6 +1,6 @@
 """Memory runs out at the limit that we set, or because the driver refuses, as it does when others share the GPU."""
 
-from contextlib import contextmanager
+import gc
 
 import numpy as np
 import pytest
@@ -33,10 +33,22 @@ def tight(request):
     assert not device._validation_messages
 
 
-@contextmanager
+@pytest.fixture(autouse=True)
+def no_automatic_collection():
+    """A collection that happened to come in time would hide memory that a reference cycle holds."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def runs_out(size):
-    with pytest.raises(vg.OutOfMemoryError, match=rf"{size:,} more bytes: [\d,]+ of its [\d,]+ are in use"):
-        yield
+    # Not a generator: on Python 3.12.3, one that swallows an error leaves the traceback's arrays in a cycle.
+    return pytest.raises(vg.OutOfMemoryError, match=rf"{size:,} more bytes: [\d,]+ of its [\d,]+ are in use")
+
+
+def drop_in_a_cycle(*objects):
+    cycle = [*objects]
+    cycle.append(cycle)
 
 
 def floats(mib, device, value=0):
@@ -72,7 +84,29 @@ def test_the_error_gives_the_sizes_and_nothing_is_lost_or_leaked(tight, action):
     assert tight.memory().in_use == in_use
     assert (vg.add(x[-8:], 1).numpy() == 4).all()
     del x
+    assert tight.memory().in_use == in_use - 20 * MIB
     assert (floats(24, tight, 7).numpy() == 7).all()
+
+
+def graph_with_a_temporary(device):
+    with device.capture() as graph:
+        vg.zeros(5 * MIB, device=device)
+    return graph
+
+
+@pytest.mark.parametrize("owner", [lambda device: floats(20, device), graph_with_a_temporary], ids=["array", "graph"])
+def test_memory_that_only_a_dead_cycle_holds_is_reclaimed(tight, owner):
+    drop_in_a_cycle(owner(tight))
+    assert tight.memory().in_use >= 20 * MIB
+    assert (floats(24, tight, 7).numpy() == 7).all()
+
+
+def test_a_small_block_is_reclaimed_from_a_slab_that_is_still_in_use(tight):
+    arrays = []
+    with pytest.raises(vg.OutOfMemoryError):
+        arrays.extend(vg.empty(MIB // 16, device=tight) for _ in range(1000))
+    drop_in_a_cycle(arrays.pop())
+    assert (floats(1 / 4, tight, 7).numpy() == 7).all()
 
 
 def test_a_capture_empties_the_pool_but_keeps_its_own_memory(tight):

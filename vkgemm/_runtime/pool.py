@@ -1,5 +1,6 @@
 """Pooled device memory. All work runs in order on one queue, so a freed block can be handed out again at once."""
 
+import gc
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -102,9 +103,11 @@ class Pool:
         rounded = size_class(size)
         if rounded > self._caps.max_allocation_size:  # rounding must not push it past a limit
             rounded = -(-size // 4) * 4
-        # The oldest block is the least likely to need a barrier.
-        free = arena.free[rounded] or self.arena.free[rounded]
-        return Buffer(free.popleft() if free else self._new_block(rounded), arena)
+        try:
+            return Buffer(self._find_block(rounded, arena), arena)
+        except OutOfMemoryError:
+            gc.collect()  # dead reference cycles may hold arrays, and Python cannot know that the device is full
+        return Buffer(self._find_block(rounded, arena), arena)
 
     def trim(self) -> None:
         """Give back every allocation whose blocks are all free."""
@@ -125,6 +128,11 @@ class Pool:
 
     def _idle_bytes(self) -> int:
         return sum(size * len(free) for size, free in list(self.arena.free.items()))
+
+    def _find_block(self, size: int, arena: Arena) -> Block:
+        # The oldest block is the least likely to need a barrier.
+        free = arena.free[size] or self.arena.free[size]
+        return free.popleft() if free else self._new_block(size)
 
     def _new_block(self, size: int) -> Block:
         if size > self._slab_bytes // 8:
