@@ -118,7 +118,8 @@ def test_the_winner_is_used_now_and_by_later_devices(device, script):
 
 def test_nothing_is_tuned_unasked(device, file):
     assert_linear_works(device)
-    assert not file.parent.exists()
+    assert device._tuned == {}
+    assert {path.name for path in file.parent.glob("*")} <= {"checks"}  # a kernel's first use leaves its verdict
 
 
 @pytest.mark.parametrize("times", [(990.0,), (500.0, 500.0, 500.0, 1100.0)], ids=["slightly faster", "unsteady"])
