@@ -103,6 +103,7 @@ class Pool:
         rounded = size_class(size)
         if rounded > self._caps.max_allocation_size:  # rounding must not push it past a limit
             rounded = -(-size // 4) * 4
+            self._check_array_size(rounded)
         try:
             return Buffer(self._find_block(rounded, arena), arena)
         except OutOfMemoryError:
@@ -129,6 +130,14 @@ class Pool:
     def _idle_bytes(self) -> int:
         return sum(size * len(free) for size, free in list(self.arena.free.items()))
 
+    def _check_array_size(self, size: int) -> None:
+        caps = self._caps
+        if size > caps.max_array_size:
+            raise OutOfMemoryError(
+                f"an array of {size:,} bytes is over the {caps.max_array_size:,} that {caps.name} allows in one "
+                "allocation or buffer; split it by rows"
+            )
+
     def _find_block(self, size: int, arena: Arena) -> Block:
         # The oldest block is the least likely to need a barrier.
         free = arena.free[size] or self.arena.free[size]
@@ -147,11 +156,6 @@ class Pool:
 
     def _allocate(self, size: int) -> "Allocation":
         caps = self._caps
-        if size > caps.max_array_size:
-            raise OutOfMemoryError(
-                f"an array of {size:,} bytes is over the {caps.max_array_size:,} that {caps.name} allows in one "
-                "allocation or buffer; split it by rows"
-            )
         if size > caps.max_allocation_size:
             self._synchronize()  # binding its pieces waits for the queue, and Ctrl-C could not interrupt that wait
         if self._idle_bytes() > min(IDLE_BYTES, caps.max_memory // 8):
