@@ -30,8 +30,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from vkgemm._formats import FORMATS, Codebook, Format
-from vkgemm._runtime.modules import archive_of, parse_manifest
+from vkgemm._core.modules import archive_of, parse_manifest
+from vkgemm._weights.formats import FORMATS, Codebook, Format
 
 ROOT = Path(__file__).resolve().parent
 SHADERS = ROOT / "shaders"

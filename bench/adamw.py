@@ -8,7 +8,7 @@ import numpy as np
 
 import vkgemm as vg
 from vkgemm._bench.pacing import WAKING_WARMUP_S
-from vkgemm._timing import measure
+from vkgemm._engine.timing import measure
 
 TARGET_PERCENT = 85
 ROW = 10_000

@@ -16,15 +16,15 @@ import numpy as np
 
 import vkgemm as vg
 from vkgemm._bench.pacing import WAKING_WARMUP_S
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
+from vkgemm._engine.timing import measure
 from vkgemm._plan.matmul import cost
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.choice import candidates, rejection
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._plan.selection import restricted
-from vkgemm._samples import random_weights
-from vkgemm._timing import measure
+from vkgemm._weights.samples import random_weights
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
 LAYERS = (

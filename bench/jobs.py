@@ -9,7 +9,7 @@ from bench.suites import GGML_PATHS, TORCH_BACKENDS, Part
 from vkgemm._bench import WORKLOADS, Row, Sweep
 from vkgemm._bench.results import Agreement, Ceilings
 from vkgemm._bench.runner import AUTOMATIC, copies_to_rotate, shape_name
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 
 _PROCESS_BYTES = 400 << 20  # a driver's context, and scratch
 _OTHER_JOB_BYTES = 600 << 20  # the ceilings, the host's figures, or the agreement with PyTorch

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._encoders import ENCODERS
+from vkgemm._weights.encoders import ENCODERS
 
 _GGML_ENCODINGS = Path(__file__).parent.parent / "tests" / "data" / "blocks.npz"
 _SIDE = 4096

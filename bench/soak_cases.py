@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import vkgemm as vg
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 HEAD, EXPERTS, TOP = 64, 8, 2
 LATE_STEP = 1_000_000  # AdamW's bias corrections are exactly 1 from here on, so every later step gives the same bits

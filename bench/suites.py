@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from vkgemm._bench.attention import Sizes
 from vkgemm._bench.runner import AUTOMATIC, PORTABLE
 from vkgemm._bench.workload import Sweep
-from vkgemm._formats import DENSE_FORMATS, GGUF_FORMATS
+from vkgemm._weights.formats import DENSE_FORMATS, GGUF_FORMATS
 
 LADDER_SHAPE = (4096, 14336)
 LADDER_FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")

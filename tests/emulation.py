@@ -9,8 +9,8 @@ import pytest
 
 import build_shaders
 import vkgemm as vg
-from vkgemm._caps import LaneOrders
-from vkgemm._runtime import modules
+from vkgemm._core import modules
+from vkgemm._core.caps import LaneOrders
 
 REPLACEMENTS = {
     "gl_SubgroupInvocationID": "LANE",

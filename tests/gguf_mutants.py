@@ -13,7 +13,7 @@ import numpy as np
 from gguf_files import text, write
 
 import vkgemm as vg
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 MOST_CPU_S = 5
 MOST_HOST_BYTES, MOST_DEVICE_BYTES = 768 << 20, 256 << 20

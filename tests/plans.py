@@ -2,12 +2,12 @@
 
 import math
 
-from vkgemm._layout import IMMEDIATE, contiguous
 from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention, plan_merge
 from vkgemm._plan.copy import plan_copy
+from vkgemm._plan.layout import IMMEDIATE, contiguous
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.experts import plan_moe
 from vkgemm._plan.matmul.scaled import plan_scaled

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 
 FILES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("devices").glob("*.json"))}
 RECORDS = {name: Caps.from_json(record["caps"]) for name, record in FILES.items()}

@@ -6,7 +6,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from vkgemm._runtime import modules
+from vkgemm._core import modules
 
 # Numbers from the SPIR-V specification.
 BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, STRUCT, POINTER, COOPERATIVE_MATRIX = 20, 21, 22, 23, 24, 28, 30, 32, 4456

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vkgemm as vg
-from vkgemm import _reference
-from vkgemm._caps import Caps
 from vkgemm._conformance import all_cases
 from vkgemm._conformance.expect import F16, expect_close, expect_log_sums
-from vkgemm._layout import contiguous
+from vkgemm._core.caps import Caps
+from vkgemm._oracle import reference
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.problem import KV_TYPES
+from vkgemm._plan.layout import contiguous
 from vkgemm._plan.paths import path_rejection
 
 H100 = Caps.from_json(json.loads((Path(__file__).parents[1] / "bench/results/h100-check.json").read_text())["device"])
@@ -56,7 +56,7 @@ def pipelines(plans):
 )
 def test_the_reference_gives_known_weights(options, weights):
     q, k, v = np.ones((1, 1, 2, 1)), np.log([1, 2, 4]).reshape(1, 1, 3, 1), np.eye(3)[None, None]
-    out, lse = _reference.attention(q, k, v, **options)
+    out, lse = reference.attention(q, k, v, **options)
     sums = np.sum(weights, axis=1)
     np.testing.assert_allclose(np.exp(lse[0, 0]), sums)
     np.testing.assert_allclose(out[0, 0], np.array(weights)[:, :3] / np.maximum(sums, 1)[:, None])
@@ -78,7 +78,7 @@ def test_200_lengths_run_on_a_handful_of_pipelines(device):
     (q, k, v), compiled = map(vg.asarray, host), device._executor.context.pipelines
     before = len(compiled)
     for keys in range(1, 201):
-        expected, _ = _reference.attention(*host, kv_lengths=[keys, keys])
+        expected, _ = reference.attention(*host, kv_lengths=[keys, keys])
         expect_close(vg.attention(q, k[:, :, :keys], v[:, :, :keys]).numpy(), expected, F16, 5e-3)
     assert len(compiled) - before <= 8
 
@@ -101,7 +101,7 @@ def test_131072_keys_run_in_less_memory_than_their_scores():
         out = vg.attention(q, k, v, causal=True).numpy()
     scores_bytes = 4 * 4 * 16 * 131072
     assert 0 < sum(sizes) < scores_bytes / 16
-    expect_close(out, _reference.attention(*host, causal=True)[0], F16, 5e-3)
+    expect_close(out, reference.attention(*host, causal=True)[0], F16, 5e-3)
 
 
 def test_explain_names_the_kernel_and_why_the_others_lost(device):
@@ -122,23 +122,23 @@ def test_tune_keeps_a_right_choice_for_later_calls(device, tmp_path, monkeypatch
     plan = vg.tune(vg.attention, *host, budget_s=60, **call)
     assert plan.kernel.endswith("tuned")
     assert vg.explain(vg.attention, *host, **call).kernel == plan.kernel
-    expect_close(vg.attention(*host, **call)[0], _reference.attention(*host, **options)[0], F16, 5e-3)
+    expect_close(vg.attention(*host, **call)[0], reference.attention(*host, **options)[0], F16, 5e-3)
 
 
 def test_out_may_be_q_or_of_another_dtype(device):
     host = operands(20, 70)
-    expected, _ = _reference.attention(*host)
+    expected, _ = reference.attention(*host)
     q = vg.asarray(host[0])
     assert vg.attention(q, *host[1:], out=q) is q
     expect_close(q.numpy(), expected, F16, 5e-3)
     out = np.empty(q.shape, np.float32)
     assert vg.attention(*host, out=out) is out
-    assert _reference.row_error(out, expected) < 5e-3
+    assert reference.row_error(out, expected) < 5e-3
 
 
 def test_lengths_on_the_device_are_clamped(device):
     host = operands(20, 70)
-    expected, _ = _reference.attention(*host, kv_lengths=[0, 70])
+    expected, _ = reference.attention(*host, kv_lengths=[0, 70])
     expect_close(vg.attention(*host, kv_lengths=vg.asarray([-5, 10**6])), expected, F16, 5e-3)
 
 
@@ -163,7 +163,7 @@ def test_random_calls_match_the_reference(device, path, call):
         pytest.skip(reason)
     host, options = call
     out, lse = vg.attention(*host, **options, return_lse=True, path=path)
-    expected, expected_lse = _reference.attention(*host, **options)
+    expected, expected_lse = reference.attention(*host, **options)
     expect_close(out, expected, F16, 5e-3)
     expect_log_sums(lse, expected_lse, 5e-3)
 
@@ -173,6 +173,6 @@ def test_merging_any_cut_of_the_keys_gives_the_whole(device, cut, seed):
     q, k, v = operands(20, 70, seed=seed)
     a, b = (vg.attention(q, k[:, :, part], v[:, :, part], return_lse=True) for part in (np.s_[:cut], np.s_[cut:]))
     out, lse = vg.merge_attention(*a, *b)
-    expected, expected_lse = _reference.attention(q, k, v)
+    expected, expected_lse = reference.attention(q, k, v)
     expect_close(out, expected, F16, 5e-3)
     expect_log_sums(lse, expected_lse, 5e-3)

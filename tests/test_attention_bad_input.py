@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 
 def ones(*shape, dtype=np.float16):

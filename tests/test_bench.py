@@ -18,13 +18,13 @@ from bench.jobs import CEILINGS, Job, Setup, jobs_of, waves
 from bench.run import Record, run_wave
 from bench.suites import GGML_LACKS, SUITES
 from bench.worker import JobError, Worker
-from vkgemm import _reference
 from vkgemm._bench import WORKLOADS, Results, Row, Sweep, ceilings, pacing, read_results, runner
 from vkgemm._bench.results import Agreement, Ceilings
 from vkgemm._bench.workload import rotation
-from vkgemm._formats import DENSE_FORMATS, GGUF_FORMATS
+from vkgemm._oracle import reference
 from vkgemm._plan.paths import path_rejection
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import DENSE_FORMATS, GGUF_FORMATS
+from vkgemm._weights.samples import random_weights
 
 HOSTILE = "<b>$\\frac$ | [x](y) _a_\x1b[2J\n"
 TINY = Sweep(("Q4_K",), ((40, 256),), (3,))
@@ -139,7 +139,7 @@ def test_experts_are_timed_on_many_routings_and_only_the_chosen_count_as_read(de
 
 def test_a_disagreement_fails_the_run_and_is_reported(device, tmp_path):
     question = agreement.Question("tiny", queries=3, keys=9, d=8, dv=8, causal=True)
-    answer, _ = _reference.attention(*question.operands()[0], causal="upper_left")
+    answer, _ = reference.attention(*question.operands()[0], causal="upper_left")
     record = Record(device, [], tmp_path / "results.json")
     for path, factor, failed in (("matvec", 1, False), ("plain", 1, False), ("plain", 1.01, True)):
         record.add(Job("attention", "torch", "agreement"), agreement.compared(device, question, path, answer * factor))

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 import vkgemm as vg
-from vkgemm import _reference
 from vkgemm._bench import WORKLOADS, Sweep, pacing, read_results, run_benchmark, runner
 from vkgemm._cli import info, main
+from vkgemm._core.version import __version__
+from vkgemm._oracle import reference
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._version import __version__
 
 SMALL = ("--formats", "q4_k", "--shapes", "40x256", "-m", "3")
 HOSTILE = "[/red] [bold]GPU\x1b[2J\x9b\n:smile:"
@@ -235,8 +235,8 @@ def test_bench_fails_when_the_timed_calls_write_nothing(cli, monkeypatch):
 
 
 def test_bench_fails_on_a_slightly_wrong_result(cli, monkeypatch):
-    linear = _reference.linear
-    monkeypatch.setattr(_reference, "linear", lambda x, w: linear(x, w) * 1.01)
+    linear = reference.linear
+    monkeypatch.setattr(reference, "linear", lambda x, w: linear(x, w) * 1.01)
     status, out, _ = cli("bench", *SMALL)
     assert status == 1
     assert "WRONG" in out

@@ -3,7 +3,7 @@ import pytest
 from views import assert_same
 
 import vkgemm as vg
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])

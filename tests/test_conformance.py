@@ -12,10 +12,10 @@ from vkgemm import _cli
 from vkgemm._conformance import Case, all_cases, run_cases
 from vkgemm._conformance.expect import F32, Mismatch, expect_close
 from vkgemm._conformance.layouts import LAYOUTS, Output
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._oracle.reference import row_error
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._reference import row_error
-from vkgemm._samples import BLOCK_FORMATS, random_weights
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
+from vkgemm._weights.samples import BLOCK_FORMATS, random_weights
 
 # Cases of one format share pipelines. Side by side they go to one worker, so two do not compile the same one at once.
 CASES = sorted(all_cases(), key=lambda case: case.format)

@@ -6,12 +6,11 @@ from driver_faults import replaced
 from views import assert_same, small_integers
 
 import vkgemm as vg
-from vkgemm import _reference as reference
-from vkgemm import _reference_small as small
-from vkgemm._executor import Derived
+from vkgemm._engine.executor import Derived
+from vkgemm._oracle import reference, small
 from vkgemm._plan.paths import path_rejection
 from vkgemm._runtime import stream
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 WIDTH, HEADS, TOKENS = 64, 2, 5
 TABLE, QKV, GATE_UP = (random_weights("Q8_0", (n * WIDTH, WIDTH), n, size=0.15) for n in (1, 3, 2))

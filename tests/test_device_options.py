@@ -11,7 +11,7 @@ import pytest
 from views import assert_same, small_integers
 
 import vkgemm as vg
-from vkgemm import _discovery
+from vkgemm._engine import discovery
 from vkgemm._plan.paths import PATHS
 
 X, W = small_integers((40, 64)), small_integers((72, 64), np.float16, seed=1)
@@ -26,9 +26,9 @@ MACHINE = [
 @pytest.fixture
 def choose(monkeypatch):
     found = [SimpleNamespace(name=name, kind=kind, problem=problem) for name, kind, problem in MACHINE]
-    monkeypatch.setattr(_discovery, "_physical_devices", lambda instance: found)
+    monkeypatch.setattr(discovery, "_physical_devices", lambda instance: found)
     monkeypatch.delenv("VKGEMM_DEVICE", raising=False)
-    return lambda selector: found.index(_discovery.choose(None, selector))
+    return lambda selector: found.index(discovery.choose(None, selector))
 
 
 def run_python(code, **environment):
@@ -139,7 +139,7 @@ def test_importing_loads_no_driver():
 def test_with_no_driver_the_error_says_what_to_install(tmp_path):
     code = """
 import vkgemm as vg
-from vkgemm._driver_advice import install_advice
+from vkgemm._core.driver_advice import install_advice
 try:
     vg.linear([1.0], [[1.0]])
 except vg.NoDeviceError as error:

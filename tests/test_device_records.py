@@ -7,7 +7,7 @@ import pytest
 from records import FILES, RECORDS
 
 from vkgemm import _cli
-from vkgemm._caps import Caps, preferred_subgroup_size
+from vkgemm._core.caps import Caps, preferred_subgroup_size
 from vkgemm._plan.paths import PATHS, path_rejection
 
 SCALAR = ("plain matvec", "matvec matmul_plain integer_plain attention_plain")

@@ -5,12 +5,12 @@ import pytest
 from emulation import emulated_device
 
 import vkgemm as vg
-from vkgemm import _reference
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_sums
+from vkgemm._oracle import reference
 from vkgemm._plan.attention.choice import candidates
 from vkgemm._plan.attention.problem import Problem
 from vkgemm._plan.selection import restricted
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 MASK = np.random.default_rng(0).random((5, 45)) < 0.7
 
@@ -34,6 +34,6 @@ def test_matches_the_reference(tmp_path, monkeypatch, dtype, queries, d, k_forma
         )
         with restricted(candidate=smallest._replace(splits=splits)):
             out, lse = vg.attention(q, vg.asarray(k, device=device), v, **options, return_lse=True)
-    expected, expected_lse = _reference.attention(q, k, v, **options)
+    expected, expected_lse = reference.attention(q, k, v, **options)
     expect_close(out, expected, dtype, 5e-3)
     expect_log_sums(lse, expected_lse, 5e-3)

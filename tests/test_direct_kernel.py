@@ -6,11 +6,12 @@ import pytest
 from emulation import emulated_device
 
 import vkgemm as vg
-from vkgemm import _lanes, _reference
+from vkgemm._engine import lanes
+from vkgemm._oracle import reference
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.matrix_tilings import Direct
 from vkgemm._plan.selection import restricted
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "x_ahead": 1}
 
@@ -32,18 +33,18 @@ def test_matches_the_reference(tmp_path, monkeypatch, format, m, n, k, tiling, s
     x = np.random.default_rng(0).standard_normal((m, k), np.float32) * np.logspace(-9, 9, m, dtype=np.float32)[:, None]
     with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=Candidate(tiling, splits)):
         y = vg.linear(x, vg.asarray(w, device=device))
-    assert _reference.row_error(y, _reference.linear(x, w)) < 2e-3
+    assert reference.row_error(y, reference.linear(x, w)) < 2e-3
 
 
 def test_element_order_is_found_when_all_lanes_agree():
-    assert _lanes.element_order(_lanes.B_INDICES[:, [2, 3, 0, 1]], _lanes.B_INDICES) == 0x1032
+    assert lanes.element_order(lanes.B_INDICES[:, [2, 3, 0, 1]], lanes.B_INDICES) == 0x1032
 
 
 def test_another_layout_gives_no_order():
-    one_lane_differs = _lanes.B_INDICES.copy()
+    one_lane_differs = lanes.B_INDICES.copy()
     one_lane_differs[7] = one_lane_differs[7, ::-1]
-    assert _lanes.element_order(one_lane_differs, _lanes.B_INDICES) is None
-    assert _lanes.element_order(np.arange(128).reshape(32, 4), _lanes.B_INDICES) is None
+    assert lanes.element_order(one_lane_differs, lanes.B_INDICES) is None
+    assert lanes.element_order(np.arange(128).reshape(32, 4), lanes.B_INDICES) is None
 
 
 @pytest.mark.parametrize("prologue", ["norm", "gate"])
@@ -59,7 +60,7 @@ def test_fuses_a_prologue(tmp_path, monkeypatch, prologue):
         weights = vg.asarray(w, device=device)
         assert len(vg.explain(vg.linear, x, weights, **{prologue: extra})._dispatches) == 1
         y = vg.linear(x, weights, **{prologue: extra})
-    assert _reference.row_error(y, _reference.linear(wide * extra * factor, w)) < 2e-3
+    assert reference.row_error(y, reference.linear(wide * extra * factor, w)) < 2e-3
 
 
 def test_float8_weights_with_block_scales(tmp_path, monkeypatch):
@@ -69,4 +70,4 @@ def test_float8_weights_with_block_scales(tmp_path, monkeypatch):
     candidate = Candidate(Direct(**ONE_TILE, slices=1), 1)
     with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=candidate):
         y = vg.scaled_mm(a, vg.asarray(b, device=device), a_scale, b_scale)
-    assert _reference.row_error(y, _reference.scaled_mm(a, b, a_scale, b_scale)) < 2e-3
+    assert reference.row_error(y, reference.scaled_mm(a, b, a_scale, b_scale)) < 2e-3

@@ -12,7 +12,7 @@ import test_llama_example as llama
 from tokenizers import Tokenizer, models
 
 import vkgemm as vg
-from vkgemm import _cli, _device
+from vkgemm import _cli
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -49,7 +49,7 @@ def docs_device(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VKGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("docs-cache")))
         with vg.Device(disable=["coopmat", "subgroup_ops"]) as device:
-            patch.setattr(_device, "_default", device)
+            patch.setattr("vkgemm._engine.device._default", device)
             yield device
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from vkgemm._driver_advice import install_advice
+from vkgemm._core.driver_advice import install_advice
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from vkgemm import quantize
-from vkgemm._encoders import ENCODERS
+from vkgemm._weights.encoders import ENCODERS
 
 with np.load(Path(__file__).parent / "data" / "blocks.npz") as archive:
     GGML = dict(archive)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm import _reference
-from vkgemm._samples import random_weights
+from vkgemm._oracle import reference
+from vkgemm._weights.samples import random_weights
 
 EXPERTS, TOP, N, K = 6, 4, 65, 256
 W = random_weights("Q4_0", (EXPERTS, N, K))
@@ -28,14 +28,14 @@ def w(device):
 
 def test_the_reference_is_the_definition():
     expected = np.einsum("tj,tjnk,tk->tn", GATES.astype(np.float64), vg.dequantize(W, np.float64)[IDS], X)
-    assert _reference.row_error(_reference.moe_linear(X, W, IDS, GATES), expected) < 1e-12
+    assert reference.row_error(reference.moe_linear(X, W, IDS, GATES), expected) < 1e-12
 
 
 @pytest.mark.parametrize("ids", [IDS, IDS.astype(np.int64), IDS.tolist()])
 def test_host_ids_may_be_int32_int64_or_lists(w, ids):
     y = vg.moe_linear(X, w, ids)
     assert isinstance(y, np.ndarray)
-    assert _reference.row_error(y, _reference.moe_linear(X, W, IDS)) < 2e-3
+    assert reference.row_error(y, reference.moe_linear(X, W, IDS)) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_replay_follows_new_ids(device, w, tokens):
     for new_ids in (operands(tokens, 1)[1], np.full((tokens, TOP), 5, np.int32), operands(tokens, 2)[1] - 1):
         ids.copy_from(new_ids)
         graph.replay()
-        assert _reference.row_error(y.numpy(), _reference.moe_linear(host_x, W, new_ids, host_gates)) < 2e-3
+        assert reference.row_error(y.numpy(), reference.moe_linear(host_x, W, new_ids, host_gates)) < 2e-3
 
 
 @few_and_many
@@ -97,4 +97,4 @@ def test_explain_shows_the_routing_pass(w, tokens, is_sorted):
 def test_experts_may_be_group_weights(device):
     w = random_weights("INT4_ROW", (EXPERTS, N, 160))
     x, ids, _ = operands(33)
-    assert _reference.row_error(vg.moe_linear(x[:, :160], w, ids), _reference.moe_linear(x[:, :160], w, ids)) < 2e-3
+    assert reference.row_error(vg.moe_linear(x[:, :160], w, ids), reference.moe_linear(x[:, :160], w, ids)) < 2e-3

@@ -12,9 +12,11 @@ import pytest
 from views import assert_same, small_integers
 
 import vkgemm as vg
-from vkgemm import _cli, _first_use, _verdicts
+from vkgemm import _cli
+from vkgemm._cache import verdicts
+from vkgemm._engine import first_use
+from vkgemm._engine.program import Step
 from vkgemm._plan.paths import path_rejection
-from vkgemm._program import Step
 from vkgemm._runtime.pipelines import Pipelines
 
 X, W = small_integers((1, 256)), small_integers((72, 256), np.float16, seed=1)
@@ -39,8 +41,8 @@ def sabotage(monkeypatch, kernel):
 
 
 def checks_made(monkeypatch):
-    made, fault_of = [], _first_use._fault_of
-    monkeypatch.setattr(_first_use, "_fault_of", lambda device, kernel: made.append(kernel) or fault_of(device, kernel))
+    made, fault_of = [], first_use._fault_of
+    monkeypatch.setattr(first_use, "_fault_of", lambda device, kernel: made.append(kernel) or fault_of(device, kernel))
     return made
 
 
@@ -68,7 +70,7 @@ def test_a_failure_is_remembered_for_that_driver_alone(fresh, monkeypatch, capsy
         warnings.simplefilter("error")
         assert_same(vg.linear(X, vg.asarray(W, device=later)), X @ W.T)
         assert (later.caps.failed_kernels, made) == (("matvec",), [])
-        assert _verdicts.load(type(later.caps)(**vars(later.caps) | {"driver": "a newer one"})) == {}
+        assert verdicts.load(type(later.caps)(**vars(later.caps) | {"driver": "a newer one"})) == {}
     assert _cli.main(["info"]) == 0
     assert "matvec" in next(line for line in capsys.readouterr().out.splitlines() if "first-use" in line)
 
@@ -97,28 +99,28 @@ def test_a_right_kernel_is_checked_once_even_during_capture_and_profile(fresh, m
     with vg.Device(disable=["coopmat"]) as later:
         vg.linear(X, vg.asarray(W, device=later))
     assert made == ["matvec"]
-    assert json.loads(_verdicts.file_path(fresh.caps).read_text())["kernels"] == {"matvec": True}
+    assert json.loads(verdicts.file_path(fresh.caps).read_text())["kernels"] == {"matvec": True}
 
 
 @pytest.mark.parametrize(
     "kernel", ["matvec", "matmul_coopmat", "integer_matvec", "integer_coopmat", "attention_coopmat"]
 )
 def test_each_question_tells_right_from_wrong(device, monkeypatch, kernel):
-    fault = _first_use._fault_of(device, kernel)
+    fault = first_use._fault_of(device, kernel)
     if fault is None:
         pytest.skip(f"this device has no {kernel}")
     sabotage(monkeypatch, kernel)
-    assert (fault, _first_use._fault_of(device, kernel)[:19]) == ("", "gave a wrong result")
+    assert (fault, first_use._fault_of(device, kernel)[:19]) == ("", "gave a wrong result")
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1, "kernels": 3}', '{"format_version": 2}', "\0{"])
 def test_a_damaged_file_only_means_another_check(fresh, content):
-    path = _verdicts.file_path(fresh.caps)
+    path = verdicts.file_path(fresh.caps)
     path.parent.mkdir()
     path.write_text(content)
-    assert _verdicts.load(fresh.caps) == {}
-    _verdicts.save(fresh.caps, "matvec", True)
-    assert _verdicts.load(fresh.caps) == {"matvec": True}
+    assert verdicts.load(fresh.caps) == {}
+    verdicts.save(fresh.caps, "matvec", True)
+    assert verdicts.load(fresh.caps) == {"matvec": True}
 
 
 def test_a_first_call_works_after_the_main_thread_has_returned():

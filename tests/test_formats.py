@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm._formats import FORMATS, GGUF_FORMATS
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import FORMATS, GGUF_FORMATS
+from vkgemm._weights.samples import random_weights
 
 BLOCKS = np.load(Path(__file__).parent / "data" / "blocks.npz")
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vkgemm as vg
-from vkgemm._formats import GROUP_FORMATS
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import GROUP_FORMATS
+from vkgemm._weights.samples import random_weights
 
 CODES = np.random.default_rng(0).integers(16, size=(5, 128), dtype=np.uint8)
 SCALES = np.full((5, 2), 0.5, np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm import _reference
+from vkgemm._oracle import reference
 
 FULL = "capacity of 6 tokens"
 
@@ -34,9 +34,9 @@ def test_one_graph_serves_a_decode_loop(device, k_format, v_format):
             assert cache.lengths.numpy().tolist() == lengths
             for slots, new in ((keys, k), (values, v)):
                 newest = slots[[0, 1], :, [length - 1 for length in lengths]]
-                assert _reference.row_error(newest, new.numpy()[:, :, 0]) < (0.2 if v_format == "q4_0" else 1e-9)
-            expected, _ = _reference.attention(q.numpy(), keys, values, kv_lengths=lengths)
-            assert _reference.row_error(out.numpy(), expected) < 5e-3
+                assert reference.row_error(newest, new.numpy()[:, :, 0]) < (0.2 if v_format == "q4_0" else 1e-9)
+            expected, _ = reference.attention(q.numpy(), keys, values, kv_lengths=lengths)
+            assert reference.row_error(out.numpy(), expected) < 5e-3
 
 
 @pytest.mark.parametrize("format", ["f16", "q8_0"])

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import vkgemm as vg
-from vkgemm._caps import FEATURES, configured
 from vkgemm._conformance import all_cases, run_cases
 from vkgemm._conformance.case import AUTO
+from vkgemm._core.caps import FEATURES, configured
 from vkgemm._ops.call import Call
 
 # Without matrices, which lavapipe has at 8 lanes only, matvec and integer_matvec are the only subgroup kernels.

@@ -10,14 +10,15 @@ from records import RECORDS
 from views import assert_same, small_integers
 
 import vkgemm as vg
-from vkgemm import _array, _reference, _reference_small
-from vkgemm._layout import contiguous
+from vkgemm._engine import array
+from vkgemm._oracle import reference, small
+from vkgemm._oracle.reference import row_error
 from vkgemm._plan import plan
+from vkgemm._plan.layout import contiguous
 from vkgemm._plan.pack import plan_pack
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._reference import row_error
 from vkgemm._runtime import recorder, stream
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 KIB = 1 << 10
 RNG = np.random.default_rng(0)
@@ -54,10 +55,10 @@ def test_weights_activations_output_and_scratch_each_pass_a_buffer_limit(limited
     x, w = normal(130, 768), random_weights("Q4_0", (400, 768))
     weights = vg.asarray(w, device=device)
     for path in paths(device):
-        assert row_error(vg.linear(x, weights, path=path), _reference.linear(x, w)) < 2e-3, path
+        assert row_error(vg.linear(x, weights, path=path), reference.linear(x, w)) < 2e-3, path
     scratch = vg.explain(vg.linear, x, weights, gate=x, path="plain")._scratch_bytes
     assert min(w.nbytes, x.nbytes, 4 * 130 * 400, max(scratch)) > 128 * KIB
-    expected = _reference.linear(_reference_small.swiglu(x, x), w)
+    expected = reference.linear(small.swiglu(x, x), w)
     assert row_error(vg.linear(x, weights, gate=x, path="plain"), expected) < 2e-3
     pieces = max(len(allocation.memories) for allocation in device._executor.context.heaps.allocations)
     assert (pieces > 1) == (limit == "max_allocation_size")
@@ -76,18 +77,18 @@ def test_an_expert_past_weight_2_to_the_32():
     """Only the last expert is filled, so the rest is memory that a CPU driver never touches."""
     last, x = random_weights("Q2_K", (4096, 4096)), normal(1, 4096)
     with vg.Device() as device:
-        w = _array._allocate(device, contiguous("Q2_K", (257, 4096, 4096)))
+        w = array._allocate(device, contiguous("Q2_K", (257, 4096, 4096)))
         blocks = vg.asarray(last.blocks, device=device)
         program = device._program("pack", lambda: plan_pack(device.caps, w._layout, 256 * 4096, 4096))
         device._executor.run(program, (blocks._buffer, w._buffer), [blocks._address, w._address], poison=False)
-        assert row_error(vg.moe_linear(x, w, [[256]])[:, 0], _reference.linear(x, last)) < 2e-3
+        assert row_error(vg.moe_linear(x, w, [[256]])[:, 0], reference.linear(x, last)) < 2e-3
 
 
 def test_600_000_rows_pass_one_axis_of_the_grid(limited):
     device, x, w = limited(max_workgroup_count=65535), normal(1, 32), normal(600_000, 32).astype(np.float16)
     path = "matvec" if "matvec" in paths(device) else None
     assert path is None or math.prod(vg.explain(vg.linear, x, w, path=path)._dispatches[0].grid) > 65535
-    assert row_error(vg.linear(x, vg.asarray(w, device=device), path=path), _reference.linear(x, w)) < 2e-3
+    assert row_error(vg.linear(x, vg.asarray(w, device=device), path=path), reference.linear(x, w)) < 2e-3
 
 
 def test_the_helper_kernels_fold_their_grids_too(limited):
@@ -101,13 +102,13 @@ def test_the_helper_kernels_fold_their_grids_too(limited):
     for found, expected in [
         (x.T.astype(np.float32), host.T),
         (vg.embedding(weights, ids), vg.dequantize(w)[ids]),
-        *((vg.linear(x, weights, path=path), _reference.linear(host, w)) for path in set(paths(device)) - {"matvec"}),
-        (vg.moe_linear(x, experts, chosen, weights=shares), _reference.moe_linear(host, experts, chosen, shares)),
-        (vg.rms_norm(x, host[0]), _reference_small.rms_norm(host, host[0])),
-        (vg.rope(x, ids), _reference_small.rope(host, ids)),
+        *((vg.linear(x, weights, path=path), reference.linear(host, w)) for path in set(paths(device)) - {"matvec"}),
+        (vg.moe_linear(x, experts, chosen, weights=shares), reference.moe_linear(host, experts, chosen, shares)),
+        (vg.rms_norm(x, host[0]), small.rms_norm(host, host[0])),
+        (vg.rope(x, ids), small.rope(host, ids)),
         (vg.add(x, x), 2 * host),
         (vg.argmax(x), host.argmax(-1)),
-        (vg.attention(q, cache.k, cache.v), _reference.attention(q, k, k)[0]),
+        (vg.attention(q, cache.k, cache.v), reference.attention(q, k, k)[0]),
     ]:
         assert row_error(found, expected) < 2e-3
 
@@ -117,7 +118,7 @@ def test_the_helper_kernels_fold_their_grids_too(limited):
 def test_wide_heads_fit_little_shared_memory(limited, kib, d, dv):
     device = limited(max_shared_memory=kib * KIB)
     q, k, v = (normal(*shape).astype(np.float16) for shape in ((1, 2, 9, d), (1, 1, 40, d), (1, 1, 40, dv)))
-    assert row_error(vg.attention(vg.asarray(q, device=device), k, v), _reference.attention(q, k, v)[0]) < 5e-3
+    assert row_error(vg.attention(vg.asarray(q, device=device), k, v), reference.attention(q, k, v)[0]) < 5e-3
 
 
 @pytest.fixture
@@ -165,7 +166,7 @@ def test_one_long_call_is_submitted_in_parts(as_a_gpu, monkeypatch, captured):
     else:
         out = vg.attention(*arrays)
     assert queue.last_ticket - before >= 4
-    assert row_error(out, _reference.attention(q, k, k)[0]) < 5e-3
+    assert row_error(out, reference.attention(q, k, k)[0]) < 5e-3
 
 
 def test_sizes_past_32_bits_are_refused_before_any_work(device):

@@ -9,10 +9,10 @@ import pytest
 from records import RECORDS
 
 import vkgemm as vg
-from vkgemm import _reference
+from vkgemm._oracle import reference
 from vkgemm._plan.loops import MOST_TURNS
 from vkgemm._plan.rowwise.elementwise import plan_rms_norm
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 TOO_LONG = {
     "pack": lambda caps: list(plans.weight_passes(caps, "Q4_0", 1, 1 << 25)),
@@ -79,4 +79,4 @@ def test_long_products_are_split(device, path):
 def test_long_attention_is_split(device, keys, d):
     q, k = (ternary((1, 1, rows, d), np.float16, seed=rows) for rows in (1, keys))
     v = np.linspace(0, 1, keys * 8).reshape(1, 1, keys, 8).astype(np.float16)  # the last keys matter most
-    assert _reference.row_error(vg.attention(q, k, v), _reference.attention(q, k, v)[0]) < 2e-3
+    assert reference.row_error(vg.attention(q, k, v), reference.attention(q, k, v)[0]) < 2e-3

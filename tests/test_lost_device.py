@@ -3,7 +3,6 @@ import pytest
 from driver_faults import failing
 
 import vkgemm as vg
-from vkgemm import _device
 from vkgemm._runtime import staging, stream
 
 LOST = "VK_ERROR_DEVICE_LOST"
@@ -73,7 +72,7 @@ def test_dropped_work_loses_the_device_rather_than_giving_stale_results(call):
 @pytest.mark.filterwarnings("ignore:vkgemm found no GPU")
 def test_other_devices_work_and_the_default_is_opened_again(device, monkeypatch):
     with vg.Device() as lost:
-        monkeypatch.setattr(_device, "_default", lost)
+        monkeypatch.setattr("vkgemm._engine.device._default", lost)
         x = vg.zeros(4)
         with failing("vkQueueSubmit", LOST), pytest.raises(vg.DeviceLostError):
             x.numpy()

@@ -3,10 +3,10 @@ import pytest
 from views import assert_same
 
 import vkgemm as vg
-from vkgemm._formats import FORMATS
 from vkgemm._runtime import heaps
 from vkgemm._runtime.pool import size_class
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.samples import random_weights
 
 MIB = 1 << 20
 # From SmolLM2, Qwen2.5, Llama 3 and gpt-oss.

@@ -12,14 +12,14 @@ from records import RECORDS
 from specialized import Specialized
 
 import vkgemm as vg
-from vkgemm import _reference
-from vkgemm._caps import FEATURES, configured
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._core.caps import FEATURES, configured
+from vkgemm._oracle import reference
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.attention.tilings import SMALL_SHARED_BYTES
 from vkgemm._plan.matmul.problem import Problem as Product
 from vkgemm._plan.selection import restricted
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
+from vkgemm._weights.samples import random_weights
 
 # What Vulkan guarantees, and no more.
 THE_LEAST = dataclasses.replace(
@@ -219,4 +219,4 @@ def test_the_tiles_and_known_shapes_of_a_gpu_are_right(path):
         assert len(candidates) > 2
         for candidate in candidates:
             with restricted(candidate=candidate):
-                assert _reference.row_error(vg.linear(x, weights), _reference.linear(x, w)) < 1e-5, candidate
+                assert reference.row_error(vg.linear(x, weights), reference.linear(x, w)) < 1e-5, candidate

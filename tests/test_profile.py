@@ -7,8 +7,8 @@ import pytest
 from views import assert_same, small_integers
 
 import vkgemm as vg
+from vkgemm._engine.timing import measure
 from vkgemm._runtime import stream, timeline
-from vkgemm._timing import measure
 
 X, W = small_integers((3, 16)), small_integers((16, 16), np.float16, seed=1)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import vkgemm as vg
-from vkgemm import _reference as reference
+from vkgemm._oracle import reference
 from vkgemm._plan.paths import PATHS, path_rejection
 
 EXCERPT = Path(__file__).parent / "data" / "smollm2-excerpt.gguf"

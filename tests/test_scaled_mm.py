@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm import _reference
 from vkgemm._conformance.scaled_call import typical_operand
+from vkgemm._oracle import reference
 from vkgemm._plan.selection import restricted
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 M, N, K = 33, 131, 768
 RNG = np.random.default_rng(0)
@@ -28,8 +28,8 @@ def test_the_reference_is_the_definition():
     a_scale, b_scale, k = scales(M, 6).astype(np.float64), scales(2, 6).astype(np.float64), np.arange(700)
     a = A8[:, :700] * a_scale[:, k // 128]
     b = B8[:, :700] * b_scale[np.arange(N)[:, None] // 128, k // 128]
-    assert _reference.row_error(_reference.scaled_mm(A8[:, :700], B8[:, :700], a_scale, b_scale), a @ b.T) < 1e-12
-    np.testing.assert_array_equal(_reference.scaled_mm(A8, B8, 2, [0.25]), A8.astype(int) @ B8.T.astype(int) / 2)
+    assert reference.row_error(reference.scaled_mm(A8[:, :700], B8[:, :700], a_scale, b_scale), a @ b.T) < 1e-12
+    np.testing.assert_array_equal(reference.scaled_mm(A8, B8, 2, [0.25]), A8.astype(int) @ B8.T.astype(int) / 2)
 
 
 @both_kinds
@@ -39,7 +39,7 @@ def test_the_reference_is_the_definition():
 def test_host_operands_take_a_scalar_in_any_form(device, a, b, tolerance, scale):
     y = vg.scaled_mm(a, b, scale, scale)
     assert (type(y), y.dtype) == (np.ndarray, np.float32)
-    assert _reference.row_error(y, _reference.scaled_mm(a, b, scale, scale)) < tolerance
+    assert reference.row_error(y, reference.scaled_mm(a, b, scale, scale)) < tolerance
 
 
 @both_kinds
@@ -57,7 +57,7 @@ def test_a_replay_follows_new_operands_and_scales(device, a, b, tolerance):
         for array, values in zip(on_device, contents, strict=True):
             array.copy_from(values)
         graph.replay()
-        assert _reference.row_error(y.numpy(), _reference.scaled_mm(*contents[:2], 0.25, contents[2])) < tolerance
+        assert reference.row_error(y.numpy(), reference.scaled_mm(*contents[:2], 0.25, contents[2])) < tolerance
 
 
 @both_kinds

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import build_shaders
-from vkgemm._dtypes import ABSENT, SHADER_TYPES
+from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Scaling
 

@@ -10,8 +10,8 @@ import pytest
 from views import assert_same
 
 import vkgemm as vg
-from vkgemm import _reference_small as reference
-from vkgemm._reference import row_error
+from vkgemm._oracle import small as reference
+from vkgemm._oracle.reference import row_error
 
 OPTIONS = {"lr": 0.05, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.1}
 START, *GRADIENTS = np.random.default_rng(0).standard_normal((11, 1001)).astype(np.float32)

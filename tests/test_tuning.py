@@ -17,13 +17,14 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from vkgemm import _reference
+from vkgemm._cache import lock, store
 from vkgemm._cli import main
 from vkgemm._ops.call import describe
+from vkgemm._oracle import reference
 from vkgemm._plan import selection
-from vkgemm._samples import random_weights
-from vkgemm._tuning import compiler, layers, lock, rig, stand_ins, store
+from vkgemm._tuning import compiler, layers, rig, stand_ins
 from vkgemm._tuning.check import Reference, contract_tolerance
+from vkgemm._weights.samples import random_weights
 
 VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.json"
 X = np.random.default_rng(0).standard_normal((2, 512), np.float32)
@@ -102,7 +103,7 @@ def rank(plan):
 
 
 def assert_linear_works(device):
-    assert _reference.row_error(vg.linear(vg.asarray(X, device=device), W), _reference.linear(X, W)) < 2e-3
+    assert reference.row_error(vg.linear(vg.asarray(X, device=device), W), reference.linear(X, W)) < 2e-3
 
 
 def test_the_winner_is_used_now_and_by_later_devices(device, script):
@@ -373,8 +374,9 @@ def test_a_held_lock_is_not_waited_for_without_end(device, file, monkeypatch):
 def test_two_processes_lose_nothing(device):
     writer = """if True:
         import json, sys
-        from vkgemm._caps import Caps
-        from vkgemm._tuning import lock, store
+        from vkgemm._core.caps import Caps
+        from vkgemm._cache import lock
+        from vkgemm._cache import store
         lock.WAIT_S = 60
         print(flush=True)
         caps = Caps.from_json(json.loads(input()))

@@ -19,7 +19,7 @@ from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench.attention import ATTENTION, TOLERANCE
 from vkgemm._bench.results import Agreement
 from vkgemm._bench.runner import forced_path, restriction_to
-from vkgemm._reference import row_error
+from vkgemm._oracle.reference import row_error
 
 _BATCH, _HEADS = 2, 8
 _COMPILE_THREADS = 8

@@ -13,7 +13,7 @@ from bench.engines.peer import Case, copies_for, measure_cases
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench.linear import answers, random_activations
 from vkgemm._bench.workload import Shape
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 
 def linear(job: Job, setup: Setup) -> Iterator[Message]:

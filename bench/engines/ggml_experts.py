@@ -14,7 +14,7 @@ from vkgemm import Quantized
 from vkgemm._bench.experts import Answer, Sizes, random_routings
 from vkgemm._bench.linear import random_activations
 from vkgemm._bench.workload import Shape, rotation
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 
 def moe_linear(job: Job, setup: Setup) -> Iterator[Message]:

@@ -17,7 +17,7 @@ from vkgemm import Quantized
 from vkgemm._bench import Row
 from vkgemm._bench.linear import answers, random_activations
 from vkgemm._bench.workload import Shape
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 
 def linear(job: Job, setup: Setup) -> Iterator[Message]:

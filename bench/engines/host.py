@@ -18,9 +18,9 @@ import vkgemm as vg
 from bench.engines.ours import open_device
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench.linear import answers, random_activations
-from vkgemm._program import HOST_US
+from vkgemm._engine.program import HOST_US
 from vkgemm._runtime.stream import BATCH_US, MOST_IN_FLIGHT
-from vkgemm._samples import random_weights
+from vkgemm._weights.samples import random_weights
 
 _BURSTS = 15
 _LONGEST_BURST = 200

@@ -13,7 +13,7 @@ from vkgemm._bench import Row
 from vkgemm._bench.attention import ATTENTION, Sizes
 from vkgemm._bench.pacing import COLD_WARMUP_S, Pacer
 from vkgemm._bench.runner import copies_to_rotate, judged
-from vkgemm._timing import SAMPLES
+from vkgemm._engine.timing import SAMPLES
 
 # Peers may sum in float16 or round activations to 8 bits. This only shows that they did the same work.
 _TOLERANCE = 5e-2

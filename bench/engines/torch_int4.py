@@ -16,8 +16,8 @@ from bench.engines.peer import Case, copies_for, measure_cases
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench.linear import answers, random_activations
 from vkgemm._bench.workload import Shape
-from vkgemm._formats import GROUP_FORMATS
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import GROUP_FORMATS
+from vkgemm._weights.samples import random_weights
 
 _INNER_K_TILES = 8
 _N_MULTIPLE, _K_MULTIPLE = 8, 16 * _INNER_K_TILES

@@ -2,7 +2,7 @@
 
 from driver_faults import replaced
 
-from vkgemm._caps import configured
+from vkgemm._core.caps import configured
 from vkgemm._runtime import pipelines
 from vkgemm._runtime.binding import enumerated, ffi, lib, struct
 from vkgemm._runtime.context import create_device

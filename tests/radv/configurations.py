@@ -4,12 +4,12 @@ from itertools import product
 
 import plans
 
-from vkgemm._caps import configured
-from vkgemm._formats import DENSE_FORMATS, TYPICAL_FORMATS
+from vkgemm._core import modules
+from vkgemm._core.caps import configured
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.paths import path_rejection, shape_constants
 from vkgemm._plan.plan import Dispatch
-from vkgemm._runtime import modules
+from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
 NEED_NVIDIA = ("_coopmat2", "_direct", "_lanes")
 NEED_MATRICES = ("_coopmat", "narrow_rows", "scale_exponents", "ceiling_matrix")

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
-from vkgemm._formats import FORMATS
+from vkgemm._oracle import reference
 from vkgemm._plan.attention.problem import KV_TYPES, element_bytes
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.samples import random_weights
 
 TOLERANCE = 5e-3
 _GPU_DEFAULTS = Sweep(("F16", "Q8_0", "Q4_0"), ((32, 8, 4096, 128), (32, 8, 32768, 128)), (1, 4, 16, 512, 4096))
@@ -82,13 +82,13 @@ class Answer:
         def expected(head: int) -> NDArray[Any]:
             kv_head = head // (sizes.heads // sizes.kv_heads)
             its_k, its_v = (array[:, kv_head : kv_head + 1] for array in (k, v))
-            return np.asarray(_reference.attention(q[:, head : head + 1, queries], its_k, its_v, mask=mask)[0][0, 0])
+            return np.asarray(reference.attention(q[:, head : head + 1, queries], its_k, its_v, mask=mask)[0][0, 0])
 
         self._expected = np.concatenate([expected(head) for head in heads])
 
     def error(self, read_row: Callable[[int, int], NDArray[Any]]) -> float:
         """`read_row` takes a head and a query."""
-        return _reference.row_error(np.stack([read_row(*place) for place in self.places]), self._expected)
+        return reference.row_error(np.stack([read_row(*place) for place in self.places]), self._expected)
 
 
 def _footprint(format: str, shape: Shape, largest_m: int) -> tuple[int, int]:

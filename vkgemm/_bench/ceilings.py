@@ -12,11 +12,11 @@ import vkgemm as vg
 from vkgemm._bench.pacing import Pacer
 from vkgemm._bench.results import Ceilings
 from vkgemm._bench.runner import copies_to_rotate
+from vkgemm._engine.program import Program
+from vkgemm._engine.timing import measure
 from vkgemm._plan.paths import path_rejection
 from vkgemm._plan.plan import Builder, Pointer
 from vkgemm._plan.rates import rates_of
-from vkgemm._program import Program
-from vkgemm._timing import measure
 
 WANTED_WORD = 0x2545F491  # the read kernel reports it if it meets it
 _THREADS = 128  # every device allows this many

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference
 from vkgemm._bench.linear import random_activations, tolerance, weight_bytes
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
-from vkgemm._samples import random_weights
+from vkgemm._oracle import reference
+from vkgemm._weights.samples import random_weights
 
 _GPU_DEFAULTS = Sweep(("Q4_K", "MXFP4"), ((128, 8, 768, 2048),), (1, 32, 512, 2048))
 _CPU_DEFAULTS = Sweep(("Q4_K",), ((8, 2, 64, 256),), (1, 16))
@@ -59,13 +59,13 @@ class Answer:
         self.tokens = sampled_indices(len(ids), _CHECKED_TOKENS)
         self._columns = sampled_indices(weights.shape[1], _CHECKED_COLUMNS)
         self._expected = np.array(
-            [[_reference.linear(x[t], weights[e][self._columns]) for e in ids[t].tolist()] for t in self.tokens]
+            [[reference.linear(x[t], weights[e][self._columns]) for e in ids[t].tolist()] for t in self.tokens]
         )
 
     def error(self, read_token: Callable[[int], NDArray[Any]]) -> float:
         """`read_token` gives `[top, n]`."""
         found = np.stack([read_token(token)[:, self._columns] for token in self.tokens])
-        return _reference.row_error(found, self._expected)
+        return reference.row_error(found, self._expected)
 
 
 def _footprint(format: str, shape: Shape, largest_m: int) -> tuple[int, int]:

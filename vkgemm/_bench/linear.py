@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
-from vkgemm._formats import DENSE_FORMATS, FORMATS
-from vkgemm._quantized import DENSE_DTYPES
-from vkgemm._samples import random_weights
+from vkgemm._oracle import reference
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
+from vkgemm._weights.quantized import DENSE_DTYPES
+from vkgemm._weights.samples import random_weights
 
 _GPU_DEFAULTS = Sweep(
     ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16"), ((4096, 14336),), (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048)
@@ -61,14 +61,14 @@ class Answer:
 
     def __init__(self, x: NDArray[Any], columns: list[int], their_weights: NDArray[Any]) -> None:
         self.rows, self._columns = sampled_indices(len(x), _CHECKED_ROWS), columns
-        self._expected = _reference.linear(x[self.rows], their_weights)
+        self._expected = reference.linear(x[self.rows], their_weights)
 
     def poison(self, out: vg.Array) -> None:
         for row in self.rows:
             out[row].copy_from(np.full(out.shape[1], np.nan, np.float32))
 
     def error(self, read_row: Callable[[int], NDArray[Any]]) -> float:
-        return _reference.row_error(np.stack([read_row(row)[self._columns] for row in self.rows]), self._expected)
+        return reference.row_error(np.stack([read_row(row)[self._columns] for row in self.rows]), self._expected)
 
 
 def checked_columns(n: int) -> list[int]:

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from vkgemm import Device
-from vkgemm._dtypes import FLOAT8_TYPES
-from vkgemm._gguf.messages import quote
-from vkgemm._runtime.modules import shader_hash
-from vkgemm._version import __version__
+from vkgemm._core.dtypes import FLOAT8_TYPES
+from vkgemm._core.modules import shader_hash
+from vkgemm._core.version import __version__
+from vkgemm._weights.gguf.messages import quote
 
 FORMAT_VERSION = 1
 _STATUSES = ("ok", "wrong", "skipped")

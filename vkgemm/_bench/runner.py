@@ -13,8 +13,8 @@ import vkgemm as vg
 from vkgemm._bench.pacing import Pacer
 from vkgemm._bench.results import Row
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, rotation
+from vkgemm._engine.timing import measure
 from vkgemm._plan.selection import restricted
-from vkgemm._timing import measure
 
 AUTOMATIC = "auto"
 PORTABLE = "portable"  # the coopmat path, held to the kernel that assumes nothing about lanes

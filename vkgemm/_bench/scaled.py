@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 import vkgemm as vg
 from vkgemm._bench.linear import Answer, checked_columns, tolerance, weight_bytes
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload
-from vkgemm._dtypes import ELEMENT_TYPES, FLOAT8_TYPES
-from vkgemm._formats import FORMATS
-from vkgemm._samples import random_weights
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.samples import random_weights
 
 # By the format of the weights.
 ACTIVATION_TYPES = {"I8": "I8", "E4M3": "E4M3", "E5M2": "E5M2", "INT2_ROW": "I8"}

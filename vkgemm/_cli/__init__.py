@@ -17,7 +17,7 @@ from typing import NoReturn
 import vkgemm as vg
 from vkgemm._cli import bench, check, info, tune
 from vkgemm._cli.output import print_message
-from vkgemm._version import __version__
+from vkgemm._core.version import __version__
 
 _SUBCOMMANDS = {"info": info, "bench": bench, "check": check, "tune": tune}
 

@@ -12,8 +12,8 @@ from vkgemm._bench.plot import draw, plot_file
 from vkgemm._bench.scaled import ACTIVATION_TYPES
 from vkgemm._cli import arguments
 from vkgemm._cli.output import print_json, print_line, print_message, progress_bar
-from vkgemm._formats import DENSE_FORMATS, FORMATS
 from vkgemm._plan.paths import PATHS
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
 
 _FORMAT_NAMES = tuple(dict.fromkeys((*FORMATS, *DENSE_FORMATS, *ACTIVATION_TYPES)))
 

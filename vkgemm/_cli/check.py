@@ -12,8 +12,8 @@ from vkgemm import Device
 from vkgemm._cli import arguments
 from vkgemm._cli.output import print_json, print_line, print_message, progress_bar
 from vkgemm._conformance import Case, Result, all_cases, default_jobs, run_cases
-from vkgemm._runtime.modules import shader_hash
-from vkgemm._version import __version__
+from vkgemm._core.modules import shader_hash
+from vkgemm._core.version import __version__
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import vkgemm as vg
 from vkgemm._cli.output import print_json, print_line
+from vkgemm._core.version import __version__
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._version import __version__
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

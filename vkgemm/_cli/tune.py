@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 import vkgemm as vg
+from vkgemm._cache import store
 from vkgemm._cli import arguments
 from vkgemm._cli.output import print_json, print_line, print_message, progress_bar
-from vkgemm._tuning import store
 from vkgemm._tuning.layers import Layer, common_layers, model_layers
 from vkgemm._tuning.search import Search
 

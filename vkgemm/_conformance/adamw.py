@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference_small as reference
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F32, FLOAT32_TOLERANCE, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
+from vkgemm._oracle import small as reference
 
 # A step as large as the parameters, so that an error in it is not hidden by them.
 _OPTIONS: dict[str, Any] = {"step": 3, "lr": 0.5, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1}

@@ -14,9 +14,9 @@ import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, DECODING_TOLERANCE, F16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
-from vkgemm._dtypes import ELEMENT_TYPES, FLOAT8_TYPES
-from vkgemm._formats import FORMATS, TYPICAL_FORMATS
-from vkgemm._samples import random_weights
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES
+from vkgemm._weights.formats import FORMATS, TYPICAL_FORMATS
+from vkgemm._weights.samples import random_weights
 
 # Ties, the ends of float16's range and its subnormals. Those of float32 are left out: drivers may flush them.
 _AWKWARD = (

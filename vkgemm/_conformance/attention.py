@@ -8,8 +8,8 @@ from vkgemm._conformance.attention_call import Attention
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F32
 from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TOKENS_FIRST
-from vkgemm._formats import FORMATS
 from vkgemm._plan.attention.problem import KV_TYPES
+from vkgemm._weights.formats import FORMATS
 
 
 def cases() -> Iterator[Case]:

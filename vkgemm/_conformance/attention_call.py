@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import ATTENTION_TOLERANCE, F16, FLOATS, expect_close, expect_log_sums
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.products import Weights, normal, typical_weights
 from vkgemm._conformance.routes import following, routes_of
+from vkgemm._oracle import reference
 from vkgemm._plan.selection import restricted
 
 Maker = Callable[[np.random.Generator, Shape], NDArray[Any]]

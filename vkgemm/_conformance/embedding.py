@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import vkgemm as vg
-from vkgemm import _reference_small as reference
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, DECODING_TOLERANCE, F16, F32, FLOATS, expect, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
-from vkgemm._formats import FORMATS
-from vkgemm._samples import random_weights
+from vkgemm._oracle import small as reference
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.samples import random_weights
 
 _ROWS = 37
 

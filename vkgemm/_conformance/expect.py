@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._reference import row_error
+from vkgemm._oracle.reference import row_error
 
 F32: np.dtype[Any] = np.dtype(np.float32)
 F16: np.dtype[Any] = np.dtype(np.float16)

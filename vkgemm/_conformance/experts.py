@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, N, Weights, normal, tolerance, too_coarse, typical_weights
 from vkgemm._conformance.routes import following
+from vkgemm._oracle import reference
 
 Rng = np.random.Generator
 

@@ -14,8 +14,8 @@ from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import expect
 from vkgemm._conformance.layouts import Shape
 from vkgemm._conformance.products import Linear, M, N, only_on_a_gpu
-from vkgemm._formats import GROUP_FORMATS
-from vkgemm._group_blocks import header_dtype
+from vkgemm._weights.formats import GROUP_FORMATS
+from vkgemm._weights.group_blocks import header_dtype
 
 Rng = np.random.Generator
 # From the shape [n, groups, group size] and the largest code, to the codes and each group's zero.

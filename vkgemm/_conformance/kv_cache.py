@@ -13,13 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
-from vkgemm import _reference_small as small
 from vkgemm._conformance.attention_call import BATCH, HEADS, KEYS, KV_HEADS, QUERIES, ROUTES, D, attend
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import ATTENTION_TOLERANCE, BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, TOKENS_FIRST, Layout, upload
 from vkgemm._conformance.products import normal
+from vkgemm._oracle import reference, small
 from vkgemm._plan.attention.problem import KV_TYPES
 
 # Vulkan's division is not exactly rounded, so a value halfway between two codes may take the other one.

@@ -12,13 +12,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import ATTENTION_TOLERANCE, F16, F32, PRODUCT_TOLERANCE, expect, expect_close
 from vkgemm._conformance.products import Linear, normal
-from vkgemm._formats import FORMATS
+from vkgemm._oracle import reference
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.samples import random_weights
 
 GIB = 1 << 30
 _SAMPLES = 96

@@ -11,7 +11,7 @@ from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F16, F32
 from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED, Shape
 from vkgemm._conformance.products import Linear, normal, only_on_a_gpu
-from vkgemm._formats import DENSE_FORMATS, GROUP_FORMATS, TYPICAL_FORMATS
+from vkgemm._weights.formats import DENSE_FORMATS, GROUP_FORMATS, TYPICAL_FORMATS
 
 
 def cases() -> Iterator[Case]:

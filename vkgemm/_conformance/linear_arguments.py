@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32, expect, expect_close, expect_equal, expect_error
 from vkgemm._conformance.layouts import Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, K, M, N, Weights, normal, tolerance, typical_weights
 from vkgemm._conformance.routes import following
-from vkgemm._errors import UnsupportedError
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._oracle import reference
 from vkgemm._plan.paths import PATHS, path_rejection
 
 

@@ -14,7 +14,7 @@ from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F32, FLOATS
 from vkgemm._conformance.layouts import Shape
 from vkgemm._conformance.products import Linear, M, N, Weights, normal, only_on_a_gpu, typical_weights
-from vkgemm._formats import DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
 
 Rng = np.random.Generator
 

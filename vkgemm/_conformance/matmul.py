@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import BF16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, TRANSPOSED, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, K, M, N, normal, only_on_a_gpu, tolerance, too_coarse, typical_weights
 from vkgemm._conformance.routes import following
-from vkgemm._formats import DENSE_FORMATS, FORMATS
+from vkgemm._oracle import reference
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance.attention_call import BATCH, HEADS, KEYS, KV_HEADS, QUERIES, ROUTES, D, attend
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import ATTENTION_TOLERANCE, F16, F32, FLOATS, expect_close, expect_log_sums
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Shape, upload
 from vkgemm._conformance.products import normal
+from vkgemm._oracle import reference
 
 _TOLERANCE = 1e-5
 

@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
-from vkgemm import _reference_small as small
 from vkgemm._conformance import expect
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.routes import following, routes_of
-from vkgemm._formats import GROUP_FORMATS
+from vkgemm._oracle import reference, small
 from vkgemm._plan.paths import PATHS
-from vkgemm._samples import random_weights
+from vkgemm._weights.formats import GROUP_FORMATS
+from vkgemm._weights.samples import random_weights
 
 Weights = vg.Quantized | NDArray[Any]
 

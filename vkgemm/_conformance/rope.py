@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 import vkgemm as vg
-from vkgemm import _reference_small as reference
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import F32, FLOAT32_TOLERANCE, expect_close
 from vkgemm._conformance.layouts import TOKENS_FIRST, Shape, upload
 from vkgemm._conformance.small_call import Maker, SmallCall, common_cases, normal
+from vkgemm._oracle import small as reference
 
 
 def _positions(shape: Shape, low: int = 0, high: int = 4096) -> Maker:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from vkgemm._conformance.case import Case, Result, Status
 from vkgemm._conformance.expect import Mismatch
-from vkgemm._errors import UnsupportedError
+from vkgemm._core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from vkgemm import Device

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference as reference
 from vkgemm._conformance import expect
 from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, K, M, Weights, normal
 from vkgemm._conformance.routes import following
-from vkgemm._dtypes import ELEMENT_TYPES
+from vkgemm._core.dtypes import ELEMENT_TYPES
+from vkgemm._oracle import reference
 from vkgemm._plan.paths import PATHS, largest_matrix_shape, path_rejection
 
 Rng = np.random.Generator

@@ -14,7 +14,7 @@ from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F16
 from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, Shape
 from vkgemm._conformance.scaled_call import A_SCALES, B_SCALES, Rng, Scaled, typical_operand
-from vkgemm._dtypes import ELEMENT_TYPES, FLOAT8_TYPES
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES
 
 # The types of a and of b, one pair for each way that b is read.
 _KINDS = (("E4M3", "E4M3"), ("I8", "I8"), ("I8", "INT2_ROW"))

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference_small as reference
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import F32, FLOAT32_TOLERANCE, FLOATS, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
+from vkgemm._oracle import small as reference
 
 _I32: np.dtype[Any] = np.dtype(np.int32)
 

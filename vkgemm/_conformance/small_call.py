@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm import _reference_small as reference
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F16, F32, FLOAT32_TOLERANCE, FLOATS, expect, expect_close
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
+from vkgemm._oracle import small as reference
 
 Maker = Callable[[np.random.Generator], NDArray[Any]]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkgemm._host import HostData
+from vkgemm._engine.host import HostData
 from vkgemm._ops.call import Call, operation, require, shape_of
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention, plan_merge

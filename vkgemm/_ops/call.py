@@ -8,12 +8,12 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from vkgemm._array import Array, check_same_device, upload
-from vkgemm._device import Device, default_device
-from vkgemm._dtypes import element_type
-from vkgemm._first_use import checked_program
-from vkgemm._host import HostData
-from vkgemm._layout import IMMEDIATE, Layout, Shape, contiguous
+from vkgemm._core.dtypes import element_type
+from vkgemm._engine.array import Array, check_same_device, upload
+from vkgemm._engine.device import Device, default_device
+from vkgemm._engine.first_use import checked_program
+from vkgemm._engine.host import HostData
+from vkgemm._plan.layout import IMMEDIATE, Layout, Shape, contiguous
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import restriction, setting, tuning
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vkgemm._array import Array, check_same_device
-from vkgemm._dtypes import ELEMENT_TYPES
+from vkgemm._core.dtypes import ELEMENT_TYPES
+from vkgemm._engine.array import Array, check_same_device
 from vkgemm._ops.call import Call, Immediate, check_host_ids, is_number, is_writable, operation, require
 from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS, plan_add, plan_rms_norm, plan_swiglu

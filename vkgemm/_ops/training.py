@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vkgemm._array import Array, upload
-from vkgemm._host import HostData
+from vkgemm._engine.array import Array, upload
+from vkgemm._engine.host import HostData
 from vkgemm._ops.call import Call, Immediate, is_writable, operation, require
 from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.checks import real_number, whole_number

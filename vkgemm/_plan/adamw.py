@@ -1,10 +1,10 @@
 """`adamw_step` as a dispatch."""
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import SHADER_TYPES, type_name
-from vkgemm._layout import IMMEDIATE, Layout
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import SHADER_TYPES, type_name
 from vkgemm._plan.checks import check_integers
 from vkgemm._plan.copy import PIECE, THREADS, copy, packed_copy
+from vkgemm._plan.layout import IMMEDIATE, Layout
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, Pointer, ceil_div
 from vkgemm._plan.rates import rates_of
 

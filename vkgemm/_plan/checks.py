@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, element_type, type_name
-from vkgemm._errors import UnsupportedError
-from vkgemm._formats import FORMATS
-from vkgemm._layout import Layout, Shape, contiguous
+from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, element_type, type_name
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.plan import INDEXED_BYTES
+from vkgemm._weights.formats import FORMATS
 
 
 def check_floats(op: str, **operands: Layout | None) -> None:

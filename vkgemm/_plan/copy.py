@@ -3,12 +3,12 @@
 import itertools
 import math
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
-from vkgemm._formats import FORMATS
-from vkgemm._layout import VECTOR_BYTES, Layout, Shape, contiguous, merged_axes
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, merged_axes
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
 from vkgemm._plan.rates import rates_of
+from vkgemm._weights.formats import FORMATS
 
 THREADS = 128
 PIECE = 8

@@ -1,8 +1,8 @@
 """Refuses work that a driver would cut short. Products and attention split their sums instead, by `longest_sum`."""
 
-from vkgemm._errors import UnsupportedError
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._core.quirks import quirk_against
 from vkgemm._plan.plan import Builder
-from vkgemm._quirks import quirk_against
 
 MOST_TURNS = 64_000  # of lavapipe's 65,535; the rest is for a kernel's short loops
 

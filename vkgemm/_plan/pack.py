@@ -1,10 +1,10 @@
 """The pass that turns uploaded GGUF blocks into the device's layout."""
 
-from vkgemm._caps import Caps
-from vkgemm._formats import BAND_ROWS, CHUNK_WEIGHTS, FORMATS
-from vkgemm._layout import Layout
+from vkgemm._core.caps import Caps
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Plan, Pointer, ceil_div
+from vkgemm._weights.formats import BAND_ROWS, CHUNK_WEIGHTS, FORMATS
 
 THREADS = 128
 

@@ -1,7 +1,7 @@
 """The four kernel paths, and why a device cannot take one."""
 
-from vkgemm._caps import Caps, MatrixShape
-from vkgemm._quirks import quirk_against
+from vkgemm._core.caps import Caps, MatrixShape
+from vkgemm._core.quirks import quirk_against
 
 PATHS = ("coopmat2", "coopmat", "plain", "matvec")
 _NEEDS = {

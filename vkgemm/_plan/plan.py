@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vkgemm._caps import Caps
-from vkgemm._errors import UnsupportedError
-from vkgemm._layout import Layout, Shape, contiguous
+from vkgemm._core.caps import Caps
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.selection import Choice, Family, select
 
 LAUNCH_US = 2.1

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 
 
 class Rates(NamedTuple):

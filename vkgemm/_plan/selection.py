@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
-from vkgemm._caps import Caps
-from vkgemm._errors import UnsupportedError
+from vkgemm._core.caps import Caps
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.paths import PATHS, path_rejection, path_reluctance
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from vkgemm._driver_advice import install_advice
-from vkgemm._errors import DeviceLostError, NoDeviceError, OutOfMemoryError, VkgemmError
+from vkgemm._core.driver_advice import install_advice
+from vkgemm._core.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, VkgemmError
 
 try:
     import vulkan as vk

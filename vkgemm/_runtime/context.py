@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 from vkgemm._runtime.alarm import Alarm
 from vkgemm._runtime.binding import NULL, Handle, create, ffi, lib, struct
 from vkgemm._runtime.features import FeatureChain

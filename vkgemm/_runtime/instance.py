@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vkgemm._driver_advice import install_advice
-from vkgemm._errors import NoDeviceError, UnsupportedError
+from vkgemm._core.driver_advice import install_advice
+from vkgemm._core.errors import NoDeviceError, UnsupportedError
 from vkgemm._runtime.binding import NULL, Handle, enumerated, ffi, lib, struct
 
 API_VERSION = 1 << 22 | 3 << 12

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from vkgemm._caps import Caps
-from vkgemm._errors import VkgemmError
-from vkgemm._runtime import modules
+from vkgemm._core import modules
+from vkgemm._core.caps import Caps
+from vkgemm._core.errors import VkgemmError
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
 
 PUSH_CONSTANT_BYTES = 128

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from vkgemm._caps import Caps
-from vkgemm._errors import OutOfMemoryError
+from vkgemm._core.caps import Caps
+from vkgemm._core.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from vkgemm._runtime.heaps import Allocation, Heaps

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkgemm._caps import Caps, MatrixShape, preferred_subgroup_size
+from vkgemm._core.caps import Caps, MatrixShape, preferred_subgroup_size
 from vkgemm._runtime.binding import NULL, Handle, enumerated, ffi, lib, struct
 from vkgemm._runtime.features import (
     COOPMAT,

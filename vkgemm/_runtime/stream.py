@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from vkgemm._errors import DeviceLostError
+from vkgemm._core.errors import DeviceLostError
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
 from vkgemm._runtime.pool import Block
 from vkgemm._runtime.recorder import Recorder

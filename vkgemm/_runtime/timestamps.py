@@ -3,7 +3,7 @@
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from vkgemm._errors import UnsupportedError
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._runtime.binding import NULL, check, create, ffi, lib, struct
 from vkgemm._runtime.recorder import Recorder
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._array import Array
+from vkgemm._engine.array import Array
 from vkgemm._ops.call import Call
 
 PRODUCT_TOLERANCE = 2e-3

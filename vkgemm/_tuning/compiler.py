@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 
+from vkgemm._engine.program import Program
 from vkgemm._ops.call import Call
 from vkgemm._plan.selection import Candidate, restricted
-from vkgemm._program import Program
 
 MOST_THREADS = 8
 WAIT_SLICE_S = 0.1  # Windows handles Ctrl-C only between waits

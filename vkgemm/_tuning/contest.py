@@ -4,9 +4,9 @@ import statistics
 import time
 from dataclasses import dataclass
 
+from vkgemm._engine.program import Program
+from vkgemm._engine.timing import SAMPLES
 from vkgemm._plan.selection import Candidate
-from vkgemm._program import Program
-from vkgemm._timing import SAMPLES
 from vkgemm._tuning.check import Reference
 from vkgemm._tuning.rig import Rig
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._formats import FORMATS
-from vkgemm._quantized import DENSE_DTYPES, Quantized, from_blocks
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.quantized import DENSE_DTYPES, Quantized, from_blocks
 
 # The projections of an 8B model with 4096 channels, in the formats of Q4_K_M.
 COMMON_LAYERS = (

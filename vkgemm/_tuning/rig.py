@@ -7,16 +7,16 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vkgemm._array import Array, upload
-from vkgemm._device import Device
-from vkgemm._errors import OutOfMemoryError, UnsupportedError
-from vkgemm._executor import NAN_WORD
-from vkgemm._host import HostData
-from vkgemm._layout import Layout
+from vkgemm._core.errors import OutOfMemoryError, UnsupportedError
+from vkgemm._engine.array import Array, upload
+from vkgemm._engine.device import Device
+from vkgemm._engine.executor import NAN_WORD
+from vkgemm._engine.host import HostData
+from vkgemm._engine.program import Program
+from vkgemm._engine.timing import MOST_REPEATS, measure
 from vkgemm._ops.call import Call
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.plan import ceil_div
-from vkgemm._program import Program
-from vkgemm._timing import MOST_REPEATS, measure
 from vkgemm._tuning import stand_ins
 
 ROTATED_BYTES = 300_000_000  # several times the largest GPU caches

@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from vkgemm._errors import DeviceLostError, VkgemmError
+from vkgemm._cache import store
+from vkgemm._core.errors import DeviceLostError, VkgemmError
+from vkgemm._engine.program import Program
 from vkgemm._ops.call import describe
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import Candidate, Choice
-from vkgemm._program import Program
-from vkgemm._tuning import store
 from vkgemm._tuning.check import Reference, contract_tolerance
 from vkgemm._tuning.compiler import compile_ahead
 from vkgemm._tuning.contest import Contest, OutOfTimeError

@@ -1,11 +1,11 @@
 """Private arrays with the very layouts of a call's operands, so that plans made for the call run on them."""
 
-from vkgemm._array import Array, asarray, empty
-from vkgemm._device import Device
-from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES
-from vkgemm._layout import VECTOR_BYTES, Layout
+from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES
+from vkgemm._engine.array import Array, asarray, empty
+from vkgemm._engine.device import Device
+from vkgemm._plan.layout import VECTOR_BYTES, Layout
 from vkgemm._plan.plan import ceil_div, round_up
-from vkgemm._samples import BLOCK_FORMATS, random_weights
+from vkgemm._weights.samples import BLOCK_FORMATS, random_weights
 
 # At this size a missing bias shows beside a long sum, and a softmax is neither flat nor one-hot.
 VALUE_SIZE = 0.5

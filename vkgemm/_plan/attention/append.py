@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import SHADER_TYPES
-from vkgemm._errors import UnsupportedError
-from vkgemm._formats import CHUNK_WEIGHTS, FORMATS
-from vkgemm._layout import Layout
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import SHADER_TYPES
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import PIECE, aligned_rows
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Operand, Plan, Pointer, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.rope import Rotation
+from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
 THREADS, MOST_THREADS = 64, 512
 LENGTHS_SLOT, ALARM_SLOT, FACTORS_SLOT = 4, 5, 6

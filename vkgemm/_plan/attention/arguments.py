@@ -3,11 +3,11 @@
 import numbers
 from typing import Any, NamedTuple
 
-from vkgemm._dtypes import FLOAT_TYPES, type_name
-from vkgemm._errors import UnsupportedError
-from vkgemm._layout import Layout
+from vkgemm._core.dtypes import FLOAT_TYPES, type_name
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.checks import broadcasts_to, check_floats
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.paths import check_path
 
 NO_LIMIT = 1 << 29  # also the longest sequence, so that positions and reaches add up within 32 bits

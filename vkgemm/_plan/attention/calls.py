@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import ABSENT, ITEM_SIZES, SHADER_TYPES
-from vkgemm._errors import UnsupportedError
-from vkgemm._layout import Layout, contiguous
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import ABSENT, ITEM_SIZES, SHADER_TYPES
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.attention.arguments import Options, check_operands
 from vkgemm._plan.attention.choice import ATTENTION, Candidate, estimate_us
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as, copy, packed_copy, rows_are_aligned
+from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Plan, bucket, ceil_div, next_power_of_two, round_up
-from vkgemm._quirks import longest_sum
 
 MERGE_THREADS = 256
 HALF_WEIGHT_SCALE = 2.0**-14  # undoes TOP_POWER in shaders/attention/softmax.glsl

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 from vkgemm._plan.attention.problem import Problem, element_bytes
 from vkgemm._plan.attention.tilings import MOST_LOADS, SMALL_SHARED_BYTES, TILINGS, Tiling
 from vkgemm._plan.plan import LAUNCH_US, ceil_div

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
-from vkgemm._formats import FORMATS
+from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._weights.formats import FORMATS
 
 # With their numbers in shaders/attention/kv_formats.glsl.
 KV_TYPES = {name: SHADER_TYPES[name] for name in FLOAT_TYPES}

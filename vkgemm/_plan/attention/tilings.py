@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vkgemm._caps import Caps
-from vkgemm._formats import CHUNK_WEIGHTS, FORMATS
+from vkgemm._core.caps import Caps
 from vkgemm._plan.attention.problem import Problem, element_bytes
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, round_up
+from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
 MOST_LOADS = 16  # of keys, or of values, that one invocation holds (shaders/attention/half_tiles.glsl)
 SMALL_SHARED_BYTES = 64  # the IQ4 table

@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from vkgemm._caps import Caps
-from vkgemm._layout import Layout, contiguous
+from vkgemm._core.caps import Caps
 from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, result_layout
 from vkgemm._plan.copy import as_rows, deliver, packed_copy, padded_copy, rows_are_aligned
+from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.matmul.lowering import Epilogue, multiply
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.prologue import Prologue, prologue_of

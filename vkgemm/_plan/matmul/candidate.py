@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import ceil_div, round_up

@@ -1,6 +1,7 @@
 """The candidates for a product."""
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
+from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.integer_tilings import (
@@ -16,7 +17,6 @@ from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain
 from vkgemm._plan.paths import largest_matrix_shape
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.selection import Family
-from vkgemm._quirks import longest_sum
 
 TILINGS = (Tensor, Direct, Staged, Plain, Matvec)
 INTEGER_TILINGS = (IntegerTensor, IntegerStaged, IntegerPlain, IntegerMatvec)

@@ -7,13 +7,13 @@ the chain of waits for memory. The factors are fitted to an H100 by bench/fit_co
 import math
 from typing import NamedTuple
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import ITEM_SIZES
-from vkgemm._formats import FORMATS
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import ITEM_SIZES
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.plan import LAUNCH_US, ceil_div
 from vkgemm._plan.rates import rates_of, resident_groups, slowest
+from vkgemm._weights.formats import FORMATS
 
 
 class Factors(NamedTuple):

@@ -2,11 +2,11 @@
 
 import math
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import SHADER_TYPES
-from vkgemm._layout import Layout, contiguous
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.checks import check_floats, check_integers, result_layout
 from vkgemm._plan.copy import contiguous_as, deliver, padded_copy, rows_are_aligned
+from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.calls import Options, target_rows
 from vkgemm._plan.matmul.lowering import SUM_THREADS, Epilogue, multiply

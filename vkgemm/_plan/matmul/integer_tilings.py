@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
 from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem
 from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants

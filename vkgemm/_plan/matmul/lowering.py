@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import ABSENT, SHADER_TYPES
-from vkgemm._errors import UnsupportedError
-from vkgemm._formats import BAND_ROWS, FORMATS
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.checks import check_row_lengths
 from vkgemm._plan.copy import aligned_rows, rows_are_aligned
 from vkgemm._plan.loops import check_turns
@@ -18,6 +17,7 @@ from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
 from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Pointer, bucket, ceil_div, round_up
+from vkgemm._weights.formats import BAND_ROWS, FORMATS
 
 SUM_THREADS = 128
 UNROUTED = Routing()

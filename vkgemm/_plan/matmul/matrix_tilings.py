@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vkgemm._caps import Caps, MatrixShape
-from vkgemm._dtypes import SHADER_TYPES
-from vkgemm._formats import FORMATS, GROUP_FORMATS
+from vkgemm._core.caps import Caps, MatrixShape
+from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, PartedTiling, Tiling, Work
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, next_power_of_two
 from vkgemm._plan.rates import rates_of
+from vkgemm._weights.formats import FORMATS, GROUP_FORMATS
 
 # tile_m, tile_n, part_m, part_n, slices, x_ahead. Larger parts than 64 x 32 spill registers.
 DIRECT_TILES = (

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from vkgemm._dtypes import ITEM_SIZES, SHADER_TYPES
+from vkgemm._core.dtypes import ITEM_SIZES, SHADER_TYPES
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.problem import SCALE_BLOCK
 from vkgemm._plan.matmul.routing import Routing

@@ -3,8 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from vkgemm._dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
-from vkgemm._formats import FORMATS
+from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._weights.formats import FORMATS
 
 # In the order of their numbers in shaders/lib/epilogue.glsl.
 ACTIVATIONS = (None, "relu", "gelu", "silu")

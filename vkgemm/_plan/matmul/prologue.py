@@ -4,10 +4,10 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from vkgemm._dtypes import SHADER_TYPES
-from vkgemm._layout import Layout
+from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import rows_are_aligned
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.plan import Builder, Operand
 from vkgemm._plan.rowwise.elementwise import combine_pairs, normalize
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vkgemm._layout import Layout, reshaped_strides
+from vkgemm._plan.layout import Layout, reshaped_strides
 from vkgemm._plan.matmul.problem import Scaling
 from vkgemm._plan.matmul.prologue import Prologue
 from vkgemm._plan.plan import Operand

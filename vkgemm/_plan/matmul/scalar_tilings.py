@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import SHADER_TYPES
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
 

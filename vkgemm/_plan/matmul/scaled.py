@@ -1,10 +1,10 @@
 """`scaled_mm`: check the operands and their scales, and hand them to the product kernels."""
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import FLOAT8_TYPES, type_name
-from vkgemm._layout import IMMEDIATE, VECTOR_BYTES, Layout, Shape
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import FLOAT8_TYPES, type_name
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import aligned_rows, contiguous_as, deliver
+from vkgemm._plan.layout import IMMEDIATE, VECTOR_BYTES, Layout, Shape
 from vkgemm._plan.matmul.calls import Options, target_rows
 from vkgemm._plan.matmul.lowering import Epilogue, multiply
 from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem, Scaling

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from vkgemm._caps import Caps
+from vkgemm._core.caps import Caps
+from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._quirks import longest_sum
 
 STEP = 128  # splits of k, and narrowed rows, are whole multiples of this
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from vkgemm._caps import Caps
-from vkgemm._dtypes import type_name
-from vkgemm._layout import IMMEDIATE, Layout, merged_axes
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import type_name
 from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, result_layout
 from vkgemm._plan.copy import PIECE
+from vkgemm._plan.layout import IMMEDIATE, Layout, merged_axes
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import Builder, Operand, Plan
 from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of

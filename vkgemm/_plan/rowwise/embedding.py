@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from vkgemm._caps import Caps
-from vkgemm._layout import Layout
+from vkgemm._core.caps import Caps
 from vkgemm._plan.checks import check_floats, check_integers, result_layout
 from vkgemm._plan.copy import contiguous_as, deliver, is_aligned, unpack_rows
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.plan import Builder, Operand, Plan
 from vkgemm._plan.rowwise.views import run_on_rows, views_of
 

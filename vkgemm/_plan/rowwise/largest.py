@@ -1,10 +1,10 @@
 """`argmax` and `topk_softmax` as dispatches."""
 
-from vkgemm._caps import Caps
-from vkgemm._errors import UnsupportedError
-from vkgemm._layout import Layout, contiguous
+from vkgemm._core.caps import Caps
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import PIECE
+from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.plan import Builder, Operand, Plan, ceil_div
 from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of
 

@@ -4,10 +4,10 @@ import math
 import struct
 from typing import Any, NamedTuple
 
-from vkgemm._caps import Caps
-from vkgemm._layout import Layout
+from vkgemm._core.caps import Caps
 from vkgemm._plan.checks import broadcasts_to, check_floats, check_integers, result_layout
 from vkgemm._plan.copy import PIECE, contiguous_as
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.plan import Builder, Operand, Plan
 from vkgemm._plan.rowwise.views import run_on_rows, views_of
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from vkgemm._dtypes import ABSENT, SHADER_TYPES
-from vkgemm._layout import IMMEDIATE, merged_axes
+from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._plan.copy import PIECE, THREADS, deliver, is_aligned, packed_copy
+from vkgemm._plan.layout import IMMEDIATE, merged_axes
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two
 from vkgemm._plan.rates import rates_of
 

@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: errors, types, capabilities, quirks and the compiled modules."""

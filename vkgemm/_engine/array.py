@@ -1,0 +1,282 @@
+"""Arrays on the device, and their creation."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, element_type, type_name
+from vkgemm._engine.device import Device, default_device
+from vkgemm._engine.host import HostData
+from vkgemm._plan.checks import broadcasts_to
+from vkgemm._plan.copy import plan_copy
+from vkgemm._plan.layout import Layout, Shape, as_shape, contiguous, reshaped_strides
+from vkgemm._plan.pack import plan_pack
+from vkgemm._runtime.pool import Buffer
+from vkgemm._weights.formats import BAND_ROWS, FORMATS
+
+DLPACK_CPU = (1, 0)
+
+
+class Array:
+    """An array in device memory, or a view of one. Make it with `asarray`, `empty` or `zeros`."""
+
+    __slots__ = ("__weakref__", "_address", "_buffer", "_device", "_layout")
+
+    def __init__(self, device: Device, buffer: Buffer, layout: Layout, address: int) -> None:
+        self._device, self._buffer, self._layout, self._address = device, buffer, layout, address
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The elements' type; for quantized weights float32, which is what they decode to."""
+        return ELEMENT_TYPES.get(self._layout.type, ELEMENT_TYPES["F32"])
+
+    @property
+    def format(self) -> str:
+        """The GGUF name of the storage, such as "Q4_K" or "F16"."""
+        return self._layout.type
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements or, for quantized weights, of their GGUF blocks."""
+        return self._layout.nbytes
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def T(self) -> "Array":
+        """A view with the axes reversed, as in NumPy. For quantized weights, with the last two swapped."""
+        if self._layout.quantized and self.ndim > 2:
+            return self._view(self._layout.swapped())
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Array":
+        if not axes or axes[0] is None:
+            return self._view(self._layout.permuted(tuple(reversed(range(self.ndim)))))
+        order = tuple(a + self.ndim * (a < 0) for a in as_shape("transpose", axes[0] if len(axes) == 1 else axes))
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(f"transpose: {axes} is not an order of the axes of shape {self.shape}")
+        return self._view(self._layout.permuted(order))
+
+    def reshape(self, *shape: Any) -> "Array":
+        """A view where the strides allow one, and otherwise a copy."""
+        wanted, layout = as_shape("reshape", shape[0] if len(shape) == 1 else shape), self._layout
+        known = -math.prod(wanted)
+        if wanted.count(-1) == 1 and known > 0:
+            wanted = tuple(layout.size // known if size == -1 else size for size in wanted)
+        if math.prod(wanted) != layout.size or min(wanted, default=0) < 0:
+            raise ValueError(f"reshape: cannot view shape {self.shape} as {shape[0] if len(shape) == 1 else shape}")
+        if not layout.quantized:
+            view = layout.reshaped(wanted)
+            return self._view(view) if view else self.astype(self.dtype).reshape(wanted)
+        keeps_rows = not layout.transposed and wanted[-1:] == layout.shape[-1:]
+        strides = reshaped_strides(layout.shape[:-1], layout.strides[:-1], wanted[:-1]) if keeps_rows else None
+        if strides is None:
+            raise ValueError(f"reshape: {self!r} can only regroup its rows, and {wanted} does not; dequantize it first")
+        return self._view(layout._replace(shape=wanted, strides=(*strides, 0)))
+
+    def __getitem__(self, key: Any) -> "Array":
+        layout, distance = self._layout.indexed(key)
+        return Array(self._device, self._buffer, layout, self._address + distance)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self[key].copy_from(value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an Array with no axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Array"]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def astype(self, dtype: DTypeLike) -> "Array":
+        """A contiguous copy of this type. Quantized weights are decoded."""
+        type = element_type("astype", dtype)
+        _check_conversion("astype", self.format, type)
+        result = _allocate(self._device, contiguous(type, self.shape))
+        self._copy_to(result, is_new=True)
+        return result
+
+    def copy_from(self, source: Any) -> "Array":
+        """Overwrite the elements with those of a host or device array, which is converted and broadcast."""
+        if self._layout.quantized:
+            raise TypeError(f"copy_from: {self!r} is read-only; upload the new weights with asarray")
+        data = source if isinstance(source, Array) else HostData("copy_from", source, self.dtype)
+        layout = data._layout if isinstance(data, Array) else data.layout
+        if not broadcasts_to(layout.shape, (1,) * (len(layout.shape) - self.ndim) + self.shape):
+            raise ValueError(f"copy_from: shape {layout.shape} does not broadcast to {self.shape}")
+        _check_conversion("copy_from", layout.type, self.format)
+        if isinstance(data, Array):
+            check_same_device("copy_from", self._device, data._device)
+            data._copy_to(self)
+        elif layout[:3] == self._layout[:3] and layout.is_contiguous:
+            self._write(data.as_bytes())
+        else:
+            upload(self._device, data)._copy_to(self)
+        return self
+
+    def numpy(self) -> NDArray[Any]:
+        """A host copy, once the work that it depends on is done. Quantized weights are decoded."""
+        self._device._require_no_capture("reading an Array back")
+        source = self if self._layout.is_contiguous and not self._layout.quantized else self.astype(self.dtype)
+        result = np.empty(self.shape, self.dtype)
+        with self._device._session() as executor:
+            block = source._buffer.block
+            executor.context.staging.download(block, source._address - block.address, result.reshape(-1).view(np.uint8))
+            if result.size:
+                executor.check_alarm()
+        return result
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("an Array is in device memory, so NumPy can only get a copy of it")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Exports a host copy."""
+        if options.get("copy") is False:
+            raise BufferError("an Array is in device memory, so DLPack can only get a copy of it")
+        if self.format == "BF16":
+            raise BufferError("NumPy cannot export bfloat16 through DLPack; export .astype(np.float32), which is exact")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CPU
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an Array lives on its device and cannot be pickled; pickle .numpy(), or the Quantized")
+
+    def __repr__(self) -> str:
+        return f"Array({type_name(self.format)}, shape={self.shape}, device={self._device.caps.name!r})"
+
+    def _view(self, layout: Layout) -> "Array":
+        return Array(self._device, self._buffer, layout, self._address)
+
+    def _overlaps(self, other: "Array") -> bool:
+        if self._buffer is not other._buffer:
+            return False
+        (low, high), (other_low, other_high) = self._layout.byte_range(), other._layout.byte_range()
+        return self._address + low < other._address + other_high and other._address + other_low < self._address + high
+
+    def _copy_to(self, target: "Array", is_new: bool = False) -> None:
+        arguments = (self._layout, None if is_new else target._layout, self._overlaps(target), target.format)
+        device = self._device
+        program = device._program((plan_copy, arguments), lambda: plan_copy(device.caps, *arguments))
+        with device._session() as executor:
+            executor.run(program, (self._buffer, target._buffer), [self._address, target._address], device._poison)
+
+    def _clear(self) -> None:
+        """Zero the whole buffer behind this array."""
+        with self._device._session() as executor:
+            executor.clear(self._buffer)
+
+    def _write(self, data: NDArray[np.uint8]) -> None:
+        with self._device._session("uploading a host array") as executor:
+            self._buffer.version += 1  # first, since an interrupted upload has written too
+            executor.context.staging.upload(data, self._buffer.block, self._address - self._buffer.block.address)
+
+
+def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Array:
+    """Put an ndarray, `Quantized`, CPU DLPack tensor or nested list on the device. Quantized weights stay so."""
+    source = obj if isinstance(obj, Array) else HostData("asarray", obj, dtype)
+    held = source.format if isinstance(source, Array) else source.layout.type
+    wanted = held if dtype is None else element_type("asarray", dtype)
+    _check_conversion("asarray", held, wanted)
+    if isinstance(source, HostData):
+        source = upload(device_or_default("asarray", device), source)
+    elif device is not None:
+        check_same_device("asarray", device_or_default("asarray", device), source._device)
+    return source if wanted == held else source.astype(ELEMENT_TYPES[wanted])
+
+
+def empty(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
+    """An array whose contents are whatever the memory held."""
+    layout, device = _new_layout("empty", shape, dtype), device_or_default("empty", device)
+    with device._session() as executor:
+        buffer = executor.allocate_outside_capture(layout.nbytes, device._poison)
+    return Array(device, buffer, layout, buffer.block.address)
+
+
+def zeros(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
+    """An array of zeros. One made during capture is cleared again by each replay."""
+    layout, device = _new_layout("zeros", shape, dtype), device_or_default("zeros", device)
+    return cleared(device, layout)
+
+
+def cleared(device: Device, layout: Layout) -> Array:
+    array = _allocate(device, layout)
+    array._clear()
+    return array
+
+
+def upload(device: Device, host: HostData) -> Array:
+    device._require_no_capture("uploading a host array")
+    array = _allocate(device, host.layout)
+    if not host.layout.quantized:
+        array._write(host.as_bytes())
+    elif host.layout.size:
+        _pack_rows(array, host.data.reshape(-1, host.data.shape[-1]))
+    return array
+
+
+def check_same_device(op: str, device: Device, other: Device) -> None:
+    if device is not other:
+        raise ValueError(f"{op}: the arrays are on different devices, {device!r} and {other!r}; copy through .numpy()")
+
+
+def _check_conversion(op: str, source: str, target: str) -> None:
+    if target != source and target not in (*FLOAT_TYPES, "I32"):
+        raise TypeError(f"{op}: the device converts to floats and int32 only, not {type_name(target)}; use NumPy")
+
+
+def _new_layout(op: str, shape: Any, dtype: DTypeLike) -> Layout:
+    sizes = as_shape(op, shape)
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{op}: the shape {sizes} has a negative size")
+    return contiguous(element_type(op, dtype), sizes)
+
+
+def _pack_rows(weights: Array, blocks: NDArray[np.uint8]) -> None:
+    """A segment at a time, so that neither the host nor the device holds a second copy."""
+    device = weights._device
+    step = max(device._executor.context.staging.segment_bytes // blocks.shape[1] // BAND_ROWS, 1) * BAND_ROWS
+    raw = _allocate(device, contiguous("U8", (min(step, len(blocks)) * blocks.shape[1],)))
+    for first in range(0, len(blocks), step):
+        rows = np.ascontiguousarray(blocks[first : first + step])
+        arguments = (weights._layout, first, len(rows))
+        program = device._program((plan_pack, arguments), partial(plan_pack, device.caps, *arguments))
+        raw._write(rows.reshape(-1))
+        with device._session() as executor:
+            executor.run(program, (raw._buffer, weights._buffer), [raw._address, weights._address], poison=False)
+
+
+def _allocate(device: Device, layout: Layout) -> Array:
+    size = layout.nbytes
+    if layout.quantized:
+        size = FORMATS[layout.type].device_bytes(layout.stored_rows, layout.shape[layout.packed_axis])
+    with device._session() as executor:
+        buffer = executor.allocate(size, device._poison)
+    return Array(device, buffer, layout, buffer.block.address)
+
+
+def device_or_default(op: str, device: object) -> Device:
+    if device is not None and not isinstance(device, Device):
+        raise TypeError(f"{op}: device must be a vkgemm.Device, not {device!r}")
+    return device or default_device()

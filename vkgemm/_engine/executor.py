@@ -1,0 +1,209 @@
+"""Runs programs on a device: at once, or into the graph that this thread is capturing."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vkgemm._core.errors import CacheFullError
+from vkgemm._engine.program import Program, Step
+from vkgemm._runtime.pool import Arena, Buffer, Watch
+
+if TYPE_CHECKING:
+    from vkgemm._runtime.context import Context
+    from vkgemm._runtime.recorder import Recorder, Target
+    from vkgemm._runtime.stream import Recording
+    from vkgemm._runtime.submission import Submission
+
+NAN_WORD = 0xFFFFFFFF
+MOST_DERIVED = 256  # for one buffer; its views each have their own
+
+
+class Derived:
+    """Scratch computed from one buffer, which stays right until that buffer is written."""
+
+    def __init__(self, step: Step, target: Buffer, addresses: list[int], blocks: list[Any]) -> None:
+        self.target = target
+        self._step, self._addresses, self._blocks = step, addresses, blocks
+        self._version = -1
+
+    def refresh(self, source: Buffer, recorder: "Target") -> None:
+        if source.volatile or source.version != self._version:
+            self._step.record(recorder, self._addresses, self._blocks)
+            self._version = source.version
+
+
+class Capture:
+    """What a graph needs in order to run again."""
+
+    def __init__(self, recording: "Recording", shared_arena: Arena) -> None:
+        self.recording, self.arena, self._shared_arena = recording, Arena(), shared_arena
+        self.kept: set[Buffer] = set()
+        self.prerequisites: dict[Derived, Buffer] = {}
+        self.seen_writes = -1  # the watch's count when the prerequisites were last checked
+        self.volatile: list[Derived] = []  # those whose sources a graph writes, which every replay must derive
+        self.recordings = [recording]  # after one that does so, if there are any
+        self.submission: Submission | None = None
+
+    def keep(self, buffer: Buffer) -> None:
+        # The graph's own blocks stay in its arena, where later calls of the same capture can reuse them.
+        if buffer.arena is not self.arena:
+            self.kept.add(buffer)
+
+    def __del__(self) -> None:
+        # Not left to the arena's own death, which any one result of the graph would put off.
+        self.arena.merge_into(self._shared_arena)
+
+
+class Executor:
+    """Its methods need the device's lock."""
+
+    def __init__(self, context: "Context") -> None:
+        self.context = context
+        self.captures: dict[int, Capture] = {}
+        self._eager: Target = context.stream
+        self._sources = Watch()
+
+    def capture(self) -> Capture | None:
+        return self.captures.get(threading.get_ident()) if self.captures else None
+
+    def recorder(self) -> "Recorder":
+        capture = self.capture()
+        return capture.recording if capture else self.context.stream
+
+    def start_profile(self) -> None:
+        from vkgemm._runtime.timeline import Timeline
+
+        self._eager = self.context.timeline = Timeline(self.context)
+
+    def finish_profile(self) -> list[tuple[Any, float, float]]:
+        timeline = self.context.timeline
+        assert timeline
+        self._eager, self.context.timeline = self.context.stream, None
+        spans = timeline.spans()
+        timeline.close()  # not after an interrupted wait, when commands that name its timestamps may still run
+        return spans
+
+    @contextmanager
+    def unprofiled(self) -> Iterator[None]:
+        """For the library's own work, which is no part of what the user times."""
+        target, self._eager = self._eager, self.context.stream
+        try:
+            yield
+        finally:
+            self._eager = target
+
+    def replay(self, capture: Capture) -> None:
+        if capture.seen_writes != self._sources.writes:
+            self._check_prerequisites(capture)
+        timeline = self.context.timeline
+        if timeline and not capture.recording.times_itself:
+            for recording in capture.recordings:
+                timeline.replay(recording)
+        else:
+            capture.submission = capture.submission or self.context.stream.submission(*capture.recordings)
+            self.context.stream.submit(capture.submission)
+
+    def synchronize(self) -> None:
+        if self.context.alarm.in_use:
+            self.context.stream.full_barrier()  # lets the host see it
+        self.context.stream.synchronize()
+        self.check_alarm()
+
+    def check_alarm(self) -> None:
+        if capacity := self.context.alarm.take():
+            raise CacheFullError(
+                f"KVCache.append: a sequence would have passed the capacity of {capacity} tokens, so its new tokens "
+                "were dropped; reset() the cache, or make a larger one"
+            )
+
+    def allocate(self, size: int, poison: bool = False) -> Buffer:
+        capture, pool = self.capture(), self.context.pool
+        buffer = pool.take(size, capture.arena if capture else pool.arena)
+        if poison:
+            self.recorder().fill(buffer.block, NAN_WORD)
+        return buffer
+
+    def allocate_outside_capture(self, size: int, poison: bool) -> Buffer:
+        """Memory that no call captured so far writes, so that what is put there survives a replay."""
+        buffer = self.context.pool.take(size, self.context.pool.arena)
+        if poison:
+            self.context.stream.fill(buffer.block, NAN_WORD)
+        return buffer
+
+    def clear(self, buffer: Buffer) -> None:
+        self.recorder().fill(buffer.block, 0)
+        buffer.version += 1
+        if capture := self.capture():
+            buffer.volatile = True
+            capture.keep(buffer)
+
+    def run(self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], poison: bool) -> None:
+        """`buffers` and `addresses` are those of the inputs and outputs."""
+        capture = self.capture()
+        recorder = capture.recording if capture else self._eager
+        scratch = [self.allocate(size, poison) for size in program.scratch_bytes]
+        blocks: list[Any] = [buffer and buffer.block for buffer in (*buffers, *scratch)]
+        addresses = [*addresses, *[buffer.block.address for buffer in scratch], 0]
+        if program.table:
+            table = program.table_buffer = program.table_buffer or self._upload_table(program.table)
+            addresses[-1:], buffers = [table.block.address, 0], [*buffers, table]
+            blocks += [table.block, None]
+        if program.derivation:
+            self._derive(program, buffers, addresses, blocks)
+        for slot in program.written_slots:
+            written: Any = buffers[slot]
+            if written.watch:
+                written.version += 1
+            written.volatile |= capture is not None
+        for step in program.steps:
+            step.record(recorder, addresses, blocks)
+        if capture:
+            for buffer in filter(None, buffers):
+                capture.keep(buffer)
+        recorder.add_work(program.estimate_us)
+
+    def _check_prerequisites(self, capture: Capture) -> None:
+        from vkgemm._runtime.stream import Recording
+
+        volatile = [derived for derived, source in capture.prerequisites.items() if source.volatile]
+        if volatile != capture.volatile:
+            prologue = Recording(self.context.stream)
+            for derived in volatile:
+                derived.refresh(capture.prerequisites[derived], prologue)
+            prologue.finish()
+            capture.volatile, capture.recordings, capture.submission = volatile, [prologue, capture.recording], None
+        for derived, source in capture.prerequisites.items():
+            if not source.volatile:
+                derived.refresh(source, self._eager)
+        capture.seen_writes = self._sources.writes
+
+    def _upload_table(self, table: bytes) -> Buffer:
+        buffer = self.allocate_outside_capture(len(table), poison=False)
+        self.context.staging.upload(np.frombuffer(table, np.uint8), buffer.block)
+        return buffer
+
+    def _derive(
+        self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], blocks: list[Any]
+    ) -> None:
+        assert program.derivation
+        assert program.deriving_step
+        (source_slot, slot, recipe, _), capture = program.derivation, self.capture()
+        source = buffers[source_slot]
+        assert source
+        if source.volatile or (capture and source.arena is capture.arena):
+            program.deriving_step.record(capture.recording if capture else self._eager, addresses, blocks)
+            return
+        if source.derived is None or len(source.derived) > MOST_DERIVED:
+            source.derived, source.watch = {}, self._sources
+        key = (addresses[source_slot], recipe)
+        derived = source.derived.get(key)
+        target = derived.target if derived else self.context.pool.take(blocks[slot].size, self.context.pool.arena)
+        addresses[slot], blocks[slot] = target.block.address, target.block
+        derived = source.derived.setdefault(key, derived or Derived(program.deriving_step, target, addresses, blocks))
+        if capture:
+            capture.prerequisites[derived] = source
+        else:
+            derived.refresh(source, self._eager)

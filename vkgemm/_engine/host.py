@@ -1,0 +1,57 @@
+"""Whatever the user passes from the host, brought to a form that can be uploaded."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkgemm._core.dtypes import ELEMENT_TYPES, element_type
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.layout import Layout, contiguous
+from vkgemm._weights.formats import FORMATS
+from vkgemm._weights.quantized import DENSE_DTYPES, Quantized
+
+
+class HostData:
+    """`data` is the elements or the GGUF blocks; `layout` is how they will lie on the device."""
+
+    def __init__(self, op: str, value: Any, dtype: Any = None) -> None:
+        if isinstance(value, Quantized) and value.format not in DENSE_DTYPES:
+            if value.format not in FORMATS:
+                raise UnsupportedError(
+                    f"{op}: no kernel decodes {value.format}; they decode {', '.join(FORMATS)}. dequantize it first"
+                )
+            self.data: NDArray[Any] = value.blocks
+            stored = contiguous(value.format, (value.T if value._transposed else value).shape)
+            self.layout: Layout = stored.swapped() if value._transposed else stored
+            return
+        array = _as_ndarray(op, value)
+        type = element_type(op, array.dtype if dtype is None else dtype)
+        narrows = type == "I32" and array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
+        if narrows and array.size and (array.min() < -(2**31) or array.max() >= 2**31):
+            raise ValueError(f"{op}: integers on the device have 32 bits, too few for {array.min()}..{array.max()}")
+        # The transpose of a contiguous matrix goes up as it lies, and is viewed transposed there.
+        if array.ndim > 1 and not array.flags.c_contiguous and array.swapaxes(-1, -2).flags.c_contiguous:
+            self.data = array.swapaxes(-1, -2)
+            self.layout = contiguous(type, self.data.shape).swapped()
+        else:
+            self.data, self.layout = array, contiguous(type, array.shape)
+
+    def as_bytes(self) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self.data, ELEMENT_TYPES[self.layout.type]).reshape(-1).view(np.uint8)
+
+
+def _as_ndarray(op: str, value: Any) -> NDArray[Any]:
+    if isinstance(value, Quantized):
+        array = np.ascontiguousarray(value.blocks).view(DENSE_DTYPES[value.format])
+        return array.swapaxes(-1, -2) if value._transposed else array
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{op}: a masked array's mask would be ignored; call filled() on it")
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    try:
+        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise TypeError(f"{op}: cannot read this {type(value).__name__} as an array on the CPU: {error}") from None
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{op}: expected an array of real numbers, not {type(value).__name__} of {array.dtype}")
+    return array

@@ -1,0 +1,49 @@
+"""Times calls by GPU timestamps, as a chain of dependent operations."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+from vkgemm._engine.device import Device
+
+SAMPLES = 5
+SAMPLE_US = 2000.0  # long enough to drown the cost of starting a graph
+MOST_REPEATS = 256
+
+
+def measure(device: Device, call: Callable[[int], object], *, warmup_s: float, min_repeats: int = 1) -> float:
+    """The median microseconds of `call(i)`, run for a multiple of `min_repeats` values of i.
+
+    A barrier follows each call, as it would in a model. The warm-up matters: an idle GPU lowers its clock.
+    """
+    first = _time_graph(device, call, min_repeats, samples=1, warmup_s=0)
+    rounds = max(1, min(round(SAMPLE_US / max(first * min_repeats, 1)), MOST_REPEATS // min_repeats))
+    return _time_graph(device, call, rounds * min_repeats, SAMPLES, warmup_s)
+
+
+def _time_graph(device: Device, call: Callable[[int], object], repeats: int, samples: int, warmup_s: float) -> float:
+    from vkgemm._runtime.timestamps import Timestamps
+
+    with device._session() as executor:
+        stamps = Timestamps(executor.context, 2)
+    try:
+        with device.capture() as graph:
+            with device._session():
+                stamps.write(executor.recorder(), 0)
+            for i in range(repeats):
+                call(i)
+                with device._session():
+                    executor.recorder().barrier()
+            with device._session():
+                stamps.write(executor.recorder(), 1)
+        times: list[float] = []
+        warm_at = time.perf_counter() + warmup_s
+        while len(times) < samples:
+            is_warm = time.perf_counter() >= warm_at
+            graph.replay()
+            device.synchronize()
+            times += [stamps.microseconds()[1] / repeats] * is_warm
+        return float(statistics.median(times))
+    finally:
+        device.synchronize()
+        stamps.close()

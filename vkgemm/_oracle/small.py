@@ -1,0 +1,86 @@
+"""The right answers for the small operations and the optimizer, in float64 NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from vkgemm._weights.quantized import Quantized, dequantize
+
+
+def _wide(values: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(values).astype(np.float64)
+
+
+def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> NDArray[np.float64]:
+    x = _wide(x)
+    return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight))
+
+
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike,
+    *,
+    base: float = 10000.0,
+    style: str = "adjacent",
+    factors: ArrayLike | None = None,
+) -> NDArray[np.float64]:
+    x, positions = _wide(x), _wide(positions)
+    half = x.shape[-1] // 2
+    if (x.ndim, positions.ndim) == (4, 2):
+        positions = positions[:, None]
+    frequencies = base ** (-np.arange(half) / half) / (1.0 if factors is None else _wide(factors))
+    real, imaginary = (
+        (np.s_[..., ::2], np.s_[..., 1::2]) if style == "adjacent" else (np.s_[..., :half], np.s_[..., half:])
+    )
+    turned = (x[real] + 1j * x[imaginary]) * np.exp(1j * positions[..., None] * frequencies)
+    result = np.empty_like(x)
+    result[real], result[imaginary] = turned.real, turned.imag
+    return result
+
+
+def swiglu(gate: ArrayLike, up: ArrayLike) -> NDArray[np.float64]:
+    gate = _wide(gate)
+    with np.errstate(over="ignore"):
+        return np.asarray(gate / (1 + np.exp(-gate)) * _wide(up))
+
+
+def add(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(_wide(a) + _wide(b))
+
+
+def embedding(w: Quantized | NDArray[Any], ids: ArrayLike) -> NDArray[np.float64]:
+    """An id out of range gives zeros."""
+    table, ids = _wide(dequantize(w, np.float64)), np.asarray(ids)
+    valid = (ids >= 0) & (ids < len(table))
+    return np.where(valid[..., None], table[np.where(valid, ids, 0)], 0.0)
+
+
+def topk_softmax(logits: ArrayLike, k: int) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+    logits = _wide(logits)
+    ids = np.argsort(-logits, axis=-1, kind="stable")[..., :k]
+    chosen = np.take_along_axis(logits, ids, axis=-1)
+    weights = np.exp(chosen - chosen[..., :1])
+    return weights / weights.sum(axis=-1, keepdims=True), ids.astype(np.int32)
+
+
+def adamw_step(
+    params: ArrayLike,
+    grads: ArrayLike,
+    m: ArrayLike,
+    v: ArrayLike,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> tuple[NDArray[np.float64], ...]:
+    """The new params, m and v, by PyTorch's formula."""
+    grads = _wide(grads)
+    m = betas[0] * _wide(m) + (1 - betas[0]) * grads
+    v = betas[1] * _wide(v) + (1 - betas[1]) * grads * grads
+    change = lr / (1 - betas[0] ** step) * m / (np.sqrt(v / (1 - betas[1] ** step)) + eps)
+    return _wide(params) * (1 - lr * weight_decay) - change, m, v

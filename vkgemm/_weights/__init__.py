@@ -1,0 +1,1 @@
+"""Weights on the host: their formats, encoders and files."""
