@@ -8,6 +8,7 @@ import numpy as np
 
 import vkgemm as vg
 from vkgemm._bench.pacing import WAKING_WARMUP_S
+from vkgemm._engine.services import copy_buffer
 from vkgemm._engine.timing import measure
 
 TARGET_PERCENT = 85
@@ -22,14 +23,8 @@ def random_array(count: int, dtype: Any) -> vg.Array:
 def copy_gb_per_s(count: int) -> float:
     """Of bytes read and written, by the faster of our kernel and the driver's own copy."""
     source, target = random_array(4 * count, np.float32), random_array(4 * count, np.float32)
-    device, blocks = source.device, [array._buffer.block for array in (source, target)]
-    places = [place for block in blocks for place in (block.allocation.buffer, block.offset)]
-
-    def transfer(_: int) -> None:
-        with device._session() as executor:
-            executor.recorder().copy(places[0], places[1], places[2], places[3], source.nbytes)
-
-    times = [measure(device, call, warmup_s=WAKING_WARMUP_S) for call in (lambda _: target.copy_from(source), transfer)]
+    calls = (lambda _: target.copy_from(source), lambda _: copy_buffer(source, target))
+    times = [measure(source.device, call, warmup_s=WAKING_WARMUP_S) for call in calls]
     return 2 * source.nbytes / min(times) / 1e3
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 import vkgemm as vg
 from bench.soak_cases import BUILDERS, Case, Inputs
+from vkgemm._engine.services import physical_handle, pipeline_count
 from vkgemm._runtime import staging
 from vkgemm._runtime.binding import NULL, enumerated, ffi, lib, struct
 
@@ -42,7 +43,7 @@ def resident_bytes() -> int | None:
 
 def driver_bytes(device: vg.Device) -> int | None:
     """This process's use of every heap, by the driver's own count. A CPU driver counts the whole machine's."""
-    physical = device._executor.context.physical.handle
+    physical = physical_handle(device)
     offered = enumerated("VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, physical, NULL)
     if device.caps.kind == "cpu" or all(ffi.string(each.extensionName) != b"VK_EXT_memory_budget" for each in offered):
         return None
@@ -61,7 +62,7 @@ def sample(device: vg.Device) -> dict[str, int | None]:
         "driver_used": driver_bytes(device),
         "device_in_use": memory.in_use,
         "device_reserved": memory.reserved,
-        "pipelines": len(device._executor.context.pipelines),
+        "pipelines": pipeline_count(device),
     }
 
 

@@ -173,3 +173,17 @@ def test_transfers_longer_than_the_staging_ring():
         arrays = [vg.asarray(host + i, device=device) for i in range(5)]
         for i, array in enumerate(arrays):
             assert_same(array, host + i)
+
+
+def test_floats_become_integers_by_one_rule_on_the_host_and_the_device(device):
+    floats = np.float32([3e10, -3e10, np.inf, -np.inf, np.nan, 2.9, -2.9, 2147483520, 2**31, -(2**31)])
+    most, least = 2**31 - 1, -(2**31)
+    expected = np.int32([most, least, most, least, 0, 2, -2, 2147483520, most, least])
+    assert_same(vg.asarray(floats, np.int32), expected)
+    assert_same(vg.asarray(floats).astype(np.int32), expected)
+    assert_same(vg.zeros(10, np.int32).copy_from(floats.astype(np.float64)), expected)
+
+
+def test_an_empty_list_of_ids_is_no_rows(device):
+    assert vg.embedding(np.ones((4, 8), np.float32), []).shape == (0, 8)
+    assert vg.rope(np.ones((0, 8), np.float32), []).shape == (0, 8)

@@ -26,7 +26,7 @@ MISTAKES = [
     (TypeError, "linear: cannot read", lambda x, q: vg.linear([[1.0], [1.0, 2.0]], q)),
     (TypeError, "linear: .*mask", lambda x, q: vg.linear(np.ma.masked_less(X, 0), q)),
     (TypeError, "linear: x must be float32.*astype", lambda x, q: vg.linear(X.astype(int), q)),
-    (TypeError, "linear: .*only weights may be quantized", lambda x, q: vg.linear(Q, x)),
+    (TypeError, "linear: .*cannot be quantized", lambda x, q: vg.linear(Q, x)),
     (ValueError, r"linear: bias must have shape \(8,\)", lambda x, q: vg.linear(X, q, X[0])),
     (ValueError, "linear: residual", lambda x, q: vg.linear(X, q, residual=X)),
     (ValueError, "linear: activation", lambda x, q: vg.linear(X, q, activation="tanh")),
@@ -35,7 +35,7 @@ MISTAKES = [
     (ValueError, "linear: accumulate", lambda x, q: vg.linear(X, q, accumulate=np.float16)),
     (ValueError, "linear: path", lambda x, q: vg.linear(X, q, path="fast")),
     (ValueError, "linear: out has shape", lambda x, q: vg.linear(X, q, out=x)),
-    (TypeError, "linear: out must be", lambda x, q: vg.linear(X, q, out=READ_ONLY)),
+    (TypeError, "linear: out is a read-only", lambda x, q: vg.linear(X, q, out=READ_ONLY)),
     (TypeError, "linear: out must be", lambda x, q: vg.linear(X, q, out=[0.0] * 8)),
     (TypeError, "linear: out must be", lambda x, q: vg.linear(X, q, out=np.zeros((3, 8), int))),
     (TypeError, "linear: out must be", lambda x, q: vg.linear(X, q, out=q)),
@@ -56,15 +56,23 @@ MISTAKES = [
     (ValueError, "asarray: .*32 bits", lambda x, q: vg.asarray([2**31])),
     (TypeError, "asarray: .*cannot hold", lambda x, q: vg.asarray(X, complex)),
     (TypeError, "asarray: .*cannot hold", lambda x, q: vg.asarray(Q, "Q4_0")),
-    (TypeError, "asarray: .*floats and int32 only", lambda x, q: vg.asarray(Q, np.int8)),
-    (TypeError, "asarray: .*floats and int32 only", lambda x, q: vg.asarray(x, np.int8)),
+    (
+        TypeError,
+        "asarray: .*converts only to float32, float16, bfloat16 and int32",
+        lambda x, q: vg.asarray(Q, np.int8),
+    ),
+    (
+        TypeError,
+        "asarray: .*converts only to float32, float16, bfloat16 and int32",
+        lambda x, q: vg.asarray(x, np.int8),
+    ),
     (TypeError, "asarray: device must be", lambda x, q: vg.asarray(X, device=0)),
     (TypeError, "asarray: device must be", lambda x, q: vg.asarray(x, device="cuda")),
     (ValueError, "empty: .*negative", lambda x, q: vg.empty((2, -1))),
     (ValueError, "zeros: .*negative", lambda x, q: vg.zeros(-1)),
     (TypeError, "zeros: expected an integer", lambda x, q: vg.zeros((2.0, 3))),
     (TypeError, "zeros: .*cannot hold", lambda x, q: vg.zeros(2, 3)),
-    (TypeError, "astype: .*floats and int32 only", lambda x, q: x.astype(bool)),
+    (TypeError, "astype: .*converts only to float32, float16, bfloat16 and int32", lambda x, q: x.astype(bool)),
     (ValueError, "reshape: cannot", lambda x, q: x.reshape(5, -1)),
     (ValueError, "reshape: cannot", lambda x, q: x.reshape(-1, -96)),
     (ValueError, "reshape: .*dequantize", lambda x, q: q.reshape(16, 16)),
@@ -101,7 +109,7 @@ def test_mistakes_are_refused_before_any_work(device, monkeypatch, kind, message
 def test_quantized_weights_are_not_copied_into_bytes(device, monkeypatch):
     target = vg.empty(Q.shape, np.int8, device=device)
     forbid_work(monkeypatch)
-    with pytest.raises(TypeError, match=r"^copy_from: .*floats and int32 only"):
+    with pytest.raises(TypeError, match=r"^copy_from: .*converts only to float32, float16, bfloat16 and int32"):
         target.copy_from(Q)
 
 

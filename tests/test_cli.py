@@ -84,10 +84,23 @@ def test_interrupt_is_quiet(cli, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(runner, "measure", interrupt)
-    assert cli("bench", "--json", *SMALL) == (130, "", "")
+    status, out, err = cli("bench", "--json", *SMALL)
+    assert (status, json.loads(out)["rows"], err) == (130, [], "")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Windows reports a closed pipe in another way")
+def test_windows_name_for_a_closed_pipe_is_quiet_too():
+    code = """
+import errno, sys
+from vkgemm._cli import main
+def write(text):
+    raise OSError(errno.EINVAL, "Invalid argument")
+sys.stdout.write = write
+sys.exit(main(["info"]))
+"""
+    result = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
 def test_closed_pipe_is_quiet():
     read_end, write_end = os.pipe()
     os.close(read_end)

@@ -101,3 +101,14 @@ def test_check_fails_if_a_case_fails_or_none_runs(capsys, monkeypatch, excuse, l
     monkeypatch.setattr(_cli.check, "all_cases", lambda: [Case("linear", "F16", "refused", refuse, excuse=excuse)])
     assert _cli.main(["check"]) == 1
     assert line in capsys.readouterr().out
+
+
+def test_an_interrupted_check_reports_what_had_finished(capsys, monkeypatch):
+    def interrupt(device):
+        raise KeyboardInterrupt
+
+    cases = [Case("linear", "F16", str(i), run) for i, run in enumerate((lambda device: 0.0, interrupt, refuse))]
+    monkeypatch.setattr(_cli.check, "all_cases", lambda: cases)
+    assert _cli.main(["check", "--json", "--jobs", "1"]) == 130
+    report = json.loads(capsys.readouterr().out)
+    assert (report["passed"], report["failed"], report["not_run"]) == (1, 0, 2)

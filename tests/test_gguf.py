@@ -8,7 +8,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from gguf_files import ARRAY, Q4_0, STRING, WEIGHTS, array, entry, key, raw, text, write, write_shards
+from gguf_files import ARRAY, Q4_0, STRING, U32, WEIGHTS, array, entry, key, raw, text, write, write_shards
 
 from vkgemm import dequantize, load_gguf, quantize
 
@@ -82,6 +82,14 @@ def test_custom_alignment(path, alignment):
 
     assert_holds(load_gguf(write(path, configure=configure)))
     assert_holds(load_gguf(write_shards(path.parent, configure=configure)[0]))
+
+
+def test_an_alignment_that_is_no_power_of_two(path):
+    """The format allows any multiple of 8, though GGUFWriter does not."""
+    entries = [entry(b"a", (2,)), entry(b"b", (2,), offset=24)]
+    header = raw([key(b"general.alignment", U32, struct.pack("<I", 24))], entries, data=b"").rstrip(b"\0") + bytes(7)
+    path.write_bytes(header + bytes(-len(header) % 24) + np.arange(8, dtype="<f4").tobytes())
+    assert {name: tensor.tolist() for name, tensor in load_gguf(path).items()} == {"a": [0, 1], "b": [6, 7]}
 
 
 def test_a_large_vocabulary_opens_quickly(path):

@@ -125,3 +125,11 @@ def test_from_blocks_checks_whole_rows():
         vg.from_blocks(blocks, "INT4_ROW", (3, 64))
     with pytest.raises(ValueError, match="not a multiple"):
         vg.from_blocks(blocks, "INT4_ROW", (3, 100))
+
+
+@pytest.mark.parametrize(
+    ("size", "mend"), [(16, "that close together"), (256, "groups of 128"), (96, "groups of 32"), (100, "whole number")]
+)
+def test_a_group_size_that_no_kernel_has_gets_advice_that_works(size, mend):
+    with pytest.raises(ValueError, match=mend):
+        vg.from_groups(np.zeros((2, 768), np.uint8), 1.0, bits=4, group_size=size)

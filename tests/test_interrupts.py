@@ -1,6 +1,10 @@
 """Ctrl-C ends any wait, and costs none of the work that was asked for before it."""
 
+import contextlib
+import itertools
+import linecache
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -60,3 +64,56 @@ def test_ctrl_c_as_the_driver_returns_drops_no_work(device, call):
     assert (x.numpy() == 1).all()
     for turn in range(2, 5):  # comes round to the same command buffers
         assert (vg.add(x, 1, out=x).numpy() == turn).all()
+
+
+def interrupted_at(step, action):
+    """Runs `action` with Ctrl-C at its `step`-th line or call inside vkgemm. False if it has fewer."""
+    steps = itertools.count()
+
+    def trace(frame, event, argument):
+        is_ours = frame.f_globals["__name__"].startswith("vkgemm.")
+        # A real signal cannot land between a `with` block's end and the release of a lock, which is C code.
+        is_release = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if is_ours and event in ("call", "line") and not is_release and next(steps) == step:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Ctrl-C in a finalizer
+@pytest.mark.parametrize("scope", ["capture", "profile"])
+def test_ctrl_c_at_any_line_of_a_scope_leaves_the_device_working(scope):
+    with vg.Device() as device:
+        x = vg.zeros(4, device=device)
+
+        def open_and_close():
+            with getattr(device, scope)():
+                pass
+
+        for step in itertools.count():
+            if not interrupted_at(step, open_and_close):
+                break
+            assert (vg.add(x, 1, out=x).numpy() == step + 1).all()
+            open_and_close()
+        assert step > 40
+    # An interrupt straight after the driver has made a query pool loses its handle, which does no harm.
+    assert [text for text in device._validation_messages if "has not been destroyed" not in text] == []
+
+
+def test_a_capture_opened_by_an_exit_stack_stays_open(device):
+    x, graph = vg.zeros(4, device=device), device.capture()
+    assert hasattr(graph, "__exit__")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(graph)
+        vg.add(x, 1, out=x)
+    assert not x.numpy().any()
+    graph.replay()
+    assert (x.numpy() == 1).all()

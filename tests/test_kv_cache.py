@@ -84,3 +84,29 @@ def test_no_tokens_fit_a_full_cache(device):
     for tokens in (6, 0):
         cache.append(*normal(0, 2, 1, 2, tokens, 32))
     assert cache.lengths.numpy().tolist() == [6]
+
+
+def test_the_error_names_the_sequence_that_was_full(device):
+    cache = vg.KVCache(3, 1, 6, 32)
+    cache.lengths[2] = 6
+    cache.append(*normal(0, 2, 3, 1, 1, 32))
+    with pytest.raises(vg.CacheFullError, match="sequence 2 would"):
+        device.synchronize()
+
+
+def test_a_view_of_the_cache_is_appended_as_if_it_were_copied_first(device):
+    cache = vg.KVCache(1, 2, 64, 32)
+    cache.append(*normal(0, 2, 1, 2, 20, 32))
+    k, v = cache.k.numpy(), cache.v.numpy()
+    cache.append(cache.k[:, :, 10:30], cache.v[:, :, 10:30])
+    np.testing.assert_array_equal(cache.k[:, :, 20:40], k[:, :, 10:30])
+    np.testing.assert_array_equal(cache.v[:, :, 20:40], v[:, :, 10:30])
+    cache.reset()
+    cache.append(cache.v[:, :, :20], cache.k[:, :, :20])
+    np.testing.assert_array_equal(cache.k[:, :, :20], v[:, :, :20])
+    np.testing.assert_array_equal(cache.v[:, :, :20], k[:, :, :20])
+
+
+def test_writing_a_quantized_cache_points_to_append(device):
+    with pytest.raises(TypeError, match="KVCache with its append"):
+        vg.KVCache(1, 1, 4, 32, k_format="q8_0").k[0] = 0

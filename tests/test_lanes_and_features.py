@@ -38,7 +38,7 @@ class Chosen(BaseException):
 
 def features_that_matter(case, device, monkeypatch):
     def stop_at_a_choice(call):
-        planner, _, *arguments = call.key
+        planner, arguments, *_ = call.request
         plan = planner(device.caps, *arguments)
         if plan._choice is None:
             return run(call)

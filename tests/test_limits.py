@@ -11,6 +11,7 @@ from views import assert_same, small_integers
 
 import vkgemm as vg
 from vkgemm._engine import array
+from vkgemm._engine.launch import Request, launch
 from vkgemm._oracle import reference, small
 from vkgemm._oracle.reference import row_error
 from vkgemm._plan import plan
@@ -79,8 +80,7 @@ def test_an_expert_past_weight_2_to_the_32():
     with vg.Device() as device:
         w = array._allocate(device, contiguous("Q2_K", (257, 4096, 4096)))
         blocks = vg.asarray(last.blocks, device=device)
-        program = device._program("pack", lambda: plan_pack(device.caps, w._layout, 256 * 4096, 4096))
-        device._executor.run(program, (blocks._buffer, w._buffer), [blocks._address, w._address], poison=False)
+        launch(device, Request(plan_pack, (w._layout, 256 * 4096, 4096)), (blocks, w))
         assert row_error(vg.moe_linear(x, w, [[256]])[:, 0], reference.linear(x, last)) < 2e-3
 
 

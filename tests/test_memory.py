@@ -1,10 +1,12 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from views import assert_same
 
 import vkgemm as vg
 from vkgemm._runtime import heaps
-from vkgemm._runtime.pool import size_class
+from vkgemm._runtime.blocks import size_class
+from vkgemm._runtime.pool import SLAB_BYTES
 from vkgemm._weights.formats import FORMATS
 from vkgemm._weights.samples import random_weights
 
@@ -20,7 +22,8 @@ def test_a_loop_takes_no_more_memory_after_its_first_turns():
         for _ in range(20):
             x = x.astype(np.float32)
             seen.append(device.memory())
-        assert set(seen) == {(4 * MIB, at_start + 8 * MIB, device.caps.max_memory)}
+        ((in_use, reserved, limit),) = set(seen)
+        assert (in_use, reserved <= at_start + 8 * MIB, limit) == (4 * MIB, True, device.caps.max_memory)
 
 
 def test_memory_is_free_once_the_last_view_is_gone():
@@ -78,3 +81,62 @@ def test_weights_go_to_the_large_heap_and_readback_to_cached_memory():
     types = [small_window, write_combined, video, cached]
     assert types[heaps.best_memory_type(types, 0b1111, for_host=False)] == video
     assert types[heaps.best_memory_type(types, 0b1111, for_host=True)] == cached
+
+
+def test_small_arrays_are_moved_to_make_room_for_a_large_one():
+    with vg.Device(limits={"max_memory": 256 * MIB}) as device:
+        arrays = [vg.empty(16384, np.int32, device=device) for _ in range(3800)]
+        kept = [array.copy_from(np.arange(16384) + i)[5:] for i, array in enumerate(arrays[::64])]
+        del arrays
+        assert not vg.zeros(64 * MIB, np.uint8, device=device).numpy().any()
+        for i, array in enumerate(kept):
+            assert_same(array, np.arange(5, 16384, dtype=np.int32) + i)
+
+
+def test_a_growing_loop_that_keeps_small_results_reserves_under_twice_its_peak():
+    with vg.Device() as device:
+        kept, peak = [], 0
+        for step in range(1, 257):
+            work = vg.zeros(step * 32 << 10, device=device)
+            kept.append(vg.add(work[:4], step))
+            peak = max(peak, device.memory().in_use)
+            del work
+            assert device.memory().reserved < 2 * peak + SLAB_BYTES
+        assert [array.numpy()[0] for array in kept] == list(range(1, 257))
+
+
+def test_a_graph_keeps_its_arrays_in_place_and_the_error_says_so():
+    with vg.Device(limits={"max_memory": 16 * MIB}) as device:
+        kept = [vg.zeros(16384, device=device) for _ in range(240)][::16]
+        with device.capture() as graph:
+            for array in kept:
+                vg.add(array, 1, out=array)
+        with pytest.raises(vg.OutOfMemoryError, match=r"Graphs hold 983,040 of those in place.* gaps between arrays"):
+            vg.empty(4 * MIB, np.uint8, device=device)
+        graph.replay()
+        del graph
+        vg.zeros(8 * MIB, np.uint8, device=device)
+        assert all((array.numpy() == 1).all() for array in kept)
+
+
+def test_moved_weights_keep_what_was_derived_from_them():
+    x, w = np.ones((40, 64), np.float32), np.arange(64 * 64).reshape(64, 64).astype(ml_dtypes.bfloat16)
+    with vg.Device(limits={"max_memory": 16 * MIB}) as device:
+        weights = vg.asarray(w, device=device)
+        before = vg.linear(x, weights)
+        kept = [vg.zeros(16384, device=device) for _ in range(200)][16::8]
+        place = weights._buffer.block.address
+        vg.zeros(12 * MIB, np.uint8, device=device)
+        assert (weights._buffer.block.address != place, len(kept)) == (True, 23)
+        assert_same(vg.linear(x, weights.copy_from(2 * w)), 2 * before)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_arrays_keep_their_contents_through_random_use_of_a_small_pool(seed):
+    rng, live = np.random.default_rng(seed), {}
+    with vg.Device(limits={"max_memory": 8 * MIB}) as device:
+        for turn in range(400):
+            while sum(array.nbytes for array in live.values()) > 3 * MIB or (live and rng.random() < 0.4):
+                value = int(rng.choice(list(live)))
+                assert (live.pop(value).numpy() == value).all()
+            live[turn] = vg.add(vg.zeros(int(2 ** rng.uniform(4, 17.5)), np.int32, device=device), turn)

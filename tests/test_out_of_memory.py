@@ -8,6 +8,7 @@ from driver_faults import failing, replaced
 
 import vkgemm as vg
 from vkgemm._runtime.binding import lib
+from vkgemm._runtime.pool import SLAB_BYTES
 
 MIB = 1 << 20
 ROOM = 32 * MIB
@@ -26,10 +27,11 @@ def tight(request):
             is_refused = request.param == "driver" and granted() + info.allocationSize > ceiling
             return lib.VK_ERROR_OUT_OF_DEVICE_MEMORY if is_refused else real(handle, info, *rest)
 
-        small = vg.zeros(1, device=device)  # holds the slab that small results share
+        # These hold the slab that small results share, and leave no room in it for large ones.
+        small = [vg.empty(min(SLAB_BYTES, device.caps.max_memory // 16) // 32, device=device) for _ in range(7)]
         ceiling = granted() + ROOM
         with replaced("vkAllocateMemory", allocate):
-            yield small.device
+            yield small[0].device
     assert not device._validation_messages
 
 

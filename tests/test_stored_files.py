@@ -1,5 +1,6 @@
 """What a user stored with an earlier release still opens. tests/data/README.md says where each file came from."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -10,6 +11,9 @@ import pytest
 from records import RECORDS
 
 import vkgemm as vg
+from vkgemm._cache import store
+from vkgemm._plan.paths import path_rejection
+from vkgemm._weights.samples import random_weights
 
 DATA = Path(__file__).parent / "data"
 HOPPER = RECORDS["nvidia-hopper"]
@@ -30,7 +34,7 @@ def test_a_pickle_loads_in_a_process_that_has_not_imported_vkgemm():
 
 
 def test_pickled_functions_and_classes_are_the_public_ones(objects):
-    assert len(objects["names"]) == 39
+    assert len(objects["names"]) == 40
     assert objects["names"] == {name: getattr(vg, name) for name in objects["names"]}
 
 
@@ -40,3 +44,19 @@ def test_pickled_values_are_whole(objects):
     assert (objects["info"].kind, objects["memory"].limit > 0, objects["events"][0].operation) == ("cpu", True, "add")
     assert all(isinstance(error, vg.VkgemmError) and error.args == ("why",) for error in objects["errors"])
     assert list(map(str, objects["plans"])) == objects["explanations"]
+
+
+def test_a_tuning_file_of_a_release_with_other_shaders_still_decides(tmp_path, monkeypatch, device):
+    document = json.loads((DATA / "tuning-c1d8aec.json").read_text())
+    if path_rejection("matvec", device.caps):
+        pytest.skip("the stored choice is on the matvec path")
+    # The file is lavapipe's, whose name and version vary from machine to machine.
+    document["profiles"][0] |= {key: value for key, value in store.identity(device.caps).items() if key != "shaders"}
+    (tmp_path / "tuning.json").write_text(json.dumps(document))
+    monkeypatch.setenv("VKGEMM_CACHE_DIR", str(tmp_path))
+    with vg.Device() as later:
+        w = vg.asarray(random_weights("Q4_0", (32, 512)), device=later)
+        assert vg.explain(vg.linear, np.ones((2, 512)), w).kernel == "matvec, 2x32 tiles, tuned"
+        (key,) = later._tuned
+        store.save(later.caps, key, {"candidate": "a newer choice"})
+        assert store.load(later.caps) == {key: "a newer choice"}

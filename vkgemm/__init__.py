@@ -1,6 +1,13 @@
 """Language-model kernels for NVIDIA, AMD and Intel GPUs, through Vulkan. The names below are the whole public API."""
 
-from vkgemm._core.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, UnsupportedError, VkgemmError
+from vkgemm._core.errors import (
+    CacheFullError,
+    DeviceLostError,
+    NoDeviceError,
+    OutOfMemoryError,
+    UnsupportedError,
+    VkgemmError,
+)
 from vkgemm._core.version import __version__
 from vkgemm._engine.array import Array, asarray, empty, zeros
 from vkgemm._engine.device import Device, default_device
@@ -24,6 +31,7 @@ from vkgemm._weights.quantized import Quantized, concatenate, from_blocks, quant
 
 __all__ = [
     "Array",
+    "CacheFullError",
     "Device",
     "DeviceInfo",
     "DeviceLostError",

@@ -16,15 +16,14 @@ import vkgemm as vg
 from bench.engines.cuda import choose_gpu, has_cuda
 from bench.engines.ours import open_device
 from bench.jobs import Job, Message, Ready, Setup
-from vkgemm._bench.attention import ATTENTION, TOLERANCE
+from vkgemm._bench.attention import ATTENTION
 from vkgemm._bench.results import Agreement
 from vkgemm._bench.runner import forced_path, restriction_to
+from vkgemm._oracle import tolerances
 from vkgemm._oracle.reference import row_error
 
 _BATCH, _HEADS = 2, 8
 _COMPILE_THREADS = 8
-# The accuracy contract holds before a result is rounded to its type.
-_ROUNDING = {np.float32: 2**-24, np.float16: 2**-11, ml_dtypes.bfloat16: 2**-8}
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def attention(job: Job, setup: Setup) -> Iterator[Message]:
 
 def compared(device: vg.Device, question: Question, path: str, answer: NDArray[Any]) -> Agreement:
     arrays, mask = question.operands()
-    limit = round(TOLERANCE + _ROUNDING[question.dtype], 4)
+    limit = round(tolerances.ATTENTION + tolerances.rounding(question.dtype), 4)
     outcome = Agreement(question.name, path, "skipped", limit)
     q, k, v = (vg.asarray(array, device=device) for array in arrays)
     try:

@@ -19,13 +19,13 @@ from bench.engines.ours import open_device
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm._bench.linear import answers, random_activations
 from vkgemm._engine.program import HOST_US
+from vkgemm._oracle import tolerances
 from vkgemm._runtime.stream import BATCH_US, MOST_IN_FLIGHT
 from vkgemm._weights.samples import random_weights
 
 _BURSTS = 15
 _LONGEST_BURST = 200
 _UPLOADS = 5
-_TOLERANCE = 2e-3
 _NO_DRIVER_CACHES = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 _FIRST_RESULT = """
 import sys
@@ -105,6 +105,6 @@ def _first_result_s(setup: Setup, weights: Any, m: int) -> float:
         if child.returncode:
             raise RuntimeError(f"the cold start ended with status {child.returncode}")
         error = answers(x, weights)(m).error(np.load(Path(folder, "y.npy")).__getitem__)
-    if not error <= _TOLERANCE:
+    if not error <= tolerances.PRODUCT:
         raise RuntimeError(f"the cold start's result has an error of {error:.1e}")
     return round(seconds, 3)

@@ -14,9 +14,7 @@ from vkgemm._bench.attention import ATTENTION, Sizes
 from vkgemm._bench.pacing import COLD_WARMUP_S, Pacer
 from vkgemm._bench.runner import copies_to_rotate, judged
 from vkgemm._engine.timing import SAMPLES
-
-# Peers may sum in float16 or round activations to 8 bits. This only shows that they did the same work.
-_TOLERANCE = 5e-2
+from vkgemm._oracle import tolerances
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def measure_cases(setup: Setup, cases: Sequence[Case]) -> Iterator[Row]:
     for case in cases:
         time_us = pacer.time_us(partial(_median_us, case, case.start()))
         row = replace(case.row, copies=case.copies)
-        yield judged(row, time_us, case.error(), _TOLERANCE, case.flops, case.bytes_moved)
+        yield judged(row, time_us, case.error(), tolerances.PEER, case.flops, case.bytes_moved)
 
 
 def _median_us(case: Case, sample: Callable[[], float], warmup_s: float) -> float:

@@ -1,6 +1,7 @@
 """Answer a prompt with a Llama, SmolLM2, Qwen2 or Qwen3 model."""
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -91,9 +92,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         answer(args)
-    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, ValueError, vg.VkgemmError) as error:
+        # A closed pipe, as with `| head`, is EINVAL on Windows. Python would complain again when it flushes at exit.
+        if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EINVAL) and not error.filename:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         print(f"error: {text.printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

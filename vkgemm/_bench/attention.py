@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.attention.problem import KV_TYPES, element_bytes
 from vkgemm._weights.formats import FORMATS
 from vkgemm._weights.samples import random_weights
 
-TOLERANCE = 5e-3
 _GPU_DEFAULTS = Sweep(("F16", "Q8_0", "Q4_0"), ((32, 8, 4096, 128), (32, 8, 32768, 128)), (1, 4, 16, 512, 4096))
 _CPU_DEFAULTS = Sweep(("F16", "Q8_0"), ((4, 2, 256, 64),), (1, 16))
 _CHECKED_HEADS = 2
@@ -132,7 +131,7 @@ class _Queries:
             keywords={"causal": self._causal, "out": out},
             flops=sizes.flops(m, self._causal),
             bytes_moved=sizes.kv_bytes(format) + sizes.q_and_out_bytes(m),
-            tolerance=TOLERANCE,
+            tolerance=tolerances.ATTENTION,
             poison=poison,
             error=partial(answer.error, lambda head, query: out[0, head, query].numpy()),
         )

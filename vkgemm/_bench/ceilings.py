@@ -12,10 +12,10 @@ import vkgemm as vg
 from vkgemm._bench.pacing import Pacer
 from vkgemm._bench.results import Ceilings
 from vkgemm._bench.runner import copies_to_rotate
-from vkgemm._engine.program import Program
+from vkgemm._engine.launch import Request, launch, prepare
 from vkgemm._engine.timing import measure
+from vkgemm._plan.kernel import plan_kernel
 from vkgemm._plan.paths import path_rejection
-from vkgemm._plan.plan import Builder, Pointer
 from vkgemm._plan.rates import rates_of
 
 WANTED_WORD = 0x2545F491  # the read kernel reports it if it meets it
@@ -72,15 +72,14 @@ def prepare_ceilings(device: vg.Device) -> Callable[[], Ceilings]:
 def reader(words: vg.Array, found: vg.Array, size: int, loads: int) -> Callable[[int], None]:
     """What reads `size` bytes of `words`, from a given byte on."""
     groups = size // (16 * loads * _THREADS)
-    arguments = {"data": Pointer(0), "found": Pointer(1, written=True), "wanted": WANTED_WORD}
-    return _kernel("ceiling_read", groups, {"LOADS": loads}, arguments, words, found)
+    return _kernel("ceiling_read", groups, {"LOADS": loads}, {"wanted": WANTED_WORD}, data=words, found=found)
 
 
 def float_arithmetic(device: vg.Device, turns: int) -> Arithmetic:
     groups = _GROUPS_FOR_EACH_UNIT * rates_of(device.caps).units
     operands = vg.asarray(np.ones(9 * 4, np.float32), device=device)
     sums = vg.empty(groups * _THREADS, np.float32, device=device)
-    run = _kernel("ceiling_float", groups, {}, _arithmetic_arguments(turns), operands, sums)
+    run = _kernel("ceiling_float", groups, {}, {"turns": turns}, operands=operands, sums=sums)
     return Arithmetic(partial(run, 0), 2 * _FLOAT_PRODUCTS * turns * groups * _THREADS, sums)
 
 
@@ -93,12 +92,8 @@ def matrix_arithmetic(device: vg.Device, turns: int) -> Arithmetic:
     operands = vg.asarray(np.ones(4 * m * k + 2 * k * n, np.float16), device=device)
     sums = vg.empty(subgroups * m * n, np.float32, device=device)
     constants = {"SHAPE_M": m, "SHAPE_N": n, "SHAPE_K": k}
-    run = _kernel("ceiling_matrix", groups, constants, _arithmetic_arguments(turns), operands, sums)
+    run = _kernel("ceiling_matrix", groups, constants, {"turns": turns}, operands=operands, sums=sums)
     return Arithmetic(partial(run, 0), 2 * m * n * k * _MATRIX_PRODUCTS * turns * subgroups, sums)
-
-
-def _arithmetic_arguments(turns: int) -> dict[str, object]:
-    return {"operands": Pointer(0), "sums": Pointer(1, written=True), "turns": turns}
 
 
 def _read_part(read: Callable[[int], None], size: int, parts: int, index: int) -> None:
@@ -112,22 +107,15 @@ def _random_words(device: vg.Device, most_bytes: int) -> vg.Array:
 
 
 def _kernel(
-    module: str,
-    groups: int,
-    constants: Mapping[str, int],
-    arguments: Mapping[str, object],
-    source: vg.Array,
-    target: vg.Array,
+    module: str, groups: int, constants: Mapping[str, int], numbers: Mapping[str, int], **arrays: vg.Array
 ) -> Callable[[int], None]:
-    """What runs the module, given a byte offset into `source`."""
-    device = source.device
-    builder = Builder(module, device.caps, 2)
-    builder.dispatch(module, _THREADS, groups, constants, {**arguments, "groups": groups})
-    program = Program(builder.plan, device._executor.context.pipelines)
+    """What runs the module, given a byte offset into the first of its two arrays."""
+    (source, target), values = arrays.values(), (*numbers.items(), ("groups", groups))
+    request = Request(plan_kernel, (module, _THREADS, groups, tuple(arrays), tuple(constants.items()), values))
+    prepare(source.device, request)
+    words = source.reshape(-1)
 
     def run(offset: int) -> None:
-        addresses = [source._address + offset, target._address]
-        with device._session() as executor:
-            executor.run(program, (source._buffer, target._buffer), addresses, poison=False)
+        launch(source.device, request, (words[offset // source.dtype.itemsize :], target))
 
     return run

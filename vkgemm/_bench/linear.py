@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._bench.workload import Shape, Subject, Sweep, Trial, Workload, sampled_indices
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
 from vkgemm._weights.quantized import DENSE_DTYPES
 from vkgemm._weights.samples import random_weights
@@ -22,8 +22,6 @@ _GPU_DEFAULTS = Sweep(
 _CPU_DEFAULTS = Sweep(("Q4_K", "F16"), ((256, 512),), (1, 16))
 _CHECKED_ROWS = 8
 _CHECKED_COLUMNS = 128
-_TOLERANCE = 2e-3
-_FLOAT32_TOLERANCE = 2e-5
 
 
 def _footprint(format: str, shape: Shape, largest_m: int) -> tuple[int, int]:
@@ -43,7 +41,7 @@ def weight_bytes(format: str, n: int, k: int) -> int:
 
 
 def tolerance(format: str) -> float:
-    return _FLOAT32_TOLERANCE if format == "F32" else _TOLERANCE
+    return tolerances.MEASURED_FLOAT32_PRODUCT if format == "F32" else tolerances.PRODUCT
 
 
 def _float32_bytes(m: int, n: int, k: int) -> int:

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vkgemm._cache.lock import locked
 from vkgemm._core.caps import Caps
 from vkgemm._core.modules import shader_hash
 
 FORMAT_VERSION = 1
+LOCK_WAIT_S = 2.0  # a holder needs milliseconds, unless it has been suspended
 
 
 class _CorruptFileError(Exception):
@@ -45,22 +45,29 @@ def identity(caps: Caps) -> dict[str, Any]:
 def load(caps: Caps) -> dict[str, str]:
     """The name of the chosen candidate for each problem. No file, however bad, keeps a device from opening."""
     try:
-        profile = _find_profile(_read(file_path()), caps)
+        profiles = _read(file_path())["profiles"]
     except (OSError, _CorruptFileError, _NewerFileError):
         return {}
+    # An upgrade changes the shaders, but a choice made for the earlier ones is still better than an estimate.
+    wanted = identity(caps)
+    shaders = wanted.pop("shaders")
+    alike = [profile for profile in profiles if wanted.items() <= profile.items()]
     return {
         key: entry["candidate"]
-        for key, entry in (profile["choices"] if profile else {}).items()
+        for profile in sorted(alike, key=lambda profile: profile.get("shaders") == shaders)
+        for key, entry in profile["choices"].items()
         if isinstance(entry, dict) and isinstance(entry.get("candidate"), str)
     }
 
 
 def save(caps: Caps, key: str, entry: dict[str, Any]) -> list[str]:
     """Add one entry to whatever the file holds now, and return anything that the user should be told."""
+    from filelock import FileLock
+
     path, messages = Path(os.path.realpath(file_path())), []
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(path.with_name(f"{path.name}.lock")):
+        with FileLock(f"{path}.lock", LOCK_WAIT_S):
             try:
                 document = _read(path)
             except _CorruptFileError:
@@ -72,7 +79,7 @@ def save(caps: Caps, key: str, entry: dict[str, Any]) -> list[str]:
                 document["profiles"].append(profile)
             profile["choices"][key] = entry
             write_atomically(path, json.dumps(document, indent=1) + "\n")
-    except (OSError, _NewerFileError) as error:
+    except (OSError, NotImplementedError, _NewerFileError) as error:  # the second: a file system with no locks
         messages.append(
             f"cannot save to {path} ({error}), so the result lasts only while this Device is open; "
             "set VKGEMM_CACHE_DIR to another folder"

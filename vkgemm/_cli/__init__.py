@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import vkgemm as vg
 from vkgemm._cli import bench, check, info, tune
-from vkgemm._cli.output import print_message
+from vkgemm._cli.output import print_message, write
 from vkgemm._core.version import __version__
 
 _SUBCOMMANDS = {"info": info, "bench": bench, "check": check, "tune": tune}
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_message("warning", message)
             status = _run(argv)
-        print(end="", flush=True)  # meet a closed pipe here, not at exit
+        write("")  # meet a closed pipe here, not at exit
     except argparse.ArgumentError as error:
         print_message("error", error)
         return _BAD_ARGUMENTS

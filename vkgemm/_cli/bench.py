@@ -64,18 +64,22 @@ def run(options: argparse.Namespace, device: Device) -> int:
         print_line(f"{_case_columns('format', axes, 'm', 'path')}{figures}kernel")
     rows = []
     total = len(sweep.formats) * len(sweep.shapes) * len(sweep.ms) * len(options.paths)
-    with (
-        progress_bar(workload.name, total) as advance,
-        closing(run_benchmark(device, workload, sweep, options.paths)) as measured,
-    ):
-        for row in measured:
-            rows.append(row)
-            advance()
-            if not options.json:
-                print_line(_table_line(row))
-    results = Results.measured_now(device, rows, prepare_ceilings(device)() if options.plot else None)
-    if options.json:
-        print_json(results.to_json())
+    ceilings = None
+    try:
+        with (
+            progress_bar(workload.name, total) as advance,
+            closing(run_benchmark(device, workload, sweep, options.paths)) as measured,
+        ):
+            for row in measured:
+                rows.append(row)
+                advance()
+                if not options.json:
+                    print_line(_table_line(row))
+        ceilings = prepare_ceilings(device)() if options.plot else None
+    finally:  # after Ctrl-C too
+        results = Results.measured_now(device, rows, ceilings)
+        if options.json:
+            print_json(results.to_json())
 
     wrong = sum(row.status == "wrong" for row in rows)
     if wrong:

@@ -44,13 +44,21 @@ def run(options: argparse.Namespace, device: Device) -> int:
         and options.match.lower() in case.id.lower()
     ]
     start = time.perf_counter()
-    with progress_bar("check", len(cases)) as advance:
-        results = run_cases(cases, device, options.jobs or default_jobs(device), lambda result: advance())
-    report = _report(device, results, time.perf_counter() - start)
-    if options.json:
-        print_json(report)
-    else:
-        _print_summary(device, report)
+    finished: list[Result] = []
+    try:
+        with progress_bar("check", len(cases)) as advance:
+
+            def note(result: Result) -> None:
+                finished.append(result)
+                advance()
+
+            finished = run_cases(cases, device, options.jobs or default_jobs(device), note)
+    finally:  # after Ctrl-C too, since the suite can take minutes
+        report = _report(device, finished, time.perf_counter() - start) | {"not_run": len(cases) - len(finished)}
+        if options.json:
+            print_json(report)
+        else:
+            _print_summary(device, report)
 
     if report["failed"]:
         print_message("error", f"{report['failed']} of {len(cases)} cases failed")
@@ -114,3 +122,5 @@ def _print_summary(device: Device, report: dict[str, Any]) -> None:
     for failure in report["failures"]:
         print_line(f"FAILED {failure['case']}: {failure['reason']}")
     print_line("{passed} passed, {failed} failed, {skipped} skipped in {seconds} s".format(**report))
+    if report["not_run"]:
+        print_line(f"interrupted: {report['not_run']} cases did not run")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -13,8 +14,17 @@ def printable(text: object) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
 
 
+def write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # Windows' name for a closed pipe
+            raise BrokenPipeError from error
+        raise
+
+
 def print_line(text: str = "") -> None:
-    print(printable(text).rstrip(), flush=True)
+    write(printable(text).rstrip() + "\n")
 
 
 def print_message(kind: str, message: object) -> None:
@@ -22,7 +32,7 @@ def print_message(kind: str, message: object) -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=1, allow_nan=False))
+    write(json.dumps(document, indent=1, allow_nan=False) + "\n")
 
 
 @contextmanager

@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-
-import numpy as np
 
 import vkgemm as vg
 from vkgemm._cache import store
@@ -20,6 +19,7 @@ _GPU_LADDER = (1, 2, 4, 8, 16, 32, 64, 128, 512, 2048)
 _CPU_LADDER = (1, 16)
 _SHORTEST_SHARE_S = 1.5  # a small budget tunes the first cases, rather than starting all and finishing none
 _LARGEST_RESULT_BYTES = 256 << 20  # each check reads the result back
+_OUT_OF_TIME = "out of time"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class _Row:
     format: str
     shape: str
     m: int
+    x_dtype: str
     status: str = "skipped"
     reason: str | None = None
     path: str | None = None
@@ -54,28 +55,39 @@ def run(options: argparse.Namespace, device: vg.Device) -> int:
         for reason, names in left_out.items():
             print_line(f"Left out {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {reason}")
         print_line(_columns("format", "NxK", "m", f"{'default us':>10} {'tuned us':>9} {'tried':>7}  kernel (tensor)"))
-    rows = []
+    rows: list[_Row] = []
+    try:
+        for row in _tune_cases(device, cases, deadline):
+            rows.append(row)
+            if not options.json:
+                print_line(_table_line(row))
+    finally:  # after Ctrl-C too
+        if options.json:
+            about = {"vkgemm_version": vg.__version__, "device": device.caps.name, "driver": device.caps.driver}
+            print_json(about | {"file": str(store.file_path()), "left_out": left_out, "rows": list(map(asdict, rows))})
+    failed, late = sum(row.status == "failed" for row in rows), sum(row.reason == _OUT_OF_TIME for row in rows)
+    if late:
+        print_message("warning", f"{late} of {len(rows)} cases ran out of time, and saved nothing; raise --budget")
+    elif all(row.status == "skipped" for row in rows):
+        print_message("warning", "every case was skipped, so nothing was saved")
+    if failed:
+        print_message("error", f"{failed} of {len(rows)} cases failed, and their choices are unchanged")
+    return 1 if failed else 0
+
+
+def _tune_cases(device: vg.Device, cases: list[tuple[Layer, int]], deadline: float) -> Iterator[_Row]:
     warned: set[str] = set()
     with progress_bar("tune", len(cases)) as advance:
         for done, (layer, m) in enumerate(cases):
             now = time.monotonic()
             share_s = max((deadline - now) / (len(cases) - done), _SHORTEST_SHARE_S)
             row, warnings = _tune_case(device, layer, m, min(now + share_s, deadline))
-            rows.append(row)
             advance()
             for message in warnings:
                 if message not in warned:
                     warned.add(message)
                     print_message("warning", message)
-            if not options.json:
-                print_line(_table_line(row))
-    if options.json:
-        about = {"vkgemm_version": vg.__version__, "device": device.caps.name, "driver": device.caps.driver}
-        print_json(about | {"file": str(store.file_path()), "left_out": left_out, "rows": list(map(asdict, rows))})
-    failed = sum(row.status == "failed" for row in rows)
-    if failed:
-        print_message("error", f"{failed} of {len(rows)} cases failed, and their choices are unchanged")
-    return 1 if failed else 0
+            yield row
 
 
 def _seconds(text: str) -> float:
@@ -100,18 +112,18 @@ def _read_model(path: str) -> tuple[list[Layer], dict[str, list[str]]]:
 
 def _tune_case(device: vg.Device, layer: Layer, m: int, deadline: float) -> tuple[_Row, list[str]]:
     n, k = layer.weights.shape
-    row = _Row(layer.name, layer.format, f"{n}x{k}", m)
+    row = _Row(layer.name, layer.format, f"{n}x{k}", m, layer.x_dtype)
     if 4 * m * n > _LARGEST_RESULT_BYTES:
         return replace(row, reason=f"the result is over {_LARGEST_RESULT_BYTES >> 20} MiB"), []
     if time.monotonic() >= deadline:
-        return replace(row, reason="out of time"), []
+        return replace(row, reason=_OUT_OF_TIME), []
     try:
-        outcome = Search(vg.linear, (vg.empty((m, k), np.float32, device=device), layer.weights), {}).run(deadline)
+        outcome = Search(vg.linear, (vg.empty((m, k), layer.x_dtype, device=device), layer.weights), {}).run(deadline)
     except (vg.UnsupportedError, vg.OutOfMemoryError) as refusal:
         return replace(row, reason=str(refusal)), []
     row = replace(row, tried=outcome.tried, candidates=outcome.candidates)
     if outcome.time_us is None:
-        row = replace(row, status="failed" if outcome.failure else "skipped", reason=outcome.failure or "out of time")
+        row = replace(row, status="failed" if outcome.failure else "skipped", reason=outcome.failure or _OUT_OF_TIME)
     else:
         row = replace(row, status="tuned", path=outcome.plan.path, kernel=outcome.plan.kernel.removesuffix(", tuned"))
     return replace(row, time_us=outcome.time_us, default_us=outcome.default_us), outcome.warnings
@@ -122,6 +134,7 @@ def _table_line(row: _Row) -> str:
     if row.status == "tuned":
         default = "-" if row.default_us is None else f"{row.default_us:.1f}"
         result = f"{default:>10} {row.time_us:>9.1f} {f'{row.tried}/{row.candidates}':>7}  {row.kernel}"
+    result += " for float16 rows" * (row.x_dtype == "float16")
     return _columns(row.format, row.shape, str(row.m), f"{result} ({row.tensor})" if row.tensor else result)
 
 

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import BF16, F32, FLOAT32_TOLERANCE, FLOATS, expect, expect_close, expect_equal
+from vkgemm._conformance.expect import BF16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._oracle import small as reference
+from vkgemm._oracle import tolerances
 
 # A step as large as the parameters, so that an error in it is not hidden by them.
 _OPTIONS: dict[str, Any] = {"step": 3, "lr": 0.5, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1}
@@ -67,14 +68,14 @@ def _updates(
             if output.view.dtype == BF16:
                 _expect_neighbours(output.read(), expected)
             else:
-                errors.append(expect_close(output.read(), expected, F32, FLOAT32_TOLERANCE))
+                errors.append(expect_close(output.read(), expected, F32, tolerances.SMALL_OPERATION))
     return max(errors)
 
 
 def _expect_neighbours(actual: NDArray[Any], expected: NDArray[Any]) -> None:
     """Each is one of the two bfloat16 values around the exact one, give or take float32's error in terms near 1."""
     spacing = np.ldexp(_BF16_STEP, np.frexp(expected)[1] - 1)
-    wrong = ~(np.abs(actual.astype(np.float64) - expected) < spacing + FLOAT32_TOLERANCE)
+    wrong = ~(np.abs(actual.astype(np.float64) - expected) < spacing + tolerances.SMALL_OPERATION)
     expect(not wrong.any(), f"{wrong.sum()} of {wrong.size} parameters are not next to the exact value")
 
 

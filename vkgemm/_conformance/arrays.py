@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import BF16, DECODING_TOLERANCE, F16, F32, FLOATS, expect, expect_close, expect_equal
+from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES
+from vkgemm._oracle import tolerances
 from vkgemm._weights.formats import FORMATS, TYPICAL_FORMATS
 from vkgemm._weights.samples import random_weights
 
@@ -67,7 +68,7 @@ def _dequantize(
     w = random_weights(format, shape)
     decoded: Any = vg.dequantize(view(upload(device, w)), dtype)
     expect(isinstance(decoded, vg.Array), f"an Array was decoded into a {type(decoded).__name__}")
-    return expect_close(decoded.numpy(), vg.dequantize(view(w), np.float64), dtype, DECODING_TOLERANCE)
+    return expect_close(decoded.numpy(), vg.dequantize(view(w), np.float64), dtype, tolerances.DECODING)
 
 
 _VIEWS: dict[str, Callable[[Any], Any]] = {

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, Route, generator
-from vkgemm._conformance.expect import ATTENTION_TOLERANCE, F16, FLOATS, expect_close, expect_log_sums
+from vkgemm._conformance.expect import F16, FLOATS, expect_close, expect_log_sums
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.products import Weights, normal, typical_weights
 from vkgemm._conformance.routes import following, routes_of
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.selection import restricted
 
 Maker = Callable[[np.random.Generator, Shape], NDArray[Any]]
@@ -153,7 +153,7 @@ class Attention:
             out=out.view if out else None,
         )
         result, lse = results if self.return_lse else (results, None)
-        error = expect_close(out.read() if out else result.numpy(), host.out, self.q_dtype, ATTENTION_TOLERANCE)
+        error = expect_close(out.read() if out else result.numpy(), host.out, self.q_dtype, tolerances.ATTENTION)
         if lse is not None:
-            expect_log_sums(lse.numpy(), host.lse, ATTENTION_TOLERANCE)
+            expect_log_sums(lse.numpy(), host.lse, tolerances.ATTENTION)
         return error

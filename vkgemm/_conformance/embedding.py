@@ -10,9 +10,10 @@ import numpy as np
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import BF16, DECODING_TOLERANCE, F16, F32, FLOATS, expect, expect_close
+from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._oracle import small as reference
+from vkgemm._oracle import tolerances
 from vkgemm._weights.formats import FORMATS
 from vkgemm._weights.samples import random_weights
 
@@ -58,7 +59,7 @@ def _look_up(
     expected, dtype = reference.embedding(w[first_row:], ids), dtype or FLOATS.get(format, F32)
     output = Output(device, expected.shape, dtype, out)
     vg.embedding(upload(device, w, layout)[first_row:], upload(device, ids, layout), out=output.view)
-    return expect_close(output.read(), expected, dtype, DECODING_TOLERANCE)
+    return expect_close(output.read(), expected, dtype, tolerances.DECODING)
 
 
 def _host_ids(format: str, device: vg.Device) -> float:
@@ -68,5 +69,5 @@ def _host_ids(format: str, device: vg.Device) -> float:
     for ids in ([[3, 36], [0, 3]], np.array([9], np.int64), 7):
         rows = vg.embedding(table, ids)
         expect(isinstance(rows, np.ndarray), f"host ids gave a {type(rows).__name__}")
-        errors.append(expect_close(rows, reference.embedding(w, ids), table.dtype, DECODING_TOLERANCE))
+        errors.append(expect_close(rows, reference.embedding(w, ids), table.dtype, tolerances.DECODING))
     return max(errors)

@@ -1,4 +1,4 @@
-"""The tolerances of the accuracy contract, and the comparisons that hold results to them."""
+"""The comparisons that hold results to the accuracy contract."""
 
 from __future__ import annotations
 
@@ -10,22 +10,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from vkgemm._oracle import tolerances
 from vkgemm._oracle.reference import row_error
 
 F32: np.dtype[Any] = np.dtype(np.float32)
 F16: np.dtype[Any] = np.dtype(np.float16)
 BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
-
-PRODUCT_TOLERANCE = 2e-3
-ATTENTION_TOLERANCE = 5e-3
-FLOAT32_PRODUCT_TOLERANCE = 1e-5
-FLOAT32_TOLERANCE = 1e-5  # of the small operations and the optimizer
-INTEGER_PRODUCT_TOLERANCE = 1e-6
-FLOAT16_SUMS_TOLERANCE = 2e-2
-# Decoding is exact but for the rounding of a scale times a code plus an offset, which a driver may fuse.
-DECODING_TOLERANCE = 1e-6
-_ROUNDING = {F32: 2.0**-24, F16: 2.0**-11, BF16: 2.0**-8}
 
 
 class Mismatch(Exception):
@@ -42,7 +33,7 @@ def expect_close(
 ) -> float:
     """Return the worst row's error, which may be `tolerance` plus the rounding to `dtype`. Measured in `units`."""
     _expect_layout(actual, expected.shape, dtype)
-    found, wanted, limit = actual.astype(np.float64) / units, expected / units, tolerance + _ROUNDING[dtype]
+    found, wanted, limit = actual.astype(np.float64) / units, expected / units, tolerance + tolerances.rounding(dtype)
     error = row_error(found, wanted)
     if error > limit:
         with np.errstate(invalid="ignore"):
@@ -55,7 +46,9 @@ def expect_close(
 def expect_log_sums(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> None:
     """A sum's relative error is its logarithm's absolute one. Float32 adds a few roundings of the largest logit."""
     _expect_layout(actual, expected.shape, F32)
-    wrong = ~np.isclose(actual.astype(np.float64), expected, rtol=8 * _ROUNDING[F32], atol=tolerance, equal_nan=True)
+    wrong = ~np.isclose(
+        actual.astype(np.float64), expected, rtol=8 * tolerances.rounding(F32), atol=tolerance, equal_nan=True
+    )
     if wrong.any():
         raise Mismatch(
             f"the log-sum-exp is off in {wrong.sum()} of {wrong.size} rows; {_worst(actual, expected, wrong)}"

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 import vkgemm as vg
 from vkgemm._conformance.attention_call import BATCH, HEADS, KEYS, KV_HEADS, QUERIES, ROUTES, D, attend
 from vkgemm._conformance.case import Case, Route, generator
-from vkgemm._conformance.expect import ATTENTION_TOLERANCE, BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
+from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, TOKENS_FIRST, Layout, upload
 from vkgemm._conformance.products import normal
-from vkgemm._oracle import reference, small
+from vkgemm._oracle import reference, small, tolerances
 from vkgemm._plan.attention.problem import KV_TYPES
 
 # Vulkan's division is not exactly rounded, so a value halfway between two codes may take the other one.
@@ -117,4 +117,4 @@ def _attend(k_format: str, v_format: str, size: int, route: Route, device: vg.De
     lengths = [11 + QUERIES, 4 + QUERIES]
     expected, _ = reference.attention(q, cache.k.numpy(), cache.v.numpy(), causal=True, kv_lengths=lengths)
     expect(np.isfinite(expected).all(), "the cache kept NaN in a slot that was written again")
-    return expect_close(out.numpy(), expected, F16, ATTENTION_TOLERANCE)
+    return expect_close(out.numpy(), expected, F16, tolerances.ATTENTION)

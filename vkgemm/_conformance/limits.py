@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, Route, generator
-from vkgemm._conformance.expect import ATTENTION_TOLERANCE, F16, F32, PRODUCT_TOLERANCE, expect, expect_close
+from vkgemm._conformance.expect import F16, F32, expect, expect_close
 from vkgemm._conformance.products import Linear, normal
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._weights.formats import FORMATS
 from vkgemm._weights.samples import random_weights
@@ -76,7 +76,7 @@ def _tall_weights(format: str, n: int, k: int, device: vg.Device) -> float:
     w, expected = vg.asarray(host, device=device), reference.linear(x, host[rows])
     expect_close(vg.embedding(w, rows), vg.dequantize(host[rows], np.float64), F32, 1e-6)
     results = (vg.linear(x, w, path=path)[:, rows] for path in _paths(device))
-    return max(expect_close(result, expected, F32, PRODUCT_TOLERANCE) for result in results)
+    return max(expect_close(result, expected, F32, tolerances.PRODUCT) for result in results)
 
 
 def _large_output(device: vg.Device) -> float:
@@ -86,8 +86,8 @@ def _large_output(device: vg.Device) -> float:
     for path in (path for path in _paths(device) if path != "matvec"):
         y = vg.linear(given, w, path=path)
         vg.add(y, y, out=y)
-        errors.append(expect_close(vg.embedding(y, rows), 2 * expected, F32, PRODUCT_TOLERANCE))
-        expect_close(y[-1].numpy(), 2 * expected[0], F32, PRODUCT_TOLERANCE)
+        errors.append(expect_close(vg.embedding(y, rows), 2 * expected, F32, tolerances.PRODUCT))
+        expect_close(y[-1].numpy(), 2 * expected[0], F32, tolerances.PRODUCT)
         del y
     return max(errors)
 
@@ -122,7 +122,7 @@ def _large_mask(device: vg.Device) -> float:
     mask[-1] = 30
     q, k, v = (normal(rng, (1, 1, length, 8)) for length in (1, _REPEATS, _REPEATS))
     expected, _ = reference.attention(q, k, v, mask=30.0 * (np.arange(_REPEATS) == _REPEATS - 1))
-    return expect_close(vg.attention(q, k, v, mask=mask[:, 0]), expected, F32, ATTENTION_TOLERANCE)
+    return expect_close(vg.attention(q, k, v, mask=mask[:, 0]), expected, F32, tolerances.ATTENTION)
 
 
 def _last_expert(device: vg.Device) -> float:
@@ -130,7 +130,7 @@ def _last_expert(device: vg.Device) -> float:
     flat, x = tall_weights("Q2_K", 257 * 4096, 4096), normal(generator("experts"), (40, 4096))
     w, expected = vg.asarray(flat, device=device).reshape(257, 4096, 4096), reference.linear(x, flat[-4096:])
     results = (vg.moe_linear(x[:t], w, np.full((t, 1), 256), path=path) for path in _paths(device) for t in (1, 40))
-    return max(expect_close(y[:, 0], expected[: len(y)], F32, PRODUCT_TOLERANCE) for y in results)
+    return max(expect_close(y[:, 0], expected[: len(y)], F32, tolerances.PRODUCT) for y in results)
 
 
 def _long_attention(device: vg.Device) -> float:
@@ -141,4 +141,4 @@ def _long_attention(device: vg.Device) -> float:
     plan = vg.explain(vg.attention, *arrays, path="plain")
     expect(any(dispatch.part_height for dispatch in plan._dispatches), "it would be submitted whole")
     expected, _ = reference.attention(q[:, :, rows], k, v)
-    return expect_close(vg.attention(*arrays, path="plain").numpy()[:, :, rows], expected, F16, ATTENTION_TOLERANCE)
+    return expect_close(vg.attention(*arrays, path="plain").numpy()[:, :, rows], expected, F16, tolerances.ATTENTION)

@@ -11,10 +11,10 @@ import numpy as np
 import vkgemm as vg
 from vkgemm._conformance.attention_call import BATCH, HEADS, KEYS, KV_HEADS, QUERIES, ROUTES, D, attend
 from vkgemm._conformance.case import Case, Route, generator
-from vkgemm._conformance.expect import ATTENTION_TOLERANCE, F16, F32, FLOATS, expect_close, expect_log_sums
+from vkgemm._conformance.expect import F16, F32, FLOATS, expect_close, expect_log_sums
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Shape, upload
 from vkgemm._conformance.products import normal
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 
 _TOLERANCE = 1e-5
 
@@ -59,5 +59,5 @@ def _halves(route: Route, device: vg.Device) -> float:
     ]
     out, lse = vg.merge_attention(*halves[0], *halves[1])
     expected, expected_lse = reference.attention(q, k, v, causal=True)
-    expect_log_sums(lse.numpy(), expected_lse, ATTENTION_TOLERANCE)
-    return expect_close(out.numpy(), expected, F16, ATTENTION_TOLERANCE)
+    expect_log_sums(lse.numpy(), expected_lse, tolerances.ATTENTION)
+    return expect_close(out.numpy(), expected, F16, tolerances.ATTENTION)

@@ -17,7 +17,7 @@ from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.routes import following, routes_of
-from vkgemm._oracle import reference, small
+from vkgemm._oracle import reference, small, tolerances
 from vkgemm._plan.paths import PATHS
 from vkgemm._weights.formats import GROUP_FORMATS
 from vkgemm._weights.samples import random_weights
@@ -33,8 +33,8 @@ _FLOAT16_PATHS = ("coopmat2", "coopmat")
 
 def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "float32") -> float:
     if accumulate == "float16":
-        return expect.FLOAT16_SUMS_TOLERANCE
-    return expect.FLOAT32_PRODUCT_TOLERANCE if format == "F32" and x_dtype == F32 else expect.PRODUCT_TOLERANCE
+        return tolerances.FLOAT16_SUMS
+    return tolerances.FLOAT32_PRODUCT if format == "F32" and x_dtype == F32 else tolerances.PRODUCT
 
 
 def only_on_a_gpu(format: str) -> bool:
@@ -43,7 +43,7 @@ def only_on_a_gpu(format: str) -> bool:
 
 
 def too_coarse(route: Route, tolerance: float) -> str | None:
-    if route.path in _FLOAT16_PATHS and tolerance == expect.FLOAT32_PRODUCT_TOLERANCE:
+    if route.path in _FLOAT16_PATHS and tolerance == tolerances.FLOAT32_PRODUCT:
         return "float16 matrices cannot keep the accuracy of float32 x float32"
     return None
 

@@ -11,10 +11,11 @@ import numpy as np
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import F32, FLOAT32_TOLERANCE, expect_close
+from vkgemm._conformance.expect import F32, expect_close
 from vkgemm._conformance.layouts import TOKENS_FIRST, Shape, upload
 from vkgemm._conformance.small_call import Maker, SmallCall, common_cases, normal
 from vkgemm._oracle import small as reference
+from vkgemm._oracle import tolerances
 
 
 def _positions(shape: Shape, low: int = 0, high: int = 4096) -> Maker:
@@ -53,4 +54,4 @@ def _factors(style: str, first: int, device: vg.Device) -> float:
     factors = np.clip(np.linspace(-6, 14, 32), 1, 8).astype(F32)
     y = vg.rope(upload(device, x), upload(device, positions), base=5e5, style=style, factors=upload(device, factors))
     expected = reference.rope(x, positions, base=5e5, style=style, factors=factors)
-    return expect_close(y.numpy(), expected, F32, FLOAT32_TOLERANCE)
+    return expect_close(y.numpy(), expected, F32, tolerances.SMALL_OPERATION)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from vkgemm._conformance.case import Case, Result, Status
 from vkgemm._conformance.expect import Mismatch
 from vkgemm._core.errors import UnsupportedError
+from vkgemm._engine.services import poisoning, validation_messages
 
 if TYPE_CHECKING:
     from vkgemm import Device
@@ -34,13 +35,12 @@ def run_cases(
         on_result(result)
         return result
 
-    was_poisoned, device._poison = device._poison, True
     pool = ThreadPoolExecutor(jobs)
     try:
-        return list((pool.map if jobs > 1 else map)(run, cases))
+        with poisoning(device):
+            return list((pool.map if jobs > 1 else map)(run, cases))
     finally:
         pool.shutdown(cancel_futures=True)
-        device._poison = was_poisoned
 
 
 def _run_case(case: Case, device: Device) -> Result:
@@ -51,7 +51,7 @@ def _run_case(case: Case, device: Device) -> Result:
 
     status: Status = "failed"
     reason, error = "", 0.0
-    start, earlier_messages = time.perf_counter(), len(device._validation_messages)
+    start, earlier_messages = time.perf_counter(), len(validation_messages(device))
     try:
         error = case.run(device)
         status = "passed"
@@ -63,6 +63,6 @@ def _run_case(case: Case, device: Device) -> Result:
         else:
             frame = traceback.extract_tb(fault.__traceback__)[-1]
             reason = f"{type(fault).__name__}: {fault} ({os.path.basename(frame.filename)}:{frame.lineno})"
-    if status != "failed" and (messages := device._validation_messages[earlier_messages:]):
+    if status != "failed" and (messages := validation_messages(device)[earlier_messages:]):
         status, reason = "failed", f"validation layer: {messages[0]}"
     return Result(case, status, reason, error, time.perf_counter() - start)

@@ -19,7 +19,7 @@ from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, K, M, Weights, normal
 from vkgemm._conformance.routes import following
 from vkgemm._core.dtypes import ELEMENT_TYPES
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.paths import PATHS, largest_matrix_shape, path_rejection
 
 Rng = np.random.Generator
@@ -144,5 +144,5 @@ class Scaled:
         actual = out.read() if out else np.asarray(result)
         if self.exact:
             return expect.expect_equal(actual, host.expected.astype(dtype))
-        tolerance = expect.INTEGER_PRODUCT_TOLERANCE if self.a == "I8" else expect.PRODUCT_TOLERANCE
+        tolerance = tolerances.INTEGER_PRODUCT if self.a == "I8" else tolerances.PRODUCT
         return expect.expect_close(actual, host.expected, dtype, tolerance)

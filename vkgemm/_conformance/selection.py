@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import F32, FLOAT32_TOLERANCE, FLOATS, expect_close, expect_equal
+from vkgemm._conformance.expect import F32, FLOATS, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._oracle import small as reference
+from vkgemm._oracle import tolerances
 
 _I32: np.dtype[Any] = np.dtype(np.int32)
 
@@ -83,4 +84,7 @@ def _topk(dtype: np.dtype[Any], shape: Shape, k: int, layout: Layout, device: vg
     own_weights, own_ids = vg.topk_softmax(on_device, k)
     expect_equal(ids.read(), expected_ids, "the choice")
     expect_equal(own_ids.numpy(), expected_ids, "the choice")
-    return max(expect_close(found, expected, F32, FLOAT32_TOLERANCE) for found in (weights.read(), own_weights.numpy()))
+    return max(
+        expect_close(found, expected, F32, tolerances.SMALL_OPERATION)
+        for found in (weights.read(), own_weights.numpy())
+    )

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
-from vkgemm._conformance.expect import BF16, F16, F32, FLOAT32_TOLERANCE, FLOATS, expect, expect_close
+from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._oracle import small as reference
+from vkgemm._oracle import tolerances
 
 Maker = Callable[[np.random.Generator], NDArray[Any]]
 
@@ -73,7 +74,7 @@ class SmallCall:
                 arrays[self.in_place] = out.view
             expect(function(*arrays, **self.options, out=out.view) is out.view, "out was not returned")
             actual = out.read()
-        return expect_close(actual, expected, dtype, FLOAT32_TOLERANCE)
+        return expect_close(actual, expected, dtype, tolerances.SMALL_OPERATION)
 
 
 def common_cases(call: Callable[[Shape, np.dtype[Any]], SmallCall], ragged: int = 41) -> Iterator[Case]:

@@ -22,4 +22,4 @@ class OutOfMemoryError(VkgemmError, MemoryError):
 
 
 class CacheFullError(VkgemmError, ValueError):
-    """An append found no room. Not public: catch either base."""
+    """An append found no room for a sequence, and dropped its new tokens."""

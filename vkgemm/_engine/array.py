@@ -1,8 +1,9 @@
 """Arrays on the device, and their creation."""
 
 import math
-from collections.abc import Iterator
-from functools import partial
+import operator
+from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,43 @@ from numpy.typing import DTypeLike, NDArray
 
 from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, element_type, type_name
 from vkgemm._engine.device import Device, default_device
-from vkgemm._engine.host import HostData
+from vkgemm._engine.host import HostData, as_ndarray
+from vkgemm._engine.launch import Request, launch
 from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.copy import plan_copy
 from vkgemm._plan.layout import Layout, Shape, as_shape, contiguous, reshaped_strides
 from vkgemm._plan.pack import plan_pack
-from vkgemm._runtime.pool import Buffer
+from vkgemm._runtime.blocks import Buffer
 from vkgemm._weights.formats import BAND_ROWS, FORMATS
 
 DLPACK_CPU = (1, 0)
 
 
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Element by element, by NumPy's rules. It reads both sides back."""
+
+    def method(self: "Array", other: Any) -> Any:
+        if not (isinstance(other, Number | list | tuple | range) or hasattr(other, "__array__")):
+            return NotImplemented
+        return asarray(compare(self.numpy(), _on_host(other)), device=self.device)
+
+    return method
+
+
+def _on_host(value: Any) -> Any:
+    """Python's numbers stay as they are, so that they take the other side's type."""
+    if isinstance(value, Array):
+        return value.numpy()
+    return as_ndarray("comparison", value) if hasattr(value, "__array__") else value
+
+
 class Array:
     """An array in device memory, or a view of one. Make it with `asarray`, `empty` or `zeros`."""
 
-    __slots__ = ("__weakref__", "_address", "_buffer", "_device", "_layout")
+    __slots__ = ("__weakref__", "_buffer", "_device", "_layout", "_offset")
 
-    def __init__(self, device: Device, buffer: Buffer, layout: Layout, address: int) -> None:
-        self._device, self._buffer, self._layout, self._address = device, buffer, layout, address
+    def __init__(self, device: Device, buffer: Buffer, layout: Layout, offset: int = 0) -> None:
+        self._device, self._buffer, self._layout, self._offset = device, buffer, layout, offset
 
     @property
     def shape(self) -> Shape:
@@ -90,7 +110,7 @@ class Array:
 
     def __getitem__(self, key: Any) -> "Array":
         layout, distance = self._layout.indexed(key)
-        return Array(self._device, self._buffer, layout, self._address + distance)
+        return Array(self._device, self._buffer, layout, self._offset + distance)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self[key].copy_from(value)
@@ -106,6 +126,17 @@ class Array:
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
+    def __contains__(self, value: Any) -> bool:
+        return _on_host(value) in self.numpy()
+
+    __eq__ = _comparison(operator.eq)
+    __ne__ = _comparison(operator.ne)
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
+    __hash__ = object.__hash__  # arrays stay usable as keys, by identity
+
     def astype(self, dtype: DTypeLike) -> "Array":
         """A contiguous copy of this type. Quantized weights are decoded."""
         type = element_type("astype", dtype)
@@ -117,7 +148,10 @@ class Array:
     def copy_from(self, source: Any) -> "Array":
         """Overwrite the elements with those of a host or device array, which is converted and broadcast."""
         if self._layout.quantized:
-            raise TypeError(f"copy_from: {self!r} is read-only; upload the new weights with asarray")
+            raise TypeError(
+                f"copy_from: {self!r} is quantized, and so read-only; write to a KVCache with its append, or make "
+                "a new array with asarray"
+            )
         data = source if isinstance(source, Array) else HostData("copy_from", source, self.dtype)
         layout = data._layout if isinstance(data, Array) else data.layout
         if not broadcasts_to(layout.shape, (1,) * (len(layout.shape) - self.ndim) + self.shape):
@@ -134,12 +168,12 @@ class Array:
 
     def numpy(self) -> NDArray[Any]:
         """A host copy, once the work that it depends on is done. Quantized weights are decoded."""
-        self._device._require_no_capture("reading an Array back")
+        self._device._ready("reading an Array back")
         source = self if self._layout.is_contiguous and not self._layout.quantized else self.astype(self.dtype)
         result = np.empty(self.shape, self.dtype)
-        with self._device._session() as executor:
-            block = source._buffer.block
-            executor.context.staging.download(block, source._address - block.address, result.reshape(-1).view(np.uint8))
+        with self._device._lock:
+            executor = self._device._ready()
+            executor.context.staging.download(source._buffer.block, source._offset, result.reshape(-1).view(np.uint8))
             if result.size:
                 executor.check_alarm()
         return result
@@ -167,30 +201,28 @@ class Array:
         return f"Array({type_name(self.format)}, shape={self.shape}, device={self._device.caps.name!r})"
 
     def _view(self, layout: Layout) -> "Array":
-        return Array(self._device, self._buffer, layout, self._address)
+        return Array(self._device, self._buffer, layout, self._offset)
 
     def _overlaps(self, other: "Array") -> bool:
         if self._buffer is not other._buffer:
             return False
         (low, high), (other_low, other_high) = self._layout.byte_range(), other._layout.byte_range()
-        return self._address + low < other._address + other_high and other._address + other_low < self._address + high
+        return self._offset + low < other._offset + other_high and other._offset + other_low < self._offset + high
 
     def _copy_to(self, target: "Array", is_new: bool = False) -> None:
         arguments = (self._layout, None if is_new else target._layout, self._overlaps(target), target.format)
-        device = self._device
-        program = device._program((plan_copy, arguments), lambda: plan_copy(device.caps, *arguments))
-        with device._session() as executor:
-            executor.run(program, (self._buffer, target._buffer), [self._address, target._address], device._poison)
+        launch(self._device, Request(plan_copy, arguments), (self, target))
 
     def _clear(self) -> None:
         """Zero the whole buffer behind this array."""
-        with self._device._session() as executor:
-            executor.clear(self._buffer)
+        with self._device._lock:
+            self._device._ready().clear(self._buffer)
 
     def _write(self, data: NDArray[np.uint8]) -> None:
-        with self._device._session("uploading a host array") as executor:
+        with self._device._lock:
+            executor = self._device._ready("uploading a host array")
             self._buffer.version += 1  # first, since an interrupted upload has written too
-            executor.context.staging.upload(data, self._buffer.block, self._address - self._buffer.block.address)
+            executor.context.staging.upload(data, self._buffer.block, self._offset)
 
 
 def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Array:
@@ -209,9 +241,8 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None =
 def empty(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
     """An array whose contents are whatever the memory held."""
     layout, device = _new_layout("empty", shape, dtype), device_or_default("empty", device)
-    with device._session() as executor:
-        buffer = executor.allocate_outside_capture(layout.nbytes, device._poison)
-    return Array(device, buffer, layout, buffer.block.address)
+    with device._lock:
+        return Array(device, device._ready().allocate_outside_capture(layout.nbytes, device._poison), layout)
 
 
 def zeros(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
@@ -227,7 +258,7 @@ def cleared(device: Device, layout: Layout) -> Array:
 
 
 def upload(device: Device, host: HostData) -> Array:
-    device._require_no_capture("uploading a host array")
+    device._ready("uploading a host array")
     array = _allocate(device, host.layout)
     if not host.layout.quantized:
         array._write(host.as_bytes())
@@ -243,7 +274,10 @@ def check_same_device(op: str, device: Device, other: Device) -> None:
 
 def _check_conversion(op: str, source: str, target: str) -> None:
     if target != source and target not in (*FLOAT_TYPES, "I32"):
-        raise TypeError(f"{op}: the device converts to floats and int32 only, not {type_name(target)}; use NumPy")
+        raise TypeError(
+            f"{op}: the device converts only to float32, float16, bfloat16 and int32, not to {type_name(target)}; "
+            "convert on the host, with asarray(array.numpy(), dtype)"
+        )
 
 
 def _new_layout(op: str, shape: Any, dtype: DTypeLike) -> Layout:
@@ -260,20 +294,16 @@ def _pack_rows(weights: Array, blocks: NDArray[np.uint8]) -> None:
     raw = _allocate(device, contiguous("U8", (min(step, len(blocks)) * blocks.shape[1],)))
     for first in range(0, len(blocks), step):
         rows = np.ascontiguousarray(blocks[first : first + step])
-        arguments = (weights._layout, first, len(rows))
-        program = device._program((plan_pack, arguments), partial(plan_pack, device.caps, *arguments))
         raw._write(rows.reshape(-1))
-        with device._session() as executor:
-            executor.run(program, (raw._buffer, weights._buffer), [raw._address, weights._address], poison=False)
+        launch(device, Request(plan_pack, (weights._layout, first, len(rows))), (raw, weights))
 
 
 def _allocate(device: Device, layout: Layout) -> Array:
     size = layout.nbytes
     if layout.quantized:
         size = FORMATS[layout.type].device_bytes(layout.stored_rows, layout.shape[layout.packed_axis])
-    with device._session() as executor:
-        buffer = executor.allocate(size, device._poison)
-    return Array(device, buffer, layout, buffer.block.address)
+    with device._lock:
+        return Array(device, device._ready().allocate(size, device._poison), layout)
 
 
 def device_or_default(op: str, device: object) -> Device:

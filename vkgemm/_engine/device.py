@@ -1,32 +1,28 @@
 """An open GPU: its lifetime, its lock, and its cache of programs."""
 
 import dataclasses
-import inspect
 import os
 import threading
-import traceback
-import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import takewhile
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from vkgemm._cache import store, verdicts
 from vkgemm._core.caps import Caps, configured
 from vkgemm._core.errors import DeviceLostError, VkgemmError
+from vkgemm._core.warn import warn
 from vkgemm._engine.discovery import AFTER_FORK, choose, open_instance
 from vkgemm._engine.executor import Executor
+from vkgemm._engine.first_use import checked_plan
 from vkgemm._engine.graph import Graph
 from vkgemm._engine.lanes import find_lane_orders
+from vkgemm._engine.launch import Request
 from vkgemm._engine.profile import Profile
 from vkgemm._engine.program import Program
 from vkgemm._plan.plan import Plan
 
 if TYPE_CHECKING:
     from vkgemm._runtime.context import Context
-
-MOST_PROGRAMS = 4096
 
 
 class MemoryUse(NamedTuple):
@@ -63,7 +59,7 @@ class Device:
             raise
         self._lock = threading.RLock()
         self._executor = Executor(context)
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Request, Program] = {}
         self._tuned = store.load(self._caps)
         self._verdicts = verdicts.load(self._caps)
         self._unusable: str | None = None
@@ -71,7 +67,7 @@ class Device:
         self._poison = False  # fill scratch and new results with NaN, to expose unwritten elements
         self._finalizer = weakref.finalize(self, _release, context, self._lock)
         _open_devices.add(self)
-        lane_orders, failed = find_lane_orders(self._executor, self._caps), verdicts.failures(self._verdicts)
+        lane_orders, failed = find_lane_orders(self), verdicts.failures(self._verdicts)
         self._caps = dataclasses.replace(self._caps, lane_orders=lane_orders, failed_kernels=failed)
 
     @property
@@ -80,14 +76,14 @@ class Device:
         return self._caps
 
     def memory(self) -> MemoryUse:
-        with self._session() as executor:
-            pool = executor.context.pool
+        with self._lock:
+            pool = self._ready().context.pool
             return MemoryUse(pool.in_use, pool.reserved, self._caps.max_memory)
 
     def synchronize(self) -> None:
         """Wait for all work so far."""
-        with self._session("synchronize") as executor:
-            executor.synchronize()
+        with self._lock:
+            self._ready("synchronize").synchronize()
 
     def capture(self) -> Graph:
         """A context manager that records this thread's calls, for `replay()`."""
@@ -112,38 +108,22 @@ class Device:
     def __repr__(self) -> str:
         return f"Device({self._caps.name!r}{', closed' if self._unusable else ''})"
 
-    def _check_usable(self) -> None:
+    def _ready(self, uncapturable: str | None = None) -> Executor:
+        """The executor, if the device can take work. `uncapturable` names an action that a graph cannot hold."""
         if self._unusable:
             raise VkgemmError(self._unusable)
         if self._executor.context.stream.lost:
             raise DeviceLostError(f"{self._caps.name} was lost; open a new Device")
-
-    def _require_no_capture(self, action: str) -> None:
-        if self._executor.capture():
+        if uncapturable and self._executor.capture():
             raise VkgemmError(
-                f"{action} is not possible during capture, where nothing runs yet: put inputs on the device with "
-                "asarray before it, and read results after replay()"
+                f"{uncapturable} is not possible during capture, where nothing runs yet: put inputs on the device "
+                "with asarray before it, and read results after replay()"
             )
+        return self._executor
 
-    @contextmanager
-    def _session(self, uncapturable: str | None = None) -> Iterator[Executor]:
-        """Exclusive use of the device. `uncapturable` names an action that a graph cannot hold."""
-        with self._lock:
-            self._check_usable()
-            if uncapturable:
-                self._require_no_capture(uncapturable)
-            yield self._executor
-
-    def _program(self, key: Hashable, make_plan: Callable[[], Plan]) -> Program:
-        """Compiles without the lock, so that other threads go on working."""
-        program = self._programs.get(key)
-        if program is None:
-            self._check_usable()
-            program = Program(make_plan(), self._executor.context.pipelines)
-            if len(self._programs) >= MOST_PROGRAMS:
-                self._programs.clear()
-            self._programs[key] = program
-        return program
+    def _checked_plan(self, request: Request) -> Plan:
+        """For `launch`, which cannot import a check that itself launches."""
+        return checked_plan(self, request)
 
 
 _open_devices: weakref.WeakSet[Device] = weakref.WeakSet()
@@ -160,16 +140,8 @@ def default_device() -> Device:
             _default = Device()
             if _default.caps.kind == "cpu" and not os.environ.get("VKGEMM_DEVICE") and not _warned_of_cpu:
                 _warned_of_cpu = True
-                warnings.warn(
-                    f"vkgemm found no GPU, and runs slowly on {_default.caps.name}", RuntimeWarning, callers_depth()
-                )
+                warn(f"vkgemm found no GPU, and runs slowly on {_default.caps.name}")
         return _default
-
-
-def callers_depth() -> int:
-    """The stack level, for a warning from our caller, of the first line outside this package."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return sum(1 for _ in takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("vkgemm."), frames))
 
 
 def _release(context: "Context", lock: threading.RLock) -> None:

@@ -39,6 +39,8 @@ def devices() -> list[DeviceInfo]:
             DeviceInfo(index, each.name, each.kind, "" if each.problem else each.caps().driver, each.problem)
             for index, each in enumerate(_physical_devices(instance))
         ]
+    except NoDeviceError:
+        return []
     finally:
         instance.close()
 

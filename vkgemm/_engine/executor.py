@@ -1,37 +1,53 @@
 """Runs programs on a device: at once, or into the graph that this thread is capturing."""
 
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from vkgemm._core.errors import CacheFullError
 from vkgemm._engine.program import Program, Step
-from vkgemm._runtime.pool import Arena, Buffer, Watch
+from vkgemm._plan.layout import Layout
+from vkgemm._runtime.blocks import Arena, Buffer, Watch
 
 if TYPE_CHECKING:
     from vkgemm._runtime.context import Context
     from vkgemm._runtime.recorder import Recorder, Target
     from vkgemm._runtime.stream import Recording
     from vkgemm._runtime.submission import Submission
+    from vkgemm._runtime.timeline import Timeline
 
 NAN_WORD = 0xFFFFFFFF
 MOST_DERIVED = 256  # for one buffer; its views each have their own
+EVERY_THREAD = 0  # the key of a device's one profile
+
+Result = tuple[Buffer, Layout]
+
+
+class Operand(Protocol):
+    """A place in a buffer. With no buffer, `_offset` is 64 bits that reach the kernel in place of an address."""
+
+    @property
+    def _buffer(self) -> Buffer | None: ...
+
+    @property
+    def _offset(self) -> int: ...
 
 
 class Derived:
     """Scratch computed from one buffer, which stays right until that buffer is written."""
 
-    def __init__(self, step: Step, target: Buffer, addresses: list[int], blocks: list[Any]) -> None:
+    def __init__(self, step: Step, target: Buffer, blocks: list[Any], offsets: list[int]) -> None:
         self.target = target
-        self._step, self._addresses, self._blocks = step, addresses, blocks
+        self._step, self._blocks, self._offsets = step, blocks, offsets
         self._version = -1
 
     def refresh(self, source: Buffer, recorder: "Target") -> None:
         if source.volatile or source.version != self._version:
-            self._step.record(recorder, self._addresses, self._blocks)
+            self._step.record(recorder, self._blocks, self._offsets)
             self._version = source.version
 
 
@@ -39,7 +55,9 @@ class Capture:
     """What a graph needs in order to run again."""
 
     def __init__(self, recording: "Recording", shared_arena: Arena) -> None:
-        self.recording, self.arena, self._shared_arena = recording, Arena(), shared_arena
+        self.recording, self.arena = recording, Arena()
+        # Not left to the arena's own death, which any one result of the graph would put off.
+        weakref.finalize(self, self.arena.merge_into, shared_arena)
         self.kept: set[Buffer] = set()
         self.prerequisites: dict[Derived, Buffer] = {}
         self.seen_writes = -1  # the watch's count when the prerequisites were last checked
@@ -52,10 +70,6 @@ class Capture:
         if buffer.arena is not self.arena:
             self.kept.add(buffer)
 
-    def __del__(self) -> None:
-        # Not left to the arena's own death, which any one result of the graph would put off.
-        self.arena.merge_into(self._shared_arena)
-
 
 class Executor:
     """Its methods need the device's lock."""
@@ -63,7 +77,8 @@ class Executor:
     def __init__(self, context: "Context") -> None:
         self.context = context
         self.captures: dict[int, Capture] = {}
-        self._eager: Target = context.stream
+        self.timelines: dict[int, Timeline] = {}
+        self._hidden = False
         self._sources = Watch()
 
     def capture(self) -> Capture | None:
@@ -73,32 +88,19 @@ class Executor:
         capture = self.capture()
         return capture.recording if capture else self.context.stream
 
-    def start_profile(self) -> None:
-        from vkgemm._runtime.timeline import Timeline
-
-        self._eager = self.context.timeline = Timeline(self.context)
-
-    def finish_profile(self) -> list[tuple[Any, float, float]]:
-        timeline = self.context.timeline
-        assert timeline
-        self._eager, self.context.timeline = self.context.stream, None
-        spans = timeline.spans()
-        timeline.close()  # not after an interrupted wait, when commands that name its timestamps may still run
-        return spans
-
     @contextmanager
     def unprofiled(self) -> Iterator[None]:
         """For the library's own work, which is no part of what the user times."""
-        target, self._eager = self._eager, self.context.stream
         try:
+            self._hidden = True
             yield
         finally:
-            self._eager = target
+            self._hidden = False
 
     def replay(self, capture: Capture) -> None:
         if capture.seen_writes != self._sources.writes:
             self._check_prerequisites(capture)
-        timeline = self.context.timeline
+        timeline = self.timelines.get(EVERY_THREAD)
         if timeline and not capture.recording.times_itself:
             for recording in capture.recordings:
                 timeline.replay(recording)
@@ -113,10 +115,11 @@ class Executor:
         self.check_alarm()
 
     def check_alarm(self) -> None:
-        if capacity := self.context.alarm.take():
+        capacity, sequence = self.context.alarm.take()
+        if capacity:
             raise CacheFullError(
-                f"KVCache.append: a sequence would have passed the capacity of {capacity} tokens, so its new tokens "
-                "were dropped; reset() the cache, or make a larger one"
+                f"KVCache.append: sequence {sequence} would have passed the capacity of {capacity} tokens, so its new "
+                "tokens were dropped, like those of any other full sequence; reset() the cache, or make a larger one"
             )
 
     def allocate(self, size: int, poison: bool = False) -> Buffer:
@@ -140,30 +143,37 @@ class Executor:
             buffer.volatile = True
             capture.keep(buffer)
 
-    def run(self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], poison: bool) -> None:
-        """`buffers` and `addresses` are those of the inputs and outputs."""
+    def run(self, program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
+        """Only `launch` calls this."""
         capture = self.capture()
-        recorder = capture.recording if capture else self._eager
-        scratch = [self.allocate(size, poison) for size in program.scratch_bytes]
-        blocks: list[Any] = [buffer and buffer.block for buffer in (*buffers, *scratch)]
-        addresses = [*addresses, *[buffer.block.address for buffer in scratch], 0]
-        if program.table:
-            table = program.table_buffer = program.table_buffer or self._upload_table(program.table)
-            addresses[-1:], buffers = [table.block.address, 0], [*buffers, table]
-            blocks += [table.block, None]
+        recorder = capture.recording if capture else self._eager()
+        buffers = [None if operand is None else operand._buffer for operand in operands]
+        offsets = [0 if operand is None else operand._offset for operand in operands]
+        given = len(operands) - program.inputs
+        new = [self.allocate(size, poison) for size in program.allocated_bytes[given:]]
+        if program.table and not program.table_buffer:
+            program.table_buffer = self._upload_table(program.table)
+        buffers += (*new, program.table_buffer, None)
+        offsets += [0] * (len(new) + 2)
+        blocks: list[Any] = [buffer and buffer.block for buffer in buffers]
         if program.derivation:
-            self._derive(program, buffers, addresses, blocks)
+            self._derive(program, buffers, blocks, offsets)
         for slot in program.written_slots:
             written: Any = buffers[slot]
             if written.watch:
                 written.version += 1
             written.volatile |= capture is not None
         for step in program.steps:
-            step.record(recorder, addresses, blocks)
+            step.record(recorder, blocks, offsets)
         if capture:
             for buffer in filter(None, buffers):
                 capture.keep(buffer)
         recorder.add_work(program.estimate_us)
+        return list(zip(new, program.outputs[given:], strict=False))
+
+    def _eager(self) -> "Target":
+        stream = self.context.stream
+        return self.timelines.get(EVERY_THREAD, stream) if self.timelines and not self._hidden else stream
 
     def _check_prerequisites(self, capture: Capture) -> None:
         from vkgemm._runtime.stream import Recording
@@ -177,7 +187,7 @@ class Executor:
             capture.volatile, capture.recordings, capture.submission = volatile, [prologue, capture.recording], None
         for derived, source in capture.prerequisites.items():
             if not source.volatile:
-                derived.refresh(source, self._eager)
+                derived.refresh(source, self._eager())
         capture.seen_writes = self._sources.writes
 
     def _upload_table(self, table: bytes) -> Buffer:
@@ -185,25 +195,23 @@ class Executor:
         self.context.staging.upload(np.frombuffer(table, np.uint8), buffer.block)
         return buffer
 
-    def _derive(
-        self, program: Program, buffers: Sequence[Buffer | None], addresses: list[int], blocks: list[Any]
-    ) -> None:
+    def _derive(self, program: Program, buffers: list[Buffer | None], blocks: list[Any], offsets: list[int]) -> None:
         assert program.derivation
         assert program.deriving_step
         (source_slot, slot, recipe, _), capture = program.derivation, self.capture()
         source = buffers[source_slot]
         assert source
         if source.volatile or (capture and source.arena is capture.arena):
-            program.deriving_step.record(capture.recording if capture else self._eager, addresses, blocks)
+            program.deriving_step.record(capture.recording if capture else self._eager(), blocks, offsets)
             return
         if source.derived is None or len(source.derived) > MOST_DERIVED:
             source.derived, source.watch = {}, self._sources
-        key = (addresses[source_slot], recipe)
+        key = (offsets[source_slot], recipe)
         derived = source.derived.get(key)
         target = derived.target if derived else self.context.pool.take(blocks[slot].size, self.context.pool.arena)
-        addresses[slot], blocks[slot] = target.block.address, target.block
-        derived = source.derived.setdefault(key, derived or Derived(program.deriving_step, target, addresses, blocks))
+        blocks[slot] = target.block
+        derived = source.derived.setdefault(key, derived or Derived(program.deriving_step, target, blocks, offsets))
         if capture:
             capture.prerequisites[derived] = source
         else:
-            derived.refresh(source, self._eager)
+            derived.refresh(source, self._eager())

@@ -2,31 +2,32 @@
 
 import dataclasses
 import threading
-import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkgemm._cache import verdicts
+from vkgemm._core.dtypes import ELEMENT_TYPES
 from vkgemm._core.errors import DeviceLostError, OutOfMemoryError, UnsupportedError, VkgemmError
-from vkgemm._engine.array import upload
-from vkgemm._engine.device import Device, callers_depth
+from vkgemm._core.warn import warn
 from vkgemm._engine.host import HostData
+from vkgemm._engine.launch import Request, plan_of
 from vkgemm._engine.program import Program
-from vkgemm._oracle import reference
+from vkgemm._engine.trial import run_trial
+from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention
-from vkgemm._plan.layout import Layout
 from vkgemm._plan.matmul.calls import Options, plan_linear
 from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.plan import Plan
-from vkgemm._plan.selection import restricted
 
-TOLERANCE = 5e-3
+if TYPE_CHECKING:
+    from vkgemm._engine.device import Device
+
 ROWS = 130  # just over the usual tiles, so that a subgroup which is missing leaves a hole
 _DEFAULTS = Options(None, "float32", None)
 
@@ -40,24 +41,23 @@ class Question(NamedTuple):
     answer: NDArray[Any]
 
 
-def checked_program(device: Device, key: Hashable, make_plan: Callable[[], Plan]) -> Program:
-    """The program of the best plan whose kernel is known to work."""
-    device._check_usable()
-    plan = make_plan()
+def checked_plan(device: "Device", request: Request) -> Plan:
+    """The best plan whose kernel is known to work."""
+    plan = plan_of(device, request)
     kernel = plan._choice.candidate.kernel if plan._choice and plan.path != "plain" else None
     if kernel and kernel not in device._verdicts:
         check = _start_check(device, kernel)
-        with suppress(VkgemmError):  # it comes again below, unless the kernel is dropped
+        with suppress(VkgemmError):  # it comes again later, unless the kernel is dropped
             Program(plan, device._executor.context.pipelines)
         _record(device, kernel, check.result())
     if kernel in device.caps.failed_kernels:
-        plan = make_plan()
+        plan = plan_of(device, request)
         if plan._choice and plan._choice.candidate.kernel != kernel:
-            return checked_program(device, key, make_plan)
-    return device._program(key, lambda: plan)
+            return checked_plan(device, request)
+    return plan
 
 
-def _start_check(device: Device, kernel: str) -> Future[str | None]:
+def _start_check(device: "Device", kernel: str) -> Future[str | None]:
     """A thread of its own keeps the check out of the caller's capture, and compiles beside the call's pipelines."""
     verdict: Future[str | None] = Future()
 
@@ -75,7 +75,7 @@ def _start_check(device: Device, kernel: str) -> Future[str | None]:
     return verdict
 
 
-def _record(device: Device, kernel: str, fault: str | None) -> None:
+def _record(device: "Device", kernel: str, fault: str | None) -> None:
     with device._lock:
         if fault is None or kernel in device._verdicts:
             return
@@ -87,15 +87,13 @@ def _record(device: Device, kernel: str, fault: str | None) -> None:
             device._programs.clear()  # some may date from when the check had no room to run
     verdicts.save(device.caps, kernel, not fault)
     if fault:
-        warnings.warn(
+        warn(
             f"vkgemm: {kernel} {fault} on {device.caps.name} ({device.caps.driver}), so the next best kernel takes its "
-            f"place. Please report it. To check again, delete {verdicts.file_path(device.caps)}",
-            RuntimeWarning,
-            callers_depth(),
+            f"place. Please report it. To check again, delete {verdicts.file_path(device.caps)}"
         )
 
 
-def _fault_of(device: Device, kernel: str) -> str | None:
+def _fault_of(device: "Device", kernel: str) -> str | None:
     """What is wrong with the kernel: "" if nothing, and None if this device's limits leave no room to find out."""
     question = _question_for(kernel)
     try:
@@ -105,9 +103,9 @@ def _fault_of(device: Device, kernel: str) -> str | None:
     except DeviceLostError:
         raise
     except VkgemmError as failure:
-        device._check_usable()
+        device._ready()
         return f"failed ({failure})"
-    return "" if error <= TOLERANCE else f"gave a wrong result (a relative error of {error:.1e})"
+    return "" if error <= tolerances.FIRST_USE else f"gave a wrong result (a relative error of {error:.1e})"
 
 
 def _question_for(kernel: str) -> Question:
@@ -130,19 +128,9 @@ def _question_for(kernel: str) -> Question:
     return Question(plan_linear, (x, w, *[None] * 4), _DEFAULTS, reference.linear(x, w))
 
 
-def _ask(device: Device, kernel: str, question: Question) -> NDArray[Any]:
-    hosts = [None if value is None else HostData(kernel, value) for value in question.inputs]
-    with restricted(kernel=kernel, splits=1):
-        plan = question.planner(device.caps, *[host and host.layout for host in hosts], None, False, question.options)
-    program = Program(plan, device._executor.context.pipelines)
-    output: Layout = program.outputs[0]
-    result = np.full(output.shape, np.nan, np.float16 if output.type == "F16" else np.float32)
-    arrays = [upload(device, host) if host else None for host in (*hosts, HostData(kernel, result))]
-    buffers, addresses = zip(
-        *((None, 0) if each is None else (each._buffer, each._address) for each in arrays), strict=True
-    )
-    with device._session() as executor, executor.unprofiled():
-        executor.run(program, buffers, list(addresses), poison=False)
-        # Not `numpy()`, which would take an error that a KV cache has left for its owner.
-        executor.context.staging.download(buffers[-1].block, 0, result.reshape(-1).view(np.uint8))
-    return result
+def _ask(device: "Device", kernel: str, question: Question) -> NDArray[Any]:
+    layouts = [None if value is None else HostData(kernel, value).layout for value in question.inputs]
+    arguments = (*layouts, None, False, question.options)
+    request = Request(question.planner, arguments, (("kernel", kernel), ("splits", 1)))
+    (output,) = plan_of(device, request)._outputs
+    return run_trial(device, request, question.inputs, np.full(output.shape, np.nan, ELEMENT_TYPES[output.type]))

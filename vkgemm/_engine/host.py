@@ -1,15 +1,18 @@
 """Whatever the user passes from the host, brought to a form that can be uploaded."""
 
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._core.dtypes import ELEMENT_TYPES, element_type
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES, element_type
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._weights.formats import FORMATS
 from vkgemm._weights.quantized import DENSE_DTYPES, Quantized
+
+_TORCH_TYPES = {f"torch.{ELEMENT_TYPES[name]}": ELEMENT_TYPES[name] for name in ("BF16", *FLOAT8_TYPES)}
 
 
 class HostData:
@@ -25,7 +28,7 @@ class HostData:
             stored = contiguous(value.format, (value.T if value._transposed else value).shape)
             self.layout: Layout = stored.swapped() if value._transposed else stored
             return
-        array = _as_ndarray(op, value)
+        array = as_ndarray(op, value)
         type = element_type(op, array.dtype if dtype is None else dtype)
         narrows = type == "I32" and array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
         if narrows and array.size and (array.min() < -(2**31) or array.max() >= 2**31):
@@ -38,10 +41,14 @@ class HostData:
             self.data, self.layout = array, contiguous(type, array.shape)
 
     def as_bytes(self) -> NDArray[np.uint8]:
-        return np.ascontiguousarray(self.data, ELEMENT_TYPES[self.layout.type]).reshape(-1).view(np.uint8)
+        data, dtype = self.data, ELEMENT_TYPES[self.layout.type]
+        if dtype.kind in "iu" and data.dtype.kind not in "iub":
+            # As on the device. NumPy's own result for such numbers depends on the processor.
+            data = np.clip(np.nan_to_num(data.astype(np.float64)), np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return np.ascontiguousarray(data, dtype).reshape(-1).view(np.uint8)
 
 
-def _as_ndarray(op: str, value: Any) -> NDArray[Any]:
+def as_ndarray(op: str, value: Any) -> NDArray[Any]:
     if isinstance(value, Quantized):
         array = np.ascontiguousarray(value.blocks).view(DENSE_DTYPES[value.format])
         return array.swapaxes(-1, -2) if value._transposed else array
@@ -49,9 +56,17 @@ def _as_ndarray(op: str, value: Any) -> NDArray[Any]:
         raise TypeError(f"{op}: a masked array's mask would be ignored; call filled() on it")
     is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
     try:
-        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+        array = _from_dlpack(value) if is_foreign else np.asarray(value)
     except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(f"{op}: cannot read this {type(value).__name__} as an array on the CPU: {error}") from None
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise TypeError(f"{op}: expected an array of real numbers, not {type(value).__name__} of {array.dtype}")
     return array
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    """NumPy takes neither bfloat16 nor float8 through DLPack, so PyTorch's come as integers of the same width."""
+    dtype = _TORCH_TYPES.get(str(getattr(tensor, "dtype", "")))
+    if dtype is None:
+        return np.from_dlpack(tensor)
+    return np.from_dlpack(tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))).view(dtype)

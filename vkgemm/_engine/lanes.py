@@ -4,16 +4,19 @@ Vulkan leaves that open. So we look, then multiply one known pair of matrices by
 disagrees with the kernels' assumptions, the answer is None, and the portable kernels run instead.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._core.caps import Caps, LaneOrders, MatrixShape
-from vkgemm._engine.executor import Executor
-from vkgemm._engine.program import Program
+from vkgemm._core.caps import LaneOrders, MatrixShape
+from vkgemm._engine.launch import Request
+from vkgemm._engine.trial import run_trial
+from vkgemm._plan.kernel import plan_kernel
 from vkgemm._plan.paths import path_rejection
-from vkgemm._plan.plan import Builder, Pointer
+
+if TYPE_CHECKING:
+    from vkgemm._engine.device import Device
 
 LANES = 32
 _GROUP, _QUAD = np.divmod(np.arange(LANES)[:, None], 4)
@@ -24,15 +27,17 @@ B_INDICES = _KS * 8 + _GROUP
 SUM_INDICES = (_GROUP + np.array([0, 0, 8, 8])) * 8 + 2 * _QUAD + np.array([0, 1, 0, 1])
 
 
-def find_lane_orders(executor: Executor, caps: Caps) -> LaneOrders | None:
+def find_lane_orders(device: "Device") -> LaneOrders | None:
+    caps = device.caps
     shapes = {MatrixShape(16, 8, 16, "F16", sums) for sums in ("F32", "F16")}
     if path_rejection("coopmat", caps) or caps.subgroup_size != LANES or not shapes <= set(caps.matrix_shapes):
         return None
     orders = []
     for suffix in ("", ".half"):
-        (held,) = _run(executor, caps, "find_lanes" + suffix, {}, indices=np.zeros((LANES, 16), np.uint32))
+        request = Request(plan_kernel, ("find_lanes" + suffix, LANES, 1, ("indices",)))
+        held = run_trial(device, request, (), np.zeros((LANES, 16), np.uint32))
         a, b, sums = map(element_order, np.hsplit(held, [8, 12]), (A_INDICES, B_INDICES, SUM_INDICES))
-        if a is None or b is None or sums is None or not _multiplies(executor, caps, suffix, a, b, sums):
+        if a is None or b is None or sums is None or not _multiplies(device, suffix, a, b, sums):
             return None
         orders.append(sums)
     assert a is not None
@@ -48,31 +53,10 @@ def element_order(held: NDArray[Any], expected: NDArray[Any]) -> int | None:
     return sum(int(place) << 4 * i for i, place in enumerate(places))
 
 
-def _multiplies(executor: Executor, caps: Caps, suffix: str, a_order: int, b_order: int, sums_order: int) -> bool:
+def _multiplies(device: "Device", suffix: str, a_order: int, b_order: int, sums_order: int) -> bool:
     a, b = np.arange(256) ** 2 % 11 - 5, np.arange(128) ** 2 % 13 - 6  # small, so that float16 sums are exact
-    *_, sums = _run(
-        executor,
-        caps,
-        "check_lanes" + suffix,
-        {"A_ORDER": a_order, "B_ORDER": b_order, "SUMS_ORDER": sums_order},
-        a=a[A_INDICES].astype(np.float16),
-        b=b[B_INDICES].astype(np.float16),
-        sums=np.zeros((LANES, 4), np.float32),
-    )
+    constants = (("A_ORDER", a_order), ("B_ORDER", b_order), ("SUMS_ORDER", sums_order))
+    request = Request(plan_kernel, ("check_lanes" + suffix, LANES, 1, ("a", "b", "sums"), constants))
+    inputs = (a[A_INDICES].astype(np.float16), b[B_INDICES].astype(np.float16))
+    sums = run_trial(device, request, inputs, np.zeros((LANES, 4), np.float32))
     return np.array_equal(sums, (a.reshape(16, 16) @ b.reshape(16, 8)).ravel()[SUM_INDICES])
-
-
-def _run(
-    executor: Executor, caps: Caps, module: str, constants: dict[str, int], **arrays: NDArray[Any]
-) -> list[NDArray[Any]]:
-    """Run one subgroup on these arrays, and read the last one back into place."""
-    builder, staging = Builder(module, caps, len(arrays)), executor.context.staging
-    builder.dispatch(module, LANES, 1, constants, {name: Pointer(i, written=True) for i, name in enumerate(arrays)})
-    values = list(arrays.values())
-    buffers = [executor.allocate(value.nbytes) for value in values]
-    for value, buffer in zip(values, buffers, strict=True):
-        staging.upload(value.reshape(-1).view(np.uint8), buffer.block)
-    program = Program(builder.plan, executor.context.pipelines)
-    executor.run(program, buffers, [buffer.block.address for buffer in buffers], poison=False)
-    staging.download(buffers[-1].block, 0, values[-1].reshape(-1).view(np.uint8))
-    return values

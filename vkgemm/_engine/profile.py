@@ -4,13 +4,15 @@ import json
 import os
 from collections import defaultdict
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from vkgemm._core.errors import VkgemmError
+from vkgemm._engine.executor import EVERY_THREAD
+from vkgemm._engine.scope import Scope
 
 if TYPE_CHECKING:
     from vkgemm._engine.device import Device
+    from vkgemm._runtime.timeline import Timeline
 
 
 class Event(NamedTuple):
@@ -23,7 +25,7 @@ class Event(NamedTuple):
     workgroups: int
 
 
-class Profile:
+class Profile(Scope):
     """The dispatches that run inside `with device.profile()`, from any thread. Leaving the block waits for them."""
 
     def __init__(self, device: "Device") -> None:
@@ -32,31 +34,28 @@ class Profile:
         self._events: list[Event] | None = None
 
     def __enter__(self) -> "Profile":
-        with self._device._session() as executor:
+        from vkgemm._runtime.timeline import Timeline
+
+        with self._device._lock:
+            executor = self._device._ready()
             if executor.capture():
                 raise VkgemmError("profile: nothing runs during capture; put the profile around replay()")
-            if executor.context.timeline:
+            if executor.timelines:
                 raise VkgemmError("profile: this device has an open profile already, and profiles do not nest")
             if self._entered:
                 raise VkgemmError("profile: this one has been used; call device.profile() again")
-            executor.start_profile()
+            self._open(executor.timelines, EVERY_THREAD, Timeline(executor.context))
             self._entered = True
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def _close(self, entry: "Timeline", failed: bool) -> None:
         try:
-            with self._device._session() as executor:
-                timeline = executor.context.timeline
-                assert timeline
-                try:
-                    spans = executor.finish_profile()
-                except BaseException:
-                    executor.context.stream.on_close.append(timeline.close)
-                    raise
+            with self._device._lock:
+                self._device._ready()
+                spans = entry.spans()
+                entry.close()  # not after an interrupted wait, when commands that name its timestamps may still run
         except VkgemmError:
-            if kind is None:
+            if not failed:
                 raise
         else:
             self._events = [Event(op, kernel, start, length, groups) for (op, kernel, groups), start, length in spans]

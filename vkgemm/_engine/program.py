@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from vkgemm._core import modules
 from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.layout import VECTOR_BYTES
 from vkgemm._plan.plan import Dispatch, Plan, Pointer
-from vkgemm._runtime.pool import Block, Buffer
+from vkgemm._runtime.blocks import Block, Buffer
 
 if TYPE_CHECKING:
     from vkgemm._runtime.pipelines import Pipelines
@@ -38,16 +39,17 @@ def _parts(dispatch: Dispatch) -> list[tuple[int, ...]]:
 
 
 class Step:
-    def __init__(self, operation: str, dispatch: Dispatch, pipelines: "Pipelines") -> None:
+    def __init__(self, operation: str, dispatch: Dispatch, pipelines: "Pipelines", tables: bytearray) -> None:
+        """Appends its table, if it has one, to `tables`."""
         self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants, bool(dispatch.part_height))
         self._parts = _parts(dispatch)
         self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
         entry, arguments = modules.manifest()[dispatch.module], dict(dispatch.arguments)
         self._label = (operation, dispatch.module, math.prod(dispatch.grid))  # for a profile
-        table = dispatch.table or b""
-        self.table = table if isinstance(table, bytes) else _packed(entry["table"], table)
-        if self.table:
-            arguments["table"] = Pointer(TABLE_SLOT)
+        if table := dispatch.table:
+            tables += bytes(-len(tables) % VECTOR_BYTES)
+            arguments["table"] = Pointer(TABLE_SLOT, len(tables))
+            tables += table if isinstance(table, bytes) else _packed(entry["table"], table)
         # Every shader lists its addresses first.
         addresses = [name for name, (_, code) in entry["arguments"].items() if code == "Q"]
         pointers = [arguments[name] or Pointer(NULL_SLOT) for name in addresses]
@@ -61,8 +63,12 @@ class Step:
         self._read_blocks = itemgetter(*reads, *self.writes[:1] * 2)
         self._written_blocks = itemgetter(*self.writes, self.writes[0])
 
-    def record(self, recorder: "Target", addresses: Sequence[int], blocks: Sequence[Block]) -> None:
-        arguments = self._pack(*[addresses[slot] + offset for slot, offset in self._pointers], self._scalars)
+    def record(self, recorder: "Target", blocks: Sequence[Block], offsets: Sequence[int]) -> None:
+        """Each slot has a block, or None, and an offset into it."""
+        addresses = [
+            (blocks[slot].address if blocks[slot] else 0) + offsets[slot] + offset for slot, offset in self._pointers
+        ]
+        arguments = self._pack(*addresses, self._scalars)
         reads, writes = self._read_blocks(blocks), self._written_blocks(blocks)
         if not self._parts:
             recorder.dispatch(self.pipeline, arguments, self.grid, reads, writes, self._label)
@@ -74,13 +80,13 @@ class Step:
 
 class Program:
     def __init__(self, plan: Plan, pipelines: "Pipelines") -> None:
-        self.outputs, self.scratch_bytes = plan._outputs, plan._scratch_bytes
-        self.output_bytes = [layout.nbytes for layout in plan._outputs]
-        self.steps = [Step(plan._operation, dispatch, pipelines) for dispatch in plan._dispatches]
+        first_scratch, tables = plan._slots - len(plan._scratch_bytes), bytearray()
+        self.inputs, self.outputs = first_scratch - len(plan._outputs), plan._outputs
+        self.allocated_bytes = [layout.nbytes for layout in plan._outputs] + plan._scratch_bytes
+        self.steps = [Step(plan._operation, dispatch, pipelines, tables) for dispatch in plan._dispatches]
         self.estimate_us = sum(step.estimate_us for step in self.steps)
-        first_scratch = plan._slots - len(plan._scratch_bytes)
         self.written_slots = sorted({slot for step in self.steps for slot in step.writes if slot < first_scratch})
-        (self.table,) = [step.table for step in self.steps if step.table] or [b""]
-        self.table_buffer: Buffer | None = None  # uploaded on the first run
         self.derivation = plan._derivation
-        self.deriving_step = plan._derivation and Step(plan._operation, plan._derivation.dispatch, pipelines)
+        self.deriving_step = plan._derivation and Step(plan._operation, plan._derivation.dispatch, pipelines, tables)
+        self.table = bytes(tables)
+        self.table_buffer: Buffer | None = None  # uploaded on the first run

@@ -24,17 +24,18 @@ def measure(device: Device, call: Callable[[int], object], *, warmup_s: float, m
 def _time_graph(device: Device, call: Callable[[int], object], repeats: int, samples: int, warmup_s: float) -> float:
     from vkgemm._runtime.timestamps import Timestamps
 
-    with device._session() as executor:
+    with device._lock:
+        executor = device._ready()
         stamps = Timestamps(executor.context, 2)
     try:
         with device.capture() as graph:
-            with device._session():
+            with device._lock:
                 stamps.write(executor.recorder(), 0)
             for i in range(repeats):
                 call(i)
-                with device._session():
+                with device._lock:
                     executor.recorder().barrier()
-            with device._session():
+            with device._lock:
                 stamps.write(executor.recorder(), 1)
         times: list[float] = []
         warm_at = time.perf_counter() + warmup_s

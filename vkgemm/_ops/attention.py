@@ -3,7 +3,7 @@
 from typing import Any
 
 from vkgemm._engine.host import HostData
-from vkgemm._ops.call import Call, operation, require, shape_of
+from vkgemm._ops.call import Call, as_indices, operation, require, shape_of
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention, plan_merge
 
@@ -32,6 +32,7 @@ def attention(
     """
     require("attention", q=q, k=k, v=v)
     options = parse_options(scale, softcap, causal, window, return_lse, path)
+    kv_lengths = as_indices("attention", kv_lengths)
     call = Call("attention", plan_attention, (q, k, v, mask, kv_lengths, alibi_slopes, sinks), out, options)
     _, keys, _, _, lengths, *_ = call.inputs
     shape = shape_of(keys)

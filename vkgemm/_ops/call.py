@@ -1,4 +1,4 @@
-"""The way from a public function to the device: gather the operands, find or make the program, run it."""
+"""The way from a public function to the device: gather the operands, and launch the plan."""
 
 import functools
 import inspect
@@ -11,11 +11,12 @@ import numpy as np
 from vkgemm._core.dtypes import element_type
 from vkgemm._engine.array import Array, check_same_device, upload
 from vkgemm._engine.device import Device, default_device
-from vkgemm._engine.first_use import checked_program
-from vkgemm._engine.host import HostData
+from vkgemm._engine.host import HostData, as_ndarray
+from vkgemm._engine.launch import Request, launch, plan_of, prepare
+from vkgemm._engine.services import require_no_capture
 from vkgemm._plan.layout import IMMEDIATE, Layout, Shape, contiguous
 from vkgemm._plan.plan import Plan
-from vkgemm._plan.selection import restriction, setting, tuning
+from vkgemm._plan.selection import restriction
 
 Arguments = ParamSpec("Arguments")
 
@@ -23,13 +24,13 @@ Arguments = ParamSpec("Arguments")
 class Immediate:
     """An input of 64 bits, which takes the place of an array's address."""
 
-    __slots__ = ("_address",)
+    __slots__ = ("_offset",)
     _buffer = None
 
     def __init__(self, op: str, code: str, *values: Any) -> None:
         """`code` is `struct`'s."""
         try:
-            self._address = int.from_bytes(struct.pack(f"<{code}", *values), "little")
+            self._offset = int.from_bytes(struct.pack(f"<{code}", *values), "little")
         except (OverflowError, struct.error):
             raise ValueError(f"{op}: the number {values[0]} is too large for float32") from None
 
@@ -38,10 +39,10 @@ class Call:
     """One call of an operation, before any work on the device.
 
     The planner takes the capabilities, each input's layout, `out`'s layout, whether `out` overlaps an input, and the
-    options. It is a pure function of these, so they are the key of the program cache.
+    options.
     """
 
-    __slots__ = ("device", "inputs", "key", "on_host", "out")
+    __slots__ = ("device", "inputs", "on_host", "out", "request")
 
     def __init__(
         self,
@@ -73,44 +74,30 @@ class Call:
                 self.on_host = True
             elif isinstance(value, np.ndarray) and value.flags.writeable:
                 layouts.append(contiguous(element_type(name, value.dtype), value.shape))
+            elif isinstance(value, np.ndarray):
+                raise TypeError(f"{name}: out is a read-only ndarray; pass a writable one, such as its copy()")
             else:
                 raise TypeError(f"{name}: out must be an Array or a writable ndarray, not {type(value).__name__}")
         if type(out) is Array:
             for slot, value in enumerate(inputs):
                 if type(value) is Array and value._buffer is out._buffer and not out._layout.quantized:
-                    is_out = slot in in_place and (value._address, value._layout) == (out._address, out._layout)
+                    is_out = slot in in_place and (value._offset, value._layout) == (out._offset, out._layout)
                     overlapping |= not is_out and out._overlaps(value)
         self.device = device or default_device()
-        self.key: tuple[Any, ...] = (planner, restriction.get(), *layouts, overlapping, options)
+        self.request = Request(planner, (*layouts, overlapping, options), restriction.get())
 
     def plan(self) -> Plan:
-        planner, _, *arguments = self.key
-        with setting(tuning, self.device._tuned):
-            plan: Plan = planner(self.device.caps, *arguments)
-        return plan
+        return plan_of(self.device, self.request)
 
     def run(self) -> Any:
         device, arrays, out = self.device, self.inputs, self.out
-        try:
-            program = device._programs.get(self.key) or checked_program(device, self.key, self.plan)
-        except TypeError:
-            self.plan()  # an option that cannot be hashed is a wrong one, and the planner says which
-            raise
         to_host = type(out) is not Array and (out is not None or type(arrays[0]) is not Array)
-        if to_host:
-            device._require_no_capture("a call with host arrays")
-        if self.on_host:
+        if to_host or self.on_host:
+            prepare(device, self.request)  # refuses bad input before any upload
+            require_no_capture(device, "a call with host arrays" if to_host else "uploading a host array")
             arrays = [upload(device, value) if type(value) is HostData else value for value in arrays]
-        executor = device._executor
-        with device._lock:  # not `_session`, which would add a tenth to the cost of a call
-            device._check_usable()
-            results: list[Any] = [out] if type(out) is Array else []
-            for index in range(len(results), len(program.outputs)):
-                buffer = executor.allocate(program.output_bytes[index], device._poison)
-                results.append(Array(device, buffer, program.outputs[index], buffer.block.address))
-            arrays = arrays + results
-            buffers = [None if array is None else array._buffer for array in arrays]
-            executor.run(program, buffers, [0 if array is None else array._address for array in arrays], device._poison)
+        results: list[Any] = [out] if type(out) is Array else []
+        results += [Array(device, *result) for result in launch(device, self.request, arrays + results)]
         if to_host:
             results = [result.numpy() for result in results]
             if out is not None:
@@ -148,6 +135,14 @@ def require(op: str, **operands: object) -> None:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+
+
+def as_indices(op: str, value: Any) -> Any:
+    """NumPy makes floats of a list with nothing in it."""
+    if not isinstance(value, list | tuple | range):
+        return value
+    array = as_ndarray(op, value)
+    return array if array.size else array.astype(np.int32)
 
 
 def is_writable(value: object) -> bool:

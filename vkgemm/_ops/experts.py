@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkgemm._ops.call import Call, check_host_ids, operation, require
+from vkgemm._ops.call import Call, as_indices, check_host_ids, operation, require
 from vkgemm._plan.matmul.calls import Options
 from vkgemm._plan.matmul.experts import plan_moe
 
@@ -24,6 +24,7 @@ def moe_linear(
     x is `[t, k]`, or `[t, top, k]` with a row for each of a token's experts. w is `[e, n, k]`, dense or quantized.
     """
     require("moe_linear", x=x, w=w, expert_ids=expert_ids)
-    call = Call("moe_linear", plan_moe, (x, w, expert_ids, weights), out, Options(out_dtype, accumulate, path))
+    ids = as_indices("moe_linear", expert_ids)
+    call = Call("moe_linear", plan_moe, (x, w, ids, weights), out, Options(out_dtype, accumulate, path))
     check_host_ids("moe_linear", "expert_ids", call.inputs[2], call.inputs[1], rank=3)
     return call

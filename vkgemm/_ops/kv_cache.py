@@ -4,6 +4,7 @@ from typing import Any
 
 from vkgemm._engine.array import Array, cleared, device_or_default
 from vkgemm._engine.device import Device
+from vkgemm._engine.services import alarm_of, require_no_capture
 from vkgemm._ops.call import Call, require
 from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.problem import KV_TYPES
@@ -34,14 +35,12 @@ class KVCache:
             raise ValueError(f"KVCache: batch, kv_heads, capacity and head_dim must be positive, not {shape}")
         types = [_kv_type(name, format, shape[3]) for name, format in (("k_format", k_format), ("v_format", v_format))]
         device = device_or_default("KVCache", device)
-        device._require_no_capture("making a KVCache")
+        require_no_capture(device, "making a KVCache")
         self._lengths = cleared(device, contiguous("I32", shape[:1]))
         # Rows are padded, so that an odd head size still allows vector stores.
         stored = (*shape[:3], round_up(shape[3], PIECE))
         self._k, self._v = (cleared(device, contiguous(type, stored))[..., : shape[3]] for type in types)
-        with device._session() as executor:
-            alarm = executor.context.alarm.buffer()
-        self._alarm = Array(device, alarm, contiguous("I32", (1,)), alarm.block.address)
+        self._alarm = alarm_of(device)
 
     @property
     def k(self) -> Array:
@@ -71,12 +70,18 @@ class KVCache:
             rotation = Rotation(real_number(op, "rope_base", rope_base, 1), rope_style)
         elif rope_factors is not None or rope_style != "adjacent":
             raise ValueError(f"{op}: rope_style and rope_factors need a rope_base")
+        k, v, rope_factors = map(self._apart, (k, v, rope_factors))
         inputs = (self._k, self._v, k, v, self._lengths, self._alarm, rope_factors)
         Call(op, plan_append, inputs, None, rotation).run()
 
     def reset(self) -> None:
         """Empty every sequence."""
         self._lengths._clear()
+
+    def _apart(self, source: Any) -> Any:
+        """A copy of a view of this cache, which the append might otherwise write before it has read it."""
+        is_own = isinstance(source, Array) and source._buffer in (self._k._buffer, self._v._buffer)
+        return source.astype(source.dtype) if is_own else source
 
     def __repr__(self) -> str:
         return f"KVCache(shape={self._k.shape}, k_format={self._k.format!r}, v_format={self._v.format!r})"

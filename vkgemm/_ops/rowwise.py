@@ -1,12 +1,14 @@
 """The small operations between a model's products. Each computes in float32, and `out` may be its input."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from vkgemm._core.dtypes import ELEMENT_TYPES
 from vkgemm._engine.array import Array, check_same_device
-from vkgemm._ops.call import Call, Immediate, check_host_ids, is_number, is_writable, operation, require
+from vkgemm._engine.launch import prepare
+from vkgemm._ops.call import Call, Immediate, as_indices, check_host_ids, is_number, is_writable, operation, require
 from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS, plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
@@ -40,7 +42,7 @@ def rope(
     """
     require("rope", x=x, positions=positions)
     options = (Rotation(real_number("rope", "base", base, 1), style), out_dtype)
-    return Call("rope", plan_rope, (x, positions, factors), out, options, in_place=(0,))
+    return Call("rope", plan_rope, (x, as_indices("rope", positions), factors), out, options, in_place=(0,))
 
 
 @operation
@@ -64,7 +66,7 @@ def add(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
 def embedding(w: Any, ids: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
     """`w[ids]` for a dense or quantized table `[n, k]`. Host ids give an ndarray, and an `Array` an `Array`."""
     require("embedding", w=w, ids=ids)
-    call = Call("embedding", plan_embedding, (ids, w), out, out_dtype)
+    call = Call("embedding", plan_embedding, (as_indices("embedding", ids), w), out, out_dtype)
     check_host_ids("embedding", "ids", call.inputs[0], call.inputs[1], rank=2)
     return call
 
@@ -83,7 +85,7 @@ class _IntoPair(Call):
     targets: tuple[Any, ...]
 
     def run(self) -> tuple[Any, ...]:
-        layouts = self.device._program(self.key, self.plan).outputs
+        layouts = prepare(self.device, self.request).outputs
         for target, layout in zip(self.targets, layouts, strict=True):
             if (target.shape, target.dtype) != (layout.shape, ELEMENT_TYPES[layout.type]):
                 raise ValueError(
@@ -98,7 +100,7 @@ class _IntoPair(Call):
 def topk_softmax(logits: Any, k: int, *, out: Any = None) -> Call:
     """The pair (weights, ids), each `[..., k]`: the softmax over each row's k largest, and their indices, in order."""
     require("topk_softmax", logits=logits)
-    count = whole_number("topk_softmax", "k", k, 1, 2**31 - 1)
+    count = whole_number("topk_softmax", "k", k, 1, sys.maxsize)
     if out is None:
         return Call("topk_softmax", plan_topk_softmax, (logits,), None, count)
     is_pair = isinstance(out, tuple | list) and len(out) == 2

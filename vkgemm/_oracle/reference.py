@@ -63,13 +63,18 @@ def matmul(a: ArrayLike, b: Quantized | ArrayLike) -> NDArray[np.float64]:
 def moe_linear(
     x: ArrayLike, w: Quantized | NDArray[Any], expert_ids: ArrayLike, weights: ArrayLike | None = None
 ) -> NDArray[np.float64]:
-    """`[t, top, n]`, or with `weights` its sum over `top`. An id that names no expert gives zeros."""
+    """`[t, top, n]`, or with `weights` its sum over `top`. An id that names no expert adds nothing."""
     rows, ids, (experts, n, k) = np.asarray(x), np.asarray(expert_ids), w.shape
     rows = np.broadcast_to(rows[:, None] if rows.ndim == 2 else rows, (*ids.shape, k))
     y = np.zeros((*ids.shape, n))
-    for expert in np.unique(ids[(ids >= 0) & (ids < experts)]).tolist():
+    is_known = (ids >= 0) & (ids < experts)
+    for expert in np.unique(ids[is_known]).tolist():
         y[ids == expert] = linear(rows[ids == expert], w[expert])
-    return y if weights is None else np.asarray(np.einsum("tj,tjn->tn", np.asarray(weights, np.float64), y))
+    return (
+        y
+        if weights is None
+        else np.asarray(np.einsum("tj,tjn->tn", np.where(is_known, np.asarray(weights, np.float64), 0), y))
+    )
 
 
 def scaled_mm(a: ArrayLike, b: Quantized | ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike) -> NDArray[np.float64]:

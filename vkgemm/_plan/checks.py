@@ -15,7 +15,7 @@ from vkgemm._weights.formats import FORMATS
 def check_floats(op: str, **operands: Layout | None) -> None:
     for name, layout in operands.items():
         if layout and layout.type not in FLOAT_TYPES:
-            mend = "only weights may be quantized" if layout.quantized else "convert it with astype"
+            mend = "it cannot be quantized, so dequantize it first" if layout.quantized else "convert it with astype"
             raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, not {type_name(layout.type)}; {mend}")
 
 
@@ -47,7 +47,8 @@ def whole_number(op: str, name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{op}: {name} must be an integer, not {value!r}")
     if not least <= int(value) <= most:
-        raise ValueError(f"{op}: {name} must lie in {least}..{most}, not {value!r}")
+        bound = f"at least {least}" if int(value) < least else f"at most {most}"
+        raise ValueError(f"{op}: {name} must be {bound}, not {value!r}")
     return int(value)
 
 

@@ -17,6 +17,7 @@ ffi: Any = vk.ffi
 lib: Any = vk.lib
 NULL = ffi.NULL
 Handle = Any
+MOST_ENUMERATIONS = 8
 
 
 def check(result: int, action: str) -> None:
@@ -40,10 +41,14 @@ def create(kind: str, device: Handle, info: Any) -> Handle:
     return handle[0]
 
 
-def enumerated(item_type: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Vulkan's two-call idiom. The items live only as long as the returned array."""
-    count = ffi.new("uint32_t*")
-    function(*arguments, count, NULL)
-    items = ffi.new(f"{item_type}[]", count[0])
-    function(*arguments, count, items)
-    return items
+def enumerated(item_type: str, function: Callable[..., Any], *arguments: Any, blank: Any = None) -> Any:
+    """Vulkan's two-call idiom. Each item starts as `blank`, and lives only as long as the returned array."""
+    count, action = ffi.new("uint32_t*"), "read a list from the driver"
+    for _ in range(MOST_ENUMERATIONS):
+        check(function(*arguments, count, NULL) or 0, action)  # a function that cannot fail returns None
+        items = ffi.new(ffi.getctype(item_type, "[]"), count[0] if blank is None else [blank] * count[0])
+        result = function(*arguments, count, items) if count[0] else 0
+        check(result or 0, action)
+        if result != lib.VK_INCOMPLETE:  # or else the list grew between the calls
+            return ffi.new(ffi.getctype(item_type, "[]"), list(items[0 : count[0]]))
+    raise VkgemmError(f"could not {action}: its length keeps changing")

@@ -14,7 +14,6 @@ from vkgemm._runtime.pool import Pool
 from vkgemm._runtime.probe import PhysicalDevice
 from vkgemm._runtime.staging import Staging
 from vkgemm._runtime.stream import Stream
-from vkgemm._runtime.timeline import Timeline
 
 
 def create_device(physical: PhysicalDevice, more_extensions: Sequence[str] = (), more_features: Any = None) -> Handle:
@@ -53,8 +52,7 @@ class Context:
         self.stream = Stream(self.handle, physical.queue_family, self.pipelines.layout, polls=caps.kind != "cpu")
         self.heaps = Heaps(self.handle, physical.memory, physical.queue_family, caps.max_allocation_size)
         self.alarm = Alarm(self.heaps)
-        self.pool = Pool(self.heaps, caps, self.stream.synchronize)
-        self.timeline: Timeline | None = None  # while a profile is open
+        self.pool = Pool(self.heaps, caps, self.stream)
         try:
             self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
         except BaseException:
@@ -67,8 +65,6 @@ class Context:
 
     def _destroy(self) -> None:
         lib.vkDeviceWaitIdle(self.handle)
-        if self.timeline:
-            self.timeline.close()
         self.stream.close()
         self.pipelines.close()
         self.heaps.close()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vkgemm._core.driver_advice import install_advice
-from vkgemm._core.errors import NoDeviceError, UnsupportedError
+from vkgemm._core.errors import NoDeviceError, UnsupportedError, VkgemmError
 from vkgemm._runtime.binding import NULL, Handle, enumerated, ffi, lib, struct
 
 API_VERSION = 1 << 22 | 3 << 12
@@ -60,7 +60,10 @@ class Instance:
             self._listen()
 
     def physical_devices(self) -> list[Handle]:
-        return list(enumerated("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, self.handle))
+        try:
+            return list(enumerated("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, self.handle))
+        except VkgemmError as error:  # the loader fails when no driver finds its GPU
+            raise NoDeviceError(f"no Vulkan device was found ({error}). {install_advice()}") from None
 
     def function(self, name: str, signature: str = "") -> Any:
         """An extension's function, which the loader does not export."""

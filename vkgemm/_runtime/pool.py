@@ -1,103 +1,43 @@
-"""Pooled device memory. All work runs in order on one queue, so a freed block can be handed out again at once."""
+"""Pooled device memory. All work runs in order on one queue, so a freed block can be handed out again at once.
+
+A freed block waits for another array of its size. Before the pool grows past twice its peak use, it merges such idle
+blocks, gives back empty allocations, and moves arrays out of those that are mostly empty.
+"""
 
 import gc
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import OutOfMemoryError
+from vkgemm._runtime.blocks import Arena, Block, Buffer, size_class
+from vkgemm._runtime.space import Space
 
 if TYPE_CHECKING:
     from vkgemm._runtime.heaps import Allocation, Heaps
+    from vkgemm._runtime.stream import Stream
 
-ALIGNMENT = 256
 SLAB_BYTES = 16 << 20  # small blocks share a slab, because drivers allow as few as 4096 allocations
-IDLE_BYTES = 512 << 20  # more than this lying unused is given back before the pool grows
-
-
-@lru_cache(maxsize=1024)
-def size_class(size: int) -> int:
-    """Rounded up by a 32nd at most, so that near sizes share their blocks."""
-    step = max(ALIGNMENT, 1 << max(size.bit_length() - 6, 0))
-    return max(-(-size // step), 1) * step
-
-
-class Block:
-    __slots__ = ("address", "allocation", "offset", "size")
-
-    def __init__(self, allocation: "Allocation", offset: int, size: int) -> None:
-        self.allocation, self.offset, self.size = allocation, offset, size
-        self.address = allocation.address + offset
-
-
-FreeLists = defaultdict[int, deque[Block]]
-
-
-class Arena:
-    """Free blocks. A graph has an arena of its own, so that nothing else is given its temporaries."""
-
-    def __init__(self) -> None:
-        self.free: FreeLists = defaultdict(deque)
-
-    def merge_into(self, other: "Arena") -> None:
-        """Hand over the free blocks, and also those that come free later."""
-        own, self.free = self.free, other.free
-        for size, blocks in list(own.items()):
-            other.free[size].extend(blocks)
-
-
-class Watch:
-    """Counts the writes to many buffers, so that one comparison shows that none of them has changed."""
-
-    def __init__(self) -> None:
-        self.writes = 0
-
-
-class Buffer:
-    """Owns a block until the last array that views it is gone."""
-
-    __slots__ = ("_version", "arena", "block", "derived", "volatile", "watch")
-
-    def __init__(self, block: Block, arena: Arena) -> None:
-        self.block, self.arena = block, arena
-        self._version = 0
-        self.watch: Watch | None = None  # set once something is derived from it
-        self.volatile = False  # a graph writes it, uncounted
-        self.derived: dict[Any, Any] | None = None
-
-    @property
-    def version(self) -> int:
-        """Rises with each write, at least from the time that the buffer is watched."""
-        return self._version
-
-    @version.setter
-    def version(self, version: int) -> None:
-        self._version = version
-        if self.watch:
-            self.watch.writes += 1
-
-    def __del__(self) -> None:
-        # The collector may call this from any thread, so it does one atomic append and no more.
-        self.arena.free[self.block.size].append(self.block)
+SPARE_BYTES = 512 << 20  # more than this lying unused is given back before the pool grows
+WORTH_EMPTYING = 0.75  # of an allocation; moving more would gain too little
 
 
 class Pool:
-    def __init__(self, heaps: "Heaps", caps: Caps, synchronize: Callable[[], None]) -> None:
-        self._heaps, self._caps, self._synchronize = heaps, caps, synchronize
+    def __init__(self, heaps: "Heaps", caps: Caps, stream: "Stream") -> None:
+        self._heaps, self._caps, self._stream = heaps, caps, stream
         self._slab_bytes = min(SLAB_BYTES, caps.max_allocation_size, caps.max_memory // 16)
-        self._slab: Allocation | None = None
-        self._carved: dict[Allocation, int] = {}  # the bytes of each allocation that are in blocks
+        self._space = Space()
+        self._peak = 0
         self.arena = Arena()
 
     @property
     def reserved(self) -> int:
-        return sum(allocation.size for allocation in self._carved)
+        return sum(allocation.size for allocation in self._space.allocations)
 
     @property
     def in_use(self) -> int:
-        return sum(self._carved.values()) - self._idle_bytes()
+        idle = sum(size * len(free) for size, free in list(self.arena.free.items()))
+        return self.reserved - self._space.gap_bytes - idle
 
     def take(self, size: int, arena: Arena) -> Buffer:
         rounded = size_class(size)
@@ -112,23 +52,8 @@ class Pool:
 
     def trim(self) -> None:
         """Give back every allocation whose blocks are all free."""
-        self._synchronize()
-        blocks = [free.popleft() for free in list(self.arena.free.values()) for _ in range(len(free))]
-        idle: Counter[Allocation] = Counter()
-        for block in blocks:
-            idle[block.allocation] += block.size
-        for allocation, size in idle.items():
-            if size == self._carved[allocation]:
-                del self._carved[allocation]
-                self._heaps.free(allocation)
-        for block in blocks:
-            if block.allocation in self._carved:
-                self.arena.free[block.size].append(block)
-        if self._slab not in self._carved:
-            self._slab = None
-
-    def _idle_bytes(self) -> int:
-        return sum(size * len(free) for size, free in list(self.arena.free.items()))
+        self._merge_idle_blocks()
+        self._give_back([each for each in self._space.allocations if not self._space.blocks_in(each)])
 
     def _check_array_size(self, size: int) -> None:
         caps = self._caps
@@ -141,35 +66,85 @@ class Pool:
     def _find_block(self, size: int, arena: Arena) -> Block:
         # The oldest block is the least likely to need a barrier.
         free = arena.free[size] or self.arena.free[size]
-        return free.popleft() if free else self._new_block(size)
+        return free.popleft() if free else self._carve(size) or self._new_block(size)
+
+    def _carve(self, size: int) -> Block | None:
+        """A small block in a large allocation would keep all of that from being given back."""
+        return self._space.carve(size, max(self._slab_bytes, 2 * size))
 
     def _new_block(self, size: int) -> Block:
-        if size > self._slab_bytes // 8:
-            allocation = self._allocate(size)
-        elif self._slab is None or self._carved[self._slab] + size > self._slab.size:
-            allocation = self._slab = self._allocate(self._slab_bytes)
-        else:
-            allocation = self._slab
-        block = Block(allocation, self._carved[allocation], size)
-        self._carved[allocation] += size
-        return block
+        growth = size if size > self._slab_bytes // 8 else self._slab_bytes
+        self._peak = max(self._peak, self.in_use + size)
+        for make_room in (self._merge_idle_blocks, self.trim, self._compact):
+            if not (self._stays_lean(growth) and self._grow(growth)):
+                make_room()
+            if block := self._carve(size):
+                return block
+        if not self._grow(growth if self._stays_lean(growth) else max(size, self._slab_bytes // 8)):
+            self._grow(size)
+        if block := self._space.carve(size, math.inf):
+            return block
+        raise OutOfMemoryError(self._lack_of_room(size))
 
-    def _allocate(self, size: int) -> "Allocation":
-        caps = self._caps
-        if size > caps.max_allocation_size:
-            self._synchronize()  # binding its pieces waits for the queue, and Ctrl-C could not interrupt that wait
-        if self._idle_bytes() > min(IDLE_BYTES, caps.max_memory // 8):
-            self.trim()
-        for last_try in (False, True):
-            if last_try:
-                self.trim()
-            if self.reserved + size <= caps.max_memory:
-                try:
-                    allocation = self._heaps.allocate(size)
-                except OutOfMemoryError:
-                    continue
-                self._carved[allocation] = 0
-                return allocation
-        raise OutOfMemoryError(
-            f"{caps.name} has no room for {size:,} more bytes: {self.in_use:,} of its {caps.max_memory:,} are in use"
-        )
+    def _stays_lean(self, growth: int) -> bool:
+        reserved, most_spare = self.reserved, min(SPARE_BYTES, self._caps.max_memory // 8)
+        return reserved + growth < 2 * self._peak + self._slab_bytes and reserved - self.in_use <= most_spare
+
+    def _grow(self, size: int) -> bool:
+        if self.reserved + size > self._caps.max_memory:
+            return False
+        if size > self._caps.max_allocation_size:
+            self._stream.synchronize()  # binding its pieces waits for the queue, and Ctrl-C could not end that wait
+        try:
+            self._space.add(self._heaps.allocate(size))
+        except OutOfMemoryError:
+            return False
+        return True
+
+    def _give_back(self, allocations: list["Allocation"]) -> None:
+        if allocations:
+            self._stream.synchronize()
+            self._space.remove(allocations)
+        for allocation in allocations:
+            self._heaps.free(allocation)
+
+    def _merge_idle_blocks(self) -> None:
+        if any(list(self.arena.free.values())):
+            self._stream.full_barrier()  # barriers go by blocks, and new blocks will overlap these
+            self._space.dissolve([free.popleft() for free in list(self.arena.free.values()) for _ in range(len(free))])
+
+    def _compact(self) -> None:
+        """A graph holds the addresses of its blocks, so those stay."""
+        space, fixed = self._space, self._stream.recorded_blocks()
+
+        def filled(allocation: "Allocation") -> float:
+            return sum(block.size for block in space.blocks_in(allocation)) / allocation.size
+
+        for allocation in sorted(space.allocations, key=filled):
+            if filled(allocation) <= WORTH_EMPTYING and fixed.isdisjoint(space.blocks_in(allocation)):
+                self._empty(allocation)
+
+    def _empty(self, allocation: "Allocation") -> None:
+        """Move its blocks elsewhere and give it back, if they all fit."""
+        space, blocks = self._space, sorted(self._space.blocks_in(allocation), key=lambda block: -block.size)
+        space.close_gaps([allocation])
+        places = list(filter(None, (self._carve(block.size) for block in blocks)))
+        if len(places) < len(blocks):
+            space.dissolve(places)
+            space.find_gaps([allocation])
+            return
+        for block, place in zip(blocks, places, strict=True):
+            self._stream.copy_block(block, place)
+            space.move(block, place)
+        self._give_back([allocation])
+
+    def _lack_of_room(self, size: int) -> str:
+        caps, gaps = self._caps, self._space.gap_bytes
+        text = f"{caps.name} has no room for {size:,} more bytes: {self.in_use:,} of its {caps.max_memory:,} are in use"
+        if in_graphs := sum(block.size for block in self._stream.recorded_blocks()):
+            text += f". Graphs hold {in_graphs:,} of those in place, until they are deleted"
+        if gaps >= self._slab_bytes:
+            text += f". Another {gaps:,} lie in gaps between arrays that could not be moved"
+        if self.reserved + size <= caps.max_memory:
+            text += ". The driver refused more, so other programs may hold the rest"
+        return text

@@ -142,15 +142,12 @@ class PhysicalDevice:
         return [name for name in wanted if name in self.extensions]
 
     def _shapes(self, query: str, tag: int, wanted_scope: int) -> tuple[MatrixShape, ...]:
-        signature = "int(*)(VkPhysicalDevice, uint32_t*, uint32_t*)"
+        signature = "int(*)(VkPhysicalDevice, uint32_t*, void*)"
         function = self.instance.function(f"vkGetPhysicalDeviceCooperativeMatrix{query}", signature)
-        count = ffi.new("uint32_t*")
-        function(self.handle, count, NULL)
-        words = ffi.new("uint32_t[]", [tag, *[0] * (SHAPE_WORDS - 1)] * count[0])
-        function(self.handle, count, words)
+        blank = [tag, *[0] * (SHAPE_WORDS - 1)]
         shapes = []
-        for start in range(0, count[0] * SHAPE_WORDS, SHAPE_WORDS):
-            m, n, k, a, b, c, result, saturating, scope, invocations = words[start + 4 : start + SHAPE_WORDS]
+        for words in enumerated(f"uint32_t[{SHAPE_WORDS}]", function, self.handle, blank=blank):
+            m, n, k, a, b, c, result, saturating, scope, invocations = words[4:SHAPE_WORDS]
             if scope == wanted_scope and a == b and c == result and not saturating and {a, c} <= set(COMPONENT_TYPES):
                 invocations *= scope == WORKGROUP_SCOPE  # only padding in the KHR struct
                 shapes.append(MatrixShape(m, n, k, COMPONENT_TYPES[a], COMPONENT_TYPES[c], invocations))

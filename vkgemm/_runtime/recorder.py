@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, Protocol
 
 from vkgemm._runtime.binding import NULL, Handle, ffi, lib, struct
-from vkgemm._runtime.pool import Block
+from vkgemm._runtime.blocks import Block
 
 COMPUTE, TRANSFER = lib.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, lib.VK_PIPELINE_STAGE_TRANSFER_BIT
 _BIND_POINT, _STAGE = lib.VK_PIPELINE_BIND_POINT_COMPUTE, lib.VK_SHADER_STAGE_COMPUTE_BIT
@@ -104,6 +104,9 @@ class Recorder:
         region = ffi.new("VkBufferCopy*", [source_offset, target_offset, size])
         lib.vkCmdCopyBuffer(self._commands, source, target, 1, region)
         self.full_barrier()
+
+    def copy_block(self, source: Block, target: Block) -> None:
+        self.copy(source.allocation.buffer, source.offset, target.allocation.buffer, target.offset, source.size)
 
     def fill(self, block: Block, word: int) -> None:
         self.full_barrier()

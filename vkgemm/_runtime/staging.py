@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from vkgemm._runtime.blocks import Block
 from vkgemm._runtime.heaps import Heaps
-from vkgemm._runtime.pool import Block
 from vkgemm._runtime.stream import Stream
 
 SEGMENT_BYTES = 4 << 20

@@ -1,13 +1,14 @@
 """The device's one queue. Commands are batched, submitted without waiting, and known by a rising ticket."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
 from vkgemm._core.errors import DeviceLostError
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
-from vkgemm._runtime.pool import Block
+from vkgemm._runtime.blocks import Block
 from vkgemm._runtime.recorder import Recorder
 from vkgemm._runtime.submission import Submission
 
@@ -53,6 +54,11 @@ class Stream(Recorder):
         self.last_ticket = self._finished_ticket = 0
         self._retired: deque[tuple[int, Handle]] = deque()  # command buffers, reusable after their tickets
         self.on_close: list[Callable[[], None]] = []  # frees what unfinished commands may still name
+        self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
+
+    def recorded_blocks(self) -> set[Block]:
+        """Those whose addresses are in commands that may be submitted again."""
+        return {block for recording in self.recordings for block in recording.blocks if block}
 
     def add_work(self, microseconds: float) -> None:
         self._work_us += microseconds
@@ -140,11 +146,14 @@ class Stream(Recorder):
 class Recording(Recorder):
     """Commands that are kept, to be submitted many times."""
 
+    buffers: tuple[Handle, ...] = ()  # the finished ones; set here because Ctrl-C may cut `__init__` short
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream._layout)
         self._stream = stream
-        self.buffers: list[Handle] = []
+        self.blocks: set[Block] = set()
         self.history: list[list[tuple[str, tuple[Any, ...]]]] = []  # the calls behind each buffer, for a profile
+        stream.recordings.add(self)
         self.full_barrier()
 
     def dispatch(
@@ -156,12 +165,18 @@ class Recording(Recorder):
         writes: Collection[Block],
         label: Any,
     ) -> None:
+        self.blocks.update(reads, writes)
         super().dispatch(pipeline, arguments, grid, reads, writes, label)
         self.history[-1].append(("dispatch", (pipeline, arguments, grid, reads, writes, label)))
 
     def fill(self, block: Block, word: int) -> None:
+        self.blocks.add(block)
         super().fill(block, word)
         self.history[-1].append(("fill", (block, word)))
+
+    def copy_block(self, source: Block, target: Block) -> None:
+        self.blocks.update((source, target))
+        super().copy_block(source, target)
 
     def add_work(self, microseconds: float) -> None:
         self._work_us += microseconds
@@ -173,13 +188,13 @@ class Recording(Recorder):
         self._end_buffer()
 
     def _begin(self) -> Handle:
-        self.buffers.append(self._stream.begin(lib.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT))
         self.history.append([])
-        return self.buffers[-1]
+        return self._stream.begin(lib.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
 
     def _end_buffer(self) -> None:
         commands, self._commands, self._work_us = self._commands, None, 0.0
         check(lib.vkEndCommandBuffer(commands), "record commands")
+        self.buffers += (commands,)
 
     def __del__(self) -> None:
         for commands in self.buffers:

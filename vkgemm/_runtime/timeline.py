@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from vkgemm._runtime.binding import Handle
-from vkgemm._runtime.pool import Block
+from vkgemm._runtime.blocks import Block
 from vkgemm._runtime.timestamps import Timestamps
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ POOL_STAMPS = 4096
 class Timeline:
     def __init__(self, context: "Context") -> None:
         self._context, self._stream = context, context.stream
-        self._pools = [Timestamps(context, POOL_STAMPS)]
+        self._pools: list[Timestamps] = []
+        self._stream.on_close.append(self.close)  # in case Ctrl-C keeps its profile from ending
+        self._pools.append(Timestamps(context, POOL_STAMPS))
         self._used = 0  # of the last pool
         self._sizes: list[int] = []  # the stamps written in each earlier pool
         self._spans: list[tuple[Any, int]] = []  # each dispatch's label, and the number of the stamp after it
@@ -75,6 +77,8 @@ class Timeline:
     def close(self) -> None:
         while self._pools:
             self._pools.pop().close()
+        if self.close in self._stream.on_close:
+            self._stream.on_close.remove(self.close)
 
     def _stamp(self) -> None:
         self._pools[-1].stamp(self._stream, self._used)

@@ -8,21 +8,16 @@ from numpy.typing import NDArray
 
 from vkgemm._engine.array import Array
 from vkgemm._ops.call import Call
-
-PRODUCT_TOLERANCE = 2e-3
-ATTENTION_TOLERANCE = 5e-3
-FLOAT32_TOLERANCE = 2e-5  # half of it is for the plain path's own error
-FLOAT16_SUMS_TOLERANCE = 2e-2
-_LAST_PLACE = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # the two results may be rounded in opposite directions
+from vkgemm._oracle import tolerances
 
 
 def contract_tolerance(operation: str, call: Call, keywords: Mapping[str, Any]) -> float:
     if keywords.get("accumulate") == "float16":
-        return FLOAT16_SUMS_TOLERANCE
+        return tolerances.FLOAT16_SUMS
     if operation == "attention":
-        return ATTENTION_TOLERANCE
+        return tolerances.ATTENTION
     factors = {value.format if isinstance(value, Array) else value.layout.type for value in call.inputs[:2]}
-    return FLOAT32_TOLERANCE if factors == {"F32"} else PRODUCT_TOLERANCE
+    return tolerances.MEASURED_FLOAT32_PRODUCT if factors == {"F32"} else tolerances.PRODUCT
 
 
 class Reference:
@@ -52,7 +47,7 @@ class _Output:
         self.has_values = bool((sizes > 0).any())
         # A short row can cancel to almost nothing by chance, and rounding is then large beside it.
         typical = np.median(sizes[sizes > 0]) if self.has_values else 0
-        rounding = _LAST_PLACE.get(result.dtype.name, 0.0)
+        rounding = 2 * tolerances.rounding(result.dtype)  # the two results may be rounded in opposite directions
         self._limits = (tolerance + rounding) * np.maximum(sizes, typical)
 
     def matches(self, result: NDArray[Any]) -> bool:

@@ -7,20 +7,20 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 
-from vkgemm._engine.program import Program
+from vkgemm._engine.launch import Request, prepare
 from vkgemm._ops.call import Call
-from vkgemm._plan.selection import Candidate, restricted
+from vkgemm._plan.selection import Candidate
 
 MOST_THREADS = 8
 WAIT_SLICE_S = 0.1  # Windows handles Ctrl-C only between waits
 
 
-def compile_ahead(jobs: Iterable[tuple[Call, Candidate]], deadline: float) -> Generator[Future[Program], None, None]:
+def compile_ahead(jobs: Iterable[tuple[Call, Candidate]], deadline: float) -> Generator[Future[Request], None, None]:
     """Each job's finished future, in order, until the deadline."""
     threads = max(1, min(MOST_THREADS, (os.cpu_count() or 1) - 1))
     pool = ThreadPoolExecutor(threads, "vkgemm-tune")
     submitted = (pool.submit(_compile, *job) for job in jobs)
-    pending: deque[Future[Program]] = deque()
+    pending: deque[Future[Request]] = deque()
     try:
         while (left_s := deadline - time.monotonic()) > 0:
             pending.extend(islice(submitted, threads + 1 - len(pending)))
@@ -33,6 +33,7 @@ def compile_ahead(jobs: Iterable[tuple[Call, Candidate]], deadline: float) -> Ge
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _compile(call: Call, candidate: Candidate) -> Program:
-    with restricted(candidate=candidate):
-        return Program(call.plan(), call.device._executor.context.pipelines)
+def _compile(call: Call, candidate: Candidate) -> Request:
+    request = call.request._replace(restriction=(("candidate", candidate),), on_trial=True)
+    prepare(call.device, request)
+    return request

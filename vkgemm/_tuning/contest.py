@@ -4,7 +4,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from vkgemm._engine.program import Program
+from vkgemm._engine.launch import Request
 from vkgemm._engine.timing import SAMPLES
 from vkgemm._plan.selection import Candidate
 from vkgemm._tuning.check import Reference
@@ -23,7 +23,7 @@ class OutOfTimeError(Exception):
 @dataclass
 class Entrant:
     candidate: Candidate
-    program: Program
+    request: Request
     time_us: float
 
 
@@ -36,24 +36,24 @@ class Contest:
         self.default_us: float | None = None
         self.wrong: list[Candidate] = []
 
-    def enter(self, candidate: Candidate, program: Program) -> None:
+    def enter(self, candidate: Candidate, request: Request) -> None:
         leader = self.leader
         # The default has failed. Until another path agrees with the plain one, the fault may be in the reference.
         if leader is None and candidate != self._default and candidate.path == "plain":
             return
         limit_us = HOPELESS * leader.time_us + SUBMISSION_US if leader else 0.0
-        about_us = self._rig.wall_us(program)
+        about_us = self._rig.wall_us(request)
         if about_us > limit_us:  # some drivers finish compiling on the first run
             self._require_time(0)
-            about_us = min(about_us, self._rig.wall_us(program))
+            about_us = min(about_us, self._rig.wall_us(request))
         if leader and about_us > limit_us:
             return
-        entrant = Entrant(candidate, program, about_us)
+        entrant = Entrant(candidate, request, about_us)
         entrant.time_us = self._time(entrant)
         if leader and entrant.time_us >= (1 - NOISE) * leader.time_us:
             return
         # Reading results back costs more than timing, so only those that could count are checked.
-        if not self._reference.matches(self._rig.results(program)):
+        if not self._reference.matches(self._rig.results(request)):
             self.wrong.append(candidate)
             return
         if candidate == self._default:
@@ -72,7 +72,7 @@ class Contest:
 
     def _time(self, entrant: Entrant) -> float:
         self._require_time((SAMPLES + 1) * entrant.time_us)
-        return self._rig.time_us(entrant.program, entrant.time_us)
+        return self._rig.time_us(entrant.request, entrant.time_us)
 
     def _require_time(self, microseconds: float) -> None:
         if time.monotonic() + microseconds / 1e6 > self._deadline:

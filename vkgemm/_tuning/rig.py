@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from vkgemm._core.errors import OutOfMemoryError, UnsupportedError
 from vkgemm._engine.array import Array, upload
 from vkgemm._engine.device import Device
-from vkgemm._engine.executor import NAN_WORD
 from vkgemm._engine.host import HostData
-from vkgemm._engine.program import Program
+from vkgemm._engine.launch import Request, launch, prepare
+from vkgemm._engine.services import poison_buffer
 from vkgemm._engine.timing import MOST_REPEATS, measure
 from vkgemm._ops.call import Call
 from vkgemm._plan.layout import Layout
@@ -46,42 +46,38 @@ class Rig:
         largest = max((array for array in inputs if isinstance(array, Array)), key=lambda array: array.nbytes)
         room = (memory.limit - memory.in_use) // 4 // largest._buffer.block.size
         wanted = min(ceil_div(ROTATED_BYTES, max(largest.nbytes, 1)), MOST_REPEATS)
-        with suppress(OutOfMemoryError):  # other programs may hold much of the memory
+        with suppress(OutOfMemoryError):  # other requests may hold much of the memory
             for _ in range(min(wanted - 1, room)):
                 self._rotation.append([stand_ins.clone(array) if array is largest else array for array in inputs])
 
-    def results(self, program: Program) -> list[NDArray[Any]]:
+    def results(self, request: Request) -> list[NDArray[Any]]:
         """Whatever the program leaves unwritten is NaN, and not an earlier program's right answer."""
-        with self._device._session() as executor:
-            for output in self._outputs:
-                executor.recorder().fill(output._buffer.block, NAN_WORD)
-        self._run(program, poison=True)
+        for output in self._outputs:
+            poison_buffer(output)
+        self._run(request, poison=True)
         return [output.numpy() for output in self._outputs]
 
-    def wall_us(self, program: Program) -> float:
+    def wall_us(self, request: Request) -> float:
         """One run by the host's clock: rough, but it costs only that run."""
         self._device.synchronize()
         start = time.perf_counter()
-        self._run(program)
+        self._run(request)
         self._device.synchronize()
         return (time.perf_counter() - start) * 1e6
 
-    def time_us(self, program: Program, about_us: float) -> float:
+    def time_us(self, request: Request, about_us: float) -> float:
         copies = max(1, min(len(self._rotation), int(LONGEST_ROUND_US / max(about_us, 1))))
         warmup_s = COLD_WARMUP_S if time.monotonic() - self._busy_at > IDLE_S else WARMUP_S
         if self._device.caps.kind == "cpu":
             warmup_s = 0
-        result = measure(self._device, lambda i: self._run(program, i % copies), min_repeats=copies, warmup_s=warmup_s)
+        result = measure(self._device, lambda i: self._run(request, i % copies), min_repeats=copies, warmup_s=warmup_s)
         self._busy_at = time.monotonic()
         return result
 
-    def _run(self, program: Program, copy: int = 0, poison: bool = False) -> None:
-        if self._borrowed.intersection(program.written_slots):
+    def _run(self, request: Request, copy: int = 0, poison: bool = False) -> None:
+        if self._borrowed.intersection(prepare(self._device, request).written_slots):
             raise UnsupportedError("it would write to one of the caller's arrays")
-        arrays = [*self._rotation[copy], *self._outputs]
-        buffers = [None if array is None else array._buffer for array in arrays]
-        with self._device._session() as executor:
-            executor.run(program, buffers, [0 if array is None else array._address for array in arrays], poison)
+        launch(self._device, request, [*self._rotation[copy], *self._outputs], poison)
 
 
 def _stand_in(device: Device, value: Array | HostData, seed: int) -> Array:

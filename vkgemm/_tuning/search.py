@@ -1,6 +1,5 @@
 """Tunes one call: compiles its candidates in order, enters each in the contest, and records the winner."""
 
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
@@ -9,7 +8,8 @@ from typing import Any
 
 from vkgemm._cache import store
 from vkgemm._core.errors import DeviceLostError, VkgemmError
-from vkgemm._engine.program import Program
+from vkgemm._engine.launch import Request
+from vkgemm._engine.services import adopt_tuned_choice, require_no_capture
 from vkgemm._ops.call import describe
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import Candidate, Choice
@@ -35,8 +35,7 @@ class Search:
         self._op, self._args, self._keywords = op, args, keywords
         self._call = describe("tune", op, args, keywords)
         self._device = self._call.device
-        self._device._check_usable()
-        self._device._require_no_capture("tuning")
+        require_no_capture(self._device, "tuning")
         plan = self._call.plan()
         self.outcome = Outcome(plan, len(plan._choice.ranked) if plan._choice else 0)
 
@@ -55,20 +54,18 @@ class Search:
         jobs = [(plain_call, plain_choice.ranked[0]), *((self._call, candidate) for candidate in order)]
         contest = None
         try:
-            with closing(compile_ahead(jobs, deadline)) as programs, suppress(OutOfTimeError):
-                if contest := self._prepare(programs, order[0], deadline):
-                    for candidate, program in zip(order, programs, strict=False):
-                        self._enter(contest, candidate, program)
+            with closing(compile_ahead(jobs, deadline)) as requests, suppress(OutOfTimeError):
+                if contest := self._prepare(requests, order[0], deadline):
+                    for candidate, request in zip(order, requests, strict=False):
+                        self._enter(contest, candidate, request)
                         advance()
         finally:
-            # Ctrl-C can land just as a measurement opens its capture, which would then swallow every later call.
-            self._device._executor.captures.pop(threading.get_ident(), None)
             if contest and self.outcome.tried >= len(leading):
                 self._record(contest, choice)
         return self.outcome
 
-    def _prepare(self, programs: Iterator[Future[Program]], default: Candidate, deadline: float) -> Contest | None:
-        plan, plain = self.outcome.plan, next(programs, None)
+    def _prepare(self, requests: Iterator[Future[Request]], default: Candidate, deadline: float) -> Contest | None:
+        plan, plain = self.outcome.plan, next(requests, None)
         if plain is None:
             return None
         try:
@@ -87,9 +84,9 @@ class Search:
             rig.add_copies()
         return Contest(rig, reference, default, deadline)
 
-    def _enter(self, contest: Contest, candidate: Candidate, program: Future[Program]) -> None:
+    def _enter(self, contest: Contest, candidate: Candidate, request: Future[Request]) -> None:
         try:
-            contest.enter(candidate, program.result())
+            contest.enter(candidate, request.result())
         except DeviceLostError:
             raise
         except VkgemmError as error:
@@ -108,8 +105,8 @@ class Search:
             return
         outcome.failure, outcome.time_us = None, round(winner.time_us, 2)
         outcome.default_us = contest.default_us and round(contest.default_us, 2)
-        device._tuned[choice.key] = name = repr(winner.candidate)
-        device._programs.clear()
+        name = repr(winner.candidate)
+        adopt_tuned_choice(device, choice.key, name)
         entry = {"candidate": name, "time_us": outcome.time_us, "default_us": outcome.default_us}
         outcome.warnings += store.save(device.caps, choice.key, entry)
         outcome.plan = self._call.plan()

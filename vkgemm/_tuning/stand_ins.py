@@ -3,6 +3,7 @@
 from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES
 from vkgemm._engine.array import Array, asarray, empty
 from vkgemm._engine.device import Device
+from vkgemm._engine.services import copy_buffer
 from vkgemm._plan.layout import VECTOR_BYTES, Layout
 from vkgemm._plan.plan import ceil_div, round_up
 from vkgemm._weights.samples import BLOCK_FORMATS, random_weights
@@ -34,14 +35,9 @@ def empty_like(device: Device, layout: Layout) -> Array:
 
 def clone(array: Array) -> Array:
     """A copy of the whole buffer behind `array`, viewed in the same way."""
-    device, source = array.device, array._buffer.block
-    with device._session() as executor:
-        buffer = executor.allocate(source.size)
-        target = buffer.block
-        executor.recorder().copy(
-            source.allocation.buffer, source.offset, target.allocation.buffer, target.offset, source.size
-        )
-    return Array(device, buffer, array._layout, target.address + array._address - source.address)
+    storage = empty(array._buffer.block.size, "uint8", device=array.device)
+    copy_buffer(array, storage)
+    return _view(storage, array._layout, array._offset)
 
 
 def _extent(layout: Layout) -> tuple[int, int]:
@@ -52,4 +48,4 @@ def _extent(layout: Layout) -> tuple[int, int]:
 
 
 def _view(storage: Array, layout: Layout, start: int) -> Array:
-    return Array(storage.device, storage._buffer, layout, storage._address + start)
+    return Array(storage.device, storage._buffer, layout, storage._offset + start)

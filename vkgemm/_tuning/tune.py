@@ -31,4 +31,7 @@ def tune(op: Callable[..., Any], *args: Any, budget_s: float = 10, **kwargs: Any
             warnings.warn(f"tune: {message}", RuntimeWarning, 2)
     if outcome.failure:
         warnings.warn(f"tune: the choice is unchanged, because {outcome.failure}", RuntimeWarning, 2)
+    elif outcome.candidates and outcome.time_us is None and budget_s:
+        message = f"tune: nothing was saved, because {float(budget_s):g} s ran out before a comparison; raise budget_s"
+        warnings.warn(message, RuntimeWarning, 2)
     return outcome.plan

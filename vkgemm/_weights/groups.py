@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,15 @@ def from_groups(
     k = codes.shape[-1]
     whole_row = group_size in (-1, k)
     if not whole_row and group_size not in _GROUP_SIZES:
+        mend = "no kernel has scales that close together; decode the weights with NumPy, and quantize them again"
+        if group_size < 1 or k % group_size:
+            mend = "a row must be a whole number of groups"
+        elif group_size % CHUNK_WEIGHTS == 0:
+            mend = f"for larger groups, repeat the scales and zeros, as for groups of {math.gcd(group_size, 128)}"
+        elif group_size > CHUNK_WEIGHTS:
+            mend = "no kernel's groups divide it; decode the weights with NumPy, and quantize them again"
         raise ValueError(
-            f"from_groups: group_size must be 32, 64, 128, or k = {k} or -1 for a whole row, not {group_size}; "
-            "for larger groups, repeat the scales and zeros"
+            f"from_groups: group_size must be 32, 64, 128, or k = {k} or -1 for a whole row, not {group_size}; {mend}"
         )
     multiple = CHUNK_WEIGHTS if whole_row else group_size
     if k % multiple:

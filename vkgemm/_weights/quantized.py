@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Iterator
+from numbers import Number
 from typing import Any, NoReturn
 
 import ml_dtypes
@@ -95,6 +96,17 @@ class Quantized:
             raise IndexError(f"the axis of length {self._k} in {self!r} is packed in blocks; dequantize to index it")
         transposed = self._transposed and isinstance(keys[-2], slice)
         return Quantized(self._blocks[tuple(keys[:-1])], self._format, self._k, transposed)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have one format and shape, and the same bytes."""
+        if isinstance(other, Quantized):
+            is_alike = (self._format, self._k, self._transposed) == (other._format, other._k, other._transposed)
+            return is_alike and np.array_equal(self._blocks, other._blocks)
+        if isinstance(other, Number | list | tuple) or hasattr(other, "__array__"):
+            raise TypeError(f"{self!r} cannot be compared with numbers; decode it with vkgemm.dequantize()")
+        return NotImplemented
+
+    __hash__ = object.__hash__  # weights stay usable as keys, by identity
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         # Without this, NumPy would walk the tensor as a nested sequence.

@@ -4,7 +4,7 @@ from typing import Any
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
-from vkgemm._core.errors import UnsupportedError
+from vkgemm._core.errors import CacheFullError, UnsupportedError
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import PIECE, aligned_rows
@@ -37,7 +37,7 @@ def plan_append(
         raise ValueError(f"KVCache.append: k {k.shape} and v {v.shape} must both be ({batch}, {heads}, tokens, {size})")
     tokens, width = k.shape[2], round_up(size, PIECE)
     if tokens > capacity:
-        raise ValueError(f"KVCache.append: {tokens} tokens are more than the cache's capacity of {capacity}")
+        raise CacheFullError(f"KVCache.append: {tokens} tokens are more than the cache's capacity of {capacity}")
     if rotation:
         rotation.check("KVCache.append", size, factors)
     if rotation and rotation.halves and size % (2 * PIECE):

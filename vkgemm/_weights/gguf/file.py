@@ -60,8 +60,11 @@ class GGUFFile:
             # GGUFWriter pads every shard to a custom alignment, but records it only in the first. The length tells.
             padded = sum(_round_up(size, first_shard_alignment) for size in (self._header_end, self._data_nbytes()))
             return first_shard_alignment if padded == len(self._data) else _DEFAULT_ALIGNMENT
-        if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
-            raise BadFileError(f"the file is damaged: general.alignment is {quote(alignment)}, not a power of two")
+        if type(alignment) is not int or alignment <= 0 or (alignment % 8 and alignment.bit_count() != 1):
+            raise BadFileError(
+                f"general.alignment is {quote(alignment)}, but GGUF requires a multiple of 8; write the file again "
+                f"with the usual {_DEFAULT_ALIGNMENT}"
+            )
         return alignment
 
     def _check_placement(self) -> None:

@@ -13,6 +13,7 @@ from vkgemm._weights.gguf.messages import BadFileError, quote
 _MAX_HEADER_BYTES = 256 << 20
 _MAX_ARRAY_ITEMS = 1 << 23
 _MAX_ENTRIES = 1 << 18
+_MAX_NESTED_ARRAYS = 1 << 16  # in the whole header. Each costs a hundred times what a number does
 _MAX_NAME_BYTES = 65535
 _MAX_NESTING = 16
 _MAX_AXES = 8
@@ -75,6 +76,7 @@ class _Cursor:
         self._data = data
         self._end = min(len(data), _MAX_HEADER_BYTES)
         self._array_items_left = _MAX_ARRAY_ITEMS
+        self._nested_arrays_left = _MAX_NESTED_ARRAYS
         self._subject = "the header"
 
     def check_count(self, count: int, things: str, smallest_bytes: int, limit: int) -> None:
@@ -123,6 +125,10 @@ class _Cursor:
         smallest_bytes = {_STRING: _LENGTH.size, _ARRAY: _SMALLEST_ARRAY_BYTES}.get(type_id, 1)
         self.check_count(count, "items", smallest_bytes, self._array_items_left)
         self._array_items_left -= count
+        if type_id == _ARRAY:
+            self._nested_arrays_left -= count
+        if self._nested_arrays_left < 0:
+            raise BadFileError(f"{self._subject} takes the header past its limit of {_MAX_NESTED_ARRAYS} nested arrays")
         return self.values(type_id, count, depth)
 
     def _strings(self, count: int) -> list[str]:

@@ -1,0 +1,63 @@
+"""The one way from a planner to the GPU, and the cache of programs behind it."""
+
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vkgemm._engine.executor import Operand, Result
+from vkgemm._engine.program import Program
+from vkgemm._plan.plan import Plan
+from vkgemm._plan.selection import Restriction, restriction, tuning
+
+if TYPE_CHECKING:
+    from vkgemm._engine.device import Device
+
+MOST_PROGRAMS = 4096
+
+
+class Request(NamedTuple):
+    """A plan, named by what makes it. `planner(caps, *arguments)` is a pure function, so this is the cache's key."""
+
+    planner: Callable[..., Plan]
+    arguments: tuple[Any, ...]
+    restriction: Restriction = ()
+    on_trial: bool = False  # the caller judges the result, so the kernel needs no first-use check
+
+
+def launch(
+    device: "Device", request: Request, operands: Sequence[Operand | None], poison: bool = False
+) -> list[Result]:
+    """Queue the plan, or add it to this thread's capture.
+
+    `operands` are its inputs and then any of its first outputs. The other outputs are allocated and returned.
+    """
+    program = prepare(device, request)
+    with device._lock:
+        return device._ready().run(program, operands, poison or device._poison)
+
+
+def prepare(device: "Device", request: Request) -> Program:
+    """Plan and compile, or raise what the planner raises. It takes no lock, so other threads go on working."""
+    try:
+        return device._programs[request]
+    except KeyError:
+        pass
+    except TypeError:
+        plan_of(device, request)  # an option that cannot be hashed is a wrong one, and the planner says which
+        raise
+    device._ready()
+    plan = plan_of(device, request) if request.on_trial else device._checked_plan(request)
+    program = Program(plan, device._executor.context.pipelines)
+    if len(device._programs) >= MOST_PROGRAMS:
+        device._programs.clear()
+    device._programs[request] = program
+    return program
+
+
+def plan_of(device: "Device", request: Request) -> Plan:
+    def plan() -> Plan:
+        restriction.set(request.restriction)
+        tuning.set(device._tuned)
+        return request.planner(device.caps, *request.arguments)
+
+    return copy_context().run(plan)

@@ -1,0 +1,60 @@
+"""What the layers above need of a `Device` beside `launch` and its public methods."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vkgemm._engine.array import Array
+from vkgemm._engine.device import Device
+from vkgemm._engine.executor import NAN_WORD
+from vkgemm._plan.layout import contiguous
+
+
+def require_no_capture(device: Device, action: str) -> None:
+    """Raise unless the device can do now what a graph cannot hold."""
+    device._ready(action)
+
+
+def alarm_of(device: Device) -> Array:
+    """Where an append says which sequence had no room. The next readback or synchronization raises it."""
+    with device._lock:
+        return Array(device, device._ready().context.alarm.buffer(), contiguous("I32", (2,)))
+
+
+def adopt_tuned_choice(device: Device, key: str, candidate: str) -> None:
+    device._tuned[key] = candidate
+    device._programs.clear()
+
+
+@contextmanager
+def poisoning(device: Device) -> Iterator[None]:
+    """Scratch and new results start as NaN, which exposes elements that no kernel wrote."""
+    was_poisoned, device._poison = device._poison, True
+    try:
+        yield
+    finally:
+        device._poison = was_poisoned
+
+
+def poison_buffer(array: Array) -> None:
+    """Fill the whole buffer behind `array` with NaN."""
+    with array.device._lock:
+        array.device._ready().recorder().fill(array._buffer.block, NAN_WORD)
+
+
+def copy_buffer(source: Array, target: Array) -> None:
+    """Copy the whole buffer behind `source` with the driver's own command."""
+    with source.device._lock:
+        source.device._ready().recorder().copy_block(source._buffer.block, target._buffer.block)
+
+
+def validation_messages(device: Device) -> list[str]:
+    return device._validation_messages
+
+
+def pipeline_count(device: Device) -> int:
+    return len(device._executor.context.pipelines)
+
+
+def physical_handle(device: Device) -> Any:
+    return device._executor.context.physical.handle
