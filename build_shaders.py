@@ -38,6 +38,7 @@ SHADERS = ROOT / "shaders"
 OUTPUT = ROOT / "vkgemm" / "_spirv"
 MANIFEST = OUTPUT / "manifest.json"
 MATRIX_DEFINES = ("HALF_MATH", "MATRICES", "SUBGROUPS")
+OWNING_B = (*MATRIX_DEFINES, "OWNS_B")  # for lane orders such as AMD's and Intel's (shaders/lanes/lanes.glsl)
 TWIN_DEFINES = {"half": "HALF_SUMS", "dot": "DOT_PRODUCTS"}
 
 
@@ -52,6 +53,11 @@ class Kernel:
     sources: tuple[str, ...] = ()  # a variant for each of these kinds of weights, from WEIGHTS
     twin: str | None = None  # each variant again, with this key of TWIN_DEFINES
     target: str = "vulkan1.2"
+    suffix: str = ""  # tells its modules from those of the same file with other defines
+
+    def file(self, shaders: Path) -> Path:
+        (path,) = shaders.glob(f"*/{self.name}.comp")
+        return path
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,6 @@ KERNELS = (
     Kernel("weigh_experts"),
     Kernel("narrow_rows", ("SUBGROUPS", "FLOAT8"), twin="half"),
     Kernel("find_lanes", MATRIX_DEFINES, twin="half"),
-    Kernel("check_lanes", MATRIX_DEFINES, twin="half"),
     Kernel("ceiling_read"),
     Kernel("ceiling_float"),
     Kernel("ceiling_matrix", MATRIX_DEFINES),
@@ -99,6 +104,8 @@ KERNELS = (
     Kernel("matmul_coopmat2", MATRIX_DEFINES, FLOATS, "half", "vulkan1.3"),
     Kernel("matmul_coopmat", MATRIX_DEFINES, ("float8",)),
     Kernel("matmul_direct", MATRIX_DEFINES, ("float8",)),
+    Kernel("matmul_direct", OWNING_B, FLOATS, "half", suffix="b"),
+    Kernel("matmul_direct", OWNING_B, ("float8",), suffix="b"),
     Kernel("matmul_coopmat2", MATRIX_DEFINES, ("float8",), target="vulkan1.3"),
     Kernel("integer_matvec", ("SUBGROUPS",), INTEGERS, "dot"),
     Kernel("integer_plain", (), INTEGERS, "dot"),
@@ -110,6 +117,7 @@ KERNELS = (
     Kernel("attention_plain"),
     Kernel("attention_coopmat", MATRIX_DEFINES),
     Kernel("attention_direct", MATRIX_DEFINES),
+    Kernel("attention_direct", OWNING_B, suffix="b"),
     Kernel("attention_coopmat2", MATRIX_DEFINES, target="vulkan1.3"),
     Kernel("attention_merge"),
     Kernel("merge_two"),
@@ -134,7 +142,7 @@ class Variant:
 
     def source_hash(self) -> str:
         digest = hashlib.sha256(repr((self.defines, self.kernel.target)).encode())
-        for path in self._sources(SHADERS / f"{self.kernel.name}.comp"):
+        for path in self._sources(self.kernel.file(SHADERS)):
             digest.update(path.read_text(encoding="utf-8").encode())
         if self.codebook:
             digest.update(codebook_source(self.codebook).encode())
@@ -143,7 +151,7 @@ class Variant:
     def _sources(self, path: Path) -> Iterator[Path]:
         yield path
         for name in re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE):
-            included = self.format_file and SHADERS / self.format_file if name == "format.glsl" else path.parent / name
+            included = self.format_file and SHADERS / self.format_file if name == "format.glsl" else SHADERS / name
             if included:
                 yield from self._sources(included)
 
@@ -167,7 +175,7 @@ def variants() -> Iterator[Variant]:
             for source in kernel.sources or ("",):
                 weights = WEIGHTS.get(source, Weights())
                 defines = (*kernel.defines, *weights.defines, *([TWIN_DEFINES[twin]] if twin else []))
-                name = ".".join(filter(None, (kernel.name, source, twin)))
+                name = ".".join(filter(None, (kernel.name, source, kernel.suffix, twin)))
                 yield Variant(name, kernel, defines, weights.format_file, weights.codebook)
 
 
@@ -190,7 +198,7 @@ def compile_variant(variant: Variant, shaders: Path = SHADERS) -> bytes:
             Path(folder, "format.glsl").write_text("".join(f'#include "{file}"\n' for file in files))
         module, target = Path(folder, "module.spv"), variant.kernel.target
         defines = [f"-D{define}" for define in variant.defines]
-        source = shaders / f"{variant.kernel.name}.comp"
+        source = variant.kernel.file(shaders)
         try:
             includes = ("-I", folder, "-I", shaders)
             run_tool("glslc", f"--target-env={target}", "-Werror", *includes, *defines, source, "-o", module)

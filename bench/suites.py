@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from vkgemm._bench.attention import Sizes
-from vkgemm._bench.runner import AUTOMATIC, PORTABLE
+from vkgemm._bench.runner import AUTOMATIC, NO_LANE_ORDER
 from vkgemm._bench.workload import Sweep
 from vkgemm._weights.formats import DENSE_FORMATS, GGUF_FORMATS
 
@@ -17,7 +17,7 @@ GGML_PATHS = {
     AUTOMATIC: AUTOMATIC,
     "coopmat2": "coopmat2",
     "coopmat": "coopmat",
-    PORTABLE: "coopmat",
+    NO_LANE_ORDER: "coopmat",
     "plain": "plain",
 }
 GGML_LACKS = "ggml's Vulkan backend does not have this format"  # the reason on such rows
@@ -27,7 +27,7 @@ EXPERT_MS = (1, 32, 512, 2048)
 INT4_FORMATS = ("INT4_G32", "INT4_G128")
 TORCH_BACKENDS = {"flash2": "FlashAttention-2", "cudnn": "cuDNN"}
 
-_FORCED_PATHS = ("coopmat2", "coopmat", PORTABLE, "plain")
+_FORCED_PATHS = ("coopmat2", "coopmat", NO_LANE_ORDER, "plain")
 _OTHER_FORMATS = tuple(name for name in (*GGUF_FORMATS, *DENSE_FORMATS) if name not in LADDER_FORMATS)
 _LAYER_MS = (1, 4, 16, 128, 512)
 _Q4_K_LAYERS = (

@@ -10,6 +10,10 @@ settings.register_profile("vkgemm", derandomize=True, deadline=None, database=No
 settings.load_profile("vkgemm")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rare-cases", action="store_true", help="on a CPU driver, run the rare conformance cases too")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """No test reads or writes the user's tuning file, nor does any process that a test starts."""

@@ -103,11 +103,11 @@ def test_warm_up_is_long_after_a_pause_and_for_heavy_calls(monkeypatch):
     ("op", "sweep", "kernel"),
     [("linear", TINY, "matmul_coopmat"), ("attention", Sweep(("F16",), ((2, 1, 40, 16),), (3,)), "attention_coopmat")],
 )
-def test_the_portable_path_runs_the_portable_kernel(device, monkeypatch, op, sweep, kernel):
+def test_the_portable_path_runs_the_orderless_kernel(device, monkeypatch, op, sweep, kernel):
     if reason := path_rejection("coopmat", device.caps):
         pytest.skip(reason)
     monkeypatch.setattr(runner, "_MOST_COPIES", 2)
-    (measured,) = runner.prepare_benchmark(device, WORKLOADS[op], [sweep], (runner.PORTABLE,))
+    (measured,) = runner.prepare_benchmark(device, WORKLOADS[op], [sweep], (runner.NO_LANE_ORDER,))
     assert (measured.status, measured.kernel.partition(",")[0]) == ("ok", kernel)
 
 
@@ -250,9 +250,9 @@ def test_speed_ups_are_scored_against_the_matching_ggml_rows():
     assert scores.score(mean, results(*run.rows, row(4, 1, status="wrong"), row(4, 9, "ggml"))).verdict == "incomplete"
     assert scores.score(mean, results(row())).verdict == "not measured"
     paths = results(
-        row(1, 5, suite="paths", path="portable"), row(1, 20, "ggml", "paths", "coopmat"), row(1, 1, "ggml")
+        row(1, 5, suite="paths", path="no-lane-order"), row(1, 20, "ggml", "paths", "coopmat"), row(1, 1, "ggml")
     )
-    assert scores.score(targets.SpeedUp("least", ("paths",), 2.0, path="portable"), paths).figure == 4
+    assert scores.score(targets.SpeedUp("least", ("paths",), 2.0, path="no-lane-order"), paths).figure == 4
 
 
 def test_times_falls_and_host_figures_are_scored():

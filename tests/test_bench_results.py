@@ -5,6 +5,7 @@ import json
 import pytest
 
 from vkgemm._bench import read_results
+from vkgemm._bench.runner import NO_LANE_ORDER
 
 ROW = {"engine": "e", "op": "linear", "format": "F16", "shape": "8x8", "m": 1, "requested_path": "auto"}
 ROW |= {"status": "ok", "time_us": 2}
@@ -39,3 +40,9 @@ def test_read_results_names_the_fault(tmp_path, content, expected):
     path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
     with pytest.raises(ValueError, match=rf"results\.json.*{expected}"):
         read_results(path)
+
+
+def test_an_earlier_name_of_a_path_is_read_as_its_present_one(tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(FILE | {"rows": [ROW | {"requested_path": "portable"}]}))
+    assert read_results(path).rows[0].requested_path == NO_LANE_ORDER

@@ -12,6 +12,7 @@ from vkgemm import _cli
 from vkgemm._conformance import Case, all_cases, run_cases
 from vkgemm._conformance.expect import F32, Mismatch, expect_close
 from vkgemm._conformance.layouts import LAYOUTS, Output
+from vkgemm._conformance.products import ROUTES
 from vkgemm._oracle.reference import row_error
 from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
@@ -23,7 +24,10 @@ REQUIRED_PATHS = os.environ.get("VKGEMM_REQUIRE_PATHS", "").replace(",", " ").sp
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
-def test_case(device, case):
+def test_case(device, case, pytestconfig):
+    is_left_out = case.rare and device.caps.kind == "cpu" and not pytestconfig.getoption("rare_cases")
+    if is_left_out and not (case.large or case.route.obstacle(device)):
+        pytest.skip("it needs pipelines of its own, which a CPU driver compiles slowly: pass --rare-cases")
     (result,) = run_cases([case], device)
     if result.status == "skipped":
         pytest.skip(f"{case.route.name}: {result.reason}")
@@ -42,6 +46,13 @@ def test_cases_have_distinct_names_and_cover_every_format_on_every_path():
     for operation in ("linear", "matmul"):
         covered = {(case.format, case.route.path) for case in CASES if case.operation == operation}
         assert covered >= {(format, path) for format in (*FORMATS, *DENSE_FORMATS) for path in PATHS}
+
+
+def test_the_quick_cases_take_every_format_through_every_kernel_of_linear():
+    quick = {
+        (case.format, case.route) for case in CASES if case.operation == "linear" and not (case.rare or case.large)
+    }
+    assert quick == {(format, route) for format in (*FORMATS, *DENSE_FORMATS) for route in ROUTES}
 
 
 @pytest.mark.parametrize(

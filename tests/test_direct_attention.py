@@ -1,12 +1,13 @@
-"""The direct attention kernel's indexing, on emulated lanes. `vkgemm check` runs the real thing on NVIDIA GPUs."""
+"""The direct attention kernel in each GPU's lane order, on emulated lanes."""
 
 import numpy as np
 import pytest
 from emulation import emulated_device
+from lane_orders import HARDWARE
 
 import vkgemm as vg
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_sums
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.attention.choice import candidates
 from vkgemm._plan.attention.problem import Problem
 from vkgemm._plan.selection import restricted
@@ -16,17 +17,19 @@ MASK = np.random.default_rng(0).random((5, 45)) < 0.7
 
 
 @pytest.mark.parametrize(
-    ("dtype", "queries", "d", "k_format", "v_format", "sliced", "splits", "options"),
+    ("name", "dtype", "queries", "d", "k_format", "v_format", "sliced", "splits", "options"),
     [
-        (F16, 19, 24, "F16", "F16", False, 1, {"causal": True, "sinks": [0.0, 1.0]}),
-        (F32, 1, 32, "Q8_0", "Q4_0", True, 2, {"kv_lengths": [41]}),
-        (BF16, 5, 16, "F32", "BF16", True, 1, {"mask": MASK, "softcap": 2.0, "alibi_slopes": [0.5, 0.1]}),
+        *((name, F16, 19, 24, "F16", "F16", False, 1, {"causal": True, "sinks": [0.0, 1.0]}) for name in HARDWARE),
+        ("nvidia", F32, 1, 32, "Q8_0", "Q4_0", True, 2, {"kv_lengths": [41]}),
+        ("nvidia", BF16, 5, 16, "F32", "BF16", True, 1, {"mask": MASK, "softcap": 2.0, "alibi_slopes": [0.5, 0.1]}),
     ],
 )
-def test_matches_the_reference(tmp_path, monkeypatch, dtype, queries, d, k_format, v_format, sliced, splits, options):
+def test_matches_the_reference(
+    tmp_path, monkeypatch, name, dtype, queries, d, k_format, v_format, sliced, splits, options
+):
     q = np.random.default_rng(0).standard_normal((1, 2, queries, d)).astype(dtype)
     k, v = (random_weights(format, (1, 1, 45, d), seed, size=1) for seed, format in enumerate((k_format, v_format)))
-    with emulated_device(tmp_path, monkeypatch) as device:
+    with emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device:
         offered = candidates(Problem(1, 2 * queries, 45, d, d, k_format, v_format), device.caps, "coopmat")
         smallest = min(
             (each for each in offered if each.kernel == "attention_direct" and (each.tiling.parts > 1) == sliced),
@@ -35,5 +38,5 @@ def test_matches_the_reference(tmp_path, monkeypatch, dtype, queries, d, k_forma
         with restricted(candidate=smallest._replace(splits=splits)):
             out, lse = vg.attention(q, vg.asarray(k, device=device), v, **options, return_lse=True)
     expected, expected_lse = reference.attention(q, k, v, **options)
-    expect_close(out, expected, dtype, 5e-3)
-    expect_log_sums(lse, expected_lse, 5e-3)
+    expect_close(out, expected, dtype, tolerances.ATTENTION)
+    expect_log_sums(lse, expected_lse, tolerances.ATTENTION)

@@ -1,73 +1,86 @@
-"""The direct matmul kernel's indexing, on emulated lanes. `vkgemm check` runs the real thing on NVIDIA GPUs."""
+"""The direct matmul kernel in each GPU's lane order, on emulated lanes."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from emulation import emulated_device
+from lane_orders import HARDWARE
 
 import vkgemm as vg
-from vkgemm._engine import lanes
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, small, tolerances
+from vkgemm._plan.atom import atom_of
 from vkgemm._plan.matmul.candidate import Candidate
-from vkgemm._plan.matmul.matrix_tilings import Direct
+from vkgemm._plan.matmul.direct_tiling import Direct
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.samples import random_weights
 
-ONE_TILE = {"tile_m": 8, "tile_n": 16, "part_m": 8, "part_n": 16, "x_ahead": 1}
+MIRRORED = [name for name, hardware in HARDWARE.items() if atom_of(hardware.order()).is_mirrored]
+# format, m, n, k, the tiling's fragments and other fields, and splits
+PROBLEMS = [
+    ("Q4_0", 19, 35, 480, {"fragments": (2, 2), "slices": 2, "x_ahead": 2}, 1),
+    ("BF16", 3, 33, 200, {"share_pieces": 2}, 1),
+]
+MORE_PROBLEMS = [
+    ("Q4_K", 2, 40, 1024, {"slices": 2, "own_rows": 2}, 2),
+    ("Q8_0", 13, 16, 96, {"fragments": (2, 1), "x_ahead": 4}, 1),
+    ("IQ4_XS", 61, 16, 256, {"fragments": (8, 1)}, 1),
+    ("F32", 9, 16, 328, {}, 1),
+    ("F16", 1, 9, 250, {"slices": 2, "share_pieces": 2, "own_rows": 1}, 1),
+]
+
+
+def held_to(name, splits=1, fragments=(1, 1), slices=1, x_ahead=1, **fields):
+    atom = atom_of(HARDWARE[name].order())
+    m, n = fragments[0] * atom.other_height, fragments[1] * atom.own_height
+    return restricted(candidate=Candidate(Direct(m, n, m, n, slices, x_ahead, **fields), splits))
+
+
+@pytest.fixture
+def emulated(name, tmp_path, monkeypatch):
+    with emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device:
+        yield device
 
 
 @pytest.mark.parametrize(
-    ("format", "m", "n", "k", "tiling", "splits"),
-    [
-        ("Q4_K", 2, 40, 1024, Direct(**ONE_TILE, slices=2, own_rows=2), 2),
-        ("Q4_0", 19, 35, 480, Direct(**ONE_TILE | {"tile_m": 16, "tile_n": 32}, slices=2), 1),
-        ("Q8_0", 13, 16, 96, Direct(**ONE_TILE | {"tile_m": 16, "part_m": 16, "x_ahead": 4}, slices=1), 1),
-        ("IQ4_XS", 61, 16, 256, Direct(**ONE_TILE | {"tile_m": 64, "part_m": 64}, slices=1), 1),
-        ("BF16", 3, 33, 200, Direct(**ONE_TILE | {"tile_n": 32, "part_n": 32}, slices=1, share_pieces=2), 1),
-        ("F16", 9, 16, 328, Direct(**ONE_TILE, slices=1), 1),
-        ("F16", 1, 9, 250, Direct(**ONE_TILE, slices=2, share_pieces=2, own_rows=1), 1),
-    ],
+    ("name", "format", "m", "n", "k", "tiling", "splits"),
+    [*((name, *problem) for name in HARDWARE for problem in PROBLEMS), *(("nvidia", *each) for each in MORE_PROBLEMS)],
 )
-def test_matches_the_reference(tmp_path, monkeypatch, format, m, n, k, tiling, splits):
+def test_matches_the_reference(emulated, name, format, m, n, k, tiling, splits):
     w = random_weights(format, (n, k))
     x = np.random.default_rng(0).standard_normal((m, k), np.float32) * np.logspace(-9, 9, m, dtype=np.float32)[:, None]
-    with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=Candidate(tiling, splits)):
-        y = vg.linear(x, vg.asarray(w, device=device))
-    assert reference.row_error(y, reference.linear(x, w)) < 2e-3
+    with held_to(name, splits, **tiling):
+        y = vg.linear(x, vg.asarray(w, device=emulated))
+    assert reference.row_error(y, reference.linear(x, w)) < tolerances.PRODUCT
 
 
-def test_element_order_is_found_when_all_lanes_agree():
-    assert lanes.element_order(lanes.B_INDICES[:, [2, 3, 0, 1]], lanes.B_INDICES) == 0x1032
+@pytest.mark.parametrize("name", ["rdna3-32", "xe2"])
+def test_experts(emulated, name):
+    rng, w = np.random.default_rng(0), random_weights("Q4_0", (3, 16, 128))
+    x, ids = rng.standard_normal((20, 128), np.float32), rng.integers(3, size=(20, 2))
+    with held_to(name):
+        y = vg.moe_linear(x, vg.asarray(w, device=emulated), ids)
+    assert reference.row_error(y, reference.moe_linear(x, w, ids)) < tolerances.PRODUCT
 
 
-def test_another_layout_gives_no_order():
-    one_lane_differs = lanes.B_INDICES.copy()
-    one_lane_differs[7] = one_lane_differs[7, ::-1]
-    assert lanes.element_order(one_lane_differs, lanes.B_INDICES) is None
-    assert lanes.element_order(np.arange(128).reshape(32, 4), lanes.B_INDICES) is None
-
-
-@pytest.mark.parametrize("prologue", ["norm", "gate"])
-def test_fuses_a_prologue(tmp_path, monkeypatch, prologue):
+@pytest.mark.parametrize(("name", "prologue"), [("nvidia", "gate"), *((name, "norm") for name in MIRRORED)])
+def test_fuses_a_prologue(emulated, name, prologue):
     rng, w = np.random.default_rng(0), random_weights("Q4_0", (16, 480))
-    x, gate = rng.standard_normal((2, 2, 480), np.float32)
-    x *= np.float32([[1e-3], [1e30]])
-    extra = gate[0] if prologue == "norm" else gate
-    wide = x.astype(np.float64)
-    factor = 1 / np.sqrt(np.mean(wide**2, -1, keepdims=True) + 1e-5) if prologue == "norm" else 1 / (1 + np.exp(-gate))
-    candidate = Candidate(Direct(**ONE_TILE, slices=2, own_rows=2), 1)
-    with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=candidate):
-        weights = vg.asarray(w, device=device)
-        assert len(vg.explain(vg.linear, x, weights, **{prologue: extra})._dispatches) == 1
-        y = vg.linear(x, weights, **{prologue: extra})
-    assert reference.row_error(y, reference.linear(wide * extra * factor, w)) < 2e-3
+    x, gate = rng.uniform(-1, 1, (2, 2, 480)).astype(np.float32)
+    x *= np.float32([[3e-38], [3e38]] if prologue == "norm" else [[1e-3], [1e30]])
+    operand = 3 * gate[0] if prologue == "norm" else gate
+    expected = reference.linear(small.rms_norm(x, operand) if prologue == "norm" else small.swiglu(gate, x), w)
+    with held_to(name, slices=2, own_rows=2):
+        weights = vg.asarray(w, device=emulated)
+        assert len(vg.explain(vg.linear, x, weights, **{prologue: operand})._dispatches) == 1
+        y = vg.linear(x, weights, **{prologue: operand})
+    assert reference.row_error(y, expected) < tolerances.PRODUCT
 
 
-def test_float8_weights_with_block_scales(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["nvidia", "rdna4-32"])
+def test_float8_weights_with_block_scales(emulated, name):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((rows, 208)).astype(ml_dtypes.float8_e4m3fn) for rows in (9, 16))
     a_scale, b_scale = rng.random((9, 2), np.float32), rng.random((16, 2), np.float32)
-    candidate = Candidate(Direct(**ONE_TILE, slices=1), 1)
-    with emulated_device(tmp_path, monkeypatch) as device, restricted(candidate=candidate):
-        y = vg.scaled_mm(a, vg.asarray(b, device=device), a_scale, b_scale)
-    assert reference.row_error(y, reference.scaled_mm(a, b, a_scale, b_scale)) < 2e-3
+    with held_to(name):
+        y = vg.scaled_mm(a, vg.asarray(b, device=emulated), a_scale, b_scale)
+    assert reference.row_error(y, reference.scaled_mm(a, b, a_scale, b_scale)) < tolerances.PRODUCT

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import shlex
 import textwrap
@@ -12,7 +13,12 @@ import test_llama_example as llama
 from tokenizers import Tokenizer, models
 
 import vkgemm as vg
+from examples import linear as example
 from vkgemm import _cli
+from vkgemm._core.modules import shader_hash
+from vkgemm._oracle import tolerances
+from vkgemm._plan.attention import tilings as attention_tilings
+from vkgemm._plan.matmul import choice
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -139,3 +145,20 @@ def test_the_readmes_tables_repeat_measured_figures():
 
     assert figures(PAGES["README.md"])
     assert figures(PAGES["README.md"]) <= figures(PAGES["docs/performance.md"])
+
+
+def test_the_recorded_conformance_report_is_of_these_shaders_or_the_readme_says_not():
+    """CI has no GPU, so this is what keeps a shader that never ran on one from passing unnoticed."""
+    report = json.loads((ROOT / "bench/results/h100-check.json").read_bytes())
+    assert (report["failed"], report.get("not_run", 0)) == (0, 0)
+    is_behind = report["shader_hash"] != shader_hash()
+    assert ("The H100's conformance report is behind the shaders." in PAGES["README.md"]) == is_behind
+
+
+def test_every_kernel_that_a_call_can_choose_is_in_the_glossary():
+    kernels = {tiling.kernel for tiling in (*choice.TILINGS, *choice.INTEGER_TILINGS, *attention_tilings.TILINGS)}
+    assert kernels - set(spans("docs/glossary.md")) == set()
+
+
+def test_the_example_holds_itself_to_the_contract():
+    assert example.TOLERANCE == tolerances.PRODUCT

@@ -77,7 +77,7 @@ def test_int8_on_a_matrix_path_needs_int8_matrices():
         assert vg.explain(vg.scaled_mm, A8, b, 1.0, 1.0).path in ("plain", "matvec")
 
 
-def test_the_portable_integer_tiles_of_a_gpu_are_exact():
+def test_the_integer_coopmat_tiles_of_a_gpu_are_exact():
     """A CPU driver is normally not given them."""
     with vg.Device() as device:
         device._caps, device._poison = dataclasses.replace(device.caps, kind="discrete"), True

@@ -13,9 +13,9 @@ from vkgemm._plan.matmul.problem import ACTIVATIONS, Scaling
 
 SHARED_CONSTANTS = {
     "lib/elements.glsl": {name: number for name, number in SHADER_TYPES.items() if name != "BOOL"} | {"ABSENT": ABSENT},
-    "lib/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
-    "lib/scales.glsl": {scaling.name: scaling.value for scaling in Scaling},
-    "narrow_rows.comp": {order.name: order.value for order in Order},
+    "matmul/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
+    "matmul/scales.glsl": {scaling.name: scaling.value for scaling in Scaling},
+    "matmul/narrow_rows.comp": {order.name: order.value for order in Order},
 }
 
 
@@ -39,7 +39,11 @@ def test_the_modules_that_ship_are_up_to_date(check):
 
 @pytest.mark.parametrize(
     ("file", "affected"),
-    [("copy.comp", "copy$"), ("formats/q4_0.glsl", r".*\.q4_0"), ("lib/k_scales.glsl", r".*\.q[45]_k")],
+    [
+        ("rowwise/copy.comp", "copy$"),
+        ("formats/q4_0.glsl", r".*\.q4_0"),
+        ("formats/common/k_scales.glsl", r".*\.q[45]_k"),
+    ],
 )
 def test_check_names_the_modules_of_a_changed_source(check, monkeypatch, tmp_path, file, affected):
     shaders = shutil.copytree(build_shaders.SHADERS, tmp_path / "shaders")

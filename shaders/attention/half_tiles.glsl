@@ -1,6 +1,4 @@
 // Tiles of keys and values for the float16 kernels. The next tile waits in registers while this one is used.
-// Formats other than F16 are scaled into its range (lib/exponents.glsl): each tile of keys by its own peak, and
-// values by the highest peak so far, so that no pass over the cache is needed beforehand.
 
 const uint K_PIECES = (D + 15) / 16 * 2, V_PIECES = V_PART / 8;  // in a row of the tile
 // One load brings a piece of a dense row, or a chunk of a quantized one.
@@ -8,14 +6,12 @@ const uint K_ROW_LOADS = K_TYPE >= Q8_0 ? K_PIECES / 4 : K_PIECES;
 const uint V_ROW_LOADS = V_TYPE >= Q8_0 ? V_PIECES / 4 : V_PIECES;
 const uint K_LOADS = (TILE_KEYS * K_ROW_LOADS + THREADS - 1) / THREADS;
 const uint V_LOADS = (TILE_KEYS * V_ROW_LOADS + THREADS - 1) / THREADS;
-const bool KV_SCALED = K_TYPE != F16 || V_TYPE != F16;
 
 struct Loaded { DensePiece bits; uint side; };  // a chunk's low and high fields are `front` and `back`
 
 shared uvec2 subgroupExponents[THREADS / 4];
 
 Loaded nextKeys[K_LOADS], nextValues[V_LOADS];
-uint kExponent = UNSCALED, vExponent = V_TYPE == F16 ? UNSCALED : 0;
 
 // The row of the tile that one of this invocation's loads is from, and its place in that row.
 uvec2 placeOf(uint load, uint rowLoads, uint type) {
@@ -76,32 +72,19 @@ void publishExponents() {
     if (subgroupElect()) subgroupExponents[gl_SubgroupID] = exponents;
 }
 
-// Returns the factor by which the weighted sums so far must shrink, to match the values' new scale.
+// Returns as `adoptExponents` does.
 float agreeOnExponents() {
     if (!KV_SCALED) return 1;
-    uvec2 exponents = uvec2(0, vExponent);
+    uvec2 exponents = uvec2(0);
     for (uint i = 0; i < THREADS / gl_SubgroupSize; i++) exponents = max(exponents, subgroupExponents[i]);
-    if (K_TYPE != F16) kExponent = exponents.x;
-    if (V_TYPE == F16) return 1;
-    float shrink = unscale(1, shiftOf(vExponent) - shiftOf(exponents.y));
-    vExponent = exponents.y;
-    return shrink;
+    return adoptExponents(exponents);
 }
 
-// Turns a product of scaled q and k into a score.
-float scoreScale(uint qExponent) { return unscale(tile.scale, shiftOf(qExponent) + shiftOf(kExponent)); }
+#ifdef SHARED_TILES
 
-vec2 finalValues(vec2 sums, RowEnd end) { return sums * end.factor * powerOfTwo(shiftOf(vExponent)); }
-
-// Of a whole row of q, by one invocation.
-uint queryExponent(uint row) {
-    float peak = 0;
-    for (uint piece = 0; Q_TYPE != F16 && piece < D / 8; piece++)
-        peak = max(peak, peakOf(loadEight(queryAddress(row), piece, Q_TYPE)));
-    return Q_TYPE == F16 ? UNSCALED : exponentOf(peak);
-}
-
-#ifdef STAGED_TILES
+#ifndef VALUE_ROW
+#define VALUE_ROW(key) (key)
+#endif
 
 const uint K_PITCH = K_PIECES + 1, V_PITCH = V_PIECES + 1;  // one spare piece keeps rows in different banks
 // With one buffer the values replace the keys: two more barriers, but twice as many workgroups fit on a unit.
@@ -122,7 +105,7 @@ void stageKeyLoad(uint load) {
 void stageValueLoad(uint load) {
     uvec2 place = placeOf(load, V_ROW_LOADS, V_TYPE);
     if (!inTile(place, V_ROW_LOADS)) return;
-    EACH_OF_4(i, V_LOAD_PIECES, kvTile[VALUES_AT + place.x * V_PITCH + place.y * V_LOAD_PIECES + i] =
+    EACH_OF_4(i, V_LOAD_PIECES, kvTile[VALUES_AT + VALUE_ROW(place.x) * V_PITCH + place.y * V_LOAD_PIECES + i] =
                                     decodeKv(pieceOf(nextValues[load], i, V_TYPE), i, V_TYPE, gainOf(vExponent)))
 }
 
@@ -130,7 +113,7 @@ void advanceValues(uint firstKey) {
     EACH_OF_16(load, V_LOADS, stageValueLoad(load); fetchValueLoad(firstKey + TILE_KEYS, load))
 }
 
-// Puts the keys from `firstKey` in shared memory, and starts on the next. Returns as `agreeOnExponents` does.
+// Puts the keys from `firstKey` in shared memory, and starts on the next. Returns as `adoptExponents` does.
 float readyKeys(uint firstKey) {
     publishExponents();
     barrier();

@@ -1,6 +1,6 @@
 // The formats of keys and values. They are specialization constants, so that any two can be paired.
-// The quantized ones lie as weights do (lib/planes.glsl): 16 low bytes for each chunk, then high bytes, then scales.
-#include "../lib/codes.glsl"
+// The quantized ones lie as weights do (weights/planes.glsl): 16 low bytes for each chunk, then high bytes, then scales.
+#include "lib/codes.glsl"
 
 // After the dense types, as KV_TYPES in vkgemm/_plan/attention/problem.py.
 const uint Q8_0 = 16, Q4_0 = 17, Q4_1 = 18, Q5_0 = 19, Q5_1 = 20, IQ4_NL = 21;

@@ -7,5 +7,5 @@ bool hasRoom(uint filled) { return filled <= p.capacity - p.tokens; }
 // Or tells the host that the sequence had too little room.
 void advance(uint batch, uint filled) {
     if (hasRoom(filled)) WordsOut(p.lengths).at[batch] = filled + p.tokens;
-    else WordsOut(p.overflowed).at[0] = p.capacity;
+    else Words2Out(p.overflowed).at[0] = uvec2(p.capacity, batch);
 }

@@ -41,11 +41,11 @@ Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain)
 #ifdef HALF_MATH
 
 uvec4 decodeKv(DensePiece bits, uint piece, uint type, float gain) {
-    if (!isQuantized(type)) return type == F16 ? bits.front : packEight(widenEight(bits, type) * gain);
+    if (!isQuantized(type)) return type == F16 ? bits.front : packEight(amplified(widenEight(bits, type), gain));
     return uvec4(packFloat2x16(decodeKvPair(bits, piece, 0, type, gain)),
                  packFloat2x16(decodeKvPair(bits, piece, 1, type, gain)),
                  packFloat2x16(decodeKvPair(bits, piece, 2, type, gain)),
-                     packFloat2x16(decodeKvPair(bits, piece, 3, type, gain)));
+                 packFloat2x16(decodeKvPair(bits, piece, 3, type, gain)));
 }
 
 // At least the size of the piece's largest value.
@@ -57,8 +57,8 @@ float kvPeak(DensePiece bits, uint type) {
 
 #else
 
-Eight decodeKv(DensePiece bits, uint piece, uint type) {
-    if (!isQuantized(type)) return widenEight(bits, type);
+Eight decodeKv(DensePiece bits, uint piece, uint type, float gain) {
+    if (!isQuantized(type)) return amplified(widenEight(bits, type), gain);
     return Eight(decodeKvPair(bits, piece, 0, type, 1), decodeKvPair(bits, piece, 1, type, 1),
                  decodeKvPair(bits, piece, 2, type, 1), decodeKvPair(bits, piece, 3, type, 1));
 }

@@ -17,6 +17,8 @@ layout(constant_id = 32) const bool HAS_LENGTHS = false;
 layout(constant_id = 33) const bool HAS_SINKS = false;
 layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp finishes the rows
 
+const uint V_PARTS = (DV + V_PART - 1) / V_PART;
+
 // Strides are along batch, head, row and, for the mask, key. They count elements, but rows for quantized k and v.
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
     uvec4 qStrides, kStrides, vStrides, outStrides, maskStrides;
@@ -32,8 +34,8 @@ layout(push_constant) uniform Arguments {
 } p;
 #define t Table(p.table)
 
-#include "kv_formats.glsl"
-#include "softmax.glsl"
+#include "attention/kv_formats.glsl"
+#include "attention/softmax.glsl"
 
 struct Head { Address start; uint rowBytes, firstRow; };
 
@@ -74,7 +76,7 @@ Head findHead(Address array, uvec4 strides, uint firstRow, uint type) {
 // that some path leaves unset (docs/devices.md).
 bool findTile() {
     uint index = groupIndex(), rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
-    tile.column = takeDigit(index, (DV + V_PART - 1) / V_PART) * V_PART;
+    tile.column = takeDigit(index, V_PARTS) * V_PART;
     tile.kvHead = takeDigit(index, t.kvHeads);
     tile.split = takeDigit(index, t.splits);
     // Under a causal mask the last rows have the most keys, so they start first.
@@ -101,6 +103,8 @@ Address queryAddress(uint row) {
     Query query = queryOf(row);
     return p.q + offsetOf(t.qStrides, query.head, query.index) * sizeOf(Q_TYPE);
 }
+
+#include "attention/ranges.glsl"
 
 // Whether `adjustScore` would change any score of these keys.
 bool needsAdjusting(uint firstKey, uint count) {
@@ -132,24 +136,37 @@ const uint RESULT_TYPE = PARTIAL ? F32 : Q_TYPE;
 RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
     Query query = queryOf(row);
     uint64_t flatRow = (uint64_t(tile.batch) * t.kvHeads * GROUP + query.head) * t.queries + query.index;
-    writer = writer && row < tile.rows && tile.column == 0;
+    writer = writer && row < tile.rows;
     if (PARTIAL) {
         uint64_t part = (flatRow * t.splits + tile.split) * SLICES + slice;
-        if (writer) Words2Out(p.lse + part * 8).at[0] = floatBitsToUint(vec2(softmax.top, softmax.sum));
+        vec4 facts = vec4(softmax.top, softmax.sum, shiftOf(vExponent), 0);
+        if (writer) Words4Out(p.lse + part * V_PARTS * 16).at[tile.column / V_PART] = floatBitsToUint(facts);
         return RowEnd(p.result + part * DV * 4, shareOf(softmax.top, softmax));
     }
     Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
-    if (writer && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
+    if (writer && tile.column == 0 && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
     return RowEnd(p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE),
                   shareOf(softmax.top, whole));
 }
 
+// A part stays scaled, for attention_merge.comp.
+float finalValue(float sum, float factor) {
+    precise float mean = sum * factor;
+    return V_SCALED && !PARTIAL ? unscaleResult(mean, shiftOf(vExponent)) : mean;
+}
+
+void storeSum(RowEnd end, uint row, uint column, float sum) {
+    if (row < tile.rows && column < V_PART && tile.column + column < DV)
+        storeOne(end.values, tile.column + column, RESULT_TYPE, finalValue(sum, end.factor));
+}
+
 // `column` is even, and counts within this workgroup's part.
-void storeTwo(RowEnd end, uint row, uint column, vec2 values) {
+void storeSums(RowEnd end, uint row, uint column, vec2 sums) {
     if (row >= tile.rows || column >= V_PART || tile.column + column >= DV) return;
     uint at = (tile.column + column) / 2;
+    vec2 values = vec2(finalValue(sums.x, end.factor), finalValue(sums.y, end.factor));
     if (RESULT_TYPE == F32) Words2Out(end.values).at[at] = floatBitsToUint(values);
     else WordsOut(end.values).at[at] = narrowTwo(values, RESULT_TYPE);
 }
 
-#include "kv_reads.glsl"
+#include "attention/kv_reads.glsl"

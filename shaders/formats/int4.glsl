@@ -1,5 +1,5 @@
 // INT4_*: 4-bit codes in groups.
-#include "../lib/groups.glsl"
+#include "formats/common/groups.glsl"
 
 Pair levels(Piece bits, uint piece, uint pair, float zero) {
     return codePair(uvec2(bits.low, 0), uvec2(4, 0), piece, pair, zero);

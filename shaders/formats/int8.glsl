@@ -1,5 +1,5 @@
 // INT8_*: 8-bit codes in groups.
-#include "../lib/groups.glsl"
+#include "formats/common/groups.glsl"
 #define CUSTOM_PIECES
 
 uvec2 ggufPiece(Bytes block, uint piece) {

@@ -1,6 +1,6 @@
 // IQ1_M: 32 index bytes; a nibble for each 8 weights, with the index's top and delta's sign; four 16-bit words, each
 // with four 3-bit s, one for 16 weights, and a nibble of float16 d. weight = d * (2s + 1) * (grid[index] + delta)
-#include "../lib/iq1_levels.glsl"
+#include "formats/common/iq1_levels.glsl"
 
 uvec2 ggufPiece(Bytes block, uint piece) {
     return uvec2(byteAt(block, piece) << piece % 4 * 8, shortAt(block, 32 + piece / 4 * 2) ^ 0x8888u);

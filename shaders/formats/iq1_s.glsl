@@ -1,6 +1,6 @@
 // IQ1_S: float16 d; 32 index bytes; for each 32 weights, 16 bits: four 3-bit index tops, a 3-bit s and delta's sign.
 // weight = d * (2s + 1) * (grid[index] + delta)
-#include "../lib/iq1_levels.glsl"
+#include "formats/common/iq1_levels.glsl"
 
 uvec2 ggufPiece(Bytes block, uint piece) {
     return uvec2(byteAt(block, 2 + piece) << piece % 4 * 8, shortAt(block, 34 + piece / 4 * 2) ^ 0x8000u);

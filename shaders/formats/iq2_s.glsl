@@ -1,7 +1,7 @@
 // IQ2_S: float16 d; 32 index bytes; 32 bytes of signs; 8 bytes of 2-bit index tops; a 4-bit s for each 16 weights.
 // weight = d * (2s + 1) / 8 * sign * grid[index]
 // Each half of a low word has the bottom of an index, under eight signs. `high` has the tops, then the two s.
-#include "../lib/signed_grids.glsl"
+#include "formats/common/signed_grids.glsl"
 
 uvec2 ggufPiece(Bytes block, uint piece) {
     uint low = byteAt(block, 2 + piece) << piece % 2 * 16, signs = byteAt(block, 34 + piece);

@@ -1,6 +1,6 @@
 // IQ2_XS: float16 d; for each 8 weights, a 9-bit index and 7 signs; a 4-bit s for each 16 weights.
 // weight = d * (2s + 1) / 8 * sign * grid[index]
-#include "../lib/signed_grids.glsl"
+#include "formats/common/signed_grids.glsl"
 
 uvec2 ggufPiece(Bytes block, uint piece) { return uvec2(shortAt(block, 2 + 2 * piece) << piece % 2 * 16, 0); }
 uint ggufSide(Bytes block, uint chunk) { return byteAt(block, 66 + chunk); }

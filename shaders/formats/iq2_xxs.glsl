@@ -1,6 +1,6 @@
 // IQ2_XXS: float16 d; for each 32 weights, four index bytes, then a word of 4 x 7 signs and a 4-bit s.
 // weight = d * (2s + 1) / 8 * sign * grid[index]
-#include "../lib/signed_grids.glsl"
+#include "formats/common/signed_grids.glsl"
 
 uvec2 ggufPiece(Bytes block, uint piece) {
     return uvec2(wordAt(block, 2 + piece / 4 * 8), wordAt(block, 6 + piece / 4 * 8));

@@ -1,7 +1,7 @@
 // IQ3_S: float16 d; an index byte for each 4 weights; 8 bytes of ninth index bits; 32 bytes of signs; a 4-bit s for
 // each 32 weights. weight = d * (2s + 1) * sign * grid[index]
 // `high` has the signs, laid out as 1-bit codes. `side` has the ninth bits, then s.
-#include "../lib/signed_grids.glsl"
+#include "formats/common/signed_grids.glsl"
 #define CODES_IN_SIDE
 
 uvec2 ggufPiece(Bytes block, uint piece) {

@@ -1,6 +1,6 @@
 // IQ4_XS: float16 d; 6-bit s for each 32 weights, in 2 + 4 bytes; 128 bytes of nibbles.
 // weight = d * (s - 32) * level[code]
-#include "../lib/iq4_levels.glsl"
+#include "formats/common/iq4_levels.glsl"
 
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 8, 16, 4, i); }
 uint ggufSide(Bytes block, uint chunk) {

@@ -1,5 +1,6 @@
 // MXFP4: an exponent byte e, 16 bytes of 4-bit floats. weight = 2^(e - 128) * level
-#include "../lib/e2m1_levels.glsl"
+#include "formats/common/e2m1_levels.glsl"
+#define WIDE_SCALES true
 
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 1, 16, 4, i); }
 uint ggufSide(Bytes block, uint chunk) { return byteAt(block, 0); }

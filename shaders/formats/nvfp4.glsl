@@ -1,5 +1,5 @@
 // NVFP4: an unsigned e4m3 byte s for each 16 of 64 weights, then 32 bytes of 4-bit floats. weight = s / 2 * level
-#include "../lib/e2m1_levels.glsl"
+#include "formats/common/e2m1_levels.glsl"
 
 // GGUF reads e4m3's NaN as zero, and ignores the top bit.
 uint finiteScale(uint s) { return s == 0x7F ? 0 : s & 0x7F; }

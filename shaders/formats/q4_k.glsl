@@ -1,4 +1,4 @@
 // Q4_K: a 16-byte header, then 128 bytes of nibbles.
-#include "../lib/k_scales.glsl"
+#include "formats/common/k_scales.glsl"
 
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 16, 32, 4, i); }

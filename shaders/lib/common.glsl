@@ -27,6 +27,14 @@ const uint THREADS = gl_WorkGroupSize.x;
 
 // Unrolling by hand, for loops with large bodies. NVIDIA's compiler unrolls those too late to keep the arrays that
 // they index in registers, which makes a kernel ten times slower. `count` is a constant, at most the number named.
+// Mesa inlines every copy of a body before it drops the unused ones, so kernels that NVIDIA never gets use loops.
+#ifdef OWNS_B
+#define EACH_OF_2(i, count, body) UNROLL for (uint i = 0; i < count; i++) { body; }
+#define EACH_OF_4 EACH_OF_2
+#define EACH_OF_8 EACH_OF_2
+#define EACH_OF_16 EACH_OF_2
+#define EACH_OF_32 EACH_OF_2
+#else
 #define AT(i, value, count, body) if (value < count) { uint i = value; body; }
 #define TWO_FROM(i, first, count, body) AT(i, first, count, body) AT(i, first + 1, count, body)
 #define EACH_OF_2(i, count, body) TWO_FROM(i, 0, count, body)
@@ -36,6 +44,7 @@ const uint THREADS = gl_WorkGroupSize.x;
     EACH_OF_8(i, count, body) TWO_FROM(i, 8, count, body) TWO_FROM(i, 10, count, body) \
     TWO_FROM(i, 12, count, body) TWO_FROM(i, 14, count, body)
 #define EACH_OF_32(i, count, body) EACH_OF_16(i, count, body) EACH_OF_16(i, int(count) - 16, i += 16; body)
+#endif
 
 #ifdef HALF_SUMS
 #define Sum float16_t
@@ -85,3 +94,8 @@ void storeField(Address array, uint index, uint bytes, uvec4 value) {
 }
 
 uint bitsOf(uint word, uint first, uint count) { return (word >> first) & ((1u << count) - 1); }
+
+// Moves each of a number's four bits to the place that the table's hex digit for it names.
+#define MOVE_BIT(number, table, bit) ((((number) >> bit) & 1u) << (((table) >> 4 * bit) & 15u))
+#define MOVE_BITS(number, table) \
+    (MOVE_BIT(number, table, 0) | MOVE_BIT(number, table, 1) | MOVE_BIT(number, table, 2) | MOVE_BIT(number, table, 3))

@@ -1,6 +1,6 @@
 // Loads and stores of dense elements. `type` is always a constant, so the branches cost nothing.
 
-// The same numbers as ELEMENT_TYPES in vkgemm/_dtypes.py.
+// The same numbers as ELEMENT_TYPES in vkgemm/_core/dtypes.py.
 const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, I8 = 4, U8 = 5, E4M3 = 6, E5M2 = 7, ABSENT = 255;
 
 uint sizeOf(uint type) { return type == F32 || type == I32 ? 4 : type == F16 || type == BF16 ? 2 : 1; }
@@ -59,7 +59,9 @@ uint narrow(float value, uint type) {
     if (type == F32) return bits;
     if (type == F16) return halfBits(value);
     if (type == BF16) return (bits << 1) > 0xFF000000u ? 0x7FC0u : (bits + 0x7FFFu + bitsOf(bits, 16, 1)) >> 16;
-    return uint(int(value));
+    // Towards zero, and to the nearer end of int32 past it. NaN gives 0.
+    if ((bits << 1) > 0xFF000000u) return 0;
+    return value >= 2147483648.0 ? 0x7FFFFFFFu : uint(int(max(value, -2147483648.0)));
 }
 
 uint narrowTwo(vec2 values, uint type) { return narrow(values.x, type) | narrow(values.y, type) << 16; }

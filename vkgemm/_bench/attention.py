@@ -144,7 +144,7 @@ ATTENTION = Workload(
     _CPU_DEFAULTS,
     _footprint,
     partial(_Queries, causal=False),
-    portable_kernel="attention_coopmat",
+    orderless_kernel="attention_coopmat",
     most_copies=lambda smallest_m: _LONG_PREFILL_COPIES if smallest_m >= _LONG_PREFILL else None,
 )
 CAUSAL_ATTENTION = replace(ATTENTION, name="causal_attention", prepare=partial(_Queries, causal=True))

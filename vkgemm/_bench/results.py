@@ -137,11 +137,18 @@ def read_results(path: str | os.PathLike[str]) -> Results:
     """Read what `vkgemm bench --json` wrote. `ValueError` names the file and its first fault."""
     try:
         # From bytes, json detects the UTF-16 that PowerShell's `>` writes.
-        return _parse_results(json.loads(Path(path).read_bytes()))
+        return _with_present_names(_parse_results(json.loads(Path(path).read_bytes())))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"read_results: {os.fspath(path)!r}: this is not JSON ({error})") from None
     except ValueError as error:
         raise ValueError(f"read_results: {os.fspath(path)!r}: {error}") from None
+
+
+def _with_present_names(results: Results) -> Results:
+    renamed = {"portable": "no-lane-order"}
+    rows = [replace(row, requested_path=renamed.get(row.requested_path, row.requested_path)) for row in results.rows]
+    agreement = [replace(each, path=renamed.get(each.path, each.path)) for each in results.agreement]
+    return replace(results, rows=rows, agreement=agreement)
 
 
 def _parse_results(document: object) -> Results:

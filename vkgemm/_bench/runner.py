@@ -17,7 +17,7 @@ from vkgemm._engine.timing import measure
 from vkgemm._plan.selection import restricted
 
 AUTOMATIC = "auto"
-PORTABLE = "portable"  # the coopmat path, held to the kernel that assumes nothing about lanes
+NO_LANE_ORDER = "no-lane-order"  # the coopmat path, held to the kernel that needs no lane order
 
 _ROTATED_BYTES = 300_000_000  # several times the largest GPU caches, so that weights come from memory as a model's do
 _MOST_COPIES = 1024  # tiny weights would otherwise take minutes to upload and record
@@ -98,11 +98,11 @@ def copies_to_rotate(weight_bytes: int, max_memory: int, most: int | None = None
 
 def forced_path(path: str) -> str | None:
     """The `path=` of a call on a benchmark's path. The call also has to be inside `restriction_to`."""
-    return {AUTOMATIC: None, PORTABLE: "coopmat"}.get(path, path)
+    return {AUTOMATIC: None, NO_LANE_ORDER: "coopmat"}.get(path, path)
 
 
 def restriction_to(workload: Workload, path: str) -> AbstractContextManager[None]:
-    return restricted(kernel=workload.portable_kernel) if path == PORTABLE else nullcontext()
+    return restricted(kernel=workload.orderless_kernel) if path == NO_LANE_ORDER else nullcontext()
 
 
 def _size_up(device: vg.Device, workload: Workload, sweep: Sweep, format: str, shape: Shape) -> _Group:

@@ -70,7 +70,7 @@ class Workload:
     cpu_defaults: Sweep
     footprint: Footprint
     prepare: Prepare
-    portable_kernel: str = "matmul_coopmat"  # the coopmat kernel that assumes nothing about lanes
+    orderless_kernel: str = "matmul_coopmat"  # the coopmat kernel that needs no lane order
     most_copies: Callable[[int], int | None] = lambda _: None  # of the weights, given a sweep's smallest m
 
 

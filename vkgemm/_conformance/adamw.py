@@ -24,16 +24,16 @@ _BF16_STEP = 2.0**-7  # between 1 and 2
 
 
 def cases() -> Iterator[Case]:
-    def update(format: str, grads: str, name: str, *shapes: Shape, large: bool = False, **more: Any) -> Case:
+    def update(format: str, grads: str, name: str, *shapes: Shape, rare: bool = False, **more: Any) -> Case:
         run = functools.partial(_updates, FLOATS[format], FLOATS[grads], shapes, **more)
-        return Case("adamw_step", format, f"{name}-{grads.lower()}-grads", run, large=large)
+        return Case("adamw_step", format, f"{name}-{grads.lower()}-grads", run, rare=rare)
 
     for format, grads in product(("F32", "BF16"), repeat=2):
         yield update(format, grads, "lengths", (0,), (1,), (7,), (8,), (9,), (4099,), layout=CONTIGUOUS)
-        yield update(format, grads, "millions", (3_000_001,), large=True, layout=CONTIGUOUS)
+        yield update(format, grads, "millions", (3_000_001,), rare=True, layout=CONTIGUOUS)
         for name, layout in LAYOUTS.items():
-            large = (format, grads) != ("BF16", "F32") or name in ("contiguous", "stepped")
-            yield update(format, grads, name, (3, 5, 41), large=large, layout=layout)
+            rare = (format, grads) != ("BF16", "F32") or name in ("contiguous", "stepped")
+            yield update(format, grads, name, (3, 5, 41), rare=rare, layout=layout)
     yield update("F32", "BF16", "unlike-views", (5, 64), grads_layout=LAYOUTS["transposed"])
     for step in (1, 2, 1000, 2**31 - 1):
         options = {"step": step, "lr": 0.5}

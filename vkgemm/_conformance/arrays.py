@@ -99,7 +99,7 @@ def cases() -> Iterator[Case]:
 
     for format in FORMATS:
         ragged = case("dequantize", format, "ragged", _dequantize, format, (21, 768), F32, lambda w: w)
-        yield dataclasses.replace(ragged, large=format not in TYPICAL_FORMATS)
+        yield dataclasses.replace(ragged, rare=format not in TYPICAL_FORMATS)
     yield case("dequantize", "INT2_ROW", "batches-k160", _dequantize, "INT2_ROW", (3, 21, 160), F32, lambda w: w)
     yield case("dequantize", "Q4_0", "from-row-1", _dequantize, "Q4_0", (21, 32), F32, lambda w: w[1:])
     yield case("dequantize", "Q4_0", "transposed-to-float16", _dequantize, "Q4_0", (21, 96), F16, lambda w: w.T)

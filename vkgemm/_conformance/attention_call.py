@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,10 +42,6 @@ def attend(route: Route, splits: int | None, *operands: Any, tallest_tile: bool 
     # The planner offers only the splits that suit this device, so an unsplit candidate is altered.
     with restricted(candidate=candidate._replace(splits=splits or candidate.splits)):
         return vg.attention(*operands, **options)
-
-
-def _obstacle_or_cpu(route: Route, device: vg.Device) -> str | None:
-    return route.obstacle(device) or ("too slow to compile on a CPU driver" if device.caps.kind == "cpu" else None)
 
 
 @dataclass(frozen=True)
@@ -86,7 +82,7 @@ class Attention:
     splits: int | None = 1
     tallest_tile: bool = False
     large: bool = False
-    rare: bool = False  # few cases share its pipeline, so a CPU driver is spared compiling the matrix ones
+    rare: bool = False  # on the matrix paths, which are slow to compile
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -94,10 +90,8 @@ class Attention:
 
     def cases(self) -> Iterator[Case]:
         for route in ROUTES:
-            run = functools.partial(self._run, route)
-            if self.rare and route.path in _MATRIX_PATHS:
-                route = replace(route, obstacle=functools.partial(_obstacle_or_cpu, route))
-            yield Case("attention", self.k_format, self.name, run, route, self._excuse(route), self.large)
+            run, rare = functools.partial(self._run, route), self.rare and route.path in _MATRIX_PATHS
+            yield Case("attention", self.k_format, self.name, run, route, self._excuse(route), self.large, rare)
 
     def _excuse(self, route: Route) -> str | None:
         if self.d <= 256:

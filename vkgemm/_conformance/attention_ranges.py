@@ -59,6 +59,10 @@ def _beyond_float16() -> Iterator[Attention]:
             ("growing-k", {}, _sized(1e-9), _sized(1e-9, 1e9), normal),
             ("huge-v", {}, normal, normal, _sized(1e30)),
             ("tiny-v", {}, normal, normal, _sized(1e-30)),
+            ("largest-v", {}, _all(0), normal, _all(3e38)),
+            ("least-v", {}, normal, normal, _sized(1e-37)),
+            ("least-q", {}, _sized(1e-37), _sized(1e37), normal),
+            ("least-k", {}, _sized(1e37), _sized(1e-37), normal),
             ("growing-v", {}, normal, normal, _sized(1e-30, 1e30)),
             ("shrinking-v", {}, normal, normal, _sized(1e30, 1e-30)),
             ("growing-v-causal", {"causal": True}, normal, normal, _sized(1e-9, 1e9)),
@@ -72,5 +76,5 @@ def _beyond_float16() -> Iterator[Attention]:
                 make_k=k,
                 make_v=v,
                 splits=splits,
-                rare=(format, splits) != ("F32", 1),
+                rare=format != "F32",
             )

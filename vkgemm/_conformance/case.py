@@ -41,7 +41,8 @@ class Case:
     run: Callable[[Device], float]
     route: Route = AUTO
     excuse: str | None = None  # why the route need not take this problem; without one, UnsupportedError is a failure
-    large: bool = False  # too slow for a CPU driver
+    large: bool = False  # so much arithmetic or memory that a CPU driver skips it
+    rare: bool = False  # few cases share its pipelines, so the quick tests on a CPU driver leave it out
 
     @property
     def id(self) -> str:

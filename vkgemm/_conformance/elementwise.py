@@ -31,10 +31,10 @@ def cases() -> Iterator[Case]:
     for operation in ("swiglu", "add"):
         yield from common_cases(functools.partial(_call, operation))
         for name, (a, b) in _BROADCASTS.items():
-            large = operation == "swiglu" or name not in ("row", "both")
-            yield SmallCall(operation, (normal(a), normal(b))).case(f"broadcast-{name}", large=large)
+            rare = operation == "swiglu" or name not in ("row", "both")
+            yield SmallCall(operation, (normal(a), normal(b))).case(f"broadcast-{name}", rare=rare)
         yield SmallCall(operation, (normal((5, 64), BF16), normal((5, 64), F16))).case(
-            "with-float16", "BF16", large=True
+            "with-float16", "BF16", rare=True
         )
         yield _call(operation, (3, 5, 64), F32).case("in-place-second", in_place=1)
 
@@ -42,7 +42,8 @@ def cases() -> Iterator[Case]:
     gates = np.repeat([[-3e38], [-1e4], [-20], [-1e-20], [0], [20], [100], [23000], [1e30]], 8, axis=1)
     ups = np.where(gates < -100, 0.0, 1.5)
     yield SmallCall("swiglu", (given(gates), given(ups))).case("extreme-gates")
-    yield SmallCall("swiglu", (normal((5, 64), F16, 500.0),) * 2).case("past-float16", "F16", out_dtype=F32, large=True)
+    yield SmallCall("swiglu", (given([[-100.0] * 8]), given([[1e38] * 8]))).case("least-sigmoid-largest-up")
+    yield SmallCall("swiglu", (normal((5, 64), F16, 500.0),) * 2).case("past-float16", "F16", out_dtype=F32, rare=True)
     yield Case("add", "I32", "integers", _integers)
     yield Case("add", "F32", "number", _number)
     yield Case("add", "F32", "shifted-overlap", _shifted_overlap)

@@ -21,23 +21,23 @@ _ROWS = 37
 
 
 def cases() -> Iterator[Case]:
-    def case(format: str, name: str, large: bool = False, **options: Any) -> Case:
-        return Case("embedding", format, name, functools.partial(_look_up, format, **options), large=large)
+    def case(format: str, name: str, rare: bool = False, **options: Any) -> Case:
+        return Case("embedding", format, name, functools.partial(_look_up, format, **options), rare=rare)
 
     for format in FORMATS:  # on CPU drivers, the cases of dequantize cover each decoder
-        yield case(format, "k768", large=format != "Q4_K")
+        yield case(format, "k768", rare=format != "Q4_K")
     for format in FLOATS:
-        yield case(format, "k768", large=format != "BF16")
-        yield case(format, "ragged", large=format != "F16", k=41)
+        yield case(format, "k768", rare=format != "BF16")
+        yield case(format, "ragged", rare=format != "F16", k=41)
     for name, layout in LAYOUTS.items():
-        yield case("F32", f"from-{name}", large=name != "transposed", layout=layout)
-        yield case("Q4_K", f"into-{name}", large=name != "misaligned", out=layout)
-    yield case("Q8_0", "k96", large=True, k=96)
+        yield case("F32", f"from-{name}", rare=name != "transposed", layout=layout)
+        yield case("Q4_K", f"into-{name}", rare=name != "misaligned", out=layout)
+    yield case("Q8_0", "k96", rare=True, k=96)
     yield case("Q4_K", "from-row-5", first_row=5)
-    yield case("Q4_K", "to-float16", large=True, dtype=F16)
-    yield case("F32", "to-bfloat16", large=True, dtype=BF16)
+    yield case("Q4_K", "to-float16", rare=True, dtype=F16)
+    yield case("F32", "to-bfloat16", rare=True, dtype=BF16)
     yield case("Q4_K", "no-ids", ids_shape=(3, 0))
-    yield case("Q6_K", "prompt", large=True, k=4096, ids_shape=(2, 600))
+    yield case("Q6_K", "prompt", rare=True, k=4096, ids_shape=(2, 600))
     for format in ("Q4_K", "BF16"):
         yield Case("embedding", format, "host-ids", functools.partial(_host_ids, format))
 

@@ -74,6 +74,7 @@ class _Experts:
     out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
     splits: int | None = None
     large: bool = False
+    rare: bool = False
 
     def __post_init__(self) -> None:
         self._tolerance = tolerance(self.format, self.x_dtype)
@@ -83,7 +84,7 @@ class _Experts:
     def cases(self) -> Iterator[Case]:
         for route in ROUTES:
             run, excuse = functools.partial(self._run, route), too_coarse(route, self._tolerance)
-            yield Case("moe_linear", self.format, self.name, run, route, excuse, self.large)
+            yield Case("moe_linear", self.format, self.name, run, route, excuse, self.large, self.rare)
 
     def _shared_operands(self) -> _Operands:
         with self._lock:
@@ -94,6 +95,8 @@ class _Experts:
                 chosen = w[self.chosen or slice(None)]
                 ids = self.make_ids(rng, pairs, chosen.shape[0]).astype(np.int32)
                 weights = None if self.weights is None else rng.uniform(0.1, 1, pairs).astype(self.weights)
+                if weights is not None:
+                    weights[(ids < 0) | (ids >= chosen.shape[0])] = np.nan  # as a router may leave a dropped pair's
                 self._operands = _Operands(x, w, ids, weights, reference.moe_linear(x, chosen, ids, weights))
             return self._operands
 
@@ -142,7 +145,7 @@ def _sorted_or_not() -> Iterator[_Experts]:
         for format in ("Q4_0", "Q4_K", "MXFP4", "BF16"):
             yield problem(name, format)
         for format in ("INT2_G64", "INT4_G128", "INT8_G32_F32", "INT4_ROW"):
-            yield problem(name, format, large=True)
+            yield problem(name, format, rare=True)
         yield problem(f"{name}-weighted", weights=F32)
         yield problem(f"{name}-x-for-each-pair", x_for_each_pair=True, out_layout=None)
         yield problem(f"{name}-x-for-each-pair-weighted", x_for_each_pair=True, weights=BF16)

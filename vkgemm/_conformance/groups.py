@@ -13,7 +13,7 @@ import vkgemm as vg
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import expect
 from vkgemm._conformance.layouts import Shape
-from vkgemm._conformance.products import Linear, M, N, only_on_a_gpu
+from vkgemm._conformance.products import Linear, M, N, is_rare
 from vkgemm._weights.formats import GROUP_FORMATS
 from vkgemm._weights.group_blocks import header_dtype
 
@@ -42,17 +42,17 @@ def _zeros() -> Iterator[Linear]:
         for name, make_codes in kinds.items():
             make_w = functools.partial(_weights, make_codes)
             for m, n in ((M, N), (1, 128)):
-                large = only_on_a_gpu(format) or m == 1
-                yield Linear(f"{name}-zeros-m{m}", format, m, n, make_w=make_w, large=large)
-    yield Linear("split", "INT4_G128", splits=2, large=True)
-    yield Linear("float16-sums", "INT4_G128", accumulate="float16", large=True)
+                rare = is_rare(format) or m == 1
+                yield Linear(f"{name}-zeros-m{m}", format, m, n, make_w=make_w, rare=rare)
+    yield Linear("split", "INT4_G128", splits=2, rare=True)
+    yield Linear("float16-sums", "INT4_G128", accumulate="float16", rare=True)
 
 
 def _whole_rows() -> Iterator[Linear]:
     for bits in (2, 4, 8):
         for m, k in ((M, 32), (M, 160), (M, 2912), (1, 2912)):
-            yield Linear(f"m{m}-k{k}", f"INT{bits}_ROW", m, k=k, large=True)
-        yield Linear("k2912-split", f"INT{bits}_ROW", k=2912, splits=2, large=True)
+            yield Linear(f"m{m}-k{k}", f"INT{bits}_ROW", m, k=k, rare=True)
+        yield Linear("k2912-split", f"INT{bits}_ROW", k=2912, splits=2, rare=True)
     yield Linear("k0", "INT2_ROW", k=0)
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F16, F32
 from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED, Shape
-from vkgemm._conformance.products import Linear, normal, only_on_a_gpu
-from vkgemm._weights.formats import DENSE_FORMATS, GROUP_FORMATS, TYPICAL_FORMATS
+from vkgemm._conformance.products import Linear, normal
+from vkgemm._weights.formats import DENSE_FORMATS, FORMATS, GROUP_FORMATS, TYPICAL_FORMATS
 
 
 def cases() -> Iterator[Case]:
@@ -22,9 +22,9 @@ def cases() -> Iterator[Case]:
 
 
 def _formats() -> Iterator[Linear]:
-    for format in (*DENSE_FORMATS, *TYPICAL_FORMATS):
-        yield Linear("ragged", format, large=only_on_a_gpu(format))
-        yield Linear("one-row", format, m=1, n=128, large=format in GROUP_FORMATS)
+    for format in (*DENSE_FORMATS, *FORMATS):
+        yield Linear("ragged", format)
+        yield Linear("one-row", format, m=1, n=128, rare=format in GROUP_FORMATS)
 
 
 def _edges() -> Iterator[Linear]:
@@ -79,8 +79,11 @@ def _prologues() -> Iterator[Linear]:
     yield Linear("norm", norm=F32)
     yield Linear("gate", gate=F16)
     for m in (1, 3, 8, 40):
-        sized = functools.partial(Linear, m=m, large=True)
+        sized = functools.partial(Linear, m=m, rare=True)
         yield sized(f"m{m}-norm-any-size", "Q4_K", norm=BF16, make_x=_rows_of_any_size)
+        yield sized(
+            f"m{m}-norm-ends-of-range", "Q4_K", norm=BF16, make_x=_rows_at_the_ends, x_dtype=BF16, out_dtype=F32
+        )
         yield sized(f"m{m}-norm-ragged", "F16", k=1000, norm=F16, x_dtype=F16, out_dtype=F32)
         yield sized(f"m{m}-norm-odd-k", "F16", k=1001, norm=F32)
         yield sized(f"m{m}-norm-split", norm=F32, splits=2)
@@ -89,12 +92,16 @@ def _prologues() -> Iterator[Linear]:
         yield sized(f"m{m}-gate-x-transposed", gate=F32, x_layout=TRANSPOSED)
     yield Linear("large-norm", "Q4_K", m=1, n=9000, k=4096, norm=F32, large=True)
     yield Linear("large-gate", "Q4_K", m=1, n=4096, k=14336, gate=F32, large=True)
-    yield Linear("batched-gate", m=2, batch=(2,), gate=F32, large=True)
+    yield Linear("batched-gate", m=2, batch=(2,), gate=F32, rare=True)
     yield Linear("k0-gate", k=0, gate=F32)
 
 
 def _rows_of_any_size(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
     return np.asarray(normal(rng, shape) * np.resize([1e30, 1e-12, 23000, 1e-3], shape[0])[:, None])
+
+
+def _rows_at_the_ends(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+    return np.asarray(rng.uniform(-1, 1, shape) * np.resize([3e38, 3e-38], shape[0])[:, None])
 
 
 def _views() -> Iterator[Linear]:

@@ -13,7 +13,7 @@ import vkgemm as vg
 from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F32, FLOATS
 from vkgemm._conformance.layouts import Shape
-from vkgemm._conformance.products import Linear, M, N, Weights, normal, only_on_a_gpu, typical_weights
+from vkgemm._conformance.products import Linear, M, N, Weights, is_rare, normal, typical_weights
 from vkgemm._weights.formats import DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
 
 Rng = np.random.Generator
@@ -23,7 +23,7 @@ _SHAPES = ((M, N), (1, 128))
 
 
 def cases() -> Iterator[Case]:
-    for group in (_activations, _weights, _overflows):
+    for group in (_activations, _weights, _ends_of_the_range, _overflows):
         for problem in group():
             yield from problem.cases()
 
@@ -46,7 +46,7 @@ def _activations() -> Iterator[Linear]:
 
 def _weights() -> Iterator[Linear]:
     for format in (*DENSE_FORMATS, *TYPICAL_FORMATS):
-        problem = functools.partial(Linear, format=format, large=only_on_a_gpu(format))
+        problem = functools.partial(Linear, format=format, rare=is_rare(format))
         for name, size in zip(("tiny", "huge"), _weight_range(format), strict=True):
             yield problem(f"w-{name}", make_w=functools.partial(typical_weights, size=size))
         yield problem("w-rows-of-many-sizes", make_w=_weights_of_many_sizes, even_columns=True)
@@ -54,6 +54,25 @@ def _weights() -> Iterator[Linear]:
         make_x, make_w = functools.partial(_uniform, x_size), functools.partial(typical_weights, size=w_size)
         for format in ("BF16", "MXFP4"):
             yield Linear(name, format, make_x=make_x, make_w=make_w)
+
+
+def _ends_of_the_range() -> Iterator[Linear]:
+    """Many elements of an operand or the result are subnormal in float32, or partial sums pass its largest value."""
+    for name, x_size, w_size in (("x-least", 1e-37, 1e37), ("w-least", 1e37, 1e-37), ("y-least", 1e-19, 1e-20)):
+        make_x, make_w = functools.partial(_uniform, x_size), functools.partial(typical_weights, size=w_size)
+        for format in ("F32", "BF16", "MXFP4", "INT8_G128_F32"):
+            for m, n in _SHAPES:
+                yield Linear(f"{name}-m{m}", format, m, n, make_x=make_x, make_w=make_w, splits=1, rare=m == 1)
+    fours = functools.partial(_constant_weights, 4.0)
+    for format in ("Q8_0", "F32"):
+        yield Linear("terms-past-float32", format, make_x=_cancelling, make_w=fours, splits=1)
+
+
+def _cancelling(rng: Rng, shape: Shape) -> NDArray[Any]:
+    """Each row adds up to 2 ** 124."""
+    x = np.zeros(shape)
+    x[:, :3] = 2.0**127, -(2.0**127), 2.0**124
+    return x
 
 
 def _overflows() -> Iterator[Linear]:

@@ -13,7 +13,7 @@ import vkgemm as vg
 from vkgemm._conformance.case import Case, Route, generator
 from vkgemm._conformance.expect import BF16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, TRANSPOSED, Layout, Output, Shape, upload
-from vkgemm._conformance.products import ROUTES, K, M, N, normal, only_on_a_gpu, tolerance, too_coarse, typical_weights
+from vkgemm._conformance.products import ROUTES, K, M, N, is_rare, normal, tolerance, too_coarse, typical_weights
 from vkgemm._conformance.routes import following
 from vkgemm._oracle import reference
 from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
@@ -33,6 +33,7 @@ class _Matmul:
     out_layout: Layout = ALIGNED
     splits: int | None = None
     large: bool = False
+    rare: bool = False
 
     def cases(self) -> Iterator[Case]:
         sums_across_blocks = self.format in FORMATS and not self.transpose_w
@@ -40,7 +41,16 @@ class _Matmul:
             excuse = too_coarse(route, tolerance(self.format, self.a_dtype))
             if sums_across_blocks and route.path not in ("plain", None):
                 excuse = "only the plain path sums across the rows of quantized weights"
-            yield Case("matmul", self.format, self.name, functools.partial(self._run, route), route, excuse, self.large)
+            yield Case(
+                "matmul",
+                self.format,
+                self.name,
+                functools.partial(self._run, route),
+                route,
+                excuse,
+                self.large,
+                self.rare,
+            )
 
     def _run(self, route: Route, device: vg.Device) -> float:
         rng = generator(f"{self.format}/{self.name}")
@@ -86,10 +96,10 @@ def _dense() -> Iterator[_Matmul]:
 
 def _quantized() -> Iterator[_Matmul]:
     for format in FORMATS:
-        large = only_on_a_gpu(format)
-        yield _Matmul("w-transposed", format, (M, K), (N, K), transpose_w=True, large=large)
-        yield _Matmul("w", format, (M, N), (N, K), large=large)
-    yield _Matmul("w-k160", "INT4_ROW", (M, N), (N, 160), large=True)
+        rare = is_rare(format)
+        yield _Matmul("w-transposed", format, (M, K), (N, K), transpose_w=True, rare=rare)
+        yield _Matmul("w", format, (M, N), (N, K), rare=rare)
+    yield _Matmul("w-k160", "INT4_ROW", (M, N), (N, 160), rare=True)
     yield _Matmul("batches-w-transposed", "Q4_K", (3, M, K), (3, N, K), transpose_w=True)
     yield _Matmul("broadcast-w-transposed", "Q4_0", (2, 1, M, K), (3, N, K), transpose_w=True)
     yield _Matmul("vector-w-transposed", "Q4_0", (K,), (128, K), transpose_w=True)

@@ -37,8 +37,8 @@ def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "floa
     return tolerances.FLOAT32_PRODUCT if format == "F32" and x_dtype == F32 else tolerances.PRODUCT
 
 
-def only_on_a_gpu(format: str) -> bool:
-    """A CPU driver compiles slowly, so it takes one group format of each width."""
+def is_rare(format: str) -> bool:
+    """One group format of each width stands for the others, which differ only in constants."""
     return format in GROUP_FORMATS and format not in ("INT2_ROW", "INT4_G128", "INT8_G128_F32")
 
 
@@ -94,6 +94,7 @@ class Linear:
     splits: int | None = None
     even_columns: bool = False  # measure each column against its own size, so that large ones hide no error
     large: bool = False
+    rare: bool = False
 
     def __post_init__(self) -> None:
         self._tolerance = tolerance(self.format, self.x_dtype, self.accumulate)
@@ -103,7 +104,9 @@ class Linear:
     def cases(self) -> Iterator[Case]:
         for route in ROUTES:
             run = functools.partial(self._run, route)
-            yield Case("linear", self.format, self.name, run, route, too_coarse(route, self._tolerance), self.large)
+            yield Case(
+                "linear", self.format, self.name, run, route, too_coarse(route, self._tolerance), self.large, self.rare
+            )
 
     def _shared_operands(self) -> _Operands:
         """Made once for all the routes, since the reference costs more than the call."""

@@ -24,10 +24,14 @@ def cases() -> Iterator[Case]:
     yield _call((6, 64), F32, sizes).case("any-size")
     yield _call((5, 64), F32, sizes[1:]).case("any-size-no-eps", options={"eps": 0.0})
     yield _call((6, 5000), F32, sizes).case("any-size-long-rows")
-    yield _call((5, 64), F16, 1e4).case("squares-past-float16", "F16", large=True)
+    ends = np.array([[1e-40], [1e-38], [1e-36], [1e-22], [1e-15], [1e15], [1e19], [7e37]])
+    for format, dtype in (("F32", F32), ("BF16", BF16)):
+        yield _call((8, 1000), dtype, ends).case("ends-of-the-range", format, options={"eps": 0.0}, out_dtype=F32)
+        yield _call((6, 1000), dtype, ends[2:]).case("ends-with-eps", format, out_dtype=F32)
+    yield _call((5, 64), F16, 1e4).case("squares-past-float16", "F16", rare=True)
     yield _call((5, 64), F32).case("large-eps", options={"eps": 0.5})
-    yield _call((2, 100003), F32).case("very-long-rows", large=True)
-    yield _call((5, 1), F32).case("one-column", large=True)
+    yield _call((2, 100003), F32).case("very-long-rows", rare=True)
+    yield _call((5, 1), F32).case("one-column", rare=True)
     yield SmallCall("rms_norm", (normal((3, 5, 64)), normal((5, 64), BF16))).case("weight-for-each-head")
     spoiled = np.ones((3, 64))
     spoiled[1, 17] = np.nan

@@ -31,7 +31,7 @@ def cases() -> Iterator[Case]:
         for case in _cases_of(style):
             # The styles differ in which elements pair up, and CPU drivers check only that twice.
             repeated = style == "adjacent" and case.name not in ("whole-vectors", "ragged")
-            yield replace(case, name=f"{style}-{case.name}", large=case.large or repeated)
+            yield replace(case, name=f"{style}-{case.name}", rare=case.rare or repeated)
 
 
 def _cases_of(style: str) -> Iterator[Case]:
@@ -39,7 +39,7 @@ def _cases_of(style: str) -> Iterator[Case]:
     yield from common_cases(functools.partial(_call, style), ragged=42)
     yield _call(style, heads, positions=_positions((2, 5))).case("batches", out=TOKENS_FIRST)
     yield _call(style, heads, positions=_positions((2, 3, 1))).case("tokens-before-heads")
-    yield _call(style, (3, 3, 3, 64), positions=_positions((3, 3))).case("as-many-batches-as-heads", large=True)
+    yield _call(style, (3, 3, 3, 64), positions=_positions((3, 3))).case("as-many-batches-as-heads", rare=True)
     yield _call(style, heads, positions=_positions((5,), -4096, 0)).case("negative-positions")
     far = _call(style, heads, positions=_positions((5,), 10**6, 2 * 10**6))
     for base in (1e4, 5e5):

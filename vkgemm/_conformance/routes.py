@@ -36,5 +36,5 @@ def _obstacle(path: str, kernel: str | None, device: Device) -> str | None:
     if rejection := path_rejection(path, device.caps):
         return rejection
     if kernel and kernel.endswith("_direct") and device.caps.lane_orders is None:
-        return "the layout of matrices over lanes is not known for this device"
+        return "the direct kernels cannot use this device's lane order"
     return None

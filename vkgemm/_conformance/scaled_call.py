@@ -84,8 +84,9 @@ class Scaled:
     out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
     splits: int | None = None
     exact: bool = False  # every element must be the true sum, rounded once
-    own_pipelines: bool = False  # a CPU driver compiles slowly, so it takes only the planner's route
+    own_pipelines: bool = False  # the forced routes count as rare
     large: bool = False
+    rare: bool = False
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -93,8 +94,10 @@ class Scaled:
 
     def cases(self) -> Iterator[Case]:
         for route in _INTEGER_ROUTES if self.a == "I8" else ROUTES:
-            large = self.large or (self.own_pipelines and route is not AUTO)
-            yield Case("scaled_mm", self.b, self.name, functools.partial(self._run, route), route, large=large)
+            rare = self.rare or (self.own_pipelines and route is not AUTO)
+            yield Case(
+                "scaled_mm", self.b, self.name, functools.partial(self._run, route), route, large=self.large, rare=rare
+            )
 
     def _shared_operands(self) -> _Operands:
         with self._lock:

@@ -21,7 +21,7 @@ _KINDS = (("E4M3", "E4M3"), ("I8", "I8"), ("I8", "INT2_ROW"))
 
 
 def cases() -> Iterator[Case]:
-    for group in (_large, _scales, _float8, _integers, _edges, _views):
+    for group in (_large, _scales, _extreme_scales, _float8, _integers, _edges, _views):
         for problem in group():
             yield from problem.cases()
 
@@ -45,7 +45,7 @@ def _scales() -> Iterator[Scaled]:
     for (a, b), scales in itertools.product(_KINDS, itertools.product(A_SCALES, B_SCALES)):
         if b == "INT2_ROW" and scales[1] in ("strips", "blocks"):
             continue
-        problem = functools.partial(Scaled, a=a, b=b, a_scale=scales[0], b_scale=scales[1], large=scales not in usual)
+        problem = functools.partial(Scaled, a=a, b=b, a_scale=scales[0], b_scale=scales[1], rare=scales not in usual)
         yield problem("-by-".join(scales), own_pipelines=b == "INT2_ROW")
         yield problem("-by-".join(scales) + "-m1", m=1, own_pipelines=True)
     for a, b in _KINDS[:2]:
@@ -54,16 +54,30 @@ def _scales() -> Iterator[Scaled]:
         yield problem("transposed-scales", scale_layout=LAYOUTS["transposed"])
         yield problem("tiny-a-scale-huge-b-scale", scale_sizes=(1e-25, 1e25))
         yield problem("huge-a-scale-tiny-b-scale", scale_sizes=(1e25, 1e-25))
-        yield problem("blocks-split", splits=2, large=True)
-        yield problem("ragged-blocks", k=777, large=True)
-        yield problem("one-row-of-blocks", n=65, large=True)
+        yield problem("blocks-split", splits=2, rare=True)
+        yield problem("ragged-blocks", k=777, rare=True)
+        yield problem("one-row-of-blocks", n=65, rare=True)
+
+
+def _extreme_scales() -> Iterator[Scaled]:
+    """Either scale alone would take the sums out of float32's range."""
+    for (a, b), sizes in itertools.product(_KINDS, ((1e36, 1e-36), (1e-36, 1e36))):
+        problem = functools.partial(Scaled, a=a, b=b, scale_sizes=sizes, own_pipelines=b == "INT2_ROW")
+        yield problem(f"scales-{sizes[0]:g}-and-{sizes[1]:g}")
+        # Block scales multiply their own operand, which has to stay inside the range.
+        problem = functools.partial(problem, scale_sizes=(sizes[0] ** 0.96, sizes[1] ** 0.96), a_scale="strips")
+        yield problem(f"strips-{sizes[0]:g}-by-rows", rare=True)
+        if b != "INT2_ROW":
+            yield problem(f"strips-{sizes[0]:g}-by-blocks", b_scale="blocks")
+    for a, b in _KINDS:
+        yield Scaled("product-of-scales-underflows", a, b, scale_sizes=(1e-20, 1e-21), own_pipelines=b == "INT2_ROW")
 
 
 def _float8() -> Iterator[Scaled]:
-    yield Scaled("mixed", "E4M3", "E5M2", large=True)
-    yield Scaled("mixed", "E5M2", "E4M3", large=True)
-    yield Scaled("mixed-m1", "E4M3", "E5M2", m=1, large=True)
-    yield Scaled("both", "E5M2", "E5M2", a_scale="strips", b_scale="blocks", large=True)
+    yield Scaled("mixed", "E4M3", "E5M2", rare=True)
+    yield Scaled("mixed", "E5M2", "E4M3", rare=True)
+    yield Scaled("mixed-m1", "E4M3", "E5M2", m=1, rare=True)
+    yield Scaled("both", "E5M2", "E5M2", a_scale="strips", b_scale="blocks", rare=True)
     for m, name in ((33, ""), (1, "-m1")):
         yield Scaled(f"nan-rows-of-b{name}", m=m, make_b=_with_nan, own_pipelines=m == 1)
     yield Scaled("nan-rows-of-a", make_a=_with_nan)
@@ -94,26 +108,26 @@ def _edges() -> Iterator[Scaled]:
         yield problem("m0", m=0)
         yield problem("n0", n=0)
         yield problem("k0", k=0)
-        yield problem("out-float16", out_dtype=F16, large=True)
+        yield problem("out-float16", out_dtype=F16, rare=True)
         yield problem("float16-sums", accumulate="float16")
-        yield problem("allocated", out_layout=None, large=True)
-        yield problem("split", splits=2, large=True)
+        yield problem("allocated", out_layout=None, rare=True)
+        yield problem("split", splits=2, rare=True)
     for a, b in _KINDS[:2]:
         yield Scaled("k0-blocks", a, b, k=0, a_scale="strips", b_scale="blocks")
         for m, k in itertools.product((1, 2, 5, 9), (1, 127, 1057)):
             yield Scaled(
-                f"m{m}-k{k}", a, b, m, 129, k, "strips", "blocks", own_pipelines=True, large=(m, k) != (5, 1057)
+                f"m{m}-k{k}", a, b, m, 129, k, "strips", "blocks", own_pipelines=True, rare=(m, k) != (5, 1057)
             )
 
 
 def _views() -> Iterator[Scaled]:
     for a, b in _KINDS[:2]:
         for name, layout in LAYOUTS.items():
-            problem = functools.partial(Scaled, a=a, b=b, large=name not in ("misaligned", "transposed"))
+            problem = functools.partial(Scaled, a=a, b=b, rare=name not in ("misaligned", "transposed"))
             yield problem(f"a-{name}", a_layout=layout)
             yield problem(f"b-{name}", b_layout=layout)
-            yield problem(f"out-{name}", out_layout=layout, large=True)
-        yield Scaled("contiguous-odd-k", a, b, k=1057, a_layout=CONTIGUOUS, b_layout=CONTIGUOUS, large=True)
+            yield problem(f"out-{name}", out_layout=layout, rare=True)
+        yield Scaled("contiguous-odd-k", a, b, k=1057, a_layout=CONTIGUOUS, b_layout=CONTIGUOUS, rare=True)
 
 
 def _with_nan(type: str, rng: Rng, shape: Shape) -> NDArray[Any]:

@@ -20,25 +20,25 @@ _I32: np.dtype[Any] = np.dtype(np.int32)
 
 
 def cases() -> Iterator[Case]:
-    def argmax(format: str, name: str, shape: Shape, layout: Layout = ALIGNED, large: bool = False) -> Case:
-        return Case("argmax", format, name, functools.partial(_argmax, FLOATS[format], shape, layout), large=large)
+    def argmax(format: str, name: str, shape: Shape, layout: Layout = ALIGNED, rare: bool = False) -> Case:
+        return Case("argmax", format, name, functools.partial(_argmax, FLOATS[format], shape, layout), rare=rare)
 
-    def topk(format: str, name: str, shape: Shape, k: int, layout: Layout = ALIGNED, large: bool = False) -> Case:
+    def topk(format: str, name: str, shape: Shape, k: int, layout: Layout = ALIGNED, rare: bool = False) -> Case:
         run = functools.partial(_topk, FLOATS[format], shape, k, layout)
-        return Case("topk_softmax", format, name, run, large=large)
+        return Case("topk_softmax", format, name, run, rare=rare)
 
     for format in FLOATS:
-        yield argmax(format, "ragged", (3, 5, 41), large=format != "F16")
-        yield topk(format, "ragged", (3, 5, 41), 4, large=format != "BF16")
+        yield argmax(format, "ragged", (3, 5, 41), rare=format != "F16")
+        yield topk(format, "ragged", (3, 5, 41), 4, rare=format != "BF16")
     for name, layout in LAYOUTS.items():
-        yield argmax("BF16", name, (3, 5, 64), layout, large=name != "transposed")
-        yield topk("F32", name, (3, 5, 64), 8, layout, large=name != "stepped")
+        yield argmax("BF16", name, (3, 5, 64), layout, rare=name != "transposed")
+        yield topk("F32", name, (3, 5, 64), 8, layout, rare=name != "stepped")
     for n in (1, 2, 1000, 4096, 49152, 128256, 151937):
-        yield argmax("F32", f"n{n}", (3, 5, n), large=n not in (1, 49152))
+        yield argmax("F32", f"n{n}", (3, 5, n), rare=n not in (1, 49152))
     for n, k in ((1, 1), (8, 2), (8, 8), (128, 1), (256, 8), (1100, 10), (49152, 40)):
-        yield topk("F32", f"{k}-of-{n}", (3, 5, n), k, large=(n, k) not in ((8, 8), (1100, 10)))
-    yield argmax("F32", "many-rows", (70, 1000, 8), large=True)
-    yield topk("F32", "many-rows", (70, 1000, 8), 2, large=True)
+        yield topk("F32", f"{k}-of-{n}", (3, 5, n), k, rare=(n, k) not in ((8, 8), (1100, 10)))
+    yield argmax("F32", "many-rows", (70, 1000, 8), rare=True)
+    yield topk("F32", "many-rows", (70, 1000, 8), 2, rare=True)
     yield Case("argmax", "F32", "host-vector", _vector)
 
 

@@ -51,9 +51,9 @@ class SmallCall:
     in_place: int | None = None  # the input that is `out` too
     on_host: bool = False
 
-    def case(self, name: str, format: str = "F32", *, large: bool = False, **changes: Any) -> Case:
+    def case(self, name: str, format: str = "F32", *, rare: bool = False, **changes: Any) -> Case:
         run = functools.partial(replace(self, **changes).run, name)
-        return Case(self.operation, format, name, run, large=large)
+        return Case(self.operation, format, name, run, rare=rare)
 
     def run(self, name: str, device: vg.Device) -> float:
         rng, function = generator(name), getattr(vg, self.operation)
@@ -81,19 +81,19 @@ def common_cases(call: Callable[[Shape, np.dtype[Any]], SmallCall], ragged: int 
     """Dtypes, views, `out` and sizes, for a call whose first input has the given shape and dtype."""
     whole, odd = (3, 5, 64), (3, 5, ragged)
     for format, dtype in FLOATS.items():
-        yield call(whole, dtype).case("whole-vectors", format, layout=CONTIGUOUS, out=CONTIGUOUS, large=dtype != F32)
-        yield call(odd, dtype).case("ragged", format, large=dtype != F16)
+        yield call(whole, dtype).case("whole-vectors", format, layout=CONTIGUOUS, out=CONTIGUOUS, rare=dtype != F32)
+        yield call(odd, dtype).case("ragged", format, rare=dtype != F16)
     for (name, layout), (format, dtype) in product(LAYOUTS.items(), FLOATS.items()):
-        large = (name, format) != ("misaligned", "BF16")
-        yield call(whole, dtype).case(f"from-{name}", format, layout=layout, large=large)
-        yield call(whole, dtype).case(f"into-{name}", format, out=layout, large=True)
+        rare = (name, format) != ("misaligned", "BF16")
+        yield call(whole, dtype).case(f"from-{name}", format, layout=layout, rare=rare)
+        yield call(whole, dtype).case(f"into-{name}", format, out=layout, rare=True)
     yield call(whole, F32).case("transposed-to-bfloat16", out=LAYOUTS["transposed"], out_dtype=BF16)
     yield call(whole, F32).case("in-place", in_place=0)
-    yield call(odd, BF16).case("in-place", "BF16", in_place=0, out=LAYOUTS["misaligned"], large=True)
-    yield call((67, 4096), F32).case("in-place-wide", in_place=0, large=True)
-    yield call(whole, F32).case("to-float16", out=None, out_dtype=F16, large=True)
-    yield call(whole, F16).case("to-float32", "F16", out_dtype=F32, large=True)
+    yield call(odd, BF16).case("in-place", "BF16", in_place=0, out=LAYOUTS["misaligned"], rare=True)
+    yield call((67, 4096), F32).case("in-place-wide", in_place=0, rare=True)
+    yield call(whole, F32).case("to-float16", out=None, out_dtype=F16, rare=True)
+    yield call(whole, F16).case("to-float32", "F16", out_dtype=F32, rare=True)
     yield call(whole, F32).case("host", on_host=True)
     yield call((3, 0, 64), F32).case("no-rows", out=None)
     for shape in ((1, 2), (1, 576), (7, 1000), (1, 4096), (512, 4096), (3, 14336), (70000, 8), (2, 3, 2, 3, 16)):
-        yield call(shape, F32).case("x".join(map(str, shape)), large=True)
+        yield call(shape, F32).case("x".join(map(str, shape)), rare=True)

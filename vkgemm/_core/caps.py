@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from vkgemm._core.errors import UnsupportedError
+from vkgemm._core.lanes import LaneOrder, from_element_orders
 
 FEATURES = ("coopmat2", "coopmat", "subgroup_ops", "float16")
 LIMITS = ("max_storage_buffer_range", "max_allocation_size", "max_shared_memory", "max_workgroup_count", "max_memory")
@@ -26,13 +27,11 @@ class MatrixShape(NamedTuple):
         return m % self.m == n % self.n == k % self.k == 0
 
 
-class LaneOrders(NamedTuple):
-    """The order of each lane's matrix elements, as shaders/lib/fragments.glsl takes it."""
+class LaneOrders:
+    """Only in the pickles of release c1d8aec. It loads as a `LaneOrder`."""
 
-    a: int
-    b: int
-    sums: int
-    half_sums: int
+    def __new__(cls, *orders: int) -> Any:
+        return from_element_orders(*orders)
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Caps:
     max_allocation_size: int
     max_memory: int
     disabled: tuple[str, ...] = ()
-    lane_orders: LaneOrders | None = None
+    lane_orders: LaneOrder | None = None  # None where no direct kernel can use the device's order
     integer_dot: bool = False  # dot products of four packed bytes
     max_sparse_size: int = 0  # of one buffer that is bound to several allocations; 0 where there is no such thing
     failed_kernels: tuple[str, ...] = ()  # those that failed their first-use check
@@ -95,7 +94,7 @@ class Caps:
         for key in ("matrix_shapes", "workgroup_shapes"):
             fields[key] = tuple(MatrixShape(*shape) for shape in fields[key])
         if fields.get("lane_orders"):
-            fields["lane_orders"] = LaneOrders(*fields["lane_orders"])
+            fields["lane_orders"] = LaneOrder.from_json(fields["lane_orders"])
         return cls(**fields)
 
 

@@ -15,7 +15,7 @@ from vkgemm._engine.discovery import AFTER_FORK, choose, open_instance
 from vkgemm._engine.executor import Executor
 from vkgemm._engine.first_use import checked_plan
 from vkgemm._engine.graph import Graph
-from vkgemm._engine.lanes import find_lane_orders
+from vkgemm._engine.lanes import find_lane_order
 from vkgemm._engine.launch import Request
 from vkgemm._engine.profile import Profile
 from vkgemm._engine.program import Program
@@ -67,7 +67,7 @@ class Device:
         self._poison = False  # fill scratch and new results with NaN, to expose unwritten elements
         self._finalizer = weakref.finalize(self, _release, context, self._lock)
         _open_devices.add(self)
-        lane_orders, failed = find_lane_orders(self), verdicts.failures(self._verdicts)
+        lane_orders, failed = find_lane_order(self), verdicts.failures(self._verdicts)
         self._caps = dataclasses.replace(self._caps, lane_orders=lane_orders, failed_kernels=failed)
 
     @property

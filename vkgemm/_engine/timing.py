@@ -11,13 +11,20 @@ SAMPLE_US = 2000.0  # long enough to drown the cost of starting a graph
 MOST_REPEATS = 256
 
 
-def measure(device: Device, call: Callable[[int], object], *, warmup_s: float, min_repeats: int = 1) -> float:
+def measure(
+    device: Device,
+    call: Callable[[int], object],
+    *,
+    warmup_s: float,
+    min_repeats: int = 1,
+    sample_us: float = SAMPLE_US,
+) -> float:
     """The median microseconds of `call(i)`, run for a multiple of `min_repeats` values of i.
 
     A barrier follows each call, as it would in a model. The warm-up matters: an idle GPU lowers its clock.
     """
     first = _time_graph(device, call, min_repeats, samples=1, warmup_s=0)
-    rounds = max(1, min(round(SAMPLE_US / max(first * min_repeats, 1)), MOST_REPEATS // min_repeats))
+    rounds = max(1, min(round(sample_us / max(first * min_repeats, 1)), MOST_REPEATS // min_repeats))
     return _time_graph(device, call, rounds * min_repeats, SAMPLES, warmup_s)
 
 

@@ -22,7 +22,7 @@ def path_reluctance(path: str, caps: Caps) -> str | None:
 
 
 def largest_matrix_shape(caps: Caps, sums: str) -> MatrixShape | None:
-    """The shape that the portable kernels use: of int8 operands for "I32" sums, and otherwise of float16."""
+    """The shape that the `*_coopmat` kernels use: of int8 operands for "I32" sums, and otherwise of float16."""
     operands, depths = ("I8", (8, 16, 32, 64)) if sums == "I32" else ("F16", (8, 16))
     usable = [
         shape

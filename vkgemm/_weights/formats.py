@@ -19,7 +19,7 @@ class Codebook:
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """A GGUF block format, and the fields that it has on the device (shaders/lib/planes.glsl)."""
+    """A GGUF block format, and the fields that it has on the device (shaders/weights/planes.glsl)."""
 
     name: str
     block_weights: int
@@ -92,7 +92,7 @@ def _group_formats(bits: int) -> Iterator[GroupFormat]:
         yield GroupFormat(f"INT{bits}_{name}", size, header + size * bits // 8, low, high, 0, header, decode_cost=2.2)
 
 
-# shaders/lib/iq1_levels.glsl and signed_grids.glsl read these layouts.
+# shaders/formats/common/iq1_levels.glsl and signed_grids.glsl read these layouts.
 _IQ1_CODEBOOK = Codebook("IQ1_S", -1, (0, 2, 4, 6, 8, 10, 12, 14))
 
 

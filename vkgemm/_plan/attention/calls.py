@@ -76,7 +76,7 @@ def plan_attention(
     arguments["slopes"] = contiguous_as(builder, Operand(5, slopes), "F32").read() if slopes else 0
     if parts > 1:
         values = builder.scratch("F32", (batch * heads * queries, parts, problem.dv))
-        softmaxes = builder.scratch("F32", (batch * heads * queries, parts, 2))
+        softmaxes = builder.scratch("F32", (batch * heads * queries, parts, ceil_div(problem.dv, tiling.v_part), 4))
         arguments |= {"result": values.write(), "lse": softmaxes.write(), "sinks": 0}
     constants = tiling.constants(caps) | {
         "D": problem.d,
@@ -115,11 +115,12 @@ def plan_attention(
     }
     estimate = estimate_us(problem, caps, candidate)
     builder.dispatch(
-        tiling.kernel, tiling.threads(caps), candidate.groups(problem), constants, arguments, estimate, table
+        tiling.module(caps), tiling.threads(caps), candidate.groups(problem), constants, arguments, estimate, table
     )
     if parts > 1:
         sum_scale = 1 if tiling.path == "plain" else HALF_WEIGHT_SCALE
-        _merge_parts(builder, values, target, ends | {"softmaxes": softmaxes.read(), "sumScale": sum_scale})
+        facts = {"softmaxes": softmaxes.read(), "sumScale": sum_scale, "vPart": tiling.v_part}
+        _merge_parts(builder, values, target, ends | facts, v.type != "F16")
     if target is not result:
         copy(builder, target.indexed((..., slice(dv))), result)
     return builder.plan
@@ -163,7 +164,7 @@ def _strides(operand: Operand) -> tuple[int, ...]:
     return tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
 
 
-def _merge_parts(builder: Builder, values: Operand, target: Operand, arguments: dict[str, Any]) -> None:
+def _merge_parts(builder: Builder, values: Operand, target: Operand, arguments: dict[str, Any], v_scaled: bool) -> None:
     (rows, parts, dv), (_, heads, queries, _) = values.layout.shape, target.layout.shape
     # Many parts of a few rows are a matter of latency, so each invocation takes four parts or so.
     column_threads = 8 if parts > 16 else 32
@@ -180,6 +181,7 @@ def _merge_parts(builder: Builder, values: Operand, target: Operand, arguments: 
     constants = {
         "RESULT_TYPE": SHADER_TYPES[target.layout.type],
         "COLUMN_THREADS": column_threads,
+        "V_SCALED": v_scaled,
         "HAS_SINKS": bool(arguments["sinks"]),
     }
     builder.dispatch("attention_merge", threads, rows * ceil_div(dv, 4 * column_threads), constants, arguments)

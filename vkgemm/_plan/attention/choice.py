@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
 
     def partial_bytes(self, problem: Problem) -> int:
         parts = self.splits * self.tiling.parts
-        return 4 * problem.heads * problem.rows * parts * (problem.dv + 2) if parts > 1 else 0
+        return 4 * problem.heads * problem.rows * parts * (problem.dv + 4) if parts > 1 else 0
 
     def __str__(self) -> str:
         split = f", keys in {self.splits}" * (self.splits > 1)

@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from vkgemm._core.caps import Caps
+from vkgemm._plan.atom import Atom, atom_for
 from vkgemm._plan.attention.problem import Problem, element_bytes
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, round_up
@@ -48,6 +49,9 @@ class Tiling(ABC):
         """The partial results that a workgroup gives for each row."""
         return 1
 
+    def module(self, caps: Caps) -> str:
+        return self.kernel
+
     def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
         """The loads of keys and of values that each invocation holds for a tile."""
         sides = ((round_up(problem.d, 16), problem.k_type), (self.v_part, problem.v_type))
@@ -82,51 +86,67 @@ class Direct(Tiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        if caps.lane_orders is None or problem.d > 256:
+        atom = atom_for(caps)
+        if atom is None or problem.d > 256:
             return
-        for v_part in {_even_part(problem, 128, 8), _even_part(problem, 256, 8)}:
-            for rows, keys, lane_rows, slices, one_buffer in DIRECT_TILES:
-                if lane_rows < 4 or problem.d + v_part <= 128:  # any wider, and four rows spill in the hottest loop
-                    yield cls(rows, keys, v_part, lane_rows, slices, one_buffer)
+        widths = (32,) if caps.kind == "cpu" else (128, 256)
+        for v_part in {_even_part(problem, width, atom.other_height) for width in widths}:
+            for subgroups, part_keys, lane_rows, slices, one_buffer in _direct_tiles(atom, caps):
+                # Any wider, and four rows spill in the hottest loop.
+                if lane_rows < 4 or problem.d + v_part <= 128:
+                    rows = subgroups * lane_rows * atom.row_span
+                    yield cls(rows, part_keys * slices, v_part, lane_rows, slices, one_buffer)
 
     @property
     def parts(self) -> int:
         return self.slices
 
+    def module(self, caps: Caps) -> str:
+        return self.kernel + _atom(caps).module_suffix
+
     def threads(self, caps: Caps) -> int:
-        return 4 * self.tile_rows // self.lane_rows * self.slices
+        return _atom(caps).row_lanes * self.tile_rows // self.lane_rows * self.slices
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
         return self._tile_bytes(problem, caps, self.one_buffer)
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        held = self.v_part // 2 + problem.d // 4 + self.tile_keys // self.slices // 2
-        return self.lane_rows * held // 2 + self._fetch_registers(problem, caps) + 30
+        atom = _atom(caps)
+        held = (self.v_part + self.tile_keys // self.slices) // atom.row_lanes + problem.d // atom.k_lanes // 2
+        return self.lane_rows * held + self._fetch_registers(problem, caps) + 30
 
     def constants(self, caps: Caps) -> dict[str, int]:
-        assert caps.lane_orders is not None
-        return {
+        return _atom(caps).constants() | {
             "LANE_ROWS": self.lane_rows,
             "ONE_BUFFER": self.one_buffer,
             "PART_KEYS": self.tile_keys // self.slices,
             "SLICES": self.slices,
-            "A_ORDER": caps.lane_orders.a,
-            "B_ORDER": caps.lane_orders.b,
-            "SUMS_ORDER": caps.lane_orders.sums,
         }
 
 
-# tile_rows, tile_keys, lane_rows, slices, one_buffer
-DIRECT_TILES = (
-    (8, 16, 1, 1, True),
-    (16, 32, 2, 2, True),
-    (32, 32, 2, 2, True),
-    (64, 32, 2, 1, False),
-    (128, 48, 2, 1, True),
-    (128, 32, 2, 1, False),
-    (128, 64, 2, 1, False),
-    (128, 32, 4, 1, False),
-)
+def _atom(caps: Caps) -> Atom:
+    atom = atom_for(caps)
+    assert atom is not None
+    return atom
+
+
+def _direct_tiles(atom: Atom, caps: Caps) -> Iterable[tuple[int, int, int, int, bool]]:
+    """Subgroups with rows of their own, each one's keys in a tile, lane_rows, slices and one_buffer."""
+    if caps.kind == "cpu":  # there, each unrolled product costs the compiler a tenth of a second
+        return ((1, 16, 1, 2, True), (4, 16, 1, 1, False))
+    if atom.fragment_rows == 2:
+        return (
+            (1, 16, 1, 1, True),
+            (1, 16, 2, 2, True),
+            (2, 16, 2, 2, True),
+            (4, 32, 2, 1, False),
+            (8, 48, 2, 1, True),
+            (8, 32, 2, 1, False),
+            (8, 64, 2, 1, False),
+            (4, 32, 4, 1, False),
+        )
+    keys = min(16 * atom.row_lanes, 32)
+    return ((1, 16, 1, 2, True), (2, 16, 1, 2, True), (4, keys, 1, 1, False), (8, keys, 1, 1, False))
 
 
 @dataclass(frozen=True)
@@ -220,7 +240,7 @@ class Plain(Tiling):
         scoring = (self.tile_rows + self.tile_keys) * (self.chunk_d + 4)
         weights = self.tile_rows * (self.tile_keys + 4)
         parts_end = max(scoring, weights) + self.tile_rows * self.row_threads
-        return 4 * max(parts_end, weights + self.chunk_keys * self.v_part) + 8 * self.tile_rows
+        return 4 * max(parts_end, weights + self.chunk_keys * self.v_part) + 12 * self.tile_rows + 8
 
     def registers(self, problem: Problem, caps: Caps) -> int:
         return self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows + 60

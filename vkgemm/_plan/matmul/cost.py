@@ -63,8 +63,12 @@ def factors_key(problem: Problem, candidate: Candidate) -> str:
 def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
     """Of all the passes."""
     tiling, rates, factors = candidate.tiling, rates_of(caps), FACTORS[factors_key(problem, candidate)]
-    work, threads, length = tiling.work(problem), tiling.threads(caps), min(candidate.split_length(problem), problem.k)
-    is_narrowed = tiling.narrowed_order(problem) is not None
+    work, threads, length = (
+        tiling.work(problem, caps),
+        tiling.threads(caps),
+        min(candidate.split_length(problem), problem.k),
+    )
+    is_narrowed = tiling.is_narrowed
     groups = ceil_div(candidate.groups(problem), rates.units)  # on the busiest unit
     resident = min(groups, resident_groups(rates, threads, work.registers, candidate.shared_bytes(problem, caps)))
     waves, rounds = ceil_div(groups, resident), ceil_div(length, work.round_length)

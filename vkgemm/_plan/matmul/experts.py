@@ -42,9 +42,9 @@ def plan_moe(
     if weights:
         padded = builder.scratch("F32", (tokens * top, round_up(n, 4)))
         products = padded.viewed(padded.layout._replace(shape=(tokens * top, n)))
+    routes = contiguous_as(builder, Operand(2, ids), "I32")
     if top:
         problem = Problem(1, n, k, x.type, w.type, tokens * top, options.accumulate == "float16")
-        routes = contiguous_as(builder, Operand(2, ids), "I32")
         routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, routes)
         if shared := _shared_problem(problem, experts, caps):
             problem, routing = shared, routing._replace(mode=Mode.SORTED)
@@ -52,7 +52,9 @@ def plan_moe(
         w_rows = _rows(builder, Operand(1, w), experts, n)._replace(batches=experts)
         multiply(builder, problem, x_rows, w_rows, Epilogue(products), options.path, routing)
     if weights:
-        _weigh(builder, products, contiguous_as(builder, Operand(3, weights), weights.type), Epilogue(y))
+        _weigh(
+            builder, products, contiguous_as(builder, Operand(3, weights), weights.type), routes, experts, Epilogue(y)
+        )
     deliver(builder, staged, result)
     return builder.plan
 
@@ -97,13 +99,17 @@ def _rows(builder: Builder, operand: Operand, batches: int, height: int) -> Rows
     return rows
 
 
-def _weigh(builder: Builder, products: Operand, weights: Operand, epilogue: Epilogue) -> None:
+def _weigh(
+    builder: Builder, products: Operand, weights: Operand, ids: Operand, experts: int, epilogue: Epilogue
+) -> None:
     (tokens, top), n = weights.layout.shape, products.layout.shape[1]
     check_turns(builder, top, f"{top:,} experts for each token")
     constants = epilogue.constants() | {"WEIGHT_TYPE": SHADER_TYPES[weights.layout.type]}
     arguments = epilogue.arguments() | {
         "products": products.read(),
         "weights": weights.read(),
+        "ids": ids.read(),
+        "experts": experts,
         "tokens": tokens,
         "top": top,
         "n": n,

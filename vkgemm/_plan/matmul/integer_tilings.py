@@ -16,8 +16,9 @@ TENSOR_TILES = ((32, 32, 128, 4, 128), (128, 128, 128, 8, 256))
 
 @dataclass(frozen=True)
 class IntegerTiling(Tiling):
-    def narrowed_order(self, problem: Problem) -> None:
-        return None
+    @property
+    def is_narrowed(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class IntegerMatvec(IntegerTiling):
     def threads(self, caps: Caps) -> int:
         return self.invocations
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem, caps: Caps) -> Work:
         area = self.tile_m * self.tile_n
         return Work(
             self.tile_n, self.tile_m, 16 * self.invocations, 24 + area + 4 * self.tile_n, area * self.invocations
@@ -62,7 +63,7 @@ class IntegerPlain(PartedTiling, IntegerTiling):
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
             yield cls(64, 64, 64, 8, 4)
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem, caps: Caps) -> Work:
         area = self.tile_m * self.tile_n
         registers = 60 + (1 + problem.blocked) * self.part_m * self.part_n // (32 if self.uses_matrices else 1)
         return Work(self.tile_n, self._operand_reads // 4, self.tile_k, registers, area)
@@ -124,7 +125,7 @@ class IntegerTensor(IntegerTiling):
     def threads(self, caps: Caps) -> int:
         return self.invocations
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem, caps: Caps) -> Work:
         area = self.tile_m * self.tile_n
         registers = (1 + problem.blocked) * area // self.invocations + 100
         return Work(self.tile_n, self.tile_m + self.tile_n, self.k_multiple, registers, area)

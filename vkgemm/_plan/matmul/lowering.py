@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._core.errors import UnsupportedError
+from vkgemm._core.modules import manifest
 from vkgemm._plan.checks import check_row_lengths
 from vkgemm._plan.copy import aligned_rows, rows_are_aligned
 from vkgemm._plan.loops import check_turns
@@ -12,6 +13,7 @@ from vkgemm._plan.matmul import narrowing
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.choice import PRODUCTS
 from vkgemm._plan.matmul.cost import estimate_us
+from vkgemm._plan.matmul.narrowing import Narrowed
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
@@ -70,38 +72,27 @@ def multiply(
 
     tiling, layers = candidate.tiling, candidate.layers(problem)
     m, batches, groups = problem.m, problem.batches, candidate.groups(problem)
+    form = tiling.narrowed(problem, caps)
     if routing.mode == Mode.SORTED:
-        routing = sort_pairs(builder, routing, w.batches, tiling.tile_m)
-        assert routing.routes is not None
-        m, batches = routing.pairs, routing.routes.layout.shape[0]
+        routing = sort_pairs(builder, routing, w.batches, tiling.tile_m, form.row_multiple if form else 1)
+        m, batches = routing.pairs, routing.most_tiles
         groups = candidate.groups(problem._replace(m=1, batches=batches))
-    x, arguments = _prepare_operands(builder, problem, tiling, x, w, routing)
+    x, arguments = _prepare_operands(builder, problem, tiling, x, w, routing, form)
     target = epilogue if layers == 1 else _partial_sums(builder, problem, layers, epilogue)
-    arguments |= target.arguments() | {
-        "x": x.operand.read(),
-        "w": w.operand.read(),
-        "m": m,
-        "n": problem.n,
-        "k": problem.k,
-        "batches": batches,
-        "xStride": x.stride,
-        "wStride": w.stride,
-        "xBatchRows": x.batch_rows,
-        "wBatchRows": w.batch_rows,
-        "wBatches": w.batches,
-        "wFirstRow": w.operand.layout.first_row,
-        "splitLength": candidate.split_length(problem),
-    }
-    constants = _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants()
-    estimate = estimate_us(problem, caps, candidate)
-    builder.dispatch(_module(caps, problem, tiling), tiling.threads(caps), groups, constants, arguments, estimate)
+    arguments |= {"m": m, "n": problem.n, "k": problem.k, "batches": batches}
+    arguments["splitLength"] = candidate.split_length(problem)
+    table = _batch_table(x, w, routing) if batches > 1 or routing.mode else None
+    constants = (
+        _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants() | {"BATCHED": bool(table)}
+    )
+    module, estimate = _module(caps, problem, tiling), estimate_us(problem, caps, candidate)
+    declared = _declared_by(module, arguments | target.arguments())
+    builder.dispatch(module, tiling.threads(caps), groups, constants, declared, estimate, table)
     if layers > 1 and problem.integer:
-        arguments = (
-            arguments | epilogue.arguments() | {"x": target.y.read(), "xStride": layers, "splitLength": problem.k}
-        )
-        groups = m * ceil_div(problem.n, SUM_THREADS)
-        constants = _operand_constants(problem, x, w) | epilogue.constants()
-        builder.dispatch(f"integer_finish.{problem.module_suffix}", SUM_THREADS, groups, constants, arguments)
+        module, groups = f"integer_finish.{problem.module_suffix}", m * ceil_div(problem.n, SUM_THREADS)
+        declared = _declared_by(module, arguments | epilogue.arguments() | {"totals": target.y.read()})
+        constants = _operand_constants(problem, x, w) | epilogue.constants() | {"ONE_LAYER": True}
+        builder.dispatch(module, SUM_THREADS, groups, constants, declared)
     elif layers > 1:
         _sum_splits(builder, target.y, layers, epilogue)
 
@@ -140,24 +131,42 @@ def _tile_span(candidate: Candidate, x: Rows, w: Rows, y: Operand) -> int:
 
 
 def _prepare_operands(
-    builder: Builder, problem: Problem, tiling: Tiling, x: Rows, w: Rows, routing: Routing
+    builder: Builder, problem: Problem, tiling: Tiling, x: Rows, w: Rows, routing: Routing, form: Narrowed | None
 ) -> tuple[Rows, dict[str, Any]]:
-    """The passes before the product. Gives the x that it reads, and the arguments that point to their other results."""
+    """The passes before the product. Gives the x that it reads, and the arguments that describe its operands."""
     half_sums = tiling.sums_in_half(problem)
-    arguments = _scale_arguments(x, w) or routing.arguments()
-    arguments["xExtra"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
-    is_half = tiling.uses_matrices and not problem.integer
-    arguments["wExponents"] = _weight_exponents(builder, w, half_sums) if is_half else 0
-    if (order := tiling.narrowed_order(problem)) is not None:
-        how = (order, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
+    arguments: dict[str, Any] = dict.fromkeys(("table", "xExponents", "wExponents", "totals"), 0)
+    arguments["xSums"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
+    if not problem.integer and (tiling.uses_matrices or problem.quantized):
+        arguments["wExponents"] = _weight_exponents(builder, w, half_sums)
+    if form:
+        how = (form, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
         is_sorted = routing.mode == Mode.SORTED
         x, exponents = (
             narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
         )
-        arguments["xExtra"] = exponents.read()
-    if x.prologue:
-        arguments["xExtra"] = x.prologue.extra.read()
-    return x, arguments
+        arguments["xExponents"] = exponents.read()
+    return x, arguments | {
+        "x": x.operand.read(),
+        "w": w.operand.read(),
+        "xStride": x.stride,
+        "wStride": w.stride,
+        "wFirstRow": w.operand.layout.first_row,
+        "routes": routing.routes.read() if routing.routes else 0,
+        "prologue": x.prologue.extra.read() if x.prologue else 0,
+        "xScales": x.scales.operand.read() if x.scales else 0,
+        "wScales": w.scales.operand.read() if w.scales else 0,
+    }
+
+
+def _batch_table(x: Rows, w: Rows, routing: Routing) -> dict[str, int]:
+    rows = {"xBatchRows": x.batch_rows, "wBatchRows": w.batch_rows}
+    return rows | {"wBatches": w.batches, "pairsPerRow": routing.pairs_per_row}
+
+
+def _declared_by(module: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A module has only the arguments that its kind of weights can need (shaders/matmul/matmul.glsl)."""
+    return {name: arguments[name] for name in manifest()[module]["arguments"]}
 
 
 def _partial_sums(builder: Builder, problem: Problem, layers: int, epilogue: Epilogue) -> Epilogue:
@@ -168,7 +177,11 @@ def _partial_sums(builder: Builder, problem: Problem, layers: int, epilogue: Epi
 
 def _module(caps: Caps, problem: Problem, tiling: Tiling) -> str:
     has_dots = problem.integer and caps.integer_dot and not tiling.uses_matrices
-    return f"{tiling.kernel}.{problem.module_suffix}" + ".half" * tiling.sums_in_half(problem) + ".dot" * has_dots
+    return (
+        f"{tiling.kernel}.{problem.module_suffix}{tiling.module_suffix(caps)}"
+        + ".half" * tiling.sums_in_half(problem)
+        + ".dot" * has_dots
+    )
 
 
 def _kernel_constants(
@@ -189,15 +202,9 @@ def _operand_constants(problem: Problem, x: Rows, w: Rows) -> dict[str, int]:
     return problem.weight_constants | scalings
 
 
-def _scale_arguments(x: Rows, w: Rows) -> dict[str, Any]:
-    if not (x.scales and w.scales):
-        return {}
-    return {"xScales": x.scales.operand.read(), "wScales": w.scales.operand.read(), "pairsPerRow": 1}
-
-
 def _row_sums(builder: Builder, x: Rows) -> Operand:
     assert x.scales
-    sums = builder.scratch("F32", (x.height,))
+    sums = builder.scratch("F32", (x.height, 2))
     arguments = {"x": x.operand.read(), "scales": x.scales.operand.read(), "sums": sums.write()}
     sizes = {"rows": x.height, "k": x.k, "xStride": x.stride}
     check_turns(builder, x.k // (16 * SUM_THREADS), f"k = {x.k:,}")

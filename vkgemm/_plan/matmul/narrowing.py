@@ -1,8 +1,10 @@
-"""The pass that scales rows into float16's range (shaders/narrow_rows.comp)."""
+"""The pass that scales rows into float16's range (shaders/matmul/narrow_rows.comp)."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from vkgemm._core.dtypes import ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.atom import Interleaving
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.problem import SCALE_BLOCK
 from vkgemm._plan.matmul.routing import Routing
@@ -21,35 +23,51 @@ class Order(IntEnum):
     LANES_OF_4 = 4
 
 
+class Narrowed(NamedTuple):
+    """How a kernel wants x."""
+
+    order: Order
+    interleaving: Interleaving | None = None  # for the orders of lanes
+
+    @property
+    def row_multiple(self) -> int:
+        """Where a batch, or an expert's rows, may start."""
+        return self.interleaving.rows if self.interleaving else 1
+
+    def constants(self) -> dict[str, int]:
+        names = ("INTERLEAVED", "ROW_TABLE", "K_TABLE", "KEEPS_PIECES")
+        return {"ORDER": self.order, **dict(zip(names, self.interleaving or (), strict=False))}
+
+
 def narrow(
-    builder: Builder, x: Rows, order: Order, padded_k: int, tile_m: int, half_sums: bool
+    builder: Builder, x: Rows, form: Narrowed, padded_k: int, tile_m: int, half_sums: bool
 ) -> tuple[Rows, Operand]:
     """x in float16, and its exponents. Kernels read whole tiles, so there is room for them after the last row."""
-    batch_rows = round_up(x.height, 8)
+    batch_rows = round_up(x.height, form.row_multiple)
     total = (x.batches - 1) * batch_rows + round_up(x.height, tile_m)
     narrowed, exponents = _scratch(builder, total, padded_k)
     result = Rows(narrowed, x.height, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0, x.scales)
-    _dispatch(builder, x, result, exponents, order, half_sums)
+    _dispatch(builder, x, result, exponents, form, half_sums)
     return result, exponents
 
 
 def narrow_sorted(
-    builder: Builder, x: Rows, routing: Routing, order: Order, padded_k: int, tile_m: int, half_sums: bool
+    builder: Builder, x: Rows, routing: Routing, form: Narrowed, padded_k: int, tile_m: int, half_sums: bool
 ) -> tuple[Rows, Operand]:
     """As `narrow`, with a copy of its row for each (token, expert) pair, in the pair's sorted place."""
     assert routing.pair_of_row is not None
-    total = round_up(routing.pair_of_row.layout.size, 8) + tile_m
+    total = round_up(routing.pair_of_row.layout.size, form.row_multiple) + tile_m
     narrowed, exponents = _scratch(builder, total, padded_k)
     result = Rows(narrowed, total, x.k, padded_k)
     pairs = x._replace(batches=routing.pairs // routing.pairs_per_row, height=routing.pairs_per_row)
-    _dispatch(builder, pairs, result, exponents, order, half_sums, routing.row_of_pair)
+    _dispatch(builder, pairs, result, exponents, form, half_sums, routing.row_of_pair)
     return result, exponents
 
 
 def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
-    _dispatch(builder, w, w._replace(operand=exponents), exponents, Order.NOWHERE, half_sums)
+    _dispatch(builder, w, w._replace(operand=exponents), exponents, Narrowed(Order.NOWHERE), half_sums)
     return exponents
 
 
@@ -80,7 +98,7 @@ def _dispatch(
     source: Rows,
     target: Rows,
     exponents: Operand,
-    order: Order,
+    form: Narrowed,
     half_sums: bool,
     places: Operand | None = None,
 ) -> None:
@@ -93,7 +111,7 @@ def _dispatch(
     check_turns(builder, 2 * source.k // (8 * row_threads), f"k = {source.k:,}")
     constants = {
         "X_TYPE": SHADER_TYPES[source.type],
-        "ORDER": order,
+        **form.constants(),
         "SORTED": places is not None,
         "X_SCALING": source.scales.scaling if source.scales else 0,
         "PEAK_ROWS": threads // row_threads,

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
 from vkgemm._weights.formats import FORMATS
 
-# In the order of their numbers in shaders/lib/epilogue.glsl.
+# In the order of their numbers in shaders/matmul/epilogue.glsl.
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 SCALE_BLOCK = 128
 
 
 class Scaling(IntEnum):
-    """What shares one scale of `scaled_mm`, as in shaders/lib/scales.glsl."""
+    """What shares one scale of `scaled_mm`, as in shaders/matmul/scales.glsl."""
 
     IMMEDIATE = 0
     PER_TENSOR = 1

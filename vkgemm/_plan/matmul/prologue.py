@@ -13,7 +13,7 @@ from vkgemm._plan.rowwise.elementwise import combine_pairs, normalize
 
 
 class Kind(IntEnum):
-    """As in shaders/matmul_direct.comp."""
+    """As in shaders/matmul/matmul_direct.comp."""
 
     NO_PROLOGUE = 0
     RMS_NORM = 1
@@ -33,7 +33,7 @@ class Prologue(NamedTuple):
 
     def constants(self) -> dict[str, int]:
         (eps_bits,) = struct.unpack("I", struct.pack("f", self.eps))
-        return {"PROLOGUE": self.kind, "EXTRA_TYPE": SHADER_TYPES[self.extra.layout.type], "EPS_BITS": eps_bits}
+        return {"PROLOGUE": self.kind, "PROLOGUE_TYPE": SHADER_TYPES[self.extra.layout.type], "EPS_BITS": eps_bits}
 
     def applied(self, builder: Builder, x: Operand) -> Operand:
         result = builder.scratch("F32", x.layout.shape)

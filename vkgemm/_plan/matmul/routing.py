@@ -1,14 +1,14 @@
 """How the rows of a product find their experts' weights, on the device and with no readback."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two
 
 
 class Mode(IntEnum):
-    """As in shaders/lib/matmul.glsl."""
+    """As in shaders/matmul/matmul.glsl."""
 
     NONE = 0
     BY_PAIR = 1  # each (token, expert) pair is a batch of one row
@@ -19,24 +19,18 @@ class Routing(NamedTuple):
     mode: Mode = Mode.NONE
     pairs: int = 0
     pairs_per_row: int = 1  # of x
-    routes: Operand | None = None  # the ids or, once sorted, the tiles
+    routes: Operand | None = None  # the ids or, once sorted, the tiles and then `pair_of_row`
     pair_of_row: Operand | None = None
     row_of_pair: Operand | None = None
-
-    def arguments(self) -> dict[str, Any]:
-        return {
-            "routes": self.routes.read() if self.routes else 0,
-            "pairOfRow": self.pair_of_row.read() if self.pair_of_row else 0,
-            "pairsPerRow": self.pairs_per_row,
-        }
+    most_tiles: int = 0
 
 
-def sort_pairs(builder: Builder, routing: Routing, experts: int, tile_m: int) -> Routing:
+def sort_pairs(builder: Builder, routing: Routing, experts: int, tile_m: int, row_multiple: int) -> Routing:
     assert routing.routes is not None
     pairs, used = routing.pairs, min(experts + 1, routing.pairs)
     most_tiles = (pairs + (tile_m - 1) * used) // tile_m
-    tiles = builder.scratch("I32", (most_tiles, 4))
-    pair_of_row, row_of_pair = builder.scratch("I32", (pairs + 7 * used,)), builder.scratch("I32", (pairs,))
+    tiles = builder.scratch("I32", (4 * most_tiles + pairs + (row_multiple - 1) * used,))
+    pair_of_row, row_of_pair = tiles.indexed(slice(4 * most_tiles, None)), builder.scratch("I32", (pairs,))
     most_threads = min(builder.caps.max_threads, 1 << (builder.caps.max_shared_memory // 20).bit_length() - 1)
     threads = min(next_power_of_two(max(experts + 1, ceil_div(pairs, 4), 64)), most_threads)
     # Each window of experts reads the pairs twice, and scans. At worst, one invocation lists every tile.
@@ -51,6 +45,7 @@ def sort_pairs(builder: Builder, routing: Routing, experts: int, tile_m: int) ->
         "experts": experts,
         "tileRows": tile_m,
         "mostTiles": most_tiles,
+        "rowMultiple": row_multiple,
     }
     builder.dispatch("route_experts", threads, 1, {}, arguments, 2 * LAUNCH_US)
-    return routing._replace(routes=tiles, pair_of_row=pair_of_row, row_of_pair=row_of_pair)
+    return routing._replace(routes=tiles, pair_of_row=pair_of_row, row_of_pair=row_of_pair, most_tiles=most_tiles)

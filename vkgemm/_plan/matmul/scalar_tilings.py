@@ -28,7 +28,7 @@ class Matvec(Tiling):
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem, caps: Caps) -> Work:
         rows = self.tile_n if problem.dense else self.tile_n // 8  # of one invocation
         return Work(
             decodes=self.tile_n,
@@ -39,7 +39,11 @@ class Matvec(Tiling):
         )
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.threads(caps) // min(caps.least_subgroup_size, 32) * self.tile_m * self.tile_n
+        return (
+            4 * self.threads(caps) // min(caps.least_subgroup_size, 32) * self.tile_m * self.tile_n
+            + self._shift_bytes
+            + 4
+        )
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         constants = super().constants(problem, caps, split_length)
@@ -64,12 +68,12 @@ class Plain(PartedTiling):
             yield cls(128, 128, 16, 8, 8, 2)
             yield cls(128, 128, 8, 16, 8, 2)
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem, caps: Caps) -> Work:
         area = self.tile_m * self.tile_n
         return Work(self.tile_n, self._operand_reads, self.tile_k, self.part_m * self.part_n + 90, area)
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.buffers * self.tile_k * (self.tile_m + self.tile_n)
+        return 4 * self.buffers * self.tile_k * (self.tile_m + self.tile_n) + self._shift_bytes + 16
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         return super().constants(problem, caps, split_length) | {

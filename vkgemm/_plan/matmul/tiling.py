@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.quirks import longest_sum
-from vkgemm._plan.matmul.narrowing import Order
+from vkgemm._plan.matmul.narrowing import Narrowed, Order
 from vkgemm._plan.matmul.problem import Problem
 
 STEP = 128  # splits of k, and narrowed rows, are whole multiples of this
@@ -49,12 +49,19 @@ class Tiling(ABC):
     def sums_in_half(self, problem: Problem) -> bool:
         return problem.half_sums and self.uses_matrices
 
-    def narrowed_order(self, problem: Problem) -> Order | None:
+    def narrowed(self, problem: Problem, caps: Caps) -> Narrowed | None:
         """How the pass before this kernel must lay out x, if there is one."""
-        return Order.ROW_MAJOR if self.uses_matrices else None
+        return Narrowed(Order.ROW_MAJOR) if self.is_narrowed else None
 
     @abstractmethod
-    def work(self, problem: Problem) -> Work: ...
+    def work(self, problem: Problem, caps: Caps) -> Work: ...
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.uses_matrices
+
+    def module_suffix(self, caps: Caps) -> str:
+        return ""
 
     @property
     def takes_prologue(self) -> bool:
@@ -69,6 +76,7 @@ class Tiling(ABC):
 
     @property
     def _shift_bytes(self) -> int:
+        """Of shared memory, for the rows' powers of two."""
         return 4 * (self.tile_m + self.tile_n)
 
 

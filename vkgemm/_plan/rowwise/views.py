@@ -1,4 +1,4 @@
-"""Brings operands into the form of shaders/lib/views.glsl: rows, over at most three outer axes."""
+"""Brings operands into the form of shaders/rowwise/views.glsl: rows, over at most three outer axes."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,0 +1,187 @@
+"""Times the plausible candidates of many problems, as data for bench/fit_cost_model.py."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import vkgemm as vg
+from vkgemm._bench.pacing import WAKING_WARMUP_S
+from vkgemm._core.caps import Caps
+from vkgemm._engine.timing import measure
+from vkgemm._plan.attention import problem as attention
+from vkgemm._plan.attention.choice import ATTENTION
+from vkgemm._plan.matmul import problem as matmul
+from vkgemm._plan.matmul.choice import PRODUCTS
+from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._plan.selection import Family, restricted
+from vkgemm._weights.samples import random_weights
+
+FORMAT_VERSION = 1
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
+FEW_BATCHES = (1, 4, 16, 64, 256, 1024)
+# Activations, weights, n and k.
+FITTED_LAYERS = (
+    *(("F32", format, 4096, 14336) for format in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")),
+    *(("F32", format, n, 4096) for format in ("Q4_K", "F16") for n in (1024, 4096, 14336)),
+    *(("F32", "Q8_0", n, 576) for n in (1536, 49152)),
+    ("F32", "Q4_K", 576, 1536),
+    *(("I8", format, n, k) for format in ("I8", "INT2_ROW") for n, k in ((4096, 14336), (1024, 4096))),
+)
+HELD_OUT_LAYERS = (
+    ("F32", "Q4_K", 6144, 4096),
+    ("F32", "Q5_K", 3584, 18944),
+    ("F32", "Q4_0", 2048, 8192),
+    ("F32", "MXFP4", 2880, 2880),
+    ("F32", "BF16", 3072, 1024),
+    ("I8", "I8", 8192, 2048),
+)
+# The KV format, KV heads, query heads for each, d, and keys.
+FITTED_CACHES = (
+    ("F16", 8, 4, 128, 4096),
+    ("F16", 8, 4, 128, 32768),
+    ("Q8_0", 8, 4, 128, 8192),
+    ("F16", 8, 4, 64, 4096),
+)
+HELD_OUT_CACHES = (("F16", 4, 8, 128, 1024), ("Q4_0", 8, 2, 64, 16384))
+QUERIES = (1, 4, 32, 512, 4096)
+PLAUSIBLE, MOST_PLAUSIBLE = 1.7, 12  # times the best estimate on the same kernel, and how many of those
+ROTATED_BYTES, SAMPLE_US, UNCACHED_US = 160e6, 400.0, 1000.0
+
+Problem = matmul.Problem | attention.Problem
+
+
+class Case(NamedTuple):
+    problem: Problem
+    is_held_out: bool
+    times: dict[str, float]  # microseconds, by the candidate's repr
+
+
+def family_of(problem: Problem) -> Family:
+    return PRODUCTS if isinstance(problem, matmul.Problem) else ATTENTION
+
+
+def by_kernel(problem: Problem, caps: Caps) -> dict[str, list[Any]]:
+    family, groups = family_of(problem), defaultdict(list)
+    for path in PATHS:
+        is_hopeless = path == "matvec" and isinstance(problem, matmul.Problem) and problem.m > 16
+        if not (path_rejection(path, caps) or family.rejection(problem, caps, path) or is_hopeless):
+            for candidate in family.candidates(problem, caps, path):
+                groups[candidate.kernel].append(candidate)
+    return groups
+
+
+def read(path: Path) -> tuple[Caps, list[Case]]:
+    record = json.loads(path.read_bytes())
+    if record["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"a newer vkgemm wrote {path}")
+    kinds = {"product": matmul.Problem, "attention": attention.Problem}
+    cases = [
+        Case(kinds[kind](*fields), is_held_out, {record["candidates"][index]: time for index, time in times})
+        for kind, fields, is_held_out, times in record["cases"]
+    ]
+    return Caps.from_json(record["caps"]), cases
+
+
+def write(path: Path, caps: Caps, cases: list[Case]) -> None:
+    numbers = {name: i for i, name in enumerate(sorted({name for case in cases for name in case.times}))}
+    rows = [
+        [
+            "product" if family_of(problem) is PRODUCTS else "attention",
+            problem,
+            is_held_out,
+            [(numbers[name], time) for name, time in times.items()],
+        ]
+        for problem, is_held_out, times in cases
+    ]
+    names, lines = (",\n".join(json.dumps(row, separators=(",", ":")) for row in each) for each in (numbers, rows))
+    header = f'"format_version": {FORMAT_VERSION},\n"caps": {json.dumps(caps.to_json())}'
+    path.write_text(f'{{{header},\n"candidates": [\n{names}\n],\n"cases": [\n{lines}\n]}}\n', encoding="utf-8")
+
+
+def measure_all(device: vg.Device, kernels: str, earlier: list[Case]) -> list[Case]:
+    """Those of the kernels whose names match. The others keep their earlier times."""
+    subjects = [
+        *(each for layer in FITTED_LAYERS + HELD_OUT_LAYERS for each in _products(device, layer)),
+        *(each for cache in FITTED_CACHES + HELD_OUT_CACHES for each in _attentions(device, cache)),
+    ]
+    known, jobs = {case.problem: case.times for case in earlier}, []
+    for subject in subjects:
+        for kernel, group in by_kernel(subject.case.problem, device.caps).items():
+            times = known.get(subject.case.problem, {})
+            if re.search(kernels, kernel):
+                jobs += [(subject, *each) for each in _plausible(subject.case.problem, device.caps, group)]
+            else:
+                subject.case.times.update({repr(each): times[repr(each)] for each in group if repr(each) in times})
+
+    def run(subject: _Subject, candidate: Any, copy: int = 0) -> None:
+        with restricted(candidate=candidate):
+            subject.call(copy)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda job: run(*job[:2]), jobs))  # compiles
+    for index, (subject, candidate, estimate_us) in enumerate(jobs):
+        copies, warmup_s = 1 if estimate_us > UNCACHED_US else subject.copies, 0 if index else WAKING_WARMUP_S
+        time = measure(
+            device, partial(run, subject, candidate), warmup_s=warmup_s, min_repeats=copies, sample_us=SAMPLE_US
+        )
+        subject.case.times[repr(candidate)] = float(f"{time:.4g}")
+    return [subject.case for subject in subjects]
+
+
+class _Subject(NamedTuple):
+    case: Case
+    call: Callable[[int], object]  # on the operands of this number
+    copies: int
+
+
+def _plausible(problem: Problem, caps: Caps, group: list[Any]) -> list[tuple[Any, float]]:
+    estimate = partial(family_of(problem).estimate_us, problem, caps)
+    ranked = sorted(((candidate, estimate(candidate)) for candidate in group), key=lambda pair: pair[1])
+    return [pair for pair in ranked if pair[1] < PLAUSIBLE * ranked[0][1]][:MOST_PLAUSIBLE]
+
+
+def _rotation(device: vg.Device, format: str, shape: tuple[int, ...]) -> list[vg.Array]:
+    host = (
+        np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+        if format == "I8"
+        else random_weights(format, shape)
+    )
+    return [vg.asarray(host, device=device) for _ in range(min(int(ROTATED_BYTES // host.nbytes) + 2, 48))]
+
+
+def _products(device: vg.Device, layer: tuple[str, str, int, int]) -> Iterator[_Subject]:
+    (x_type, format, n, k), is_held_out = layer, layer in HELD_OUT_LAYERS
+    weights, rows = (
+        _rotation(device, format, (n, k)),
+        np.random.default_rng(0).standard_normal((max(BATCHES), k), np.float32),
+    )
+    x = vg.asarray(30 * rows, np.int8 if x_type == "I8" else np.float32, device=device)
+
+    def call(m: int, copy: int) -> object:
+        w = weights[copy % len(weights)]
+        return vg.scaled_mm(x[:m], w, 1.0, 1.0) if x_type == "I8" else vg.linear(x[:m], w)
+
+    for m in FEW_BATCHES if is_held_out else BATCHES:
+        yield _Subject(Case(matmul.Problem(m, n, k, x_type, format), is_held_out, {}), partial(call, m), len(weights))
+
+
+def _attentions(device: vg.Device, cache: tuple[str, int, int, int, int]) -> Iterator[_Subject]:
+    format, kv_heads, group, d, keys = cache
+    caches = _rotation(device, format, (2, 1, kv_heads, keys, d))
+
+    def call(q: vg.Array, copy: int) -> object:
+        return vg.attention(q, *caches[copy % len(caches)])
+
+    for queries in (count for count in QUERIES if count * keys <= 4096 * 4096):
+        q = vg.asarray(random_weights("F16", (1, kv_heads * group, queries, d), size=1), device=device)
+        problem = attention.Problem(kv_heads, queries * group, keys, d, d, format, format)
+        yield _Subject(Case(problem, cache in HELD_OUT_CACHES, {}), partial(call, q), len(caches))

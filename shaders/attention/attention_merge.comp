@@ -1,0 +1,78 @@
+#version 460
+// Merges the parts into which the keys were split, and adds the sinks. A workgroup does 4 * COLUMN_THREADS columns
+// of one row; its other invocations share out the parts.
+#include "lib/common.glsl"
+#include "lib/elements.glsl"
+#include "lib/exponents.glsl"
+#include "attention/softmax.glsl"
+
+layout(constant_id = 1) const uint RESULT_TYPE = F32;
+layout(constant_id = 2) const uint COLUMN_THREADS = 8;
+layout(constant_id = 3) const bool HAS_SINKS = false;
+layout(constant_id = 4) const bool V_SCALED = false;
+
+layout(push_constant) uniform Arguments {
+    Address values;     // [rows, parts, dv]
+    Address softmaxes;  // [rows, parts, dv / vPart, 4], since each vPart columns have a shift of their own
+    Address result, lse, sinks;
+    uint rows, parts, dv, vPart, heads, queries;
+    uint batchStride, headStride, rowStride;
+    float sumScale;  // takes the float16 kernels' TOP_POWER out of their sums
+} p;
+
+const uint PART_THREADS = THREADS / COLUMN_THREADS, LOADS_IN_FLIGHT = 4;
+
+shared vec4 threadSums[THREADS];
+shared vec3 threadFacts[THREADS];
+
+Softmax softmax = NO_KEYS;
+vec4 sums = vec4(0);
+float shift = -126;  // the sums are 2^shift too small, which keeps them in range (attention/ranges.glsl)
+
+// `facts` are the part's top score, its sum of weights, and its shift.
+void add(vec3 facts, vec4 weighted) {
+    float shrink = raiseTop(softmax, facts.x), share = exp(facts.x - softmax.top);
+    softmax.sum += share * facts.y;
+    if (V_SCALED) {
+        float highest = max(shift, facts.z);
+        shrink *= powerOfTwo(int(shift - highest));
+        share *= powerOfTwo(int(facts.z - highest));
+        shift = highest;
+    }
+    sums = sums * shrink + share * weighted;
+}
+
+void main() {
+    uint stretches = ceilDiv(p.dv, 4 * COLUMN_THREADS), row = groupIndex() / stretches, me = gl_LocalInvocationIndex;
+    if (row >= p.rows) return;
+    uint four = min(groupIndex() % stretches * COLUMN_THREADS + me % COLUMN_THREADS, p.dv / 4 - 1);
+    Address values = rowAddress(p.values, row, p.parts * p.dv, F32);
+    uint vParts = ceilDiv(p.dv, p.vPart);
+    Address softmaxes = rowAddress(p.softmaxes, row, 4 * p.parts * vParts, F32) + 4 * four / p.vPart * 16;
+    for (uint first = me / COLUMN_THREADS; first < p.parts; first += LOADS_IN_FLIGHT * PART_THREADS) {
+        UNROLL for (uint i = 0; i < LOADS_IN_FLIGHT; i++) {
+            uint wanted = first + i * PART_THREADS, part = min(wanted, p.parts - 1);
+            vec3 facts = loadFour(softmaxes, part * vParts, F32).xyz;
+            facts.y = wanted < p.parts ? facts.y * p.sumScale : 0;
+            add(facts, facts.y * loadFour(values, part * (p.dv / 4) + four, F32));
+        }
+    }
+    UNROLL for (uint span = THREADS / 2; span >= COLUMN_THREADS; span /= 2) {
+        if (me >= span && me < 2 * span) {
+            threadSums[me] = sums;
+            threadFacts[me] = vec3(softmax.top, softmax.sum, shift);
+        }
+        barrier();
+        if (me < span) add(threadFacts[me + span], threadSums[me + span]);
+    }
+    if (me >= COLUMN_THREADS) return;
+
+    uint query = row % p.queries, head = row / p.queries % p.heads, batch = row / p.queries / p.heads;
+    Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, head, F32)) : softmax;
+    Address target =
+        rowAddress(rowAddress(p.result, batch, p.batchStride, RESULT_TYPE), head, p.headStride, RESULT_TYPE);
+    precise vec4 means = sums * shareOf(softmax.top, whole);
+    UNROLL for (uint i = 0; V_SCALED && i < 4; i++) means[i] = unscaleResult(means[i], int(shift));
+    storeFour(rowAddress(target, query, p.rowStride, RESULT_TYPE), four, RESULT_TYPE, means);
+    if (p.lse != 0 && four == 0) storeOne(p.lse, row, F32, logSumOf(whole));
+}

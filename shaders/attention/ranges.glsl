@@ -1,0 +1,33 @@
+// Operands that may be outside the range of a kernel's arithmetic are scaled into it (lib/exponents.glsl): each query
+// and each tile of keys by its own peak, and values by the highest peak so far, so that no pass is needed beforehand.
+
+#ifdef HALF_MATH
+const bool K_SCALED = K_TYPE != F16, V_SCALED = V_TYPE != F16;
+#else
+const bool K_SCALED = K_TYPE == F32 || K_TYPE == BF16, V_SCALED = V_TYPE == F32 || V_TYPE == BF16;
+#endif
+const bool KV_SCALED = K_SCALED || V_SCALED;
+
+uint kExponent = UNSCALED, vExponent = V_SCALED ? 0 : UNSCALED;
+
+// Takes a tile's exponents. Returns the factor by which the weighted sums so far must shrink, to match its values.
+float adoptExponents(uvec2 exponents) {
+    if (K_SCALED) kExponent = exponents.x;
+    if (!V_SCALED) return 1;
+    int earlierShift = shiftOf(vExponent);
+    vExponent = max(vExponent, exponents.y);
+    return unscale(1, earlierShift - shiftOf(vExponent));
+}
+
+// Turns a product of scaled q and k into a score.
+float scoreScale(uint qExponent) {
+    return Q_TYPE == F16 && !K_SCALED ? tile.scale : unscale(tile.scale, shiftOf(qExponent) + shiftOf(kExponent));
+}
+
+// Of a whole row of q, by one invocation.
+uint queryExponent(uint row) {
+    float peak = 0;
+    for (uint piece = 0; Q_TYPE != F16 && piece < D / 8; piece++)
+        peak = max(peak, peakOf(loadEight(queryAddress(row), piece, Q_TYPE)));
+    return Q_TYPE == F16 ? UNSCALED : exponentOf(peak);
+}

@@ -1,0 +1,20 @@
+// For kernels that multiply in float16: the scaling of a tile's rows (exponents.glsl), and its undoing.
+
+shared int xShifts[TILE_M], wShifts[TILE_N];
+
+uint weightExponent(uint j) { return WEIGHTS_SCALED ? uint(Bytes(p.wExponents).at[wRowOf(j)]) : UNSCALED; }
+
+// Both need a barrier before the sums are finished.
+void loadWeightShifts() {
+    for (uint j = gl_LocalInvocationIndex; j < TILE_N; j += THREADS) wShifts[j] = shiftOf(weightExponent(j));
+}
+
+void loadActivationShifts() {
+    [[dont_unroll]] for (uint i = gl_LocalInvocationIndex; i < tile.rows; i += THREADS)
+        xShifts[i] = shiftOf(uint(Bytes(p.xExponents).at[tile.xRow + i]));
+}
+
+void finishScaledFour(uint i, uint j, vec4 sums) {
+    if (i >= tile.rows) return;
+    finishTileFour(i, j, sums, xShifts[i] + ivec4(wShifts[j], wShifts[j + 1], wShifts[j + 2], wShifts[j + 3]));
+}

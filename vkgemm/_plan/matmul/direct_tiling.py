@@ -1,0 +1,146 @@
+"""The product kernel that decodes weights straight into matrix registers, for any lane order."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import SHADER_TYPES
+from vkgemm._plan.atom import Atom, atom_for
+from vkgemm._plan.matmul.narrowing import Narrowed, Order
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.tiling import Tiling, Work
+from vkgemm._plan.plan import ceil_div, next_power_of_two
+from vkgemm._plan.rates import rates_of
+
+# A subgroup's fragments of x and of w, the subgroups side by side along n, slices, and x_ahead.
+TILES = (
+    *((1, 1, 1, slices, 4) for slices in (4, 8, 16)),
+    (2, 1, 1, 8, 8),
+    (2, 2, 1, 4, 8),
+    (2, 2, 1, 16, 0),
+    (4, 2, 1, 4, 8),
+    (4, 2, 1, 16, 0),
+    (4, 2, 2, 4, 0),
+    (4, 2, 4, 1, 8),
+    *((8, 2, 8 // slices, slices, 8) for slices in (2, 4, 8)),
+    (8, 2, 4, 1, 8),
+)
+DENSE_TILES = (*TILES, (8, 2, 8, 1, 8))
+CPU_TILES = ((1, 1, 1, 2, 0), (2, 2, 2, 1, 2))  # there, each unrolled product costs the compiler a tenth of a second
+# Fragments of w, slices, the fewest elements of x that pay for the workgroup's start, and the longest k that it
+# streams well.
+OWN_ROWS_TILES = (
+    (1, 8, 0, math.inf),
+    (1, 16, 0, math.inf),
+    (2, 8, 12288, math.inf),
+    (2, 16, 12288, math.inf),
+    (4, 4, 0, math.inf),
+    (8, 2, 0, 2048),
+)
+MOST_OWN_PIECES = 8  # that one invocation holds while it narrows x
+MOST_SUMS = 64  # in a lane; more spill registers
+
+
+@dataclass(frozen=True)
+class Direct(Tiling):
+    kernel = "matmul_direct"
+    path = "coopmat"
+
+    part_m: int
+    part_n: int
+    slices: int
+    x_ahead: int
+    share_pieces: int = 4
+    own_rows: int = 0  # rows of x that the kernel narrows by itself
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        atom = atom_for(caps, problem.half_sums)
+        if atom is None:
+            return
+        if atom.is_mirrored and problem.m <= 64 and not problem.gathered:
+            yield from cls._with_own_rows(problem, caps, atom)
+        tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense else TILES
+        for fragments_m, fragments_n, side_by_side, slices, x_ahead in tiles:
+            sums = fragments_m * fragments_n * atom.sums.length
+            # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
+            pieces = 2 if problem.dense and sums > 16 else 4
+            x_ahead = min(x_ahead // atom.unit_pieces, fragments_m * pieces // atom.unit_pieces)
+            part_m, part_n = fragments_m * atom.other_height, fragments_n * atom.own_height
+            if sums <= MOST_SUMS:
+                yield cls(part_m, side_by_side * part_n, part_m, part_n, slices, x_ahead, pieces)
+
+    @classmethod
+    def _with_own_rows(cls, problem: Problem, caps: Caps, atom: Atom) -> Iterator[Tiling]:
+        own_rows, height = min(next_power_of_two(problem.m), 8), atom.other_height
+        for fragments, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 8 or height == 8 else ():
+            tile_n = fragments * atom.own_height
+            # Wide tiles save reads of x, but not enough to make up for an idle unit.
+            is_too_wide = fragments > 2 and problem.batches * problem.n < tile_n * rates_of(caps).units
+            if least_x <= problem.k * own_rows and problem.k <= most_k and not is_too_wide:
+                yield cls(height, tile_n, height, min(fragments, 2) * atom.own_height, slices, 0, own_rows=own_rows)
+
+    @property
+    def takes_prologue(self) -> bool:
+        return self.own_rows > 0
+
+    @property
+    def is_narrowed(self) -> bool:
+        return not self.own_rows
+
+    def longest_split(self, caps: Caps) -> int:
+        own_most = self.own_rows and 8 * MOST_OWN_PIECES * self.threads(caps) // self.own_rows
+        return own_most or super().longest_split(caps)
+
+    def work(self, problem: Problem, caps: Caps) -> Work:
+        atom = _atom(caps)
+        lane_rows, copies = self.part_n // atom.row_span, atom.row_lanes // atom.k_lanes
+        sums = self.part_m * self.part_n // atom.lanes
+        return Work(
+            decodes=copies * self.tile_n * self.tile_m // self.part_m,
+            operand_reads=self.tile_m * self.tile_n // self.part_n,
+            round_length=8 * atom.k_lanes * self.share_pieces * self.slices,
+            registers=40 + 3 * sums + 4 * lane_rows + 40 * bool(self.own_rows),
+            finished_sums=(self.own_rows or self.tile_m) * self.tile_n * self.slices,
+        )
+
+    def threads(self, caps: Caps) -> int:
+        return caps.subgroup_size * self.slices * (self.tile_m // self.part_m) * (self.tile_n // self.part_n)
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        threads = self.threads(caps)
+        subgroups, rows = threads // caps.subgroup_size, self.own_rows or _atom(caps).other_height
+        sums = subgroups * rows * (self.part_n + 4) * 4
+        return sums + 2 * self.own_rows * split_length + 16 + threads + 16 * subgroups + self._shift_bytes
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        atom = _atom(caps, problem.half_sums)
+        constants = atom.constants() | {
+            "FRAGMENTS_N": self.part_n // atom.own_height,
+            "FRAGMENTS_M": self.part_m // atom.other_height,
+            "SUBGROUPS_N": self.tile_n // self.part_n,
+            "SUBGROUPS_M": self.tile_m // self.part_m,
+            "X_AHEAD": self.x_ahead,
+        }
+        if problem.dense:
+            constants["SHARE_PIECES"] = self.share_pieces
+        if not problem.quantized:
+            constants["PAIRED"] = problem.w_type != "F32"  # whose one piece is two loads already
+        if self.own_rows:
+            steps = ceil_div(split_length, 32 * self.share_pieces)
+            constants |= {"OWN_ROWS": self.own_rows, "OWN_STEPS": steps, "X_TYPE": SHADER_TYPES[problem.x_type]}
+        return constants
+
+    def module_suffix(self, caps: Caps) -> str:
+        return _atom(caps).module_suffix
+
+    def narrowed(self, problem: Problem, caps: Caps) -> Narrowed | None:
+        order = Order.LANES_OF_1 if problem.w_type == "F32" else Order.LANES_OF_2 if problem.dense else Order.LANES_OF_4
+        return Narrowed(order, _atom(caps).interleaving(self.share_pieces)) if self.is_narrowed else None
+
+
+def _atom(caps: Caps, half_sums: bool = False) -> Atom:
+    atom = atom_for(caps, half_sums)
+    assert atom is not None
+    return atom
