@@ -14,26 +14,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import vkgemm as vg
-from vkgemm._bench.pacing import WAKING_WARMUP_S
+from vkgemm._bench.pacing import WAKING_WARMUP_S, WARMUP_S
 from vkgemm._core.caps import Caps
-from vkgemm._engine.timing import measure
+from vkgemm._engine.launch import Request, launch, prepare
+from vkgemm._engine.timing import Stopwatch
+from vkgemm._ops.call import Call, describe
 from vkgemm._plan.attention import problem as attention
 from vkgemm._plan.attention.choice import ATTENTION
 from vkgemm._plan.matmul import problem as matmul
 from vkgemm._plan.matmul.choice import PRODUCTS
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._plan.selection import Family, restricted
+from vkgemm._plan.selection import Family
 from vkgemm._weights.samples import random_weights
 
 FORMAT_VERSION = 1
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
 FEW_BATCHES = (1, 4, 16, 64, 256, 1024)
-# Activations, weights, n and k.
+# Activations, weights, n and k. "bytes" are float32 activations with accumulate="int32".
 FITTED_LAYERS = (
     *(("F32", format, 4096, 14336) for format in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")),
     *(("F32", format, n, 4096) for format in ("Q4_K", "F16") for n in (1024, 4096, 14336)),
     *(("F32", "Q8_0", n, 576) for n in (1536, 49152)),
     ("F32", "Q4_K", 576, 1536),
+    ("bytes", "Q4_K", 4096, 14336),
     *(("I8", format, n, k) for format in ("I8", "INT2_ROW") for n, k in ((4096, 14336), (1024, 4096))),
 )
 HELD_OUT_LAYERS = (
@@ -52,9 +55,12 @@ FITTED_CACHES = (
     ("F16", 8, 4, 64, 4096),
 )
 HELD_OUT_CACHES = (("F16", 4, 8, 128, 1024), ("Q4_0", 8, 2, 64, 16384))
+WORTHWHILE_ROWS = {"matvec": range(17), "packed": range(4, 1 << 20), "plain": range(4, 1 << 20)}
 QUERIES = (1, 4, 32, 512, 4096)
 PLAUSIBLE, MOST_PLAUSIBLE = 1.7, 12  # times the best estimate on the same kernel, and how many of those
-ROTATED_BYTES, SAMPLE_US, UNCACHED_US = 160e6, 400.0, 1000.0
+PLAUSIBLE_US, FEWEST_PLAUSIBLE = 3000.0, 4  # of slow ones, only as many are timed as take this long together
+ROTATED_BYTES, SAMPLE_US, UNCACHED_US = 160e6, 150.0, 200.0
+SAMPLES, LAYERS_AT_ONCE = 3, 8
 
 Problem = matmul.Problem | attention.Problem
 
@@ -72,11 +78,11 @@ def family_of(problem: Problem) -> Family:
 def by_kernel(problem: Problem, caps: Caps) -> dict[str, list[Any]]:
     family, groups = family_of(problem), defaultdict(list)
     for path in PATHS:
-        is_hopeless = path == "matvec" and isinstance(problem, matmul.Problem) and problem.m > 16
+        is_hopeless = isinstance(problem, matmul.Problem) and problem.m not in WORTHWHILE_ROWS.get(path, [problem.m])
         if not (path_rejection(path, caps) or family.rejection(problem, caps, path) or is_hopeless):
             for candidate in family.candidates(problem, caps, path):
                 groups[candidate.kernel].append(candidate)
-    return groups
+    return {"matmul_bytes": groups["matmul_bytes"]} if "matmul_bytes" in groups else groups
 
 
 def read(path: Path) -> tuple[Caps, list[Case]]:
@@ -107,46 +113,63 @@ def write(path: Path, caps: Caps, cases: list[Case]) -> None:
     path.write_text(f'{{{header},\n"candidates": [\n{names}\n],\n"cases": [\n{lines}\n]}}\n', encoding="utf-8")
 
 
-def measure_all(device: vg.Device, kernels: str, earlier: list[Case]) -> list[Case]:
-    """Those of the kernels whose names match. The others keep their earlier times."""
-    subjects = [
-        *(each for layer in FITTED_LAYERS + HELD_OUT_LAYERS for each in _products(device, layer)),
-        *(each for cache in FITTED_CACHES + HELD_OUT_CACHES for each in _attentions(device, cache)),
-    ]
-    known, jobs = {case.problem: case.times for case in earlier}, []
-    for subject in subjects:
-        for kernel, group in by_kernel(subject.case.problem, device.caps).items():
+def measure_all(device: vg.Device, kernels: str, earlier: list[Case]) -> Iterator[list[Case]]:
+    """The cases of each layer or cache in turn. Kernels whose names do not match keep their earlier times."""
+    known = {case.problem: case.times for case in earlier}
+    makers = [partial(_products, device, layer) for layer in FITTED_LAYERS + HELD_OUT_LAYERS]
+    makers += [partial(_attentions, device, cache) for cache in FITTED_CACHES + HELD_OUT_CACHES]
+
+    def start(make: Callable[[], Iterator[_Subject]]) -> tuple[list[Case], list[_Job]]:
+        subjects, jobs = list(make()), []
+        for subject in subjects:
             times = known.get(subject.case.problem, {})
-            if re.search(kernels, kernel):
-                jobs += [(subject, *each) for each in _plausible(subject.case.problem, device.caps, group)]
-            else:
-                subject.case.times.update({repr(each): times[repr(each)] for each in group if repr(each) in times})
+            for kernel, group in by_kernel(subject.case.problem, device.caps).items():
+                if re.search(kernels, kernel):
+                    for candidate, estimate_us in _plausible(subject.case.problem, device.caps, group):
+                        request = subject.calls[0].request
+                        request = request._replace(restriction=(("candidate", candidate),), on_trial=True)
+                        jobs.append(_Job(subject, repr(candidate), request, estimate_us))
+                else:
+                    subject.case.times.update({repr(each): times[repr(each)] for each in group if repr(each) in times})
+        list(compilers.map(lambda job: prepare(device, job.request), jobs))
+        return [subject.case for subject in subjects], jobs
 
-    def run(subject: _Subject, candidate: Any, copy: int = 0) -> None:
-        with restricted(candidate=candidate):
-            subject.call(copy)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda job: run(*job[:2]), jobs))  # compiles
-    for index, (subject, candidate, estimate_us) in enumerate(jobs):
-        copies, warmup_s = 1 if estimate_us > UNCACHED_US else subject.copies, 0 if index else WAKING_WARMUP_S
-        time = measure(
-            device, partial(run, subject, candidate), warmup_s=warmup_s, min_repeats=copies, sample_us=SAMPLE_US
-        )
-        subject.case.times[repr(candidate)] = float(f"{time:.4g}")
-    return [subject.case for subject in subjects]
+    with ThreadPoolExecutor() as compilers, ThreadPoolExecutor(LAYERS_AT_ONCE) as starters, Stopwatch(device) as watch:
+        for first in range(0, len(makers), LAYERS_AT_ONCE):
+            warmup_s = WAKING_WARMUP_S
+            for cases, jobs in list(starters.map(start, makers[first : first + LAYERS_AT_ONCE])):
+                for index, job in enumerate(jobs):
+                    job.subject.case.times[job.name] = _time_us(device, watch, job, 0 if index else warmup_s)
+                warmup_s = WARMUP_S
+                yield cases
 
 
 class _Subject(NamedTuple):
     case: Case
-    call: Callable[[int], object]  # on the operands of this number
-    copies: int
+    calls: list[Call]  # each on its own copy of the largest operand
+
+
+class _Job(NamedTuple):
+    subject: _Subject
+    name: str
+    request: Request
+    estimate_us: float
+
+
+def _time_us(device: vg.Device, watch: Stopwatch, job: _Job, warmup_s: float) -> float:
+    calls = job.subject.calls[: 1 if job.estimate_us > UNCACHED_US else None]
+    repeats = len(calls) * max(round(SAMPLE_US / job.estimate_us / len(calls)), 1)
+    time = watch.time_us(
+        lambda i: launch(device, job.request, calls[i % len(calls)].inputs), repeats, SAMPLES, warmup_s
+    )
+    return float(f"{time:.4g}")
 
 
 def _plausible(problem: Problem, caps: Caps, group: list[Any]) -> list[tuple[Any, float]]:
     estimate = partial(family_of(problem).estimate_us, problem, caps)
     ranked = sorted(((candidate, estimate(candidate)) for candidate in group), key=lambda pair: pair[1])
-    return [pair for pair in ranked if pair[1] < PLAUSIBLE * ranked[0][1]][:MOST_PLAUSIBLE]
+    count = max(min(int(PLAUSIBLE_US / ranked[0][1]), MOST_PLAUSIBLE, len(group) // 5), FEWEST_PLAUSIBLE)
+    return [pair for pair in ranked if pair[1] < PLAUSIBLE * ranked[0][1]][:count]
 
 
 def _rotation(device: vg.Device, format: str, shape: tuple[int, ...]) -> list[vg.Array]:
@@ -166,22 +189,22 @@ def _products(device: vg.Device, layer: tuple[str, str, int, int]) -> Iterator[_
     )
     x = vg.asarray(30 * rows, np.int8 if x_type == "I8" else np.float32, device=device)
 
-    def call(m: int, copy: int) -> object:
-        w = weights[copy % len(weights)]
-        return vg.scaled_mm(x[:m], w, 1.0, 1.0) if x_type == "I8" else vg.linear(x[:m], w)
+    def call(m: int, w: vg.Array) -> Call:
+        if x_type == "I8":
+            return describe("measure", vg.scaled_mm, (x[:m], w, 1.0, 1.0), {})
+        return describe("measure", vg.linear, (x[:m], w), {"accumulate": "int32" if x_type == "bytes" else "float32"})
 
     for m in FEW_BATCHES if is_held_out else BATCHES:
-        yield _Subject(Case(matmul.Problem(m, n, k, x_type, format), is_held_out, {}), partial(call, m), len(weights))
+        problem = matmul.Problem(m, n, k, x_type.replace("bytes", "F32"), format, byte_products=x_type == "bytes")
+        yield _Subject(Case(problem, is_held_out, {}), [call(m, w) for w in weights])
 
 
 def _attentions(device: vg.Device, cache: tuple[str, int, int, int, int]) -> Iterator[_Subject]:
     format, kv_heads, group, d, keys = cache
     caches = _rotation(device, format, (2, 1, kv_heads, keys, d))
 
-    def call(q: vg.Array, copy: int) -> object:
-        return vg.attention(q, *caches[copy % len(caches)])
-
     for queries in (count for count in QUERIES if count * keys <= 4096 * 4096):
         q = vg.asarray(random_weights("F16", (1, kv_heads * group, queries, d), size=1), device=device)
         problem = attention.Problem(kv_heads, queries * group, keys, d, d, format, format)
-        yield _Subject(Case(problem, cache in HELD_OUT_CACHES, {}), partial(call, q), len(caches))
+        calls = [describe("measure", vg.attention, (q, *both), {}) for both in caches]
+        yield _Subject(Case(problem, cache in HELD_OUT_CACHES, {}), calls)

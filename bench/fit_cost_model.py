@@ -1,132 +1,189 @@
-"""Fits the factors in vkgemm/_plan/matmul/cost.py to a GPU. Run it after a change to a kernel or its tiles.
+"""Fits the factors by which the planner chooses among kernels, and reports what its choices lose.
 
-python -m bench.fit_cost_model measure times.json    # on the GPU: times the plausible candidates, about a minute
-python -m bench.fit_cost_model fit times.json        # anywhere, with SciPy: prints the factors and the time lost
+python -m bench.fit_cost_model            # anywhere: fits the recorded times, and rewrites the factors
+python -m bench.fit_cost_model measure    # on the GPU, after a change to a kernel or its tiles: records them anew
 """
 
 import argparse
 import json
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._bench.pacing import WAKING_WARMUP_S
+from bench import candidate_times
+from bench.candidate_times import Case, by_kernel, family_of
 from vkgemm._core.caps import Caps
-from vkgemm._engine.timing import measure
-from vkgemm._plan.matmul import cost
-from vkgemm._plan.matmul.candidate import Candidate
-from vkgemm._plan.matmul.choice import candidates, rejection
-from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._plan.selection import restricted
-from vkgemm._weights.samples import random_weights
+from vkgemm._plan import factors
+from vkgemm._plan.attention import cost as attention_cost
+from vkgemm._plan.attention.choice import ATTENTION
+from vkgemm._plan.factors import SHARED, Factors
+from vkgemm._plan.matmul import cost as product_cost
+from vkgemm._plan.matmul.choice import PRODUCTS
+from vkgemm._plan.selection import Family
 
-BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
-LAYERS = (
-    *((format, 4096, 14336) for format in ("Q4_K", "Q6_K", "Q8_0", "F16")),
-    *((format, n, 4096) for format in ("Q4_K", "F16") for n in (1024, 4096, 14336)),
-    *(("Q8_0", n, 576) for n in (576, 1536, 49152)),
-    ("Q4_K", 576, 1536),
-)
-PLAUSIBLE = 1.6  # times the best estimate on the same kernel
-ROTATED_BYTES = 160e6
+TIMES = Path(__file__).with_name("results") / "h100-candidates.json"
+FACTORS = Path(factors.__file__).with_suffix(".json")
+WITHIN_KERNEL, AMONG_KERNELS = 10.0, 200.0  # what a wrong order costs, beside a wrong estimate
+MARGIN = 0.01  # by which the winner's estimate should be the best
 
-Timings = list[tuple[Problem, list[tuple[Candidate, float]]]]
+Table = dict[str, Factors]
 
 
-def by_kernel(problem: Problem, caps: Caps) -> list[list[Candidate]]:
-    groups = defaultdict(list)
-    for path in PATHS:
-        if not (path_rejection(path, caps) or rejection(problem, caps, path) or (path == "matvec" and problem.m > 4)):
-            for candidate in candidates(problem, caps, path):
-                groups[candidate.kernel].append(candidate)
-    return list(groups.values())
+class Model(NamedTuple):
+    """The priors name the factors: those that all kernels share, and those that each has for itself."""
+
+    family: Family
+    cost: ModuleType
+    shared_priors: Factors
+    kernel_priors: Factors
+    # Towards the priors. A factor that the data cannot tell stays there, and so keeps its meaning on another GPU.
+    pull: float
 
 
-def measure_layer(format: str, n: int, k: int, device: vg.Device) -> list[dict[str, Any]]:
-    host = random_weights(format, (n, k))
-    copies = [vg.asarray(host, device=device) for _ in range(min(int(ROTATED_BYTES // host.nbytes) + 2, 48))]
-    x = vg.asarray(np.random.default_rng(0).standard_normal((max(BATCHES), k), np.float32), device=device)
-    jobs = []
-    for problem in (Problem(m, n, k, "F32", format) for m in BATCHES):
-        for group in by_kernel(problem, device.caps):
-            estimates = {candidate: cost.estimate_us(problem, device.caps, candidate) for candidate in group}
-            jobs += [(problem, each) for each in group if estimates[each] < PLAUSIBLE * min(estimates.values())]
-
-    def run(job: tuple[Problem, Candidate], i: int = 0) -> None:
-        with restricted(candidate=job[1]):
-            vg.linear(x[: job[0].m], copies[i % len(copies)])
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(run, jobs))  # compiles
-    rows = []
-    for index, job in enumerate(jobs):
-        time = measure(device, partial(run, job), min_repeats=len(copies), warmup_s=0 if index else WAKING_WARMUP_S)
-        rows.append({"problem": job[0], "candidate": repr(job[1]), "us": round(time, 2)})
-    return rows
+MODELS = {
+    "products": Model(
+        PRODUCTS,
+        product_cost,
+        {"cache": 0.5, "operand_read": 2, "finish": 20, "own_rows": 10, "start": 0.5, "tail": 1}
+        | {"narrowing": 3, "summing": 2.5, "layer": 0.1},
+        {"memory": 1.15, "product": 1, "decode": 1.5, "wait": 0.7, "starved": 3},
+        pull=0.3,
+    ),
+    "attention": Model(
+        ATTENTION,
+        attention_cost,
+        {"memory": 1.05, "cache": 1, "operand_read": 0.5, "rescale": 1.5, "merging": 3, "partials": 1},
+        {"product": 1.3, "score": 5, "decode": 7, "wait": 1, "start": 2, "starved": 2},
+        pull=0.6,  # it has far fewer problems
+    ),
+}
 
 
-def read(path: Path) -> tuple[Caps, Timings]:
-    record = json.loads(path.read_text())
-    caps, times = (
-        Caps.from_json(record["caps"]),
-        {(Problem(*r["problem"]), r["candidate"]): r["us"] for r in record["rows"]},
-    )
-    timings = []
-    for problem in dict.fromkeys(problem for problem, _ in times):
-        for group in by_kernel(problem, caps):
-            if timed := [(each, times[problem, repr(each)]) for each in group if (problem, repr(each)) in times]:
-                timings.append((problem, timed))
-    return caps, timings
+class Samples:
+    """One family's timed candidates, as arrays."""
+
+    def __init__(self, model: Model, caps: Caps, cases: list[Case]) -> None:
+        timed = [
+            (number, case, candidate)
+            for number, case in enumerate(cases)
+            if family_of(case.problem) is model.family
+            for group in by_kernel(case.problem, caps).values()
+            for candidate in group
+            if repr(candidate) in case.times
+        ]
+        self._cost = model.cost
+        self.times = np.array([case.times[repr(candidate)] for _, case, candidate in timed])
+        self.is_held_out = np.array([case.is_held_out for _, case, _ in timed])
+        self.problems = np.unique([number for number, *_ in timed], return_inverse=True)[1]
+        self.kernels = np.unique([f"{number} {each.kernel}" for number, _, each in timed], return_inverse=True)[1]
+        classes = [f"{number} {each.path * each.path.startswith('coopmat')}" for number, _, each in timed]
+        self.classes = np.unique(classes, return_inverse=True)[1]  # what a GPU with only that much could choose from
+        rows = [model.cost.factors_row(case.problem, candidate) for _, case, candidate in timed]
+        self.rows, self._row_numbers = np.unique(rows, return_inverse=True)
+        terms = [model.cost.terms_of(case.problem, caps, candidate) for _, case, candidate in timed]
+        self._terms = model.cost.Terms(*np.array(terms, float).T)
+
+    def estimates(self, table: Table) -> NDArray[Any]:
+        own = {name: np.array([table[row][name] for row in self.rows]) for name in table[self.rows[0]]}
+        each = {name: values[self._row_numbers] for name, values in own.items()}
+        return np.asarray(self._cost.time_of(self._terms, {**table[SHARED], **each}))
+
+    def winners(self, groups: NDArray[Any]) -> NDArray[Any]:
+        """For each candidate, the fastest of its group."""
+        return np.asarray(_least(self.times, groups)[groups])
+
+    def nearness(self, groups: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(self.times[self.winners(groups)] / self.times)
+
+    def losses(self, table: Table, groups: NDArray[Any], is_held_out: bool) -> NDArray[Any]:
+        """For each group, how much longer than its fastest the candidate with the best estimate takes."""
+        chosen = _least(self.estimates(table), groups)
+        return np.asarray(1 / self.nearness(groups)[chosen[self.is_held_out[chosen] == is_held_out]] - 1)
 
 
-def fit(kernel: str, caps: Caps, timings: Timings) -> None:
+def _least(values: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
+    """Where each group has its least value."""
+    order = np.lexsort((values, groups))
+    return np.asarray(order[np.unique(groups[order], return_index=True)[1]])
+
+
+def fit(model: Model, samples: Samples) -> Table:
     from scipy.optimize import least_squares
 
-    def errors(logs: Any) -> Any:
-        cost.FACTORS[kernel] = cost.Factors(*np.exp(logs).tolist())
-        parts = []
-        for problem, timed in timings:
-            times = np.array([time for _, time in timed])
-            error = np.log([cost.estimate_us(problem, caps, candidate) for candidate, _ in timed] / times)
-            # The order of the fastest candidates is what matters, so an error that they share counts for less.
-            weights = (times.min() / times) ** 4
-            parts.append(weights * (error - 0.6 * np.average(error, weights=weights)))
+    priors = {SHARED: model.shared_priors} | dict.fromkeys(samples.rows.tolist(), model.kernel_priors)
+
+    def table_of(logs: NDArray[Any]) -> Table:
+        changes = iter(np.exp(logs).tolist())
+        return {row: {name: prior * next(changes) for name, prior in each.items()} for row, each in priors.items()}
+
+    fitted, weights = ~samples.is_held_out, samples.nearness(samples.kernels) ** 4
+    contests = [(samples.kernels, WITHIN_KERNEL), (samples.classes, WITHIN_KERNEL), (samples.problems, AMONG_KERNELS)]
+    contests_won = [
+        (samples.winners(groups), np.sqrt(stake * (1 - samples.nearness(groups)))) for groups, stake in contests
+    ]
+
+    def residuals(logs: NDArray[Any]) -> NDArray[Any]:
+        """The faster candidates' errors, and what each candidate would lose if it came before the winner."""
+        estimates = np.log(samples.estimates(table_of(logs)))
+        parts = [model.pull * logs, (weights * (estimates - np.log(samples.times)))[fitted] / 3]
+        for winners, stakes in contests_won:
+            parts.append((stakes * MARGIN * np.logaddexp(0, (estimates[winners] - estimates) / MARGIN + 1))[fitted])
         return np.concatenate(parts)
 
-    # No factor may vanish: what this GPU hides behind another limit, the next one will show.
-    least = np.array([1, 1, *[0.3] * (len(cost.Factors._fields) - 2)])
-    start = np.log(np.clip(cost.FACTORS[kernel], 1.01 * least, 99))
-    errors(least_squares(errors, start, bounds=(np.log(least), np.log(100)), diff_step=1e-3, max_nfev=40).x)
-    print(f'"{kernel}": Factors({", ".join(f"{value:.3g}" for value in cost.FACTORS[kernel])}),')
-    losses = {
-        problem: min(timed, key=lambda pair: cost.estimate_us(problem, caps, pair[0]))[1] / min(t for _, t in timed) - 1
-        for problem, timed in timings
+    found = least_squares(residuals, np.zeros(sum(map(len, priors.values()))), loss="soft_l1", f_scale=0.1, max_nfev=30)
+    return {
+        row: {name: float(f"{value:.3g}") for name, value in each.items()} for row, each in table_of(found.x).items()
     }
-    print(
-        f"# its choices lose {np.mean(list(losses.values())):.1%} on average, and at worst {max(losses.values()):.0%}"
+
+
+def loss_lines(name: str, samples: Samples, table: Table) -> Iterator[str]:
+    yield f"{name}: {sum(map(len, table.values()))} factors. Beside the fastest candidate, the planner's choice takes"
+    for among, groups in (("among all kernels", samples.problems), ("within one kernel", samples.kernels)):
+        for shapes, is_held_out in (("fitted", False), ("held-out", True)):
+            losses = samples.losses(table, groups, is_held_out)
+            yield f"  {losses.mean():5.1%} longer, and {losses.max():4.0%} at worst, {among}, on {shapes} shapes"
+
+
+def write_factors(tables: dict[str, Table], path: Path) -> None:
+    def lines(table: Table) -> str:
+        return ",\n".join(f"  {json.dumps(row)}: {json.dumps(each)}" for row, each in table.items())
+
+    path.write_text(
+        "{\n" + ",\n".join(f' "{name}": {{\n{lines(table)}\n }}' for name, table in tables.items()) + "\n}\n"
     )
 
 
-def main() -> None:
+def measure(path: Path, kernels: str) -> None:
+    device, cases = vg.default_device(), dict[object, Case]()
+    earlier = candidate_times.read(path)[1] if path.exists() else []
+    cases |= {case.problem: case for case in earlier}
+    for some in candidate_times.measure_all(device, kernels, earlier):
+        cases |= {case.problem: case for case in some}
+        candidate_times.write(path, device.caps, list(cases.values()))  # so that a run cut short keeps what it has
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=("measure", "fit"))
-    parser.add_argument("file", type=Path)
-    options = parser.parse_args()
+    parser.add_argument("action", nargs="?", choices=("fit", "measure"), default="fit")
+    parser.add_argument("file", nargs="?", type=Path, default=TIMES, help="the times (default: the H100's)")
+    parser.add_argument("--kernels", default="", metavar="REGEX", help="measure only these; the rest keep their times")
+    parser.add_argument("--out", type=Path, default=FACTORS, help="for the factors (default: the package's own)")
+    options = parser.parse_args(argv)
     if options.action == "measure":
-        device = vg.default_device()
-        rows = [row for layer in LAYERS for row in measure_layer(*layer, device)]
-        options.file.write_text(json.dumps({"caps": device.caps.to_json(), "rows": rows}))
+        measure(options.file, options.kernels)
         return
-    caps, timings = read(options.file)
-    for kernel in cost.FACTORS:
-        if own := [(problem, timed) for problem, timed in timings if cost.factors_key(problem, timed[0][0]) == kernel]:
-            fit(kernel, caps, own)
+    caps, cases = candidate_times.read(options.file)
+    tables = {}
+    for name, model in MODELS.items():
+        samples = Samples(model, caps, cases)
+        tables[name] = fit(model, samples)
+        print("\n".join(loss_lines(name, samples, tables[name])))
+    write_factors(tables, options.out)
 
 
 if __name__ == "__main__":

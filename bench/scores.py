@@ -93,9 +93,10 @@ def case_name(row: Row) -> str:
 
 
 def _time(target: Time, times: Times) -> Score:
-    row = Row("vkgemm", target.op, target.format, shape_name(target.shape), target.m, AUTOMATIC, "skipped")
+    row = Row("vkgemm", target.op, target.format, shape_name(target.shape), target.m, target.path, "skipped")
     family = _FAMILIES.get(target.op, "Attention")
     subject = target.format if target.op == "linear" else f"{family}, {case_name(row)}"
+    subject += f" on {target.path}" * (target.path != AUTOMATIC)
     return Score(f"{subject} at m = {target.m}, µs", target.most_us, True, times.of(row))
 
 

@@ -18,6 +18,7 @@ GGML_PATHS = {
     "coopmat2": "coopmat2",
     "coopmat": "coopmat",
     NO_LANE_ORDER: "coopmat",
+    "packed": "plain",
     "plain": "plain",
 }
 GGML_LACKS = "ggml's Vulkan backend does not have this format"  # the reason on such rows
@@ -97,7 +98,7 @@ SUITES: dict[str, tuple[Part, ...]] = {
         ),
     ),
     "steps": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), _SMALL_STEPS + _LARGE_STEPS),)),),
-    "paths": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), _FORCED_PATHS),),
+    "paths": (Part((Sweep(("Q4_K",), (LADDER_SHAPE,), (16, 512, 2048)),), ("ggml",), (*_FORCED_PATHS, "packed")),),
     "experts": (Part(_EXPERTS, ("ggml",), op="moe_linear"),),
     "groups": (
         Part((Sweep(INT4_FORMATS, (LADDER_SHAPE,), LADDER_MS),), ("torch",)),

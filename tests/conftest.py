@@ -11,7 +11,8 @@ settings.load_profile("vkgemm")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rare-cases", action="store_true", help="on a CPU driver, run the rare conformance cases too")
+    parser.addoption("--rare-cases", action="store_true", help="on a CPU driver, run every conformance case")
+    parser.addoption("--direct-cases", action="store_true", help="there, run more of the direct kernels' cases")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from vkgemm import Quantized
+from vkgemm._weights.gguf_types import gguf_types
 
 U8, U32, STRING, ARRAY = 0, 4, 8, 9
 F32, Q4_0 = 0, 2
@@ -18,7 +19,9 @@ def write(path, tensors=WEIGHTS, configure=None, **options):
         configure(writer)
     for name, tensor in tensors.items():
         if isinstance(tensor, Quantized):
-            writer.add_tensor(name, tensor.blocks, raw_dtype=gguf.GGMLQuantizationType[tensor.format])
+            # As int8, for which the writer takes the shape as given and needs to know nothing of the type.
+            blocks, type_id = tensor.blocks.view("i1"), gguf_types()[tensor.format].id
+            writer.add_tensor(name, blocks, raw_shape=tensor.shape, raw_dtype=type_id)
         else:
             writer.add_tensor(name, tensor)
     writer.write_header_to_file()

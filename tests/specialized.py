@@ -6,6 +6,7 @@ import math
 import operator
 from typing import NamedTuple
 
+import build_shaders
 from vkgemm._core import modules
 
 # Numbers from the SPIR-V specification.
@@ -13,7 +14,7 @@ BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, STRUCT, POINTER, COOPERATIVE_MATRIX = 2
 TRUE, FALSE, CONSTANT, COMPOSITE = 41, 42, 43, 44
 SPEC_TRUE, SPEC_FALSE, SPEC_CONSTANT, SPEC_COMPOSITE, SPEC_OPERATION = 48, 49, 50, 51, 52
 CAPABILITY, FUNCTION, VARIABLE, DECORATE, SPEC_ID, WORKGROUP = 17, 54, 59, 71, 1, 4
-COMPOSITE_EXTRACT = 81
+COMPOSITE_EXTRACT, ACCESS_CHAIN, MATRIX_LOAD, MATRIX_STORE = 81, 65, 4457, 4458
 CAPABILITIES = {9: "float16", 61: "subgroup_ops", 6019: "integer_dot"}
 OPERATIONS = {
     128: operator.add,
@@ -57,11 +58,21 @@ def _declarations(module):
     return found
 
 
+@functools.cache
+def _matrix_arrays(module):
+    found = [(code, *words[1:]) for code, words in build_shaders.instructions(modules.spirv(module))]
+    bases = {words[1]: words[2] for code, *words in found if code == ACCESS_CHAIN}
+    return {
+        bases.get(words[2 * (code == MATRIX_LOAD)]) for code, *words in found if code in (MATRIX_LOAD, MATRIX_STORE)
+    }
+
+
 class Specialized:
     def __init__(self, dispatch):
         ids = modules.manifest()[dispatch.module]["constants"]
         given = {0: dispatch.threads} | {ids[name]: int(value) for name, value in dispatch.constants.items()}
-        self._set, self._types, self._constants, self._shared, self.features = {}, {}, {}, [], set()
+        self._set, self._types, self._constants, self._shared, self.features = {}, {}, {}, {}, set()
+        self._module = dispatch.module
         for code, *words in _declarations(dispatch.module):
             if code == DECORATE and words[1] == SPEC_ID and words[2] in given:
                 self._set[words[0]] = given[words[2]]
@@ -70,13 +81,19 @@ class Specialized:
             elif TRUE <= code <= SPEC_OPERATION:
                 self._constants[words[1]] = (code, *words[2:])
             elif code == VARIABLE and words[2] == WORKGROUP:
-                self._shared.append(self._types[words[0]][2])
+                self._shared[words[1]] = self._types[words[0]][2]
             elif code == CAPABILITY and words[0] in CAPABILITIES:
                 self.features.add(CAPABILITIES[words[0]])
 
     def shared_bytes(self):
         """In the order of declaration and with std430's alignment, which is the most that a driver may take."""
-        return self._end_of(self._shared)
+        return self._end_of(self._shared.values())
+
+    def matrix_array_starts(self):
+        """Of the shared arrays that matrices are loaded from or stored to, in the same layout."""
+        used, types = _matrix_arrays(self._module), list(self._shared.values())
+        ends = {id: self._end_of(types[: i + 1]) for i, id in enumerate(self._shared) if id in used}
+        return [end - self._layout(self._shared[id])[0] for id, end in ends.items()]
 
     def matrices(self):
         declared = [words for code, *words in self._types.values() if code == COOPERATIVE_MATRIX]

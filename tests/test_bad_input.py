@@ -44,8 +44,8 @@ MISTAKES = [
     (TypeError, "linear: .*cannot hold Q8_0", lambda x, q: vg.linear(X, q, out_dtype="Q8_0")),
     (
         vg.UnsupportedError,
-        "linear: no kernel decodes Q1_0",
-        lambda x, q: vg.linear(X, vg.from_blocks(np.zeros(36, np.uint8), "Q1_0", (1, 256))),
+        "linear: no kernel decodes Q8_K",
+        lambda x, q: vg.linear(X, vg.from_blocks(np.zeros(292, np.uint8), "Q8_K", (1, 256))),
     ),
     (ValueError, "matmul: .*looks transposed", lambda x, q: vg.matmul(X, q)),
     (ValueError, "matmul: .*do not broadcast", lambda x, q: vg.matmul(x[:, None], np.ones((2, 32, 4)))),

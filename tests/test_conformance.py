@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import pytest
+from quick_cases import is_quick
 
 import vkgemm as vg
 from vkgemm import _cli
@@ -25,9 +26,10 @@ REQUIRED_PATHS = os.environ.get("VKGEMM_REQUIRE_PATHS", "").replace(",", " ").sp
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_case(device, case, pytestconfig):
-    is_left_out = case.rare and device.caps.kind == "cpu" and not pytestconfig.getoption("rare_cases")
+    is_added = pytestconfig.getoption("direct_cases") and case.route.name.endswith("_direct") and not case.rare
+    is_left_out = device.caps.kind == "cpu" and not (is_quick(case) or is_added or pytestconfig.getoption("rare_cases"))
     if is_left_out and not (case.large or case.route.obstacle(device)):
-        pytest.skip("it needs pipelines of its own, which a CPU driver compiles slowly: pass --rare-cases")
+        pytest.skip("left out to save a CPU driver's compile time: pass --rare-cases")
     (result,) = run_cases([case], device)
     if result.status == "skipped":
         pytest.skip(f"{case.route.name}: {result.reason}")
@@ -48,11 +50,13 @@ def test_cases_have_distinct_names_and_cover_every_format_on_every_path():
         assert covered >= {(format, path) for format in (*FORMATS, *DENSE_FORMATS) for path in PATHS}
 
 
-def test_the_quick_cases_take_every_format_through_every_kernel_of_linear():
+def test_the_quick_cases_take_every_format_through_every_path_of_linear():
     quick = {
-        (case.format, case.route) for case in CASES if case.operation == "linear" and not (case.rare or case.large)
+        (case.format, case.route.path)
+        for case in CASES
+        if case.operation == "linear" and is_quick(case) and not case.large
     }
-    assert quick == {(format, route) for format in (*FORMATS, *DENSE_FORMATS) for route in ROUTES}
+    assert quick == {(format, route.path) for format in (*FORMATS, *DENSE_FORMATS) for route in ROUTES}
 
 
 @pytest.mark.parametrize(

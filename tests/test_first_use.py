@@ -103,7 +103,11 @@ def test_a_right_kernel_is_checked_once_even_during_capture_and_profile(fresh, m
 
 
 @pytest.mark.parametrize(
-    "kernel", ["matvec", "matmul_coopmat", "integer_matvec", "integer_coopmat", "attention_coopmat"]
+    "kernel",
+    [
+        *("matvec", "matmul_plain", "matmul_packed", "matmul_bytes", "matmul_coopmat", "matmul_direct"),
+        *("integer_matvec", "integer_plain", "integer_coopmat", "attention_plain", "attention_coopmat"),
+    ],
 )
 def test_each_question_tells_right_from_wrong(device, monkeypatch, kernel):
     fault = first_use._fault_of(device, kernel)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from quick_cases import is_quick
 
 import vkgemm as vg
 from vkgemm._conformance import all_cases, run_cases
@@ -58,11 +59,8 @@ def features_that_matter(case, device, monkeypatch):
 @pytest.mark.parametrize("operation", CHOOSING)
 def test_the_cases_whose_plan_changes_with_a_feature_off(device, monkeypatch, operation):
     """A forced path either loses the feature and is skipped, or keeps its plan. So only the planner's choice counts."""
-    cases = [
-        case
-        for case in all_cases()
-        if (case.operation, case.route, case.large or case.rare) == (operation, AUTO, False)
-    ]
+    cases = [case for case in all_cases() if (case.operation, case.route, case.large) == (operation, AUTO, False)]
+    cases = list(filter(is_quick, cases))
     mattering = [features_that_matter(case, device, monkeypatch) for case in cases]
     if not any(mattering):
         pytest.skip(f"on this device, no feature changes a plan of {operation}")

@@ -10,7 +10,7 @@ from records import RECORDS
 from views import assert_same, small_integers
 
 import vkgemm as vg
-from vkgemm._engine import array
+from vkgemm._engine import array, first_use
 from vkgemm._engine.launch import Request, launch
 from vkgemm._oracle import reference, small
 from vkgemm._oracle.reference import row_error
@@ -70,7 +70,7 @@ def test_without_sparse_binding_a_large_array_is_refused_at_once(limited):
     pool = device._executor.context.pool
     pool._caps = dataclasses.replace(pool._caps, max_sparse_size=0)
     with pytest.raises(vg.OutOfMemoryError, match=r"262,144 bytes is over the 131,072 .* split it by rows"):
-        vg.asarray(normal(256, 256), device=device)
+        vg.zeros((256, 256), device=device)
     assert_same(vg.asarray([1.0], device=device), np.ones(1, np.float32))
 
 
@@ -167,6 +167,24 @@ def test_one_long_call_is_submitted_in_parts(as_a_gpu, monkeypatch, captured):
         out = vg.attention(*arrays)
     assert queue.last_ticket - before >= 4
     assert row_error(out, reference.attention(q, k, k)[0]) < 5e-3
+
+
+def test_a_device_far_slower_than_its_estimate_gets_shorter_dispatches(as_a_gpu, monkeypatch):
+    """A CPU driver is taken for a GPU here, so it really is. On a GPU the clock is made to say so."""
+    x = vg.asarray(small_integers((256, 64)), device=as_a_gpu)
+    (estimated,) = vg.explain(vg.linear, x, x)._dispatches
+    monkeypatch.setattr(plan, "TRUSTED_US", estimated.estimate_us / 2)
+    monkeypatch.setattr(plan, "LONGEST_DISPATCH_US", estimated.estimate_us * 2)
+    monkeypatch.setattr(first_use, "TIMED_SCALE", 1)
+    if vg.devices()[0].kind != "cpu":
+        monkeypatch.setattr(first_use, "time_trial_us", lambda *_: 1e4)
+    with as_a_gpu.capture() as graph:
+        y = vg.linear(x, x)
+    graph.replay()
+    assert_same(y, x.numpy() @ x.numpy().T)
+    (measured,) = vg.explain(vg.linear, x, x)._dispatches
+    assert (estimated.part_height, measured.part_height > 0) == (0, True)
+    assert measured.estimate_us > 8 * estimated.estimate_us
 
 
 def test_sizes_past_32_bits_are_refused_before_any_work(device):

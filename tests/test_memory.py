@@ -4,7 +4,6 @@ import pytest
 from views import assert_same
 
 import vkgemm as vg
-from vkgemm._runtime import heaps
 from vkgemm._runtime.blocks import size_class
 from vkgemm._runtime.pool import SLAB_BYTES
 from vkgemm._weights.formats import FORMATS
@@ -73,14 +72,6 @@ def test_weights_have_one_copy_on_the_device_even_after_use():
         array = vg.asarray(w, device=device)
         vg.linear(np.ones(1536), array)
         assert w.nbytes <= device.memory().in_use <= 1.1 * w.nbytes
-
-
-def test_weights_go_to_the_large_heap_and_readback_to_cached_memory():
-    small_window, write_combined = (heaps.DEVICE_LOCAL | heaps.MAPPABLE, 256 * MIB), (heaps.MAPPABLE, 32768 * MIB)
-    video, cached = (heaps.DEVICE_LOCAL, 16384 * MIB), (heaps.MAPPABLE | heaps.CACHED, 32768 * MIB)
-    types = [small_window, write_combined, video, cached]
-    assert types[heaps.best_memory_type(types, 0b1111, for_host=False)] == video
-    assert types[heaps.best_memory_type(types, 0b1111, for_host=True)] == cached
 
 
 def test_small_arrays_are_moved_to_make_room_for_a_large_one():

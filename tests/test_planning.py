@@ -80,6 +80,8 @@ def check_fits(plan, caps):
         assert shared_bytes(dispatch, caps) <= caps.max_shared_memory, dispatch
         assert all(getattr(caps, feature) for feature in module.features), dispatch.module
         assert is_advertised(module.matrices(), caps, dispatch.threads), dispatch
+        if module.matrices():  # VUID 08986: a format's table, of any length, lies before these arrays
+            assert not any(start % 16 for start in module.matrix_array_starts()), dispatch
         assert not (module.matrices() and "coopmat" in caps.disabled)
         assert not ("coopmat2" in dispatch.module and "coopmat2" in caps.disabled)
 
@@ -196,7 +198,7 @@ def every_tiling(operation, caps, *arguments):
 @pytest.mark.parametrize("name", ["nvidia-hopper", "radv-rdna3", "radv-gcn4", "anv-xe2", "moltenvk-m1", "lavapipe"])
 def test_no_tiling_takes_more_shared_memory_than_the_planner_counts(name):
     caps = RECORDS[name]
-    types = [("F32", format) for format in ("F16", "Q6_K", "IQ2_S", "INT8_G32_F32")]
+    types = [("F32", format) for format in ("F16", "Q6_K", "IQ2_S", "TQ1_0", "INT8_G32_F32")]
     for (x_type, format), m in product([*types, ("E4M3", "E4M3"), ("I8", "I8"), ("I8", "INT2_ROW")], (4, 512)):
         operation = plans.linear if x_type == "F32" else plans.scaled_mm
         for candidate, real in every_tiling(operation, caps, format, m, 4096, 2048):

@@ -17,9 +17,12 @@ from vkgemm import Quantized, dequantize, from_blocks, quantize
 DATA = Path(__file__).parent / "data"
 with np.load(DATA / "blocks.npz") as archive:
     SOURCE = archive["source"]
-    GGML_BLOCKS = {name.removesuffix(".blocks"): archive[name] for name in archive if name != "source"}
+    GGML_BLOCKS = {name.removesuffix(".blocks"): archive[name] for name in archive if name.endswith(".blocks")}
+    NEWER_THAN_GGUF = {
+        name: (archive[f"{name}.random"], archive[f"{name}.random_decoded"]) for name in ("Q1_0", "Q2_0")
+    }
 GGML_BLOCKS["F32"] = SOURCE.view(np.uint8)
-ENCODABLE = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0"]
+ENCODABLE = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0"]
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +37,17 @@ def test_quantize_gives_the_bytes_that_ggml_gives(format):
     assert_array_equal(w.blocks, GGML_BLOCKS[format], strict=True)
 
 
-@pytest.mark.parametrize("format", sorted(GGML_BLOCKS.keys() - {"Q1_0"}))
+@pytest.mark.parametrize("format", sorted(GGML_BLOCKS.keys() - NEWER_THAN_GGUF.keys()))
 def test_dequantize_recovers_real_weights(format):
     decoded = dequantize(from_blocks(GGML_BLOCKS[format].tobytes(), format, SOURCE.shape))
     assert_array_equal(decoded, gguf.dequantize(GGML_BLOCKS[format], gguf.GGMLQuantizationType[format]), strict=True)
     assert np.corrcoef(decoded.ravel(), SOURCE.ravel())[0, 1] > 0.5
+
+
+@pytest.mark.parametrize("format", NEWER_THAN_GGUF)
+def test_the_newest_formats_decode_as_in_ggml(format):
+    blocks, expected = NEWER_THAN_GGUF[format]
+    assert_array_equal(dequantize(from_blocks(blocks, format, expected.shape)), expected, strict=True)
 
 
 @pytest.mark.parametrize("shape", [(32,), (2**18 + 32,), (4100, 32), (2, 2**17 + 32), (3, 700, 96), (2, 2, 1400, 96)])

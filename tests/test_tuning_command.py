@@ -33,7 +33,7 @@ def model(tmp_path):
         "output.weight": W,
         "norm": X[0],
         "experts": random_weights("Q4_0", (2, 8, 32)),
-        "binary": vg.from_blocks(np.zeros((8, 36), np.uint8), "Q1_0", (8, 256)),
+        "staging": vg.from_blocks(np.zeros((8, 292), np.uint8), "Q8_K", (8, 256)),
     }
     return gguf_files.write(tmp_path / "model.gguf", tensors)
 
@@ -43,7 +43,7 @@ def test_the_command_tunes_each_distinct_layer(cli, script, model, device):
     status, out, err = cli(model, "-m", "2", "--json")
     report = json.loads(out)
     assert (status, err) == (0, "")
-    assert report["left_out"] == {"only matrices are tuned": ["experts"], "no kernel reads Q1_0": ["binary"]}
+    assert report["left_out"] == {"only matrices are tuned": ["experts"], "no kernel reads Q8_K": ["staging"]}
     assert [(row["shape"], row["status"], row["default_us"], row["time_us"]) for row in report["rows"]] == [
         ("32x512", "tuned", 1000, 500)
     ]

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from bench.engines.peer import Case, measure_cases
@@ -20,6 +19,7 @@ from bench.jobs import Job, Message, Ready, Setup
 from vkgemm import UnsupportedError
 from vkgemm._bench import AUTOMATIC
 from vkgemm._plan.paths import path_rejection
+from vkgemm._weights.gguf_types import gguf_types
 
 Handle = int
 Operation = Callable[[Handle, int], Handle]  # given a context and a number, makes that node of a graph
@@ -47,7 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "mul_mat_id": (c_void_p, *[c_void_p] * 4),
     "flash_attn_ext": (c_void_p, *[c_void_p] * 5, *[c_float] * 3),
-    "flash_attn_ext_set_prec": (None, c_void_p, c_int),
+    "prec_set_acc": (c_bool, c_void_p, c_int),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "build_forward_expand": (None, c_void_p, c_void_p),
     "backend_alloc_buffer": (c_void_p, c_void_p, c_size_t),
@@ -97,7 +97,7 @@ class Ggml:
     def tensor(self, context: Handle, format: str, shape: tuple[int, ...]) -> Handle:
         """`shape` is in NumPy's order."""
         sizes = (c_int64 * len(shape))(*reversed(shape))
-        return self.make("new_tensor", context, int(GGMLQuantizationType[format]), len(shape), sizes)
+        return self.make("new_tensor", context, gguf_types()[format].id, len(shape), sizes)
 
     def multiplies(self, format: str, shape: tuple[int, ...]) -> bool:
         """Whether the backend has `mul_mat` for such weights."""

@@ -41,7 +41,7 @@ def _prepare(ggml: Ggml, job: Job, setup: Setup, format: str, shape: Shape, ms: 
             k, v = ks[index % copies], vs[index % copies]
             no_alibi = no_softcap = 0.0
             out = ggml.make("flash_attn_ext", context, q, k, v, mask, sizes.d**-0.5, no_alibi, no_softcap)
-            ggml.call("flash_attn_ext_set_prec", out, _GGML_PREC_F32)
+            ggml.make("prec_set_acc", out, _GGML_PREC_F32)
             return ggml.place(out, out_buffer)  # one output makes each node wait for the last
 
         def out_row(head: int, query: int) -> int:

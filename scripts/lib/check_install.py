@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SPIRV_FOLDER = "vkgemm/_spirv"
-SPIRV_LIMIT_BYTES = 3_000_000
+SPIRV_LIMIT_BYTES = 4_000_000
 
 
 def run(*command: str | Path, folder: Path, search_path: Path | None = None) -> str:

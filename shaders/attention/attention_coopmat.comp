@@ -1,105 +1,188 @@
 #version 460
-// FlashAttention-2 on the coopmat path, on any device. A subgroup owns one matrix's worth of rows. Nothing says
-// which lane holds which score, so the scores pass through shared memory for their softmax.
+// FlashAttention-2 on the coopmat path, on any device. A subgroup owns one matrix's worth of rows. Nothing says which
+// lane holds which score, so a row's top can be found only through shared memory. That is rarely needed: weights may
+// be relative to any number that is near enough to the top, so it is raised only when one would overflow.
+#extension GL_KHR_shader_subgroup_vote : require
 #include "lib/common.glsl"
 #include "lib/matrix_arrays.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 
 layout(constant_id = 1) const uint TILE_ROWS = 64;
-layout(constant_id = 2) const uint TILE_KEYS = 32;
-layout(constant_id = 3) const uint SHAPE_M = 16;  // a shape that the device advertises
+layout(constant_id = 2) const uint TILE_KEYS = 32;  // up to four matrices
+layout(constant_id = 3) const uint SHAPE_M = 16;    // a shape that the device advertises
 layout(constant_id = 4) const uint SHAPE_N = 16;
 layout(constant_id = 5) const uint SHAPE_K = 16;
+layout(constant_id = 6) const bool MAY_DIVERGE = true;  // lavapipe needs every subgroup to meet the same barriers
 
 const uint SLICES = 1;
-
-// Mesa inlines every copy of a hand-unrolled body before it drops the unused ones, which would take it many seconds.
-#undef EACH_OF_16
-#define EACH_OF_16(i, count, body) UNROLL for (uint i = 0; i < count; i++) { body; }
 
 #define SHARED_TILES
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
 
-const uint ROW_LANES = THREADS / TILE_ROWS, LANE_KEYS = TILE_KEYS / ROW_LANES;  // neighbouring lanes share a row
-const uint SCORE_PITCH = TILE_KEYS + 4, WEIGHT_PITCH = TILE_KEYS + 8;
-const uint KEY_MATRICES = TILE_KEYS / SHAPE_N, VALUE_MATRICES = V_PART / SHAPE_N;
+const uint ROW_LANES = THREADS / TILE_ROWS, LANE_FOURS = SHAPE_N / 4 / ROW_LANES;  // neighbouring lanes share a row
+const uint KEY_MATRICES = TILE_KEYS / SHAPE_N, VALUE_MATRICES = V_PART / SHAPE_N, D_STEPS = K_PIECES * 8 / SHAPE_K;
+const bool KEEPS_QUERIES = D_STEPS <= 16 && D <= 128;  // in registers; longer ones stay in shared memory
+const uint PITCH = (TILE_KEYS / 8 > SHAPE_N / 4 ? TILE_KEYS / 8 : SHAPE_N / 4) + 1;
+// A top is set this far above the highest score, and a score may pass it by LEEWAY before its weight nears 2^16.
+const float HEADROOM = 1.5, LEEWAY = 1.3;
 
 #define MatrixA coopmat<float16_t, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
 #define MatrixB coopmat<float16_t, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
-#define MatrixSums coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
+#define Floats coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
+#define Halves coopmat<float16_t, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
+#define EACH_ELEMENT(e, matrix) UNROLL for (int e = 0; e < matrix.length(); e++)
 
-shared uvec4 queryTile[TILE_ROWS * K_PITCH];
-shared float scoreTile[TILE_ROWS * SCORE_PITCH];  // also carries the shrink factors in, and the sums out
-shared float16_t weightTile[TILE_ROWS * WEIGHT_PITCH];
+shared uvec4 exchange[TILE_ROWS * PITCH];  // between a subgroup's matrices and the lanes that own its rows
+shared uvec4 queryTile[KEEPS_QUERIES ? 1 : TILE_ROWS * K_PITCH];
 
 uint firstRow, row, rowLane, qExponent;
-Softmax softmax = NO_KEYS;  // each lane sums its own weights, until the end
-MatrixSums products[KEY_MATRICES], sums[VALUE_MATRICES];
+float top = LOWEST;
+MatrixA queries[KEEPS_QUERIES ? D_STEPS : 1];
+Floats scores[KEY_MATRICES], sums[VALUE_MATRICES];
+Floats tops, weightSums;  // a row's top in all its columns; and columns that add up to its sum
 
-void stageQuery() {
-    qExponent = queryExponent(row);
-    for (uint piece = rowLane; piece < K_PIECES; piece += ROW_LANES) {
-        Eight values = piece < D / 8 ? loadEight(queryAddress(row), piece, Q_TYPE) : Eight(0);
-        queryTile[row * K_PITCH + piece] = packEight(amplified(values, gainOf(qExponent)));
-    }
+void putFloats(Floats floats) {
+    subgroupBarrier();
+    coopMatStore(floats, exchange, firstRow * PITCH, PITCH, ROW_MAJOR);
+    subgroupBarrier();
 }
 
-void multiplyKeys(MatrixA queries, uint piece, uint j) {
-    MatrixB keys;
-    coopMatLoad(keys, kvTile, j * SHAPE_N * K_PITCH + piece, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
-    products[j] = coopMatMulAdd(queries, keys, products[j]);
+Floats takeFloats() {
+    Floats floats;
+    subgroupBarrier();
+    coopMatLoad(floats, exchange, firstRow * PITCH, PITCH, ROW_MAJOR);
+    subgroupBarrier();
+    return floats;
+}
+
+uint fourOf(uint i) { return i * ROW_LANES + rowLane; }
+vec4 readFour(uint i) { return uintBitsToFloat(exchange[row * PITCH + fourOf(i)]); }
+void writeFour(uint i, vec4 values) { exchange[row * PITCH + fourOf(i)] = floatBitsToUint(values); }
+
+Floats inAllColumns(float ofRow) {
+    subgroupBarrier();
+    UNROLL for (uint i = 0; i < LANE_FOURS; i++) writeFour(i, vec4(ofRow));
+    return takeFloats();
+}
+
+uvec4 queryPiece(uint piece) {
+    return piece < D / 8 ? packEight(amplified(loadEight(queryAddress(row), piece, Q_TYPE), gainOf(qExponent)))
+                         : uvec4(0);
+}
+
+MatrixA queryMatrix(uint step) {
+    MatrixA matrix;
+    for (uint i = rowLane; i < SHAPE_K / 8; i += ROW_LANES)
+        exchange[row * PITCH + i] = queryPiece(step * SHAPE_K / 8 + i);
+    subgroupBarrier();
+    coopMatLoad(matrix, exchange, firstRow * PITCH, PITCH, ROW_MAJOR);
+    subgroupBarrier();
+    return matrix;
+}
+
+void loadQueries() {
+    qExponent = queryExponent(row);
+    if (KEEPS_QUERIES) UNROLL for (uint step = 0; step < D_STEPS; step++) queries[step] = queryMatrix(step);
+    else for (uint piece = rowLane; piece < K_PIECES; piece += ROW_LANES)
+        queryTile[row * K_PITCH + piece] = queryPiece(piece);
+}
+
+void multiplyKeys(uint step) {
+    MatrixA query = queries[KEEPS_QUERIES ? step : 0];
+    uint piece = step * SHAPE_K / 8;
+    if (!KEEPS_QUERIES) coopMatLoad(query, queryTile, firstRow * K_PITCH + piece, K_PITCH, ROW_MAJOR);
+    UNROLL for (uint j = 0; j < KEY_MATRICES; j++) {
+        MatrixB keys;
+        coopMatLoad(keys, kvTile, j * SHAPE_N * K_PITCH + piece, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+        scores[j] = coopMatMulAdd(query, keys, scores[j]);
+    }
 }
 
 void findScores() {
-    EACH_OF_4(j, KEY_MATRICES, products[j] = (MatrixSums(0)))
-    for (uint piece = 0; piece < K_PIECES; piece += SHAPE_K / 8) {
-        MatrixA queries;
-        coopMatLoad(queries, queryTile, firstRow * K_PITCH + piece, K_PITCH, ROW_MAJOR);
-        EACH_OF_4(j, KEY_MATRICES, multiplyKeys(queries, piece, j))
-    }
-    EACH_OF_4(j, KEY_MATRICES,
-              coopMatStore(products[j], scoreTile, firstRow * SCORE_PITCH + j * SHAPE_N, SCORE_PITCH, ROW_MAJOR))
-    subgroupBarrier();
+    UNROLL for (uint j = 0; j < KEY_MATRICES; j++) scores[j] = Floats(0);
+    if (KEEPS_QUERIES) UNROLL for (uint step = 0; step < D_STEPS; step++) multiplyKeys(step);
+    else for (uint step = 0; step < D_STEPS; step++) multiplyKeys(step);
+    Floats scales = Floats(scoreScale(UNSCALED));
+    if (Q_TYPE != F16) scales = inAllColumns(scoreScale(qExponent));
+    UNROLL for (uint j = 0; j < KEY_MATRICES; j++) scores[j] = scores[j] * scales;
 }
 
-void weighScores(uint tileKey, float valueShrink) {
-    float scores[LANE_KEYS], top = LOWEST, scale = scoreScale(qExponent);
-    UNROLL for (uint i = 0; i < LANE_KEYS; i++)
-        scores[i] = scoreTile[row * SCORE_PITCH + i * ROW_LANES + rowLane] * scale;
-    if (needsAdjusting(tileKey, TILE_KEYS)) {
-        Query query = queryOf(row);
-        EACH_OF_16(i, LANE_KEYS, scores[i] = adjustScore(scores[i], query, tileKey + i * ROW_LANES + rowLane))
+Floats adjusted(Floats given, uint firstKey) {
+    putFloats(given);
+    Query query = queryOf(row);
+    for (uint i = 0; i < LANE_FOURS; i++) {
+        vec4 four = readFour(i);
+        UNROLL for (uint e = 0; e < 4; e++) four[e] = adjustScore(four[e], query, firstKey + 4 * fourOf(i) + e);
+        writeFour(i, four);
     }
-    UNROLL for (uint i = 0; i < LANE_KEYS; i++) top = max(top, scores[i]);
-    UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) top = max(top, subgroupShuffleXor(top, other));
-    float shrink = raiseTop(softmax, top) * valueShrink;
-    UNROLL for (uint i = 0; i < LANE_KEYS; i++) {
-        float weight = weightOf(scores[i], softmax.top);
-        softmax.sum += weight;
-        weightTile[row * WEIGHT_PITCH + i * ROW_LANES + rowLane] = float16_t(weight);
-    }
-    UNROLL for (uint i = 0; i < SHAPE_N / ROW_LANES; i++)
-        scoreTile[row * SCORE_PITCH + i * ROW_LANES + rowLane] = shrink;
-    subgroupBarrier();
+    return takeFloats();
 }
 
-void multiplyValues(MatrixA weights, uint key, uint j) {
-    MatrixB values;
-    coopMatLoad(values, kvTile, VALUES_AT + key * V_PITCH + j * SHAPE_N / 8, V_PITCH, ROW_MAJOR);
-    sums[j] = coopMatMulAdd(weights, values, sums[j]);
+void shrinkSums(Floats factors) { UNROLL for (uint j = 0; j < VALUE_MATRICES; j++) sums[j] = sums[j] * factors; }
+
+void raiseTops(Floats highest) {
+    putFloats(highest);
+    vec4 four = vec4(LOWEST);
+    UNROLL for (uint i = 0; i < LANE_FOURS; i++) four = max(four, readFour(i));
+    float found = max(max(four.x, four.y), max(four.z, four.w));
+    UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) found = max(found, subgroupShuffleXor(found, other));
+    Softmax softmax = Softmax(top, 0);
+    Floats shrinks = inAllColumns(raiseTop(softmax, found + HEADROOM, 1));
+    top = softmax.top;
+    tops = inAllColumns(top);
+    weightSums = weightSums * shrinks;
+    shrinkSums(shrinks);
+}
+
+void raiseTopsIfPassed() {
+    Floats highest = scores[0];
+    bool isPassed = false;
+    UNROLL for (uint j = 1; j < KEY_MATRICES; j++) EACH_ELEMENT(e, highest) highest[e] = max(highest[e], scores[j][e]);
+    EACH_ELEMENT(e, highest) isPassed = isPassed || gapOf(highest[e], tops[e]) > LEEWAY;
+    if (!MAY_DIVERGE || subgroupAny(isPassed)) raiseTops(highest);
+}
+
+void weighScores() {
+    subgroupBarrier();
+    UNROLL for (uint j = 0; j < KEY_MATRICES; j++) {
+        Floats weights = scores[j];
+        EACH_ELEMENT(e, weights) weights[e] = weightOf(weights[e], tops[e]);
+        weightSums = weightSums + weights;
+        coopMatStore(Halves(weights), exchange, firstRow * PITCH + j * SHAPE_N / 8, PITCH, ROW_MAJOR);
+    }
+    subgroupBarrier();
 }
 
 void addValues() {
-    MatrixSums shrinks;
-    coopMatLoad(shrinks, scoreTile, firstRow * SCORE_PITCH, SCORE_PITCH, ROW_MAJOR);
-    EACH_OF_16(j, VALUE_MATRICES, sums[j] = sums[j] * shrinks)
-    [[dont_unroll]] for (uint key = 0; key < TILE_KEYS; key += SHAPE_K) {
+    UNROLL for (uint key = 0; key < TILE_KEYS; key += SHAPE_K) {
         MatrixA weights;
-        coopMatLoad(weights, weightTile, firstRow * WEIGHT_PITCH + key, WEIGHT_PITCH, ROW_MAJOR);
-        EACH_OF_16(j, VALUE_MATRICES, multiplyValues(weights, key, j))
+        coopMatLoad(weights, exchange, firstRow * PITCH + key / 8, PITCH, ROW_MAJOR);
+        UNROLL for (uint j = 0; j < VALUE_MATRICES; j++) {
+            MatrixB values;
+            coopMatLoad(values, kvTile, VALUES_AT + key * V_PITCH + j * SHAPE_N / 8, V_PITCH, ROW_MAJOR);
+            sums[j] = coopMatMulAdd(weights, values, sums[j]);
+        }
+    }
+}
+
+void finishRows() {
+    putFloats(weightSums);
+    float sum = 0;
+    UNROLL for (uint i = 0; i < LANE_FOURS; i++) sum += dot(readFour(i), vec4(1));
+    UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) sum += subgroupShuffleXor(sum, other);
+    RowEnd end = finishRow(row, 0, Softmax(top, sum), rowLane == 0);
+    [[dont_unroll]] for (uint j = 0; j < VALUE_MATRICES; j++) {
+        subgroupBarrier();
+        EACH_OF_16(each, VALUE_MATRICES,
+                   if (each == j) coopMatStore(sums[each], exchange, firstRow * PITCH, PITCH, ROW_MAJOR))
+        subgroupBarrier();
+        for (uint i = 0; i < LANE_FOURS; i++) {
+            storeSums(end, row, j * SHAPE_N + 4 * fourOf(i), readFour(i).xy);
+            storeSums(end, row, j * SHAPE_N + 4 * fourOf(i) + 2, readFour(i).zw);
+        }
     }
 }
 
@@ -110,28 +193,22 @@ void main() {
     firstRow = gl_SubgroupID * SHAPE_M;
     row = firstRow + gl_SubgroupInvocationID / ROW_LANES;
     rowLane = gl_SubgroupInvocationID % ROW_LANES;
-    stageQuery();
-    EACH_OF_16(j, VALUE_MATRICES, sums[j] = (MatrixSums(0)))
+    loadQueries();
+    tops = Floats(LOWEST);
+    weightSums = Floats(0);
+    UNROLL for (uint j = 0; j < VALUE_MATRICES; j++) sums[j] = Floats(0);
 
     [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
         float valueShrink = readyKeys(tileKey);
-        // A subgroup with no rows works too: lavapipe needs every subgroup to meet the same subgroup barriers.
         findScores();
         readyValues(tileKey);
-        weighScores(tileKey, valueShrink);
+        if (needsAdjusting(tileKey, TILE_KEYS)) {
+            EACH_OF_4(j, KEY_MATRICES, scores[j] = adjusted(scores[j], tileKey + j * SHAPE_N))
+        }
+        raiseTopsIfPassed();
+        if (V_SCALED && valueShrink != 1) shrinkSums(Floats(valueShrink));
+        weighScores();
         addValues();
     }
-
-    UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) softmax.sum += subgroupShuffleXor(softmax.sum, other);
-    RowEnd end = finishRow(row, 0, softmax, rowLane == 0);
-    [[dont_unroll]] for (uint j = 0; j < VALUE_MATRICES; j++) {
-        subgroupBarrier();
-        EACH_OF_16(each, VALUE_MATRICES,
-                   if (each == j) coopMatStore(sums[each], scoreTile, firstRow * SCORE_PITCH, SCORE_PITCH, ROW_MAJOR))
-        subgroupBarrier();
-        for (uint column = 2 * rowLane; column < SHAPE_N; column += 2 * ROW_LANES) {
-            vec2 two = vec2(scoreTile[row * SCORE_PITCH + column], scoreTile[row * SCORE_PITCH + column + 1]);
-            storeSums(end, row, j * SHAPE_N + column, two);
-        }
-    }
+    finishRows();
 }

@@ -15,13 +15,16 @@ const uint FRAGMENTS = (LANE_ROWS + FRAGMENT_ROWS - 1) / FRAGMENT_ROWS, ROW_PART
 const uint TILE_ROWS = ROW_SPAN * LANE_ROWS * ROW_PARTS, TILE_KEYS = PART_KEYS * SLICES;
 
 #define SHARED_TILES
-#define VALUE_ROW(key) ((key) - (key) % DEPTH + MOVE_BITS((key) % DEPTH, VALUE_ROW_TABLE))
+#define VALUE_ROW(key) \
+    (VALUE_ROW_TABLE == 0x3210 ? (key) : (key) - (key) % DEPTH + MOVE_BITS((key) % DEPTH, VALUE_ROW_TABLE))
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
 
-const uint D_STEPS = K_PIECES * 8 / DEPTH, KEY_FRAGMENTS = PART_KEYS / OTHER_HEIGHT, V_FRAGMENTS = V_PART / OTHER_HEIGHT;
+const uint D_STEPS = K_PIECES * 8 / DEPTH, KEY_FRAGMENTS = PART_KEYS / OTHER_HEIGHT,
+           V_FRAGMENTS = V_PART / OTHER_HEIGHT;
 // Scores are kept in pairs: so many of one row in a lane's fragment, in its part of the keys, and in DEPTH keys.
-const uint FRAGMENT_PAIRS = ROW_SUMS / 2, ROW_PAIRS = KEY_FRAGMENTS * FRAGMENT_PAIRS, DEPTH_PAIRS = DEPTH / ROW_LANES / 2;
+const uint FRAGMENT_PAIRS = ROW_SUMS / 2, ROW_PAIRS = KEY_FRAGMENTS * FRAGMENT_PAIRS,
+           DEPTH_PAIRS = DEPTH / ROW_LANES / 2;
 const uint QUERY_FOURS = LANE_DEPTH / 4;
 
 uint firstLaneRow, slice;
@@ -38,7 +41,8 @@ const Sixteen NO_WORDS = Sixteen(uvec4(0), uvec4(0));
 uint laneRow(uint r) { return firstLaneRow + ROW_SPAN * r; }
 
 float rowMax(float value) {
-    UNROLL for (uint bit = 1; bit < ROW_LANES; bit *= 2) value = max(value, subgroupShuffleXor(value, bit * PART_STRIDE));
+    UNROLL for (uint bit = 1; bit < ROW_LANES; bit *= 2)
+        value = max(value, subgroupShuffleXor(value, bit * PART_STRIDE));
     return value;
 }
 
@@ -66,7 +70,8 @@ uint queryWord(uint r, uint step, uint i) {
 
 void keepQuery(uint r, uint step) {
     UNROLL for (uint i = 0; i < QUERY_FOURS; i++)
-        queries[(step * LANE_ROWS + r) * QUERY_FOURS + i] = uvec2(queryWord(r, step, 2 * i), queryWord(r, step, 2 * i + 1));
+        queries[(step * LANE_ROWS + r) * QUERY_FOURS + i] =
+            uvec2(queryWord(r, step, 2 * i), queryWord(r, step, 2 * i + 1));
 }
 
 void startRow(uint r) {
@@ -117,7 +122,8 @@ void adjustRow(uint r, uint firstKey) {
 }
 
 void weighPair(uint r, uint at) {
-    scores[at] = vec2(weightOf(scores[at].x, softmaxes[r].top), weightOf(scores[at].y, softmaxes[r].top));
+    float top = softmaxes[r].top;
+    scores[at] = vec2(weightOf(scores[at].x, top, scoreUnit()), weightOf(scores[at].y, top, scoreUnit()));
     softmaxes[r].sum += scores[at].x + scores[at].y;
 }
 
@@ -125,7 +131,7 @@ void weighPair(uint r, uint at) {
 void weighRow(uint r, float valueShrink) {
     vec2 tops = vec2(LOWEST);
     EACH_OF_8(i, ROW_PAIRS, tops = max(tops, scores[r * ROW_PAIRS + i]))
-    shrinks[r] = raiseTop(softmaxes[r], rowMax(max(tops.x, tops.y))) * valueShrink;
+    shrinks[r] = raiseTop(softmaxes[r], rowMax(max(tops.x, tops.y)), scoreUnit()) * valueShrink;
     EACH_OF_8(i, ROW_PAIRS, weighPair(r, r * ROW_PAIRS + i))
 }
 

@@ -31,7 +31,7 @@ float shift = -126;  // the sums are 2^shift too small, which keeps them in rang
 
 // `facts` are the part's top score, its sum of weights, and its shift.
 void add(vec3 facts, vec4 weighted) {
-    float shrink = raiseTop(softmax, facts.x), share = exp(facts.x - softmax.top);
+    float shrink = raiseTop(softmax, facts.x, 1), share = exp(facts.x - softmax.top);
     softmax.sum += share * facts.y;
     if (V_SCALED) {
         float highest = max(shift, facts.z);

@@ -40,7 +40,7 @@ vec2 chooseLine(uint type) {
         low = min(low, values[i]);
         high = max(high, values[i]);
         if (abs(values[i]) > abs(extreme)) extreme = values[i];
-        if (isnan(values[i])) poison = values[i];  // min and max would hide it
+        if (isNaN(values[i])) poison = values[i];  // min and max would hide it
     }
     if (hasOffset(type)) return vec2((high - low) / (2 * range - 1) + poison, low);
     return vec2((type == Q8_0 ? abs(extreme) / 127 : extreme / (type == IQ4_NL ? -127 : -range)) + poison,

@@ -31,7 +31,7 @@ DensePiece fetchValue(uint key, uint piece) { return fetchKv(tile.v, key, tile.c
 
 // Codes are centred on zero, and the offset moved to match.
 Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain) {
-    vec2 line = unpackHalf2x16(bits.front.z) * gain;
+    vec2 line = widenHalves(bits.front.z) * gain;
     Pair levels = type == Q8_0     ? bytePair(bits.front.xy, pair, 128)
                   : type == IQ4_NL ? TABLE_PAIR(iq4Table, bits.front.x, pair)
                                    : codePair(bits.front.xy, codeWidths(type), piece % 4, pair, halfRange(type));
@@ -51,7 +51,7 @@ uvec4 decodeKv(DensePiece bits, uint piece, uint type, float gain) {
 // At least the size of the piece's largest value.
 float kvPeak(DensePiece bits, uint type) {
     if (!isQuantized(type)) return peakOf(widenEight(bits, type));
-    vec2 line = abs(unpackHalf2x16(bits.front.z));
+    vec2 line = abs(widenHalves(bits.front.z));
     return hasOffset(type) ? 2 * halfRange(type) * line.x + line.y : halfRange(type) * line.x;
 }
 

@@ -19,8 +19,14 @@ float adoptExponents(uvec2 exponents) {
     return unscale(1, earlierShift - shiftOf(vExponent));
 }
 
-// Turns a product of scaled q and k into a score.
+// Where nothing is added to scores, the scale can wait for the exponential, whose multiplication is needed anyway.
+layout(constant_id = 34) const bool LATE_SCALE = false;
+
+float scoreUnit() { return LATE_SCALE ? tile.scale : 1; }
+
+// Turns a product of scaled q and k into a score, in that unit.
 float scoreScale(uint qExponent) {
+    if (LATE_SCALE) return 1;
     return Q_TYPE == F16 && !K_SCALED ? tile.scale : unscale(tile.scale, shiftOf(qExponent) + shiftOf(kExponent));
 }
 

@@ -2,7 +2,6 @@
 
 struct Softmax { float top, sum; };
 
-#define MINUS_INFINITY uintBitsToFloat(0xFF800000u)
 const float LOWEST = -3.4028234e38;  // finite, so that a row with every key masked never computes inf - inf
 const float LOG2_E = 1.44269504;
 const Softmax NO_KEYS = Softmax(LOWEST, 0);
@@ -13,21 +12,26 @@ const float TOP_POWER = 14;  // the top weight is 2^14, which keeps small ones o
 const float TOP_POWER = 0;
 #endif
 
-float weightOf(float score, float top) {
+// Not fused with the product that made the score, whose rounding could leave a huge score far from its own top.
+float gapOf(float score, float top) {
     precise float gap = score - top;
-    return exp2(fma(gap, LOG2_E, TOP_POWER));
+    return gap;
 }
 
+// Scores and tops are counted in `unit`, which is positive.
+float weightOf(float score, float top, float unit) { return exp2(fma(gapOf(score, top), unit * LOG2_E, TOP_POWER)); }
+float weightOf(float score, float top) { return weightOf(score, top, 1); }
+
 // Moves the top up to `top`, and returns the factor by which earlier sums shrink.
-float raiseTop(inout Softmax softmax, float top) {
+float raiseTop(inout Softmax softmax, float top, float unit) {
     top = max(top, softmax.top);
-    float shrink = exp(softmax.top - top);
+    float shrink = exp((softmax.top - top) * unit);
     softmax = Softmax(top, softmax.sum * shrink);
     return shrink;
 }
 
 Softmax withSink(Softmax softmax, float sink) {
-    raiseTop(softmax, sink);
+    raiseTop(softmax, sink, 1);
     return Softmax(softmax.top, softmax.sum + weightOf(sink, softmax.top));
 }
 

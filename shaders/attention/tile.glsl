@@ -137,6 +137,7 @@ RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
     Query query = queryOf(row);
     uint64_t flatRow = (uint64_t(tile.batch) * t.kvHeads * GROUP + query.head) * t.queries + query.index;
     writer = writer && row < tile.rows;
+    if (LATE_SCALE && softmax.top != LOWEST) softmax.top *= scoreUnit();
     if (PARTIAL) {
         uint64_t part = (flatRow * t.splits + tile.split) * SLICES + slice;
         vec4 facts = vec4(softmax.top, softmax.sum, shiftOf(vExponent), 0);

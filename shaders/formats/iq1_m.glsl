@@ -19,5 +19,5 @@ Pair levels(Piece bits, uint piece, uint pair) {
 }
 
 float scale(Piece bits, uint piece) {
-    return unpackHalf2x16(bits.block).x * float(2 * bitsOf(bits.side, piece / 2 * 3, 3) + 1);
+    return widenHalves(bits.block).x * float(2 * bitsOf(bits.side, piece / 2 * 3, 3) + 1);
 }

@@ -12,4 +12,4 @@ Pair levels(Piece bits, uint piece, uint pair) {
     return iq1Levels(bits, piece, pair, bitsOf(bits.high, 3 * piece, 3), bits.high >> 15);
 }
 
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.block).x * float(2 * bitsOf(bits.high, 12, 3) + 1); }
+float scale(Piece bits, uint piece) { return widenHalves(bits.block).x * float(2 * bitsOf(bits.high, 12, 3) + 1); }

@@ -4,4 +4,4 @@
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 2, 16, 4, i); }
 uint ggufSide(Bytes block, uint chunk) { return shortAt(block, 0); }
 
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.side).x; }
+float scale(Piece bits, uint piece) { return widenHalves(bits.side).x; }

@@ -8,4 +8,4 @@ uint ggufSide(Bytes block, uint chunk) {
 }
 uint ggufBlock(Bytes block) { return shortAt(block, 0); }
 
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.block).x * (float(bits.side) - 32.0); }
+float scale(Piece bits, uint piece) { return widenHalves(bits.block).x * (float(bits.side) - 32.0); }

@@ -11,4 +11,4 @@ uint ggufSide(Bytes block, uint chunk) {
 }
 
 // At the bottom of float16's exponent the same seven bits mean the same number, times 2^-8.
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bitsOf(bits.side, piece / 2 * 8, 7) << 7).x * 128.0; }
+float scale(Piece bits, uint piece) { return widenHalves(bitsOf(bits.side, piece / 2 * 8, 7) << 7).x * 128.0; }

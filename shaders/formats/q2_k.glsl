@@ -9,5 +9,5 @@ uint ggufBlock(Bytes block) { return wordAt(block, 80); }
 
 vec2 scaleAndOffset(Piece bits, uint piece) {
     uint at = piece / 2 * 8;
-    return unpackHalf2x16(bits.block) * vec2(bitsOf(bits.side, at, 4), -float(bitsOf(bits.side, at + 4, 4)));
+    return widenHalves(bits.block) * vec2(bitsOf(bits.side, at, 4), -float(bitsOf(bits.side, at + 4, 4)));
 }

@@ -12,5 +12,5 @@ uint ggufSide(Bytes block, uint chunk) {
 uint ggufBlock(Bytes block) { return shortAt(block, 108); }
 
 float scale(Piece bits, uint piece) {
-    return unpackHalf2x16(bits.block).x * (float(bitsOf(bits.side, piece / 2 * 8, 8)) - 32.0);
+    return widenHalves(bits.block).x * (float(bitsOf(bits.side, piece / 2 * 8, 8)) - 32.0);
 }

@@ -5,4 +5,4 @@
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 8, 16, 4, i) | stripedField(block, 4, 1, 1, i) << 4; }
 uint ggufSide(Bytes block, uint chunk) { return wordAt(block, 0); }
 
-vec2 scaleAndOffset(Piece bits, uint piece) { return unpackHalf2x16(bits.side); }
+vec2 scaleAndOffset(Piece bits, uint piece) { return widenHalves(bits.side); }

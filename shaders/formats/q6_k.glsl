@@ -9,5 +9,5 @@ uint ggufSide(Bytes block, uint chunk) { return shortAt(block, 192 + 2 * chunk);
 uint ggufBlock(Bytes block) { return shortAt(block, 208); }
 
 float scale(Piece bits, uint piece) {
-    return unpackHalf2x16(bits.block).x * float(bitfieldExtract(int(bits.side), int(piece / 2 * 8), 8));
+    return widenHalves(bits.block).x * float(bitfieldExtract(int(bits.side), int(piece / 2 * 8), 8));
 }

@@ -11,4 +11,4 @@ uint ggufSide(Bytes block, uint chunk) { return shortAt(block, 0); }
 
 Pair levels(Piece bits, uint piece, uint pair) { return bytePair(uvec2(bits.low, bits.high), pair, 128); }
 
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.side).x; }
+float scale(Piece bits, uint piece) { return widenHalves(bits.side).x; }

@@ -36,4 +36,4 @@ Pair levels(Piece bits, uint piece, uint pair) {
     return codePair(uvec2(codes, 0), uvec2(2, 0), 0, pair, 1);
 }
 
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.block).x; }
+float scale(Piece bits, uint piece) { return widenHalves(bits.block).x; }

@@ -4,4 +4,4 @@
 uint ggufCode(Bytes block, uint i) { return stripedField(block, 0, 32, 2, i); }
 uint ggufBlock(Bytes block) { return shortAt(block, 64); }
 
-float scale(Piece bits, uint piece) { return unpackHalf2x16(bits.block).x; }
+float scale(Piece bits, uint piece) { return widenHalves(bits.block).x; }

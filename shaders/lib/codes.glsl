@@ -15,8 +15,8 @@ uint moveBits(uint word, uint from, uint to) { return from >= to ? word >> (from
 // Two integers, at bit `at` of each half word, less `zero`. Putting them in the mantissa of a float16 whose unit
 // is that bit is far cheaper than a conversion.
 Pair integerPair(uint bits, uint at, float zero) {
-    // A zero that the compiler cannot see keeps this constant in a register, so that `&` and `|` fuse.
-    uint exponentBits = inBothHalves((25 - at) << 10) + (gl_NumWorkGroups.z >> 20);
+    // The hidden zero keeps this constant in a register, so that `&` and `|` fuse.
+    uint exponentBits = inBothHalves((25 - at) << 10) + HIDDEN_ZERO;
     return halves(bits | exponentBits) - Pair(float(1024 >> at) + zero);
 }
 

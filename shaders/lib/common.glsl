@@ -62,6 +62,13 @@ POINTERS(Words, uint, 4)
 POINTERS(Words2, uvec2, 8)
 POINTERS(Words4, uvec4, 16)
 
+// A zero that the compiler cannot see: no grid is that deep.
+#define HIDDEN_ZERO (gl_NumWorkGroups.z >> 20)
+// Unless it has promised otherwise, a compiler may drop a branch that gives a constant infinity or NaN.
+layout(constant_id = 98) const bool KEEPS_INFINITIES = false;
+#define MINUS_INFINITY uintBitsToFloat(0xFF800000u + (KEEPS_INFINITIES ? 0 : HIDDEN_ZERO))
+#define NOT_A_NUMBER uintBitsToFloat(0x7FC00000u + (KEEPS_INFINITIES ? 0 : HIDDEN_ZERO))
+
 uint ceilDiv(uint a, uint b) { return (a + b - 1) / b; }
 
 uint takeDigit(inout uint index, uint base) {
@@ -70,9 +77,21 @@ uint takeDigit(inout uint index, uint base) {
     return digit;
 }
 
+// A pipeline whose dispatches start past the first workgroup must differ in its code from one whose dispatches do not.
+// NVIDIA's driver 580 takes either from its cache for the other, and then runs the first part again and again.
+layout(constant_id = 97) const bool IN_PARTS = false;
+
 // The host folds one long row of workgroups into three axes, so a few past the end may run.
 uint groupIndex() {
-    return gl_WorkGroupID.x + gl_NumWorkGroups.x * (gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z);
+    uint row = gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z + (IN_PARTS ? HIDDEN_ZERO : 0);
+    return gl_WorkGroupID.x + gl_NumWorkGroups.x * row;
+}
+
+// This invocation's row and column, in a grid of an even height. Shared memory serves two invocations in one go if
+// they are one or two apart and read the same vector, so the lowest bit goes to the row and the next to the column.
+uvec2 placeInGrid(uint width) {
+    uint index = gl_LocalInvocationIndex;
+    return uvec2(index / (2 * width) * 2 + index % 2, index / 2 % width);
 }
 
 // A field of 0, 1, 2, 4, 8 or 16 bytes.

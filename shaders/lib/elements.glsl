@@ -10,6 +10,26 @@ Address rowAddress(Address array, uint row, uint stride, uint type) {
     return array + uint64_t(row) * stride * sizeOf(type);
 }
 
+// Whether the driver has promised to keep float16's subnormals. Block scales and small weights often are such.
+layout(constant_id = 99) const bool KEEPS_SUBNORMALS = false;
+const float LEAST_HALF = 1.0 / 16777216, LEAST_NORMAL_HALF = 1.0 / 16384;
+
+vec2 widenHalves(uint bits) {
+    if (KEEPS_SUBNORMALS) return unpackHalf2x16(bits);
+    uvec2 each = uvec2(bits & 0xFFFFu, bits >> 16);
+    vec2 subnormals = uintBitsToFloat(floatBitsToUint(vec2(each & 0x3FFu) * LEAST_HALF) | (each & 0x8000u) << 16);
+    return mix(unpackHalf2x16(bits), subnormals, equal(each & 0x7C00u, uvec2(0)));
+}
+
+#ifdef HALF_MATH
+// For a factor that brings subnormals among the normal numbers.
+f16vec2 enlargedHalves(uint bits, f16vec2 factor) {
+    return KEEPS_SUBNORMALS ? unpackFloat2x16(bits) * factor : f16vec2(widenHalves(bits) * vec2(factor));
+}
+#else
+vec2 enlargedHalves(uint bits, vec2 factor) { return widenHalves(bits) * factor; }
+#endif
+
 #ifdef FLOAT8
 bool isFloat8(uint type) { return type == E4M3 || type == E5M2; }
 
@@ -25,8 +45,7 @@ float float8Unit(uint type) { return type == E4M3 ? 256 : 1; }
 
 // In the order 0, 2, 1, 3, which needs no shuffle. Both operands of a product have it, so the sums are the same.
 vec4 widenFloat8(uint word, uint type) {
-    return vec4(unpackHalf2x16(float8Halves(word << 8, type)), unpackHalf2x16(float8Halves(word, type)))
-        * float8Unit(type);
+    return vec4(widenHalves(float8Halves(word << 8, type)), widenHalves(float8Halves(word, type))) * float8Unit(type);
 }
 #endif
 
@@ -35,22 +54,26 @@ float widen(uint bits, uint type) {
     if (isFloat8(type)) return widenFloat8(bits, type).x;
 #endif
     if (type == F32) return uintBitsToFloat(bits);
-    if (type == F16) return unpackHalf2x16(bits).x;
+    if (type == F16) return widenHalves(bits).x;
     if (type == BF16) return uintBitsToFloat(bits << 16);
     if (type == U8) return float(bits);
     return float(type == I8 ? bitfieldExtract(int(bits), 0, 8) : int(bits));
 }
 
 vec2 widenTwo(uint bits, uint type) {
-    return type == F16 ? unpackHalf2x16(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
+    return type == F16 ? widenHalves(bits) : uintBitsToFloat(uvec2(bits << 16, bits & 0xFFFF0000u));
 }
+
+// By its bits, because a compiler that assumes finite numbers drops `isnan`.
+bool isNaN(float value) { return floatBitsToUint(value) << 1 > 0xFF000000u; }
 
 // Rounds to nearest even by hand, because packHalf2x16 truncates on some drivers.
 uint halfBits(float value) {
     float size = abs(value);
-    float shifter = 8192.0 * max(uintBitsToFloat(floatBitsToUint(size) & 0x7F800000u), 1.0 / 16384.0);
+    float shifter = 8192.0 * max(uintBitsToFloat(floatBitsToUint(size) & 0x7F800000u), LEAST_NORMAL_HALF);
     precise float rounded = (size + shifter) - shifter;
     uint magnitude = size >= 65520.0 ? 0x7C00u : packHalf2x16(vec2(rounded, 0));
+    if (!KEEPS_SUBNORMALS && rounded < LEAST_NORMAL_HALF) magnitude = uint(rounded * (1 / LEAST_HALF));
     return magnitude | ((floatBitsToUint(value) >> 16) & 0x8000u);
 }
 
@@ -58,9 +81,9 @@ uint narrow(float value, uint type) {
     uint bits = floatBitsToUint(value);
     if (type == F32) return bits;
     if (type == F16) return halfBits(value);
-    if (type == BF16) return (bits << 1) > 0xFF000000u ? 0x7FC0u : (bits + 0x7FFFu + bitsOf(bits, 16, 1)) >> 16;
+    if (type == BF16) return isNaN(value) ? 0x7FC0u : (bits + 0x7FFFu + bitsOf(bits, 16, 1)) >> 16;
     // Towards zero, and to the nearer end of int32 past it. NaN gives 0.
-    if ((bits << 1) > 0xFF000000u) return 0;
+    if (isNaN(value)) return 0;
     return value >= 2147483648.0 ? 0x7FFFFFFFu : uint(int(max(value, -2147483648.0)));
 }
 

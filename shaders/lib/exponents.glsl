@@ -5,6 +5,8 @@
 
 #ifdef HALF_SUMS
 const int PEAK_POWER = -1;  // products stay under 1, so that float16 sums do not overflow
+#elif defined(SHORT_SUMS)
+const int PEAK_POWER = 5;  // for matmul_packed.comp, whose short sums are float16
 #else
 const int PEAK_POWER = 14;
 #endif

@@ -18,7 +18,7 @@ vec2 turned(vec2 values, uint pair, int position) {
     if (HAS_FACTORS) {
         float factor = loadOne(p.factors, pair, F32);
         step = dividedBy(step, floatBitsToUint(factor));
-        if (!(abs(factor) > 0)) values = vec2(uintBitsToFloat(0x7FC00000u));
+        if (factor == 0 || isNaN(factor)) values = vec2(NOT_A_NUMBER);
     }
     float angle = float(int(step * uint64_t(int64_t(position)) >> 32)) * (6.283185307 / 4294967296.0);
     return cos(angle) * values + sin(angle) * vec2(-values.y, values.x);

@@ -19,7 +19,7 @@ float normalTail(float size) {
 }
 
 float activate(float x) {
-    if (ACTIVATION == RELU) return int(floatBitsToUint(x)) < 0 && !isnan(x) ? 0.0 : x;  // max() would drop a NaN
+    if (ACTIVATION == RELU) return int(floatBitsToUint(x)) < 0 && !isNaN(x) ? 0.0 : x;  // max() would drop a NaN
     if (ACTIVATION == GELU) return x * (x < 0 ? normalTail(-x) : 1.0 - normalTail(x));
     if (ACTIVATION == SILU) return x / (1.0 + exp(-x));
     return x;

@@ -104,7 +104,8 @@ bool findTile() {
     tile.xRow = (ROUTING == BY_PAIR ? batch / batches.pairsPerRow : batch) * batches.xRows + row;
     tile.yRow = layer * p.m + row;
     tile.rows = min(TILE_M, p.m - row);
-    placeTile(ROUTING == BY_PAIR ? Words(p.routes).at[batch] : batch, index / height, BATCHED ? layer / p.batches : layer);
+    placeTile(ROUTING == BY_PAIR ? Words(p.routes).at[batch] : batch, index / height,
+              BATCHED ? layer / p.batches : layer);
     return exists && tile.kFirst < K;
 }
 
@@ -146,6 +147,13 @@ float finalSum(uint i, uint j, float sum, int shift) {
 void finishTileOne(uint i, uint j, float value) { finishOne(yRowOf(i), tile.column + j, value); }
 
 void finishTileFour(uint i, uint j, vec4 sums, ivec4 shifts) {
+#ifndef SCALED
+    // Nearly always one factor will do, and the result is far from subnormal.
+    uvec4 exponents = uvec4(shifts + 90);
+    [[dont_flatten]] if (max(max(exponents.x, exponents.y), max(exponents.z, exponents.w)) <= 217 && !tile.blank)
+        sums *= uintBitsToFloat((exponents + 37) << 23);
+    else
+#endif
     UNROLL for (uint c = 0; c < 4; c++) sums[c] = finalSum(i, j + c, sums[c], shifts[c]);
     finishFour(yRowOf(i), tile.column + j, sums);
 }

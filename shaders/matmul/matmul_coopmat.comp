@@ -1,6 +1,5 @@
 #version 460
-// The coopmat path on any device: both tiles go through shared memory, and the next ones are fetched into
-// registers while these are multiplied. x comes from narrow_rows.comp.
+// The coopmat path on any device: both tiles go through shared memory, where no lane order matters.
 #include "lib/common.glsl"
 #include "lib/matrix_arrays.glsl"
 #include "lib/elements.glsl"
@@ -16,90 +15,64 @@ layout(constant_id = 6) const uint SHAPE_M = 16;  // a shape that the device adv
 layout(constant_id = 7) const uint SHAPE_N = 16;
 layout(constant_id = 8) const uint SHAPE_K = 16;
 
+const uint COUNT_M = PART_M / SHAPE_M, COUNT_N = PART_N / SHAPE_N;
+const uint SHAPE_SIZE = SHAPE_M * SHAPE_N, LEAST_PIECES = TILE_M / PART_M * (TILE_N / PART_N) * SHAPE_SIZE / 4;
+
+#define W_PLACE(j) (j)
 #include "matmul/matmul.glsl"
 #include "matmul/scaled_tile.glsl"
-
-const uint ROW_PIECES = TILE_K / 8, PITCH = ROW_PIECES + 1;  // one spare piece keeps rows in different banks
-const uint X_LOADS = (TILE_M * ROW_PIECES + THREADS - 1) / THREADS;
-const uint W_LOADS = (TILE_N * ROW_PIECES + THREADS - 1) / THREADS;
-const uint COUNT_M = PART_M / SHAPE_M, COUNT_N = PART_N / SHAPE_N;
-const uint PARTS = TILE_M / PART_M * (TILE_N / PART_N), SHAPE_SIZE = SHAPE_M * SHAPE_N;
+#include "matmul/shared_tiles.glsl"
 
 #define MatrixX coopmat<float16_t, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
 #define MatrixW coopmat<float16_t, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
 #define MatrixSums coopmat<Sum, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
 
-shared uvec4 xTile[TILE_M * PITCH], wTile[TILE_N * PITCH];
-shared Sum partSums[PARTS * SHAPE_SIZE];
+#ifdef HALF_SUMS
+const uint PIECE_SUMS = 8;
+vec4 fourSums(uvec4 words, uint e) { return widenEight(DensePiece(words, words), F16)[e / 4 % 2]; }
+#else
+const uint PIECE_SUMS = 4;
+vec4 fourSums(uvec4 words, uint e) { return uintBitsToFloat(words); }
+#endif
 
-uvec4 nextX[X_LOADS];
-Piece nextW[W_LOADS];
-float gains[W_LOADS];
-MatrixSums sums[COUNT_M * COUNT_N];  // up to 8
+MatrixSums sums[COUNT_M * COUNT_N];  // up to 16
 
-uint loadRow(uint load) { return (gl_LocalInvocationIndex + load * THREADS) / ROW_PIECES; }
-uint myPiece() { return gl_LocalInvocationIndex % ROW_PIECES; }
-
-void fetchTiles(uint k) {
-    UNROLL for (uint load = 0; load < X_LOADS; load++) {
-        Address row = rowAddress(p.x, tile.xRow + min(loadRow(load), tile.rows - 1), p.xStride, F16);
-        nextX[load] = Words4(row).at[k / 8 + myPiece()];
+void multiplyTiles(uint xAt, uint wAt) {
+    UNROLL for (uint piece = 0; piece < ROW_PIECES; piece += SHAPE_K / 8) {
+        MatrixX x[COUNT_M];
+        UNROLL for (uint i = 0; i < COUNT_M; i++)
+            coopMatLoad(x[i], tiles, xAt + i * SHAPE_M * PITCH + piece, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+        UNROLL for (uint j = 0; j < COUNT_N; j++) {
+            MatrixW w;
+            coopMatLoad(w, tiles, wAt + j * SHAPE_N * PITCH + piece, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+            UNROLL for (uint i = 0; i < COUNT_M; i++)
+                sums[i * COUNT_N + j] = coopMatMulAdd(x[i], w, sums[i * COUNT_N + j]);
+        }
     }
-    UNROLL for (uint load = 0; load < W_LOADS; load++)
-        nextW[load] = fetchPiece(tileWeightRow(min(loadRow(load), TILE_N - 1)), k / 8 + myPiece());
 }
 
-void stageTiles(uint k) {
-    UNROLL for (uint load = 0; load < X_LOADS; load++)
-        if (loadRow(load) < TILE_M) xTile[loadRow(load) * PITCH + myPiece()] = nextX[load];
-    UNROLL for (uint load = 0; load < W_LOADS; load++)
-        if (loadRow(load) < TILE_N)
-            wTile[loadRow(load) * PITCH + myPiece()] = decodePiece(nextW[load], (k / 8 + myPiece()) % 4, gains[load]);
-}
-
+// The sums pass through the memory that the tiles had.
 void finishMatrix(uint index, uint row, uint column) {
-    uint mine = gl_SubgroupID * SHAPE_SIZE;
-    EACH_OF_8(i, COUNT_M * COUNT_N,
-              if (i == index) coopMatStore(sums[i], partSums, mine, SHAPE_N, gl_CooperativeMatrixLayoutRowMajor))
+    uint mine = gl_SubgroupID * SHAPE_SIZE / 4;
+    EACH_OF_16(i, COUNT_M * COUNT_N,
+               if (i == index)
+                   coopMatStore(sums[i], tiles, mine, SHAPE_N / PIECE_SUMS, gl_CooperativeMatrixLayoutRowMajor))
     subgroupBarrier();
-    for (uint e = 4 * gl_SubgroupInvocationID; e < SHAPE_SIZE; e += 4 * gl_SubgroupSize) {
-        vec4 four = vec4(partSums[mine + e], partSums[mine + e + 1], partSums[mine + e + 2], partSums[mine + e + 3]);
-        finishScaledFour(row + e / SHAPE_N, column + e % SHAPE_N, four);
-    }
+    for (uint e = 4 * gl_SubgroupInvocationID; e < SHAPE_SIZE; e += 4 * gl_SubgroupSize)
+        finishScaledFour(row + e / SHAPE_N, column + e % SHAPE_N, fourSums(tiles[mine + e / PIECE_SUMS], e));
     subgroupBarrier();
 }
 
 void main() {
     if (!findTile()) return;
     uint partM = gl_SubgroupID / (TILE_N / PART_N) * PART_M, partN = gl_SubgroupID % (TILE_N / PART_N) * PART_N;
-    fetchTiles(tile.kFirst);
-    UNROLL for (uint load = 0; load < W_LOADS; load++)
-        gains[load] = gainOf(weightExponent(min(loadRow(load), TILE_N - 1)));
-    loadTable();
-    loadWeightShifts();
-    loadActivationShifts();
+    startTiles();
     UNROLL for (uint i = 0; i < COUNT_M * COUNT_N; i++) sums[i] = MatrixSums(0);
-
     [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
-        stageTiles(k);
-        barrier();
-        if (k + TILE_K < tile.kEnd) fetchTiles(k + TILE_K);
-        UNROLL for (uint piece = 0; piece < ROW_PIECES; piece += SHAPE_K / 8) {
-            MatrixX x[COUNT_M];
-            UNROLL for (uint i = 0; i < COUNT_M; i++)
-                coopMatLoad(x[i], xTile, (partM + i * SHAPE_M) * PITCH + piece, PITCH,
-                            gl_CooperativeMatrixLayoutRowMajor);
-            UNROLL for (uint j = 0; j < COUNT_N; j++) {
-                MatrixW w;
-                coopMatLoad(w, wTile, (partN + j * SHAPE_N) * PITCH + piece, PITCH,
-                            gl_CooperativeMatrixLayoutColumnMajor);
-                UNROLL for (uint i = 0; i < COUNT_M; i++)
-                    sums[i * COUNT_N + j] = coopMatMulAdd(x[i], w, sums[i * COUNT_N + j]);
-            }
-        }
-        barrier();
+        uint start = readyTiles(k);
+        multiplyTiles(start + partM * PITCH, start + W_AT + partN * PITCH);
     }
-
+    barrier();
     [[dont_unroll]] for (uint i = 0; i < COUNT_M * COUNT_N; i++)
         finishMatrix(i, partM + i / COUNT_N * SHAPE_M, partN + i % COUNT_N * SHAPE_N);
 }

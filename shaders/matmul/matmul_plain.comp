@@ -117,8 +117,8 @@ void finishPart() {
 void main() {
     if (!findTile()) return;
     // An invocation's groups of four are spread over the tile, so that neighbours read neighbouring banks.
-    myM = gl_LocalInvocationIndex / THREADS_N;
-    myN = gl_LocalInvocationIndex % THREADS_N;
+    myM = placeInGrid(THREADS_N).x;
+    myN = placeInGrid(THREADS_N).y;
     UNROLL for (uint load = 0; load < X_LOADS; load++) xSizes[load] = 0;
     UNROLL for (uint load = 0; load < W_LOADS; load++) wSizes[load] = 0;
     startWatching();

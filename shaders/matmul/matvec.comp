@@ -38,9 +38,9 @@ void fetchWeights(uint step) {
     EACH_OF_8(j, ROWS, fetchRow(step, j))
 }
 
-void loadX(uint i, uint piece) {
+Eight pieceOfX(uint i, uint piece) {
     Address row = givenRow(i, X_TYPE);
-    x[i] = K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) * givenScale(i, piece * 8) : Eight(0);
+    return K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) * givenScale(i, piece * 8) : Eight(0);
 }
 
 void multiplyRow(uint j, Eight w) {
@@ -50,7 +50,7 @@ void multiplyRow(uint j, Eight w) {
 }
 
 void multiplyPiece(uint step, uint piece) {
-    EACH_OF_4(i, TILE_M, loadX(i, pieceOfShare(step, quad, piece)))
+    EACH_OF_4(i, TILE_M, x[i] = pieceOfX(i, pieceOfShare(step, quad, piece)))
     EACH_OF_8(j, ROWS, multiplyRow(j, decodeShare(shares[j], piece, 1.0)))
 }
 
@@ -65,15 +65,30 @@ void shareSum(uint at, float sum) {
 #endif
 }
 
+// With ordinary weights, such sums have lost nothing to the size of x. That saves looking at x as it is read.
+bool areSumsOrdinary() {
+    bool ordinary = true;
+    UNROLL for (uint i = 0; i < TILE_M * ROWS; i++) ordinary = ordinary && exponentOf(sums[i]) - (127 - 40) < 140;
+    return ordinary;
+}
+
+// Of this invocation's own pieces.
+void noteSizesOfX(uint firstStep) {
+    [[dont_unroll]] for (uint i = 0; i < tile.rows; i++) {
+        uint size = 0;
+        for (uint step = firstStep; step < endStep; step += SLICES)
+            for (uint piece = 0; piece < SHARE_PIECES; piece++)
+                size = largerSize(size, pieceOfX(i, pieceOfShare(step, quad, piece)));
+        noteSize(size);
+    }
+}
+
 // The rare second run, which is kept small rather than fast.
 void multiplyRescaled(uint step) {
     UNROLL for (uint i = 0; i < TILE_M * ROWS; i++) sums[i] = 0;
     [[dont_unroll]] for (uint at = step * SHARE_PIECES; at < endStep * SHARE_PIECES; at++) {
         uint piece = pieceOfShare(at / SHARE_PIECES, quad, at % SHARE_PIECES);
-        UNROLL for (uint i = 0; i < TILE_M; i++) {
-            loadX(i, piece);
-            x[i] = amplified(x[i], xGain(i));
-        }
+        UNROLL for (uint i = 0; i < TILE_M; i++) x[i] = amplified(pieceOfX(i, piece), xGain(i));
         UNROLL for (uint j = 0; j < ROWS; j++) {
             uint column = j * LANE_ROWS + laneRow;
             multiplyRow(j, decodePiece(fetchPiece(tileWeightRow(column), piece), piece % 4, wGain(column)));
@@ -99,7 +114,6 @@ void main() {
     startWatching();
     loadTable();
     if (MAY_RESCALE) barrier();
-    if (WIDE_X) { EACH_OF_4(i, TILE_M, noteSize(sizeOfX(i))) }
     noteStoredSizes(false);
 
     [[dont_unroll]] for (uint step = firstStep; step < endStep; step += SLICES) {
@@ -108,6 +122,7 @@ void main() {
     }
 
     UNROLL for (uint j = 0; j < ROWS; j++) noteSize(wSizes[j]);
+    if (WIDE_X && !areSumsOrdinary()) noteSizesOfX(firstStep);
     shareSums();
     if (mustRescale()) {
         startRescaling(false);

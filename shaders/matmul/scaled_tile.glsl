@@ -2,7 +2,15 @@
 
 shared int xShifts[TILE_M], wShifts[TILE_N];
 
-uint weightExponent(uint j) { return WEIGHTS_SCALED ? uint(Bytes(p.wExponents).at[wRowOf(j)]) : UNSCALED; }
+#ifdef SHORT_SUMS
+const uint SPARE_POWERS = 2;  // so that the 32 products of a chunk add up to 2^15 at most
+#else
+const uint SPARE_POWERS = 0;
+#endif
+
+uint weightExponent(uint j) {
+    return WEIGHTS_SCALED ? uint(Bytes(p.wExponents).at[wRowOf(j)]) + SPARE_POWERS : UNSCALED;
+}
 
 // Both need a barrier before the sums are finished.
 void loadWeightShifts() {

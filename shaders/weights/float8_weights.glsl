@@ -47,7 +47,7 @@ Decoded decodePiece(Piece bits, uint piece, float gain) {
     f16vec2 factor = f16vec2(float8Unit(W_TYPE) * (WEIGHTS_SCALED ? amplified(bits.scale, gain) : 1));
     uvec4 words = uvec4(bits.words.x << 8, bits.words.x, bits.words.y << 8, bits.words.y);
     UNROLL for (uint i = 0; i < 4; i++)
-        words[i] = packFloat2x16(unpackFloat2x16(float8Halves(words[i], W_TYPE)) * factor);
+        words[i] = packFloat2x16(enlargedHalves(float8Halves(words[i], W_TYPE), factor));
     return words;
 }
 #else

@@ -13,7 +13,11 @@ layout(constant_id = 11) const uint SHARE_PIECES = 4;
 struct Row { Address start; uint k; };
 #define Piece DensePiece
 struct Share { DensePiece pieces[4]; };
+#ifdef SHORT_SUMS
+const bool WEIGHTS_SCALED = true;
+#else
 const bool WEIGHTS_SCALED = W_TYPE != F16;
+#endif
 
 void loadTable() {}
 
@@ -44,7 +48,8 @@ Share fetchShare(Row row, uint step, uint quad) {
 #ifdef HALF_MATH
 #define Decoded uvec4
 Decoded decodePiece(Piece bits, uint piece, float gain) {
-    return W_TYPE == F16 ? bits.front : packEight(amplified(widenEight(bits, W_TYPE), gain));
+    if (!WEIGHTS_SCALED) return bits.front;
+    return packEight(W_TYPE == F16 ? widenEight(bits, F16) * gain : amplified(widenEight(bits, W_TYPE), gain));
 }
 #else
 #define Decoded Eight

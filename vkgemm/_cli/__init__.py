@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import vkgemm as vg
-from vkgemm._cli import bench, check, info, tune
+from vkgemm._cli import bench, check, info, report, tune
 from vkgemm._cli.output import print_message, write
 from vkgemm._core.version import __version__
 
-_SUBCOMMANDS = {"info": info, "bench": bench, "check": check, "tune": tune}
+_SUBCOMMANDS = {"info": info, "bench": bench, "check": check, "report": report, "tune": tune}
 
 _FAILED = 1
 _BAD_ARGUMENTS = 2

@@ -54,7 +54,9 @@ def run(options: argparse.Namespace, device: Device) -> int:
 
             finished = run_cases(cases, device, options.jobs or default_jobs(device), note)
     finally:  # after Ctrl-C too, since the suite can take minutes
-        report = _report(device, finished, time.perf_counter() - start) | {"not_run": len(cases) - len(finished)}
+        report = conformance_report(device, finished, time.perf_counter() - start) | {
+            "not_run": len(cases) - len(finished)
+        }
         if options.json:
             print_json(report)
         else:
@@ -81,7 +83,7 @@ def _counts(results: Sequence[Result]) -> dict[str, int]:
     return {status: sum(result.status == status for result in results) for status in ("passed", "failed", "skipped")}
 
 
-def _report(device: Device, results: Sequence[Result], seconds: float) -> dict[str, Any]:
+def conformance_report(device: Device, results: Sequence[Result], seconds: float) -> dict[str, Any]:
     groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
         groups.setdefault((result.case.operation, result.case.route.name), []).append(result)

@@ -17,6 +17,7 @@ from vkgemm._conformance.expect import F16, F32, expect, expect_close
 from vkgemm._conformance.products import Linear, normal
 from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._plan.selection import restricted
 from vkgemm._weights.formats import FORMATS
 from vkgemm._weights.samples import random_weights
 
@@ -140,5 +141,8 @@ def _long_attention(device: vg.Device) -> float:
     arrays = [vg.asarray(each, device=device) for each in (q, k, v)]
     plan = vg.explain(vg.attention, *arrays, path="plain")
     expect(any(dispatch.part_height for dispatch in plan._dispatches), "it would be submitted whole")
+    assert plan._choice
+    with restricted(candidate=plan._choice.candidate):  # the same kernel in one part, for a driver's cache to confuse
+        vg.attention(arrays[0][:, :, :8], *arrays[1:])
     expected, _ = reference.attention(q[:, :, rows], k, v)
     return expect_close(vg.attention(*arrays, path="plain").numpy()[:, :, rows], expected, F16, tolerances.ATTENTION)

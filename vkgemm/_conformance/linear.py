@@ -16,7 +16,7 @@ from vkgemm._weights.formats import DENSE_FORMATS, FORMATS, GROUP_FORMATS, TYPIC
 
 def cases() -> Iterator[Case]:
     # The large ones go first, so that a pool of threads does not end by waiting for one of them.
-    for group in (_large, _formats, _edges, _splits, _dtypes, _epilogues, _prologues, _views):
+    for group in (_large, _formats, _edges, _splits, _dtypes, _byte_products, _epilogues, _prologues, _views):
         for problem in group():
             yield from problem.cases()
 
@@ -61,6 +61,16 @@ def _dtypes() -> Iterator[Linear]:
     yield Linear("out-bfloat16", "F16", n=128, out_dtype=BF16)
     for format in ("Q4_K", "F32"):
         yield Linear("float16-sums", format, accumulate="float16")
+
+
+def _byte_products() -> Iterator[Linear]:
+    problem = functools.partial(Linear, accumulate="int32")
+    for format in TYPICAL_FORMATS:
+        yield problem("byte-products", format, rare=format not in ("Q4_0", "Q4_K", "IQ4_NL"))
+    yield problem("byte-products-k96", k=96)
+    yield problem("byte-products-split", splits=2, bias=F32, activation="gelu")
+    yield problem("byte-products-any-size", make_x=_rows_of_any_size)
+    yield problem("large-byte-products", "Q4_K", m=1031, n=4099, k=768, large=True)
 
 
 def _epilogues() -> Iterator[Linear]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ def _activations() -> Iterator[Linear]:
     yield Linear("x-bfloat16-rows-of-many-sizes", "BF16", x_dtype=BF16, make_x=_rows_of_many_sizes)
     yield Linear("x-rows-of-many-sizes-split", splits=2, make_x=_rows_of_many_sizes)
     yield Linear("x-rows-of-many-sizes-float16-sums", "Q4_K", accumulate="float16", make_x=_rows_of_many_sizes)
+    yield Linear("x-nan-row-byte-products", accumulate="int32", make_x=_with_nan)
     yield Linear("x-nan-row-relu", make_x=_with_nan, bias=F32, activation="relu")
     yield Linear("x-rows-of-many-sizes-m5", "F16", m=5, n=129, k=255, make_x=_rows_of_many_sizes)
     yield Linear("x-nan-row-m5", "F16", m=5, n=129, k=255, make_x=_with_nan)
@@ -78,7 +79,11 @@ def _cancelling(rng: Rng, shape: Shape) -> NDArray[Any]:
 def _overflows() -> Iterator[Linear]:
     # Every sum is 131072, twice float16's largest value.
     ones = functools.partial(_constant_weights, 1.0)
-    yield Linear("sums-past-float16", "Q8_0", k=4096, make_x=lambda rng, shape: np.full(shape, 32.0), make_w=ones)
+    yield Linear("sums-past-float16", "Q8_0", k=4096, make_x=_filled(32.0), make_w=ones)
+    # Both peaks round up to a power of two, and every product is the largest possible.
+    almost_ones = functools.partial(_constant_weights, 1 - 2.0**-13)
+    yield Linear("all-at-the-peak", "F32", x_dtype=BF16, out_dtype=F32, make_x=_filled(0.999), make_w=almost_ones)
+    yield Linear("all-at-the-peak", "Q8_0", make_x=_filled(1 - 2.0**-13), make_w=almost_ones)
     # Every result is about 1000, from an activation that float16 would make infinite.
     hundredths = functools.partial(_constant_weights, 0.01)
     for format in ("Q8_0", "F16"):
@@ -96,6 +101,10 @@ def _weight_range(format: str) -> tuple[float, float]:
         return 1e-2, 1e3
     # At the low end the float16 scales are subnormal. Long blocks multiply theirs by sub-scales.
     return (1e-5 if FORMATS[format].block_weights == 32 else 2e-4), 1e6
+
+
+def _filled(value: float) -> Callable[[Rng, Shape], NDArray[Any]]:
+    return lambda rng, shape: np.full(shape, value)
 
 
 def _uniform(peak: float, rng: Rng, shape: Shape) -> NDArray[Any]:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance import expect
-from vkgemm._conformance.case import Case, Route, generator
+from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
-from vkgemm._conformance.routes import following, routes_of
+from vkgemm._conformance.routes import BYTE_ROUTE, following, routes_of
 from vkgemm._oracle import reference, small, tolerances
-from vkgemm._plan.paths import PATHS
+from vkgemm._plan.paths import FLOAT16_PATHS, PATHS
 from vkgemm._weights.formats import GROUP_FORMATS
 from vkgemm._weights.samples import random_weights
 
@@ -28,12 +28,11 @@ Weights = vg.Quantized | NDArray[Any]
 M, N, K = 33, 65, 768
 
 ROUTES = routes_of("matmul", PATHS)
-_FLOAT16_PATHS = ("coopmat2", "coopmat")
 
 
 def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "float32") -> float:
-    if accumulate == "float16":
-        return tolerances.FLOAT16_SUMS
+    if accumulate != "float32":
+        return tolerances.RELAXED_SUMS
     return tolerances.FLOAT32_PRODUCT if format == "F32" and x_dtype == F32 else tolerances.PRODUCT
 
 
@@ -43,8 +42,8 @@ def is_rare(format: str) -> bool:
 
 
 def too_coarse(route: Route, tolerance: float) -> str | None:
-    if route.path in _FLOAT16_PATHS and tolerance == tolerances.FLOAT32_PRODUCT:
-        return "float16 matrices cannot keep the accuracy of float32 x float32"
+    if route.path in FLOAT16_PATHS and tolerance == tolerances.FLOAT32_PRODUCT:
+        return "float16 arithmetic cannot keep the accuracy of float32 x float32"
     return None
 
 
@@ -102,7 +101,7 @@ class Linear:
         self._operands: _Operands | None = None
 
     def cases(self) -> Iterator[Case]:
-        for route in ROUTES:
+        for route in (BYTE_ROUTE, AUTO) if self.accumulate == "int32" else ROUTES:
             run = functools.partial(self._run, route)
             yield Case(
                 "linear", self.format, self.name, run, route, too_coarse(route, self._tolerance), self.large, self.rare

@@ -16,14 +16,24 @@ if TYPE_CHECKING:
 
 
 def routes_of(family: str, paths: Sequence[str]) -> tuple[Route, ...]:
-    """Each path, with coopmat's two kernels apart, and then the planner's own choice."""
-    kernels = {"coopmat": (f"{family}_coopmat", f"{family}_direct")}
+    """Each path, with its kernels apart, and then the planner's own choice."""
+    kernels = {"coopmat": (f"{family}_coopmat", f"{family}_direct"), "packed": ("matmul_packed",)}
+    if family == "matmul":
+        kernels["coopmat2"] = ("matmul_coopmat2", "matmul_workgroup")
     forced = (
         Route(path, kernel, functools.partial(_obstacle, path, kernel))
         for path in paths
         for kernel in kernels.get(path, (None,))
     )
     return (*forced, AUTO)
+
+
+def _byte_obstacle(device: Device) -> str | None:
+    has_dots = device.caps.integer_dot
+    return path_rejection("packed", device.caps) or (None if has_dots else "the device has no integer dot products")
+
+
+BYTE_ROUTE = Route("packed", "matmul_bytes", _byte_obstacle)  # for accumulate="int32" alone
 
 
 def following(route: Route, splits: int | None = None) -> AbstractContextManager[Any]:

@@ -16,8 +16,8 @@ from vkgemm._conformance import expect
 from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
-from vkgemm._conformance.products import ROUTES, K, M, Weights, normal
-from vkgemm._conformance.routes import following
+from vkgemm._conformance.products import K, M, Weights, normal
+from vkgemm._conformance.routes import following, routes_of
 from vkgemm._core.dtypes import ELEMENT_TYPES
 from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.paths import PATHS, largest_matrix_shape, path_rejection
@@ -29,6 +29,8 @@ Scale = float | NDArray[Any]
 A_SCALES = ("number", "scalar", "rows", "strips")
 B_SCALES = (*A_SCALES, "blocks")
 
+_PATHS = tuple(path for path in PATHS if path != "packed")  # which has no kernel for these types
+_FLOAT8_ROUTES = routes_of("matmul", _PATHS)
 _LARGEST = {"E4M3": 448.0, "E5M2": 57344.0}
 
 
@@ -41,7 +43,7 @@ def _integer_obstacle(path: str, device: vg.Device) -> str | None:
     return path_rejection(path, caps) or (None if has_matrices.get(path, True) else "the device has no int8 matrices")
 
 
-_INTEGER_ROUTES = (*(Route(path, None, functools.partial(_integer_obstacle, path)) for path in PATHS), AUTO)
+_INTEGER_ROUTES = (*(Route(path, None, functools.partial(_integer_obstacle, path)) for path in _PATHS), AUTO)
 
 
 def typical_operand(type: str, rng: Rng, shape: Shape) -> NDArray[Any]:
@@ -93,7 +95,7 @@ class Scaled:
         self._operands: _Operands | None = None
 
     def cases(self) -> Iterator[Case]:
-        for route in _INTEGER_ROUTES if self.a == "I8" else ROUTES:
+        for route in _INTEGER_ROUTES if self.a == "I8" else _FLOAT8_ROUTES:
             rare = self.rare or (self.own_pipelines and route is not AUTO)
             yield Case(
                 "scaled_mm", self.b, self.name, functools.partial(self._run, route), route, large=self.large, rare=rare

@@ -68,6 +68,10 @@ class Caps:
     integer_dot: bool = False  # dot products of four packed bytes
     max_sparse_size: int = 0  # of one buffer that is bound to several allocations; 0 where there is no such thing
     failed_kernels: tuple[str, ...] = ()  # those that failed their first-use check
+    fast_integer_dot: bool = False  # signed ones, in hardware
+    float_controls: tuple[tuple[str, int], ...] = ()  # those that each kernel declares, with their widths
+    slowness: tuple[tuple[str, float], ...] = ()  # how many times its estimate a kernel took, once it has been timed
+    spill_memory: int = 0  # of the host, for arrays that find no room in `max_memory`
 
     @property
     def max_array_size(self) -> int:
@@ -93,12 +97,17 @@ class Caps:
         fields: dict[str, Any] = {key: tuple(item) if isinstance(item, list) else item for key, item in record.items()}
         for key in ("matrix_shapes", "workgroup_shapes"):
             fields[key] = tuple(MatrixShape(*shape) for shape in fields[key])
+        for key in ("float_controls", "slowness"):
+            fields[key] = tuple(map(tuple, fields.get(key, ())))
         if fields.get("lane_orders"):
             fields["lane_orders"] = LaneOrder.from_json(fields["lane_orders"])
         return cls(**fields)
 
 
-def preferred_subgroup_size(default: int, pinnable: tuple[int, ...]) -> int:
+def preferred_subgroup_size(default: int, pinnable: tuple[int, ...], vendor: str, has_matrices: bool) -> int:
+    if vendor == "Intel" and pinnable:
+        # Its lanes share a fixed number of registers, and its matrices are as wide as its narrowest subgroup.
+        return min(pinnable) if has_matrices else min(max(pinnable), 16)
     return next((size for size in (32, 64) if size in pinnable), default)
 
 
@@ -120,6 +129,8 @@ def configured(caps: Caps, disable: Iterable[str], subgroup_size: int | None, li
         if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
             raise ValueError(f"Device: the limit {limit} must be a positive integer, not {value!r}")
         changes[limit] = min(int(value), getattr(caps, limit))
+    if "max_memory" in changes:
+        changes["spill_memory"] = 0
     if subgroup_size is not None:
         offered = caps.subgroup_sizes or (caps.subgroup_size,)
         if subgroup_size not in offered:

@@ -1,5 +1,6 @@
 """Where drivers advertise more than they deliver. Each row gives the reason that `explain` and `info` show."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,3 +54,11 @@ def quirk_against(feature: str, caps: Caps) -> str | None:
 def longest_sum(caps: Caps) -> int:
     """The most terms that one workgroup may sum, within the turns that the `long_loops` quirk allows."""
     return 16384 if quirk_against("long_loops", caps) else 1 << 31
+
+
+def driver_problem(caps: Caps) -> str | None:
+    """Why a driver that has every feature cannot be used all the same."""
+    version = re.search(r"(\d+)\.(\d+)\.\d+", caps.driver)
+    if caps.driver_id == "moltenvk" and version and tuple(map(int, version.groups())) < (1, 4):
+        return f"MoltenVK {version[0]} cannot compile the kernels; update it to 1.4.0 or later"
+    return None

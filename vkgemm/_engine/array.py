@@ -232,7 +232,7 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None =
     wanted = held if dtype is None else element_type("asarray", dtype)
     _check_conversion("asarray", held, wanted)
     if isinstance(source, HostData):
-        source = upload(device_or_default("asarray", device), source)
+        source = _upload_any_size(device_or_default("asarray", device), source)
     elif device is not None:
         check_same_device("asarray", device_or_default("asarray", device), source._device)
     return source if wanted == held else source.astype(ELEMENT_TYPES[wanted])
@@ -267,6 +267,14 @@ def upload(device: Device, host: HostData) -> Array:
     return array
 
 
+def _upload_any_size(device: Device, host: HostData) -> Array:
+    from vkgemm._engine.split_array import SplitArray, part_length  # it extends this module's class
+
+    most = device.caps.max_array_size
+    length = stored_bytes(host.layout) > most and part_length(host.layout, most)
+    return SplitArray(device, host, length) if length else upload(device, host)
+
+
 def check_same_device(op: str, device: Device, other: Device) -> None:
     if device is not other:
         raise ValueError(f"{op}: the arrays are on different devices, {device!r} and {other!r}; copy through .numpy()")
@@ -298,12 +306,15 @@ def _pack_rows(weights: Array, blocks: NDArray[np.uint8]) -> None:
         launch(device, Request(plan_pack, (weights._layout, first, len(rows))), (raw, weights))
 
 
-def _allocate(device: Device, layout: Layout) -> Array:
-    size = layout.nbytes
+def stored_bytes(layout: Layout) -> int:
     if layout.quantized:
-        size = FORMATS[layout.type].device_bytes(layout.stored_rows, layout.shape[layout.packed_axis])
+        return FORMATS[layout.type].device_bytes(layout.stored_rows, layout.shape[layout.packed_axis])
+    return layout.nbytes
+
+
+def _allocate(device: Device, layout: Layout) -> Array:
     with device._lock:
-        return Array(device, device._ready().allocate(size, device._poison), layout)
+        return Array(device, device._ready().allocate(stored_bytes(layout), device._poison), layout)
 
 
 def device_or_default(op: str, device: object) -> Device:

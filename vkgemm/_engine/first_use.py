@@ -1,14 +1,16 @@
-"""Checks each fast kernel against a known answer before a call first relies on it, since drivers can lie."""
+"""Checks each kernel against a known answer before a call first relies on it, since drivers can lie.
+
+Before a kernel's first long dispatch it is timed too, since estimates can be far out and Windows has a watchdog.
+"""
 
 import dataclasses
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vkgemm._cache import verdicts
 from vkgemm._core.dtypes import ELEMENT_TYPES
@@ -17,36 +19,25 @@ from vkgemm._core.warn import warn
 from vkgemm._engine.host import HostData
 from vkgemm._engine.launch import Request, plan_of
 from vkgemm._engine.program import Program
-from vkgemm._engine.trial import run_trial
-from vkgemm._oracle import reference, tolerances
-from vkgemm._plan.attention.arguments import parse_options
-from vkgemm._plan.attention.calls import plan_attention
-from vkgemm._plan.matmul.calls import Options, plan_linear
-from vkgemm._plan.matmul.scaled import plan_scaled
-from vkgemm._plan.plan import Plan
+from vkgemm._engine.questions import Question, question_for
+from vkgemm._engine.trial import run_trial, time_trial_us
+from vkgemm._plan.plan import Plan, is_long
 
 if TYPE_CHECKING:
     from vkgemm._engine.device import Device
 
-ROWS = 130  # just over the usual tiles, so that a subgroup which is missing leaves a hole
-_DEFAULTS = Options(None, "float32", None)
-
-
-class Question(NamedTuple):
-    """A small call, with ragged edges, whose first output should be `answer`."""
-
-    planner: Callable[..., Plan]
-    inputs: tuple[NDArray[Any] | None, ...]
-    options: Any
-    answer: NDArray[Any]
+TIMED_SCALE = 6  # about 2 GFLOP
+Finding = TypeVar("Finding")
 
 
 def checked_plan(device: "Device", request: Request) -> Plan:
     """The best plan whose kernel is known to work."""
     plan = plan_of(device, request)
-    kernel = plan._choice.candidate.kernel if plan._choice and plan.path != "plain" else None
-    if kernel and kernel not in device._verdicts:
-        check = _start_check(device, kernel)
+    if plan._choice is None:
+        return plan
+    kernel = plan._choice.candidate.kernel
+    if kernel not in device._verdicts:
+        check = _start(_fault_of, device, kernel)
         with suppress(VkgemmError):  # it comes again later, unless the kernel is dropped
             Program(plan, device._executor.context.pipelines)
         _record(device, kernel, check.result())
@@ -54,25 +45,47 @@ def checked_plan(device: "Device", request: Request) -> Plan:
         plan = plan_of(device, request)
         if plan._choice and plan._choice.candidate.kernel != kernel:
             return checked_plan(device, request)
+    is_unmeasured = kernel not in dict(device.caps.slowness)
+    if is_unmeasured and any(is_long(dispatch.estimate_us, device.caps) for dispatch in plan._dispatches):
+        return _with_measured_rate(device, request, kernel)
     return plan
 
 
-def _start_check(device: "Device", kernel: str) -> Future[str | None]:
-    """A thread of its own keeps the check out of the caller's capture, and compiles beside the call's pipelines."""
-    verdict: Future[str | None] = Future()
+def _start(task: Callable[["Device", str], Finding | None], device: "Device", kernel: str) -> Future[Finding | None]:
+    """A thread of its own keeps the task out of the caller's capture, and compiles beside the call's pipelines."""
+    finding: Future[Finding | None] = Future()
 
-    def check() -> None:
+    def run() -> None:
         try:
-            verdict.set_result(_fault_of(device, kernel))
+            finding.set_result(task(device, kernel))
         except BaseException as error:
-            verdict.set_exception(error)
+            finding.set_exception(error)
 
     # Not an executor, which takes no work once the main thread has returned.
     try:
-        threading.Thread(target=check).start()
+        threading.Thread(target=run).start()
     except RuntimeError:  # Python is shutting down
-        verdict.set_result(None)
-    return verdict
+        finding.set_result(None)
+    return finding
+
+
+def _with_measured_rate(device: "Device", request: Request, kernel: str) -> Plan:
+    if slowness := _start(_slowness_of, device, kernel).result():
+        with device._lock:
+            known = dict(device.caps.slowness) | {kernel: slowness}
+            device._caps = dataclasses.replace(device.caps, slowness=tuple(known.items()))
+    return plan_of(device, request)
+
+
+def _slowness_of(device: "Device", kernel: str) -> float | None:
+    """How many times its estimate the kernel takes. None if this device's limits leave no room to find out."""
+    question = question_for(kernel, TIMED_SCALE)
+    request = _request_for(kernel, question)
+    try:
+        estimate_us = sum(dispatch.estimate_us for dispatch in plan_of(device, request)._dispatches)
+        return max(round(time_trial_us(device, request, question.inputs) / estimate_us, 1), 1.0)
+    except (OutOfMemoryError, UnsupportedError):
+        return None
 
 
 def _record(device: "Device", kernel: str, fault: str | None) -> None:
@@ -88,16 +101,19 @@ def _record(device: "Device", kernel: str, fault: str | None) -> None:
     verdicts.save(device.caps, kernel, not fault)
     if fault:
         warn(
-            f"vkgemm: {kernel} {fault} on {device.caps.name} ({device.caps.driver}), so the next best kernel takes its "
-            f"place. Please report it. To check again, delete {verdicts.file_path(device.caps)}"
+            f"vkgemm: {kernel} {fault} on {device.caps.name} ({device.caps.driver}), so it is not used "
+            f"again. Please report it. To check again, delete {verdicts.file_path(device.caps)}"
         )
 
 
 def _fault_of(device: "Device", kernel: str) -> str | None:
     """What is wrong with the kernel: "" if nothing, and None if this device's limits leave no room to find out."""
-    question = _question_for(kernel)
+    question = question_for(kernel)
+    request = _request_for(kernel, question)
     try:
-        error = reference.row_error(_ask(device, kernel, question), question.answer)
+        (output,) = plan_of(device, request)._outputs
+        blank = np.full(output.shape, np.nan, ELEMENT_TYPES[output.type])
+        error = question.error_of(run_trial(device, request, question.inputs, blank))
     except (OutOfMemoryError, UnsupportedError):
         return None
     except DeviceLostError:
@@ -105,32 +121,9 @@ def _fault_of(device: "Device", kernel: str) -> str | None:
     except VkgemmError as failure:
         device._ready()
         return f"failed ({failure})"
-    return "" if error <= tolerances.FIRST_USE else f"gave a wrong result (a relative error of {error:.1e})"
+    return "" if error <= question.tolerance else f"gave a wrong result (a relative error of {error:.1e})"
 
 
-def _question_for(kernel: str) -> Question:
-    def waves(*shape: int, dtype: Any = np.float16, size: int = 1) -> NDArray[Any]:
-        angles = np.arange(np.prod(shape)).reshape(shape) ** 2 % 1009 + sum(shape)
-        return np.asarray(size * np.sin(angles)).astype(dtype)
-
-    if kernel.startswith("attention"):
-        q, k, v = waves(1, 2, ROWS // 2, 64, size=3), waves(1, 1, 70, 64), waves(1, 1, 70, 64)[:, :, ::-1].copy()
-        options = parse_options(None, None, True, None, False, None)
-        return Question(plan_attention, (q, k, v, *[None] * 4), options, reference.attention(q, k, v, causal=True)[0])
-    if kernel.startswith("integer"):
-        a, b, one = (
-            waves(ROWS, 256, dtype=np.int8, size=127),
-            waves(ROWS + 1, 256, dtype=np.int8, size=127),
-            np.ones(1, "f4"),
-        )
-        return Question(plan_scaled, (a, b, one, one), _DEFAULTS, reference.linear(a, b))
-    x, w = waves(ROWS, 256, dtype=np.float32), waves(ROWS + 1, 256)
-    return Question(plan_linear, (x, w, *[None] * 4), _DEFAULTS, reference.linear(x, w))
-
-
-def _ask(device: "Device", kernel: str, question: Question) -> NDArray[Any]:
+def _request_for(kernel: str, question: Question) -> Request:
     layouts = [None if value is None else HostData(kernel, value).layout for value in question.inputs]
-    arguments = (*layouts, None, False, question.options)
-    request = Request(question.planner, arguments, (("kernel", kernel), ("splits", 1)))
-    (output,) = plan_of(device, request)._outputs
-    return run_trial(device, request, question.inputs, np.full(output.shape, np.nan, ELEMENT_TYPES[output.type]))
+    return Request(question.planner, (*layouts, None, False, question.options), (("kernel", kernel), ("splits", 1)))

@@ -1,5 +1,6 @@
 """Whatever the user passes from the host, brought to a form that can be uploaded."""
 
+import copy
 import sys
 from typing import Any
 
@@ -39,6 +40,13 @@ class HostData:
             self.layout = contiguous(type, self.data.shape).swapped()
         else:
             self.data, self.layout = array, contiguous(type, array.shape)
+
+    def part(self, first: int, end: int) -> "HostData":
+        """A run of the first axis, for a layout that is not transposed."""
+        part = copy.copy(self)
+        part.data = self.data[first:end]
+        part.layout = contiguous(self.layout.type, (len(part.data), *self.layout.shape[1:]))
+        return part
 
     def as_bytes(self) -> NDArray[np.uint8]:
         data, dtype = self.data, ELEMENT_TYPES[self.layout.type]

@@ -41,7 +41,9 @@ def _parts(dispatch: Dispatch) -> list[tuple[int, ...]]:
 class Step:
     def __init__(self, operation: str, dispatch: Dispatch, pipelines: "Pipelines", tables: bytearray) -> None:
         """Appends its table, if it has one, to `tables`."""
-        self.pipeline = pipelines.get(dispatch.module, dispatch.threads, dispatch.constants, bool(dispatch.part_height))
+        self.pipeline = pipelines.get(
+            dispatch.module, dispatch.threads, dispatch.constants, bool(dispatch.part_height), dispatch.lanes
+        )
         self._parts = _parts(dispatch)
         self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
         entry, arguments = modules.manifest()[dispatch.module], dict(dispatch.arguments)

@@ -23,35 +23,44 @@ def measure(
 
     A barrier follows each call, as it would in a model. The warm-up matters: an idle GPU lowers its clock.
     """
-    first = _time_graph(device, call, min_repeats, samples=1, warmup_s=0)
-    rounds = max(1, min(round(sample_us / max(first * min_repeats, 1)), MOST_REPEATS // min_repeats))
-    return _time_graph(device, call, rounds * min_repeats, SAMPLES, warmup_s)
+    with Stopwatch(device) as watch:
+        first = watch.time_us(call, min_repeats, samples=1, warmup_s=0)
+        rounds = max(1, min(round(sample_us / max(first * min_repeats, 1)), MOST_REPEATS // min_repeats))
+        return watch.time_us(call, rounds * min_repeats, SAMPLES, warmup_s)
 
 
-def _time_graph(device: Device, call: Callable[[int], object], repeats: int, samples: int, warmup_s: float) -> float:
-    from vkgemm._runtime.timestamps import Timestamps
+class Stopwatch:
+    """Two timestamps, which serve any number of timings."""
 
-    with device._lock:
-        executor = device._ready()
-        stamps = Timestamps(executor.context, 2)
-    try:
+    def __init__(self, device: Device) -> None:
+        from vkgemm._runtime.timestamps import Timestamps
+
+        with device._lock:
+            self._device, self._stamps = device, Timestamps(device._ready().context, 2)
+
+    def __enter__(self) -> "Stopwatch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._device.synchronize()
+        self._stamps.close()
+
+    def time_us(self, call: Callable[[int], object], repeats: int, samples: int, warmup_s: float) -> float:
+        device, executor = self._device, self._device._ready()
         with device.capture() as graph:
             with device._lock:
-                stamps.write(executor.recorder(), 0)
+                self._stamps.write(executor.recorder(), 0)
             for i in range(repeats):
                 call(i)
                 with device._lock:
                     executor.recorder().barrier()
             with device._lock:
-                stamps.write(executor.recorder(), 1)
+                self._stamps.write(executor.recorder(), 1)
         times: list[float] = []
         warm_at = time.perf_counter() + warmup_s
         while len(times) < samples:
             is_warm = time.perf_counter() >= warm_at
             graph.replay()
             device.synchronize()
-            times += [stamps.microseconds()[1] / repeats] * is_warm
+            times += [self._stamps.microseconds()[1] / repeats] * is_warm
         return float(statistics.median(times))
-    finally:
-        device.synchronize()
-        stamps.close()

@@ -14,6 +14,7 @@ from vkgemm._engine.device import Device, default_device
 from vkgemm._engine.host import HostData, as_ndarray
 from vkgemm._engine.launch import Request, launch, plan_of, prepare
 from vkgemm._engine.services import require_no_capture
+from vkgemm._engine.split_array import SplitArray
 from vkgemm._plan.layout import IMMEDIATE, Layout, Shape, contiguous
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import restriction
@@ -43,6 +44,7 @@ class Call:
     """
 
     __slots__ = ("device", "inputs", "on_host", "out", "request")
+    split_slot: int | None = None  # the input that may be a `SplitArray`
 
     def __init__(
         self,
@@ -68,6 +70,12 @@ class Call:
                 layouts.append(None)
             elif type(value) is Immediate:
                 layouts.append(IMMEDIATE)
+            elif type(value) is SplitArray:
+                if slot != self.split_slot:
+                    value.refuse(f"this operand of {name}")
+                device = device or value._device
+                check_same_device(name, device, value._device)
+                layouts.append(value._layout)
             elif slot < len(inputs):
                 self.inputs[slot] = HostData(name, value)
                 layouts.append(self.inputs[slot].layout)

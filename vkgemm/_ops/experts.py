@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from vkgemm._engine.split_array import SplitArray
 from vkgemm._ops.call import Call, as_indices, check_host_ids, operation, require
+from vkgemm._ops.split_weights import ExpertsByParts
 from vkgemm._plan.matmul.calls import Options
 from vkgemm._plan.matmul.experts import plan_moe
 
@@ -25,6 +27,7 @@ def moe_linear(
     """
     require("moe_linear", x=x, w=w, expert_ids=expert_ids)
     ids = as_indices("moe_linear", expert_ids)
-    call = Call("moe_linear", plan_moe, (x, w, ids, weights), out, Options(out_dtype, accumulate, path))
+    kind = ExpertsByParts if type(w) is SplitArray else Call
+    call = kind("moe_linear", plan_moe, (x, w, ids, weights), out, Options(out_dtype, accumulate, path))
     check_host_ids("moe_linear", "expert_ids", call.inputs[2], call.inputs[1], rank=3)
     return call

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from vkgemm._engine.split_array import SplitArray
 from vkgemm._ops.call import Call, Immediate, is_number, operation, require
+from vkgemm._ops.split_weights import LinearByParts
 from vkgemm._plan.checks import real_number
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.scaled import plan_scaled
@@ -36,7 +38,8 @@ def linear(
         require("linear", x=x, w=w)
     eps = 0.0 if norm is None else real_number("linear", "norm_eps", norm_eps, 0, LARGEST_EPS)
     options = Options(out_dtype, accumulate, path, activation, eps)
-    return Call("linear", plan_linear, (x, w, bias, residual, norm, gate), out, options, (RESIDUAL_SLOT,))
+    kind = LinearByParts if type(w) is SplitArray else Call
+    return kind("linear", plan_linear, (x, w, bias, residual, norm, gate), out, options, (RESIDUAL_SLOT,))
 
 
 @operation

@@ -8,7 +8,9 @@ import numpy as np
 from vkgemm._core.dtypes import ELEMENT_TYPES
 from vkgemm._engine.array import Array, check_same_device
 from vkgemm._engine.launch import prepare
+from vkgemm._engine.split_array import SplitArray
 from vkgemm._ops.call import Call, Immediate, as_indices, check_host_ids, is_number, is_writable, operation, require
+from vkgemm._ops.split_weights import EmbeddingByParts
 from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS, plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
@@ -66,7 +68,8 @@ def add(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
 def embedding(w: Any, ids: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
     """`w[ids]` for a dense or quantized table `[n, k]`. Host ids give an ndarray, and an `Array` an `Array`."""
     require("embedding", w=w, ids=ids)
-    call = Call("embedding", plan_embedding, (as_indices("embedding", ids), w), out, out_dtype)
+    kind = EmbeddingByParts if type(w) is SplitArray else Call
+    call = kind("embedding", plan_embedding, (as_indices("embedding", ids), w), out, out_dtype)
     check_host_ids("embedding", "ids", call.inputs[0], call.inputs[1], rank=2)
     return call
 

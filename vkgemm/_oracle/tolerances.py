@@ -8,7 +8,7 @@ import numpy as np
 PRODUCT = 2e-3
 FLOAT32_PRODUCT = 1e-5  # both operands are float32
 INTEGER_PRODUCT = 1e-6
-FLOAT16_SUMS = 2e-2
+RELAXED_SUMS = 2e-2  # accumulate="float16" or "int32"
 ATTENTION = 5e-3
 SMALL_OPERATION = 1e-5  # and the optimizer
 DECODING = 1e-6  # exact but for the rounding of a scale times a code plus an offset, which a driver may fuse

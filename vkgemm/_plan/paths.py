@@ -1,12 +1,15 @@
-"""The four kernel paths, and why a device cannot take one."""
+"""The five kernel paths, and why a device cannot take one."""
 
 from vkgemm._core.caps import Caps, MatrixShape
 from vkgemm._core.quirks import quirk_against
 
-PATHS = ("coopmat2", "coopmat", "plain", "matvec")
+PATHS = ("coopmat2", "coopmat", "packed", "plain", "matvec")
+FLOAT16_PATHS = PATHS[:3]  # these narrow their operands
+LANELESS_PATHS = ("packed", "plain")  # their kernels give the same result at any subgroup size
 _NEEDS = {
     "coopmat2": ("coopmat2", "coopmat", "float16", "subgroup_ops"),
     "coopmat": ("coopmat", "float16", "subgroup_ops"),
+    "packed": ("float16", "subgroup_ops"),
     "plain": (),
     "matvec": ("subgroup_ops",),
 }

@@ -12,6 +12,7 @@ from vkgemm._plan.selection import Choice, Family, select
 LAUNCH_US = 2.1
 INDEXED_BYTES = 1 << 31  # how far a shader may index from one address; past that it adds 64-bit offsets
 LONGEST_DISPATCH_US = 100_000.0  # a twentieth of Windows' watchdog, because estimates can be far out
+TRUSTED_US = 5_000.0  # a longer estimate is corrected by the kernel's measured rate
 
 
 class Pointer(NamedTuple):
@@ -48,6 +49,7 @@ class Dispatch(NamedTuple):
     estimate_us: float
     table: Mapping[str, Any] | bytes | None = None  # further arguments, which the shader reads from memory
     part_height: int = 0  # a long dispatch is submitted this much of the grid's second axis at a time
+    lanes: int = 0  # of each subgroup, if not the device's usual number
 
 
 class Derivation(NamedTuple):
@@ -117,12 +119,15 @@ class Builder:
         arguments: Mapping[str, Any],
         estimate_us: float = LAUNCH_US,
         table: Mapping[str, Any] | bytes | None = None,
+        lanes: int = 0,
     ) -> None:
         if groups * threads >= 1 << 32:
             raise UnsupportedError(f"{self.operation}: the arrays are too large for one call; split them by rows")
+        if is_long(estimate_us, self.caps):
+            estimate_us *= dict(self.caps.slowness).get(module.partition(".")[0], 1)
         if groups:
             grid, part_height = self._parted_grid(groups, estimate_us) or (self._grid(groups), 0)
-            dispatch = Dispatch(module, threads, grid, constants, arguments, estimate_us, table, part_height)
+            dispatch = Dispatch(module, threads, grid, constants, arguments, estimate_us, table, part_height, lanes)
             self.plan._dispatches.append(dispatch)
 
     def keep_last_result(self, source: Operand, target: Operand, recipe: Hashable) -> None:
@@ -135,7 +140,7 @@ class Builder:
         return Operand(self.plan._slots - 1, layout)
 
     def _parted_grid(self, groups: int, estimate_us: float) -> tuple[tuple[int, int, int], int] | None:
-        if estimate_us <= LONGEST_DISPATCH_US or self.caps.kind == "cpu":  # a CPU driver has no watchdog
+        if estimate_us <= LONGEST_DISPATCH_US or self.caps.kind == "cpu":
             return None
         limit = self.caps.max_workgroup_count
         in_a_part = max(int(groups * LONGEST_DISPATCH_US / estimate_us), 1)
@@ -150,6 +155,10 @@ class Builder:
             raise UnsupportedError(f"{self.operation}: {groups:,} workgroups are over this device's {limit}^3")
         height = ceil_div(groups, limit * depth)
         return ceil_div(groups, height * depth), height, depth
+
+
+def is_long(estimate_us: float, caps: Caps) -> bool:
+    return estimate_us > TRUSTED_US and caps.kind != "cpu"  # a CPU driver has no watchdog
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,6 +1,6 @@
 """Rough speeds of a device, for the cost models. Only their ratios decide anything."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from vkgemm._core.caps import Caps
 
@@ -44,4 +44,22 @@ def resident_groups(rates: Rates, threads: int, registers: int, shared_bytes: in
 
 def slowest(*times: float) -> float:
     """A little more than the longest, because hardware overlaps its work only in part."""
-    return float(sum(time**3 for time in times) ** (1 / 3))
+    return cast(float, sum(time**3 for time in times) ** (1 / 3))
+
+
+def lane_registers(caps: Caps, lanes: int) -> int:
+    """How many 32-bit values an invocation holds before it spills. Intel's 128 registers are shared by the lanes."""
+    return 128 * min(caps.subgroup_sizes) // lanes if caps.vendor == "Intel" and caps.subgroup_sizes else 255
+
+
+def lanes_for(caps: Caps, registers: int, threads: int) -> int:
+    """For a kernel that no subgroup size can affect: the widest that leaves it these registers, up to the device's."""
+    sizes = [size for size in caps.subgroup_sizes if threads <= size * caps.max_workgroup_subgroups]
+    sizes = [size for size in sizes if size <= caps.subgroup_size] or [caps.subgroup_size]
+    return max(sizes, key=lambda size: (min(lane_registers(caps, size), registers), size))
+
+
+def spill_slowdown(caps: Caps, registers: int, lanes: int, least: float) -> float:
+    """A guess, of `least` or more for a tile that spills. It keeps the planner off such tiles, which can still run."""
+    excess = min(registers, 255) / lane_registers(caps, lanes)
+    return least * excess**2 if excess > 1 else 1

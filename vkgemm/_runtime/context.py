@@ -50,7 +50,7 @@ class Context:
         self.handle = create_device(physical)
         self.pipelines = Pipelines(self.handle, caps)
         self.stream = Stream(self.handle, physical.queue_family, self.pipelines.layout, polls=caps.kind != "cpu")
-        self.heaps = Heaps(self.handle, physical.memory, physical.queue_family, caps.max_allocation_size)
+        self.heaps = Heaps(self.handle, physical.memory_types, physical.queue_family, caps)
         self.alarm = Alarm(self.heaps)
         self.pool = Pool(self.heaps, caps, self.stream)
         try:

@@ -4,14 +4,15 @@ A buffer larger than the driver will allocate at once is bound sparsely to sever
 are contiguous all the same, so no kernel knows.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from vkgemm._core.caps import Caps
+from vkgemm._core.errors import OutOfMemoryError
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
+from vkgemm._runtime.memory_types import MemoryType, for_arrays, for_transfers
 
-DEVICE_LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-MAPPABLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-CACHED = lib.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 USAGE = (
     lib.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | lib.VK_BUFFER_USAGE_TRANSFER_DST_BIT
@@ -27,50 +28,22 @@ class Allocation:
     memories: list[Handle]
     size: int
     address: int
-
-
-def best_memory_type(types: list[tuple[int, int]], allowed: int, for_host: bool) -> int:
-    """Among (flags, heap size) rows: the largest device-local heap, or cached system memory for the host to read."""
-
-    def merit(index: int) -> tuple[int, ...]:
-        flags, heap_size = types[index]
-        if for_host:
-            return flags & MAPPABLE == MAPPABLE, bool(flags & CACHED), not flags & DEVICE_LOCAL, heap_size
-        return bool(flags & DEVICE_LOCAL), heap_size, not flags & MAPPABLE
-
-    # Higher bits mark protected, lazily allocated and uncached memory, which need features of their own.
-    ordinary = DEVICE_LOCAL | MAPPABLE | CACHED
-    return max((i for i, (flags, _) in enumerate(types) if allowed >> i & 1 and not flags & ~ordinary), key=merit)
+    heap: int = 0
+    is_spill: bool = False
 
 
 class Heaps:
-    def __init__(self, device: Handle, properties: Any, queue_family: int, most_bytes: int) -> None:
-        self._device, self._queue_family, self._most_bytes = device, queue_family, most_bytes
-        types = [properties.memoryTypes[i] for i in range(properties.memoryTypeCount)]
-        self._types = [(kind.propertyFlags, properties.memoryHeaps[kind.heapIndex].size) for kind in types]
+    def __init__(self, device: Handle, types: list[MemoryType], queue_family: int, caps: Caps) -> None:
+        self._device, self._types, self._queue_family = device, types, queue_family
+        self._device_kind, self._most_bytes = caps.kind, caps.max_allocation_size
         self.allocations: set[Allocation] = set()
 
-    def allocate(self, size: int, for_host: bool = False) -> Allocation:
-        is_sparse = size > self._most_bytes and not for_host
-        flags = lib.VK_BUFFER_CREATE_SPARSE_BINDING_BIT * is_sparse
-        info = struct("VkBufferCreateInfo", "BUFFER_CREATE_INFO", flags=flags, size=size, usage=USAGE)
-        allocation = Allocation(create("Buffer", self._device, info), [], size, 0)
-        self.allocations.add(allocation)
-        try:
-            needs = ffi.new("VkMemoryRequirements*")
-            lib.vkGetBufferMemoryRequirements(self._device, allocation.buffer, needs)
-            kind = best_memory_type(self._types, needs.memoryTypeBits, for_host)
-            if is_sparse:
-                self._bind_pieces(allocation, needs, kind)
-            else:
-                memory = self._add_memory(allocation, needs.size, kind)
-                check(lib.vkBindBufferMemory(self._device, allocation.buffer, memory, 0), "bind memory")
-        except BaseException:
-            self.free(allocation)
-            raise
-        query = struct("VkBufferDeviceAddressInfo", "BUFFER_DEVICE_ADDRESS_INFO", buffer=allocation.buffer)
-        allocation.address = lib.vkGetBufferDeviceAddress(self._device, query)
-        return allocation
+    def allocate(self, size: int, for_host: bool = False, is_spill: bool = False) -> Allocation:
+        kinds = self._kinds(self._types, for_host, is_spill)
+        for heap in (kind.heap for kind in kinds if for_host or self._used(kind.heap) + size <= kind.heap_bytes):
+            with suppress(OutOfMemoryError):  # other programs may hold much of it
+                return self._allocate_in(heap, size, for_host, is_spill)
+        raise OutOfMemoryError(f"could not allocate {size:,} bytes: the driver has no more memory")
 
     def map(self, allocation: Allocation) -> Any:
         pointer = ffi.new("void**")
@@ -86,6 +59,37 @@ class Heaps:
     def close(self) -> None:
         for allocation in list(self.allocations):
             self.free(allocation)
+
+    def _kinds(self, types: list[MemoryType], for_host: bool, is_spill: bool) -> list[MemoryType]:
+        return for_transfers(types) if for_host else for_arrays(types, self._device_kind, is_spill)
+
+    def _used(self, heap: int) -> int:
+        return sum(allocation.size for allocation in self.allocations if allocation.heap == heap)
+
+    def _allocate_in(self, heap: int, size: int, for_host: bool, is_spill: bool) -> Allocation:
+        is_sparse = size > self._most_bytes and not for_host
+        flags = lib.VK_BUFFER_CREATE_SPARSE_BINDING_BIT * is_sparse
+        info = struct("VkBufferCreateInfo", "BUFFER_CREATE_INFO", flags=flags, size=size, usage=USAGE)
+        allocation = Allocation(create("Buffer", self._device, info), [], size, 0, heap, is_spill)
+        self.allocations.add(allocation)
+        try:
+            needs = ffi.new("VkMemoryRequirements*")
+            lib.vkGetBufferMemoryRequirements(self._device, allocation.buffer, needs)
+            allowed = [kind for kind in self._types if kind.heap == heap and needs.memoryTypeBits >> kind.number & 1]
+            kinds = allowed and self._kinds(allowed, for_host, is_spill)
+            if not kinds:
+                raise OutOfMemoryError("this heap cannot hold such a buffer")
+            if is_sparse:
+                self._bind_pieces(allocation, needs, kinds[0].number)
+            else:
+                memory = self._add_memory(allocation, needs.size, kinds[0].number)
+                check(lib.vkBindBufferMemory(self._device, allocation.buffer, memory, 0), "bind memory")
+        except BaseException:
+            self.free(allocation)
+            raise
+        query = struct("VkBufferDeviceAddressInfo", "BUFFER_DEVICE_ADDRESS_INFO", buffer=allocation.buffer)
+        allocation.address = lib.vkGetBufferDeviceAddress(self._device, query)
+        return allocation
 
     def _add_memory(self, allocation: Allocation, size: int, kind: int) -> Handle:
         flags = struct(

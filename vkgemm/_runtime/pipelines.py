@@ -7,6 +7,7 @@ from typing import Any
 from vkgemm._core import modules
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import VkgemmError
+from vkgemm._core.float_controls import with_float_controls
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
 
 PUSH_CONSTANT_BYTES = 128
@@ -30,16 +31,24 @@ class Pipelines:
     def __len__(self) -> int:
         return len(self._compiled)
 
-    def get(self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool = False) -> Handle:
-        """`in_parts` lets a dispatch start past its first workgroup."""
+    def get(
+        self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool = False, lanes: int = 0
+    ) -> Handle:
+        """`in_parts` lets a dispatch start past its first workgroup. `lanes` replaces the device's subgroup size."""
         ids = modules.manifest()[module]["constants"]
+        common = {
+            "IN_PARTS": in_parts,
+            "KEEPS_SUBNORMALS": ("DenormPreserve", 16) in self._caps.float_controls,
+            "KEEPS_INFINITIES": ("SignedZeroInfNanPreserve", 32) in self._caps.float_controls,
+        }
+        constants = {**constants, **{name: value for name, value in common.items() if name in ids}}
         values = ((0, threads), *sorted((ids[name], int(value)) for name, value in constants.items()))
-        key = (module, values, in_parts)
+        key = (module, values, in_parts, lanes)
         with self._locks.setdefault(key, threading.Lock()):
             if self._closed:
                 raise VkgemmError("this Device is closed")
             if key not in self._compiled:
-                self._compiled[key] = self._compile(module, dict(values), in_parts)
+                self._compiled[key] = self._compile(module, dict(values), in_parts, lanes)
             return self._compiled[key]
 
     def close(self) -> None:
@@ -49,14 +58,14 @@ class Pipelines:
                 lib.vkDestroyPipeline(self._device, self._compiled.pop(key, NULL), NULL)
         lib.vkDestroyPipelineLayout(self._device, self.layout, NULL)
 
-    def _compile(self, name: str, values: dict[int, int], in_parts: bool) -> Handle:
-        code = ffi.from_buffer("uint32_t[]", modules.spirv(name))
+    def _compile(self, name: str, values: dict[int, int], in_parts: bool, lanes: int) -> Handle:
+        code = ffi.from_buffer("uint32_t[]", with_float_controls(modules.spirv(name), self._caps.float_controls))
         source = struct("VkShaderModuleCreateInfo", "SHADER_MODULE_CREATE_INFO", codeSize=4 * len(code), pCode=code)
         module = create("ShaderModule", self._device, source)
         entries = ffi.new("VkSpecializationMapEntry[]", [(number, 4 * i, 4) for i, number in enumerate(values)])
         data = ffi.new("uint32_t[]", list(values.values()))
         specialization = ffi.new("VkSpecializationInfo*", [len(values), entries, 4 * len(values), data])
-        size, threads = self._caps.subgroup_size, values[0]
+        size, threads = lanes or self._caps.subgroup_size, values[0]
         whole_subgroups = threads % size == 0 and threads <= self._caps.max_threads
         pin = struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import OutOfMemoryError
+from vkgemm._core.warn import warn
 from vkgemm._runtime.blocks import Arena, Block, Buffer, size_class
 from vkgemm._runtime.space import Space
 
@@ -28,6 +29,7 @@ class Pool:
         self._slab_bytes = min(SLAB_BYTES, caps.max_allocation_size, caps.max_memory // 16)
         self._space = Space()
         self._peak = 0
+        self._has_warned = False
         self.arena = Arena()
 
     @property
@@ -48,7 +50,12 @@ class Pool:
             return Buffer(self._find_block(rounded, arena), arena)
         except OutOfMemoryError:
             gc.collect()  # dead reference cycles may hold arrays, and Python cannot know that the device is full
-        return Buffer(self._find_block(rounded, arena), arena)
+        try:
+            return Buffer(self._find_block(rounded, arena), arena)
+        except OutOfMemoryError:
+            if block := self._spill(rounded):
+                return Buffer(block, arena)
+            raise
 
     def trim(self) -> None:
         """Give back every allocation whose blocks are all free."""
@@ -60,7 +67,7 @@ class Pool:
         if size > caps.max_array_size:
             raise OutOfMemoryError(
                 f"an array of {size:,} bytes is over the {caps.max_array_size:,} that {caps.name} allows in one "
-                "allocation or buffer; split it by rows"
+                "allocation or buffer; split it by rows. Only asarray can keep a larger one, in parts"
             )
 
     def _find_block(self, size: int, arena: Arena) -> Block:
@@ -90,13 +97,25 @@ class Pool:
         reserved, most_spare = self.reserved, min(SPARE_BYTES, self._caps.max_memory // 8)
         return reserved + growth < 2 * self._peak + self._slab_bytes and reserved - self.in_use <= most_spare
 
-    def _grow(self, size: int) -> bool:
-        if self.reserved + size > self._caps.max_memory:
+    def _spill(self, size: int) -> Block | None:
+        if not self._grow(max(size, self._slab_bytes), is_spill=True):
+            return None
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"vkgemm: {self._caps.name} is full, so further arrays go to the host's memory, where they are read "
+                "many times more slowly. A smaller format or context would avoid that"
+            )
+        return self._space.carve(size, math.inf)
+
+    def _grow(self, size: int, is_spill: bool = False) -> bool:
+        held = sum(allocation.size for allocation in self._space.allocations if allocation.is_spill == is_spill)
+        if held + size > (self._caps.spill_memory if is_spill else self._caps.max_memory):
             return False
         if size > self._caps.max_allocation_size:
             self._stream.synchronize()  # binding its pieces waits for the queue, and Ctrl-C could not end that wait
         try:
-            self._space.add(self._heaps.allocate(size))
+            self._space.add(self._heaps.allocate(size, is_spill=is_spill))
         except OutOfMemoryError:
             return False
         return True

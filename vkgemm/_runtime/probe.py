@@ -3,6 +3,8 @@
 from typing import Any
 
 from vkgemm._core.caps import Caps, MatrixShape, preferred_subgroup_size
+from vkgemm._core.float_controls import CONTROLS, declarable
+from vkgemm._core.quirks import driver_problem
 from vkgemm._runtime.binding import NULL, Handle, enumerated, ffi, lib, struct
 from vkgemm._runtime.features import (
     COOPMAT,
@@ -15,6 +17,7 @@ from vkgemm._runtime.features import (
     link,
 )
 from vkgemm._runtime.instance import Instance
+from vkgemm._runtime.memory_types import memory_types, usable_bytes
 
 KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
 VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x8086: "Intel", 0x106B: "Apple", 0x10005: "Mesa"}
@@ -32,7 +35,10 @@ COMPONENT_TYPES = {0: "F16", 1: "F32", 3: "I8", 5: "I32"}
 WORKGROUP_SCOPE, SUBGROUP_SCOPE = 2, 3
 SHAPE_WORDS = 14  # both kinds of matrix properties: a 16-byte header and up to ten fields
 SUBGROUP_OPS = (
-    lib.VK_SUBGROUP_FEATURE_BASIC_BIT | lib.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    lib.VK_SUBGROUP_FEATURE_BASIC_BIT
+    | lib.VK_SUBGROUP_FEATURE_VOTE_BIT
+    | lib.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+    | lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
 )
 
 
@@ -47,8 +53,7 @@ class PhysicalDevice:
         self.instance, self.handle = instance, handle
         self.properties = ffi.new("VkPhysicalDeviceProperties*")
         lib.vkGetPhysicalDeviceProperties(handle, self.properties)
-        self.memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
-        lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self.memory_types = memory_types(handle)
         self.name, self.kind = _text(self.properties.deviceName), KINDS[self.properties.deviceType]
         self.api_version = (self.properties.apiVersion >> 22 & 127, self.properties.apiVersion >> 12 & 1023)
         extensions = enumerated("VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, handle, NULL)
@@ -65,6 +70,8 @@ class PhysicalDevice:
         self.features = FeatureChain(self.api_version, self.extensions).query(handle)
         if missing := [name for name in REQUIRED if name not in self.features]:
             self.problem = f"it lacks {', '.join(missing)}; update its driver"
+        else:
+            self.problem = driver_problem(self.caps())
 
     def caps(self) -> Caps:
         core11 = struct("VkPhysicalDeviceVulkan11Properties", "PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES")
@@ -100,16 +107,20 @@ class PhysicalDevice:
         missing = tuple(name for name in (*COOPMAT2_FEATURES, "maintenance4") if name not in self.features)
         has_matrices = {"cooperativeMatrix", "vulkanMemoryModel"} <= self.features
         binds_sparsely = "sparseBinding" in self.features and self._queue_flags & lib.VK_QUEUE_SPARSE_BINDING_BIT
-        heaps = [self.memory.memoryHeaps[i] for i in range(self.memory.memoryHeapCount)]
+        vendor = VENDORS.get(self.properties.vendorID, hex(self.properties.vendorID))
+        own_bytes, spill_bytes = usable_bytes(self.memory_types, self.kind)
+        controls = {
+            (name, width) for name in CONTROLS for width in (16, 32, 64) if getattr(core12, f"shader{name}Float{width}")
+        }
         return Caps(
             name=self.name,
             kind=self.kind,
-            vendor=VENDORS.get(self.properties.vendorID, hex(self.properties.vendorID)),
+            vendor=vendor,
             driver=f"{_text(core12.driverName)} {_text(core12.driverInfo)}".strip(),
             driver_id=DRIVERS.get(core12.driverID, str(core12.driverID)),
             api_version=self.api_version,
             compute_units=nvidia.shaderSMCount or amd.activeComputeUnitCount,
-            subgroup_size=preferred_subgroup_size(core11.subgroupSize, pinnable),
+            subgroup_size=preferred_subgroup_size(core11.subgroupSize, pinnable, vendor, has_matrices),
             subgroup_sizes=pinnable,
             full_subgroups="computeFullSubgroups" in self.features,
             subgroup_ops=bool(core11.subgroupSupportedStages & compute)
@@ -130,9 +141,12 @@ class PhysicalDevice:
             max_workgroup_count=min(limits.maxComputeWorkGroupCount),
             max_storage_buffer_range=limits.maxStorageBufferRange,
             max_allocation_size=min(core11.maxMemoryAllocationSize, core13.maxBufferSize or 1 << 63),
-            max_memory=max(heap.size for heap in heaps if heap.flags & lib.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+            max_memory=own_bytes,
             integer_dot="shaderIntegerDotProduct" in self.features,
             max_sparse_size=min(core13.maxBufferSize, limits.sparseAddressSpaceSize) if binds_sparsely else 0,
+            fast_integer_dot=bool(core13.integerDotProduct4x8BitPackedSignedAccelerated),
+            float_controls=declarable(controls, core12.denormBehaviorIndependence),
+            spill_memory=spill_bytes,
         )
 
     def extensions_to_enable(self) -> list[str]:

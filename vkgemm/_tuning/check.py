@@ -12,8 +12,8 @@ from vkgemm._oracle import tolerances
 
 
 def contract_tolerance(operation: str, call: Call, keywords: Mapping[str, Any]) -> float:
-    if keywords.get("accumulate") == "float16":
-        return tolerances.FLOAT16_SUMS
+    if keywords.get("accumulate", "float32") != "float32":
+        return tolerances.RELAXED_SUMS
     if operation == "attention":
         return tolerances.ATTENTION
     factors = {value.format if isinstance(value, Array) else value.layout.type for value in call.inputs[:2]}

@@ -130,6 +130,8 @@ GGUF_FORMATS = {
         Format("IQ3_S", 256, 110, 8, 4, 2, 2, table_words=512, decode_cost=4.2, codebook=_iq3_codebook("IQ3_S")),
         Format("TQ1_0", 256, 54, 4, 2, 1, 2, table_words=270, decode_cost=2.6),
         Format("TQ2_0", 256, 66, 8, 0, 0, 2, decode_cost=1.8),
+        Format("Q1_0", 128, 18, 4, 0, 0, 2, decode_cost=1.6),
+        Format("Q2_0", 64, 18, 8, 0, 0, 2, decode_cost=1.8),
     )
 }
 GROUP_FORMATS = {row.name: row for bits in (2, 4, 8) for row in _group_formats(bits)}

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from vkgemm._weights import group_blocks
 from vkgemm._weights.encoders import ENCODERS
 from vkgemm._weights.formats import GROUP_FORMATS, WHOLE_ROW
+from vkgemm._weights.gguf_types import LOW_BIT_LEVELS, decode_low_bits, encode_low_bits, gguf_types
 
 PICKLE_VERSION = 1
 
@@ -30,7 +31,7 @@ DENSE_DTYPES: dict[str, np.dtype[Any]] = {
     "I64": np.dtype("<i8"),
 }
 _ENCODED_BY_GGUF = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")
-_ENCODABLE = (*_ENCODED_BY_GGUF, *ENCODERS)
+_ENCODABLE = (*_ENCODED_BY_GGUF, *ENCODERS, *LOW_BIT_LEVELS)
 _CHUNK_WEIGHTS = 1 << 17
 # Below this, gguf's MXFP4 encoder wraps its exponent round to the largest one.
 _SMALLEST_SCALED_WEIGHT = 2.0**-125
@@ -237,7 +238,10 @@ def _encode(values: NDArray[np.float32], format: str) -> NDArray[np.uint8] | Non
     if format in ENCODERS:
         encoder = ENCODERS[format]
         return encoder.encode(values) if np.abs(values).max() <= encoder.limit else None
-    encoded = gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
+    if format in LOW_BIT_LEVELS:
+        encoded = encode_low_bits(values, format)
+    else:
+        encoded = gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
     return encoded if np.isfinite(values).all() and np.isfinite(_decode(encoded, format)).all() else None
 
 
@@ -249,6 +253,8 @@ def _decode(blocks: NDArray[np.uint8], format: str) -> NDArray[Any]:
     row = np.ascontiguousarray(blocks).reshape(1, -1)
     if format in DENSE_DTYPES:
         return row.view(DENSE_DTYPES[format])
+    if format in LOW_BIT_LEVELS:
+        return decode_low_bits(row, format)
     try:
         return gguf.dequantize(row, gguf.GGMLQuantizationType[format])
     except NotImplementedError:
@@ -256,11 +262,9 @@ def _decode(blocks: NDArray[np.uint8], format: str) -> NDArray[Any]:
 
 
 def _format_name(op: str, format: object) -> str:
-    import gguf
-
     if not isinstance(format, str):
         raise TypeError(f'{op}: format must be a name such as "Q4_0", not {format!r}')
-    names = [kind.name for kind in gguf.GGML_QUANT_SIZES]
+    names = list(gguf_types())
     if format.upper() not in (*names, *GROUP_FORMATS):
         raise ValueError(
             f"{op}: unknown format {format!r}; the GGUF formats are {', '.join(sorted(names))}, "
@@ -271,13 +275,11 @@ def _format_name(op: str, format: object) -> str:
 
 def _block_size(format: str, k: int = 0) -> tuple[int, int]:
     """The weights and the bytes in one block. Only a block that is a whole row depends on k, and is never empty."""
-    import gguf
-
     if format in GROUP_FORMATS:
         row = GROUP_FORMATS[format]
         weights = max(k, row.k_multiple) if row.block_weights == WHOLE_ROW else row.block_weights
         return weights, row.row_bytes(weights)
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    return gguf_types()[format][1:]
 
 
 def _byte_shape(op: str, format: str, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,5 +3,5 @@
 Pair levels(Piece bits, uint piece, uint pair) {
     // At the bottom of float16's exponent the same three bits mean the same number, times 2^-14.
     uint sizes = moveBits(bits.low, 4 * pair, 9) & 0x0E000E00u, signs = (bits.low << (12 - 4 * pair)) & 0x80008000u;
-    return halves(sizes | signs) * Pair(32768);
+    return enlargedHalves(sizes | signs, Pair(32768));
 }

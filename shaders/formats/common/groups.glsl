@@ -16,12 +16,12 @@ uint ggufBlock(Bytes block) { return wordAt(block, 0); }
 uint ggufSide(Bytes block, uint chunk) { return BLOCK_BYTES == 8 ? wordAt(block, 4) : 0; }
 
 float scale(Piece bits, uint piece) {
-    return BLOCK_BYTES == 8 ? uintBitsToFloat(bits.block) : unpackHalf2x16(bits.block).x;
+    return BLOCK_BYTES == 8 ? uintBitsToFloat(bits.block) : widenHalves(bits.block).x;
 }
 
 // The code nearest the zero, which can be subtracted exactly, and what remains of the zero.
 vec2 zeroParts(Piece bits) {
-    float zero = BLOCK_BYTES == 8 ? uintBitsToFloat(bits.side) : unpackHalf2x16(bits.block).y;
+    float zero = BLOCK_BYTES == 8 ? uintBitsToFloat(bits.side) : widenHalves(bits.block).y;
     float code = clamp(roundEven(zero), 0, (1 << CODE_BITS) - 1);
     return vec2(code, zero - code);
 }

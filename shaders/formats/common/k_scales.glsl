@@ -13,5 +13,5 @@ uint ggufSide(Bytes block, uint chunk) { return sixBitField(block, chunk, 0) | s
 uint ggufBlock(Bytes block) { return wordAt(block, 0); }
 
 vec2 scaleAndOffset(Piece bits, uint piece) {
-    return unpackHalf2x16(bits.block) * vec2(bits.side & 255, -float(bits.side >> 8));
+    return widenHalves(bits.block) * vec2(bits.side & 255, -float(bits.side >> 8));
 }

@@ -5,7 +5,7 @@
 uint ggufBlock(Bytes block) { return shortAt(block, 0); }
 
 // d * (2s + 1)
-float oddScale(Piece bits, uint s) { return unpackHalf2x16(bits.block).x * float(2 * s + 1); }
+float oddScale(Piece bits, uint s) { return widenHalves(bits.block).x * float(2 * s + 1); }
 
 // IQ2's sizes are 8 plus 0x00, 0x11 or 0x23. Those use only the bits 0x33, so two interleave in a byte.
 Pair iq2Sizes(uint entry, uint pair) {

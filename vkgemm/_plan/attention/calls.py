@@ -8,7 +8,9 @@ from vkgemm._core.dtypes import ABSENT, ITEM_SIZES, SHADER_TYPES
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.attention.arguments import Options, check_operands
-from vkgemm._plan.attention.choice import ATTENTION, Candidate, estimate_us
+from vkgemm._plan.attention.candidate import Candidate
+from vkgemm._plan.attention.choice import ATTENTION
+from vkgemm._plan.attention.cost import estimate_us
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as, copy, packed_copy, rows_are_aligned
@@ -18,6 +20,7 @@ from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Plan, bucket, cei
 
 MERGE_THREADS = 256
 HALF_WEIGHT_SCALE = 2.0**-14  # undoes TOP_POWER in shaders/attention/softmax.glsl
+LATE_SCALES = (1e-6, 1e6)  # well inside those that cannot overflow or vanish in the exponential
 TURNS_FOR_A_KEY = 4  # of the kernels' loops, for each 128 columns: what a key counts as in `longest_sum`
 TURNS_FOR_A_TILE = 40  # of the plain kernel, likewise
 
@@ -48,9 +51,7 @@ def plan_attention(
     candidate: Candidate = builder.choose(
         ATTENTION, problem._replace(rows=bucket(problem.rows), keys=bucket(seen)), options.path
     )
-    # A tensor load indexes a whole tile from its first row.
-    indexed_rows = candidate.tiling.tile_keys if candidate.path == "coopmat2" else 1
-    if 4 * indexed_rows * max(k.strides[2], v.strides[2]) >= 2 * INDEXED_BYTES:
+    if 4 * max(k.strides[2], v.strides[2]) >= 2 * INDEXED_BYTES:
         raise UnsupportedError("attention: the rows of k or v are too far apart; make them contiguous with astype")
     check_turns(builder, TURNS_FOR_A_TILE * ceil_div(d, 128), f"d = {d:,}")  # no split is shorter than a tile
     most_keys = longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128))
@@ -78,7 +79,10 @@ def plan_attention(
         values = builder.scratch("F32", (batch * heads * queries, parts, problem.dv))
         softmaxes = builder.scratch("F32", (batch * heads * queries, parts, ceil_div(problem.dv, tiling.v_part), 4))
         arguments |= {"result": values.write(), "lse": softmaxes.write(), "sinks": 0}
+    scale = 1 / math.sqrt(d) if options.scale is None else options.scale
+    are_scores_bare = q.type == k.type == "F16" and not (mask or slopes or options.softcap)
     constants = tiling.constants(caps) | {
+        "LATE_SCALE": tiling.scales_late and are_scores_bare and LATE_SCALES[0] < scale < LATE_SCALES[1],
         "D": problem.d,
         "DV": problem.dv,
         "V_PART": tiling.v_part,
@@ -110,13 +114,15 @@ def plan_attention(
         "reachLeft": options.reach_left,
         "reachRight": options.reach_right,
         "upperLeft": options.upper_left,
-        "scale": 1 / math.sqrt(d) if options.scale is None else options.scale,
+        "scale": scale,
         "softcap": options.softcap or 0,
     }
-    estimate = estimate_us(problem, caps, candidate)
-    builder.dispatch(
-        tiling.module(caps), tiling.threads(caps), candidate.groups(problem), constants, arguments, estimate, table
+    estimate, groups, lanes = (
+        estimate_us(problem, caps, candidate),
+        candidate.groups(problem),
+        tiling.lanes(problem, caps),
     )
+    builder.dispatch(tiling.module(caps), tiling.threads(caps), groups, constants, arguments, estimate, table, lanes)
     if parts > 1:
         sum_scale = 1 if tiling.path == "plain" else HALF_WEIGHT_SCALE
         facts = {"softmaxes": softmaxes.read(), "sumScale": sum_scale, "vPart": tiling.v_part}
@@ -168,9 +174,8 @@ def _merge_parts(builder: Builder, values: Operand, target: Operand, arguments: 
     (rows, parts, dv), (_, heads, queries, _) = values.layout.shape, target.layout.shape
     # Many parts of a few rows are a matter of latency, so each invocation takes four parts or so.
     column_threads = 8 if parts > 16 else 32
-    threads = max(
-        min(column_threads * next_power_of_two(ceil_div(parts, 4)), MERGE_THREADS, builder.caps.max_threads), 32
-    )
+    wanted = min(column_threads * next_power_of_two(ceil_div(parts, 4)), MERGE_THREADS, builder.caps.max_threads)
+    threads = max(wanted, 32, builder.caps.subgroup_size)
     check_turns(builder, parts * column_threads // (4 * threads), f"merging {parts:,} splits of the keys")
     strides = dict(zip(("batchStride", "headStride", "rowStride"), _strides(target), strict=False))
     arguments = (

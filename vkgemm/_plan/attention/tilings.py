@@ -9,18 +9,41 @@ from typing import ClassVar
 from vkgemm._core.caps import Caps
 from vkgemm._plan.atom import Atom, atom_for
 from vkgemm._plan.attention.problem import Problem, element_bytes
-from vkgemm._plan.paths import largest_matrix_shape, shape_constants
+from vkgemm._plan.paths import LANELESS_PATHS, largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, round_up
+from vkgemm._plan.rates import lanes_for
 from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
 MOST_LOADS = 16  # of keys, or of values, that one invocation holds (shaders/attention/half_tiles.glsl)
 SMALL_SHARED_BYTES = 64  # the IQ4 table
+# Subgroups, keys, and whether the values take the keys' place in shared memory.
+STAGED_TILES = (
+    (1, 16, True),
+    (1, 32, True),
+    (2, 32, True),
+    (4, 16, True),
+    (4, 32, True),
+    (8, 32, False),
+    (8, 48, False),
+)
+CPU_STAGED_TILES = ((1, 16, True), (4, 16, False))
+# Rows, keys, invocations, and the same.
+TENSOR_TILES = (
+    (16, 32, 32, True),
+    (32, 16, 128, True),
+    (32, 64, 128, True),
+    (64, 32, 128, False),
+    (128, 32, 256, False),
+    (128, 64, 256, False),
+)
 
 
 @dataclass(frozen=True)
 class Tiling(ABC):
     kernel: ClassVar[str]
     path: ClassVar[str]
+    caution: ClassVar[float] = 1  # multiplies the estimate, where the model is known to flatter a kernel
+    scales_late: ClassVar[bool] = True  # whether it can take LATE_SCALE (shaders/attention/ranges.glsl)
 
     tile_rows: int
     tile_keys: int
@@ -52,12 +75,25 @@ class Tiling(ABC):
     def module(self, caps: Caps) -> str:
         return self.kernel
 
+    def waits(self, problem: Problem) -> int:
+        """For memory, in one tile."""
+        return 1
+
+    def rows_for_each_read(self, caps: Caps) -> int:
+        """Those that share one read of a key or value from shared memory."""
+        return max(self.tile_rows * self.parts * caps.subgroup_size // self.threads(caps), 8)
+
+    def lanes(self, problem: Problem, caps: Caps) -> int:
+        if self.path not in LANELESS_PATHS:
+            return caps.subgroup_size
+        return lanes_for(caps, self.registers(problem, caps), self.threads(caps))
+
     def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
         """The loads of keys and of values that each invocation holds for a tile."""
         sides = ((round_up(problem.d, 16), problem.k_type), (self.v_part, problem.v_type))
         return tuple(ceil_div(self.tile_keys * width, _load_length(type) * self.threads(caps)) for width, type in sides)
 
-    def _fetch_registers(self, problem: Problem, caps: Caps) -> int:
+    def fetch_registers(self, problem: Problem, caps: Caps) -> int:
         words = (math.ceil(_load_length(type) * element_bytes(type) / 4) for type in (problem.k_type, problem.v_type))
         return sum(count * each for count, each in zip(self.loads(problem, caps), words, strict=True))
 
@@ -92,8 +128,8 @@ class Direct(Tiling):
         widths = (32,) if caps.kind == "cpu" else (128, 256)
         for v_part in {_even_part(problem, width, atom.other_height) for width in widths}:
             for subgroups, part_keys, lane_rows, slices, one_buffer in _direct_tiles(atom, caps):
-                # Any wider, and four rows spill in the hottest loop.
-                if lane_rows < 4 or problem.d + v_part <= 128:
+                # Any wider, and four rows spill in the hottest loop. 48 keys pay only where 64 do not fit.
+                if (lane_rows < 4 or problem.d + v_part <= 128) and (part_keys != 48 or problem.d + v_part > 256):
                     rows = subgroups * lane_rows * atom.row_span
                     yield cls(rows, part_keys * slices, v_part, lane_rows, slices, one_buffer)
 
@@ -113,7 +149,7 @@ class Direct(Tiling):
     def registers(self, problem: Problem, caps: Caps) -> int:
         atom = _atom(caps)
         held = (self.v_part + self.tile_keys // self.slices) // atom.row_lanes + problem.d // atom.k_lanes // 2
-        return self.lane_rows * held + self._fetch_registers(problem, caps) + 30
+        return self.lane_rows * held + self.fetch_registers(problem, caps) + 34
 
     def constants(self, caps: Caps) -> dict[str, int]:
         return _atom(caps).constants() | {
@@ -153,36 +189,46 @@ def _direct_tiles(atom: Atom, caps: Caps) -> Iterable[tuple[int, int, int, int, 
 class Staged(Tiling):
     kernel = "attention_coopmat"
     path = "coopmat"
+    scales_late = False  # its tops have margins, which are in true scores
+
+    one_buffer: bool
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         shape = largest_matrix_shape(caps, "F32")
-        if shape is None or not shape.m <= caps.subgroup_size <= shape.m * shape.n:
+        if shape is None or shape._replace(sums="F16") not in caps.matrix_shapes:
+            return
+        if not shape.m <= caps.subgroup_size <= shape.m * shape.n // 4:
             return
         # On a CPU, each unrolled product costs the compiler a tenth of a second.
         v_part = _even_part(problem, 32 if caps.kind == "cpu" else 8 * shape.n, shape.n)
-        for subgroups in (1, 4) if caps.kind == "cpu" else (1, 2, 4, 8):
-            for keys in (16,) if caps.kind == "cpu" else (16, 32):
-                if keys * shape.m <= 16 * caps.subgroup_size:
-                    yield cls(subgroups * shape.m, keys, v_part)
+        for subgroups, keys, one_buffer in CPU_STAGED_TILES if caps.kind == "cpu" else STAGED_TILES:
+            if keys <= 4 * shape.n:
+                yield cls(subgroups * shape.m, keys, v_part, one_buffer)
 
     def threads(self, caps: Caps) -> int:
         return self.tile_rows // shape_constants(caps, "F32")["SHAPE_M"] * caps.subgroup_size
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
-        row_bytes = 2 * (round_up(problem.d, 16) + 8) + 6 * self.tile_keys + 32
-        return self._tile_bytes(problem, caps, one_buffer=True) + self.tile_rows * row_bytes
+        query_bytes = 2 * (round_up(problem.d, 16) + 8) if problem.d > 128 else 0
+        exchange_bytes = max(2 * self.tile_keys, 4 * shape_constants(caps, "F32")["SHAPE_N"]) + 16
+        return self._tile_bytes(problem, caps, self.one_buffer) + self.tile_rows * (query_bytes + exchange_bytes) + 16
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        sums = self.tile_rows * (self.v_part + 2 * self.tile_keys) // self.threads(caps)
-        return sums + self._fetch_registers(problem, caps) + 30
+        sums = (
+            self.tile_rows
+            * (self.v_part + self.tile_keys + 32 + problem.d // 2 * (problem.d <= 128))
+            // self.threads(caps)
+        )
+        return sums + self.fetch_registers(problem, caps) + 30
 
     def constants(self, caps: Caps) -> dict[str, int]:
         return {
             "TILE_ROWS": self.tile_rows,
             "TILE_KEYS": self.tile_keys,
             **shape_constants(caps, "F32"),
-            "ONE_BUFFER": True,
+            "ONE_BUFFER": self.one_buffer,
+            "MAY_DIVERGE": caps.kind != "cpu" or self.threads(caps) == caps.subgroup_size,
         }
 
 
@@ -190,34 +236,49 @@ class Staged(Tiling):
 class Tensor(Tiling):
     kernel = "attention_coopmat2"
     path = "coopmat2"
+    caution = 1.4  # the direct kernel was faster on every problem timed, short sequences too
+
+    invocations: int
+    one_buffer: bool
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        granular = any(
-            (shape.operands, shape.sums, shape.invocations) == ("F16", "F32", 128) and shape.divides(32, 16, 16)
-            for shape in caps.workgroup_shapes
-        )
-        if granular and problem.d <= min(caps.coopmat2_max_dimension, 1024):
-            for rows, keys in ((32, 16), (32 if problem.rows <= 32 else 64, 64)):
-                yield cls(rows, keys, _even_part(problem, 128, 16))
+        v_part, padded_d = _even_part(problem, 128, 16), round_up(problem.d, 16)
+        for rows, keys, invocations, one_buffer in TENSOR_TILES if padded_d <= caps.coopmat2_max_dimension else ():
+            if any(
+                shape[3:] == ("F16", "F32", invocations)
+                and shape.divides(rows, keys, padded_d)
+                and shape.divides(rows, v_part, keys)
+                and shape.divides(rows, padded_d, keys)  # the queries may start as sums
+                for shape in caps.workgroup_shapes
+            ):
+                yield cls(rows, keys, v_part, invocations, one_buffer)
 
     def threads(self, caps: Caps) -> int:
-        return 128
+        return self.invocations
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
-        return caps.coopmat2_reserved_shared_memory + 24 * self.tile_rows + 2 * self.threads(caps)
+        tiles = self._tile_bytes(problem, caps, self.one_buffer)
+        return caps.coopmat2_reserved_shared_memory + tiles + 24 * self.tile_rows
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        return self.tile_rows * (self.v_part + problem.d // 2 + 3 * self.tile_keys) // 128 + 50
+        held = self.tile_rows * (self.v_part + problem.d // 2 + self.tile_keys) // self.invocations
+        needed = held + self.fetch_registers(problem, caps) + 40
+        return min(needed, 255) if self.tile_keys == 16 else needed  # the last resort for wide heads may spill
 
     def constants(self, caps: Caps) -> dict[str, int]:
-        return {"TILE_ROWS": self.tile_rows, "TILE_KEYS": self.tile_keys}
+        return {
+            "TILE_ROWS": self.tile_rows,
+            "TILE_KEYS": self.tile_keys,
+            "ONE_BUFFER": self.one_buffer,
+        }
 
 
 @dataclass(frozen=True)
 class Plain(Tiling):
     kernel = "attention_plain"
     path = "plain"
+    scales_late = False  # it measured slower
 
     part_rows: int
     row_threads: int
@@ -245,8 +306,14 @@ class Plain(Tiling):
     def registers(self, problem: Problem, caps: Caps) -> int:
         return self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows + 60
 
+    def waits(self, problem: Problem) -> int:
+        return ceil_div(problem.d, self.chunk_d) + self.tile_keys // self.chunk_keys
+
+    def rows_for_each_read(self, caps: Caps) -> int:
+        return self.part_rows
+
     def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
-        return (0,)
+        return (0, 0)
 
     def constants(self, caps: Caps) -> dict[str, int]:
         return {
@@ -255,7 +322,7 @@ class Plain(Tiling):
             "ROW_THREADS": self.row_threads,
             "CHUNK_D": self.chunk_d,
             "CHUNK_KEYS": self.chunk_keys,
-            "UNROLLED": 1 if caps.kind == "cpu" else self.chunk_keys // 4,
+            "UNROLLED": 1 if caps.kind == "cpu" else self.chunk_d // 4,
         }
 
 

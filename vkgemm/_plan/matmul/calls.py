@@ -22,10 +22,14 @@ class Options(NamedTuple):
     activation: str | None = None
     norm_eps: float = 0.0
 
+    def relaxed(self, problem: Problem) -> Problem:
+        """With the liberties that `accumulate` grants."""
+        return problem._replace(half_sums=self.accumulate == "float16", byte_products=self.accumulate == "int32")
+
     def check(self, op: str) -> None:
         check_path(op, self.path)
-        if self.accumulate not in ("float32", "float16"):
-            raise ValueError(f'{op}: accumulate must be "float32" or "float16", not {self.accumulate!r}')
+        if self.accumulate not in ("float32", "float16", "int32"):
+            raise ValueError(f'{op}: accumulate must be "float32", "float16" or "int32", not {self.accumulate!r}')
         if not isinstance(self.activation, str | None) or self.activation not in ACTIVATIONS:
             raise ValueError(f'{op}: activation must be None, "relu", "gelu" or "silu", not {self.activation!r}')
 
@@ -137,8 +141,9 @@ def _batched_product(
         return
     x_rows = view_as_rows(x, batches, rows) if rows_are_aligned(x.layout) else None
     x_rows = x_rows or view_as_rows(padded_copy(builder, x), batches, rows) or Rows(x, rows, 0, 0)
-    half_sums = options.accumulate == "float16"
-    problem = Problem(rows, n, k, x.layout.type, w.layout.type, batches, half_sums, w.layout.transposed)
+    problem = options.relaxed(
+        Problem(rows, n, k, x.layout.type, w.layout.type, batches, w_transposed=w.layout.transposed)
+    )
     multiply(builder, problem, x_rows._replace(prologue=prologue), w_rows, epilogue, options.path)
 
 

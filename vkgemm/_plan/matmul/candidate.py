@@ -5,6 +5,7 @@ from typing import NamedTuple
 from vkgemm._core.caps import Caps
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import Tiling
+from vkgemm._plan.paths import LANELESS_PATHS
 from vkgemm._plan.plan import ceil_div, round_up
 
 
@@ -38,7 +39,7 @@ class Candidate(NamedTuple):
         threads = self.tiling.threads(caps)
         return (
             threads <= caps.max_threads
-            and (self.tiling.path == "plain" or threads % caps.subgroup_size == 0)
+            and (self.tiling.path in LANELESS_PATHS or threads % caps.subgroup_size == 0)
             and self.split_length(problem) <= self.tiling.longest_split(caps)
             and self.shared_bytes(problem, caps) <= caps.max_shared_memory
         )

@@ -11,14 +11,15 @@ from vkgemm._plan.matmul.integer_tilings import (
     IntegerStaged,
     IntegerTensor,
 )
-from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor
+from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor, Workgroup
+from vkgemm._plan.matmul.packed_tilings import Bytes, Packed
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain
-from vkgemm._plan.paths import largest_matrix_shape
+from vkgemm._plan.paths import FLOAT16_PATHS, largest_matrix_shape
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.selection import Family
 
-TILINGS = (Tensor, Direct, Staged, Plain, Matvec)
+TILINGS = (Tensor, Workgroup, Direct, Staged, Packed, Bytes, Plain, Matvec)
 INTEGER_TILINGS = (IntegerTensor, IntegerStaged, IntegerPlain, IntegerMatvec)
 SPLITS = (2, 4, 8, 16, 32)
 SHORTEST_SPLIT = 256
@@ -43,8 +44,10 @@ def candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
 
 
 def rejection(problem: Problem, caps: Caps, path: str) -> str | None:
-    if path.startswith("coopmat") and problem.x_type == problem.w_type == "F32" and not problem.half_sums:
-        return "float32 × float32 keeps float32 accuracy, which float16 matrices cannot; cast an operand to float16"
+    if path in FLOAT16_PATHS and problem.x_type == problem.w_type == "F32" and not problem.half_sums:
+        return "float32 × float32 keeps float32 accuracy, which float16 arithmetic cannot; cast an operand to float16"
+    if (path == "packed" and not (problem.dense or problem.quantized)) or (path == "packed" and problem.integer):
+        return "it has no kernel for float8 or int8 operands"
     if path.startswith("coopmat") and problem.integer and largest_matrix_shape(caps, "I32") is None:
         return "the device has no int8 matrices"
     if path != "plain" and problem.w_transposed:

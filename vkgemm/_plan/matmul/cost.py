@@ -1,7 +1,7 @@
 """Estimates a candidate's time from the device's rates, so that a GPU never seen before gets a good choice.
 
 A kernel is held up by the slowest of five things: memory, the cache, one unit's arithmetic, its operand reads, and
-the chain of waits for memory. The factors are fitted to an H100 by bench/fit_cost_model.py.
+the chain of waits for memory. `terms_of` counts each, and `time_of` weighs them by fitted factors.
 """
 
 import math
@@ -9,98 +9,89 @@ from typing import NamedTuple
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ITEM_SIZES
+from vkgemm._plan.factors import Factors, factors_for
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.plan import LAUNCH_US, ceil_div
-from vkgemm._plan.rates import rates_of, resident_groups, slowest
+from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdown
 from vkgemm._weights.formats import FORMATS
 
+ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
+OTHER_LOOP_WHEN_DENSE = ("matmul_direct", "matvec")  # so these have a second row of factors
 
-class Factors(NamedTuple):
-    memory: float  # these four are multiples of the time that the device's rates predict
+
+class Terms(NamedTuple):
+    """Counts, or microseconds at the device's rates, on its busiest unit. Each has the factor of its name."""
+
+    memory: float
+    cache: float
     product: float
     decode: float
-    cache: float
-    operand_read: float  # instructions
-    round_us: float  # one wait for memory
-    start_us: float  # of each wave of workgroups
-    finish: float  # instructions for each sum
-    starved: float  # how much slower arithmetic is with few subgroups to switch between
-    tail: float  # of the last round's arithmetic, which no load overlaps
-    own_rows: float  # instructions for each element of x that the kernel narrows
+    operand_read: float  # at one instruction each; the factor is the true number
+    finish: float  # likewise, for each sum
+    own_rows: float  # likewise, for each element of x that the kernel narrows
+    wait: float  # for memory, one after another; the factor is in microseconds
+    start: float  # waves of workgroups; likewise
+    starved: float  # 1 over the subgroups that a unit can switch between; arithmetic slows in proportion
+    tail: float  # the share of the arithmetic that is in the last round, which no load overlaps
+    narrowing: float  # 1 if there is such a pass; the factor is its least time
+    summing: float  # likewise
+    layer: float  # that the summing pass adds up
+    other_passes_us: float  # to read and write; it has no factor
 
 
-FACTORS = {
-    "matmul_direct": Factors(1.09, 1, 0.737, 0.339, 0.3, 0.743, 0.375, 25.1, 1.65, 1.32, 11.5),
-    "matmul_direct.dense": Factors(1.04, 1, 1.22, 0.395, 0.3, 0.674, 1.44, 8.46, 1.53, 2.41, 2.92),
-    "matmul_coopmat": Factors(1.62, 1, 3.52, 0.3, 0.3, 0.524, 0.714, 15.3, 6.02, 0.3, 10),
-    "matmul_coopmat.dense": Factors(1, 1, 0.301, 1.34, 6.01, 0.724, 5.08, 0.3, 0.3, 0.3, 10),
-    "matmul_coopmat2": Factors(4.18, 1.81, 0.3, 1.34, 7.34, 0.811, 1.75, 26.7, 0.3, 0.3, 10),
-    "matmul_coopmat2.dense": Factors(1.06, 2.27, 0.3, 0.51, 0.3, 1.65, 0.678, 100, 0.3, 0.586, 10),
-    "matmul_plain": Factors(1, 1, 6.59, 0.3, 3.18, 0.518, 2.63, 0.3, 1.92, 0.3, 0.3),
-    "matmul_plain.dense": Factors(2.64, 1, 0.3, 0.3, 4.02, 0.855, 0.3, 0.3, 1.15, 0.3, 0.3),
-    "matvec": Factors(1.2, 1, 1.49, 0.3, 13.5, 1.21, 0.867, 0.3, 5.15, 0.621, 0.3),
-    "matvec.dense": Factors(1, 1, 0.3, 0.3, 0.302, 0.3, 0.3, 0.3, 24.1, 4.57, 0.3),
-    "integer_coopmat": Factors(1, 1, 1.97, 1.21, 0.3, 0.575, 0.381, 2.89, 2.84, 8.93, 0.303),
-    "integer_coopmat.dense": Factors(1.39, 1, 0.3, 1.12, 0.3, 0.843, 0.3, 59, 0.3, 2.84, 0.303),
-    # Tiles that reach past an edge are several times slower, which the model cannot see. So these two err high.
-    "integer_coopmat2": Factors(17.2, 2.17, 4.47, 0.302, 1.22, 0.3, 0.302, 0.388, 0.303, 51, 0.303),
-    "integer_coopmat2.dense": Factors(2.42, 1.5, 0.3, 0.681, 0.301, 1.78, 0.3, 0.3, 8.04, 4.89, 0.303),
-    "integer_plain": Factors(1, 1.1, 2.15, 0.337, 3.2, 0.658, 2.15, 10.4, 2.15, 0.337, 0.303),
-    "integer_plain.dense": Factors(1, 1.33, 0.3, 0.3, 0.301, 0.864, 0.3, 0.3, 1.54, 5.52, 0.303),
-    "integer_matvec": Factors(2.63, 2.5, 1, 0.3, 0.3, 0.591, 0.3, 0.3, 12.3, 0.3, 0.303),
-    "integer_matvec.dense": Factors(1, 1, 3.82, 0.3, 2.52, 0.581, 0.3, 0.3, 7.55, 0.3, 0.303),
-}
-NARROW_US, SUM_US = 3.0, 2.5  # the least that each extra pass takes
-SUM_LAYER_US = 0.12
-ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
-
-
-def factors_key(problem: Problem, candidate: Candidate) -> str:
-    return candidate.kernel + (".dense" if problem.dense or problem.w_type == "I8" else "")
+def factors_row(problem: Problem, candidate: Candidate) -> str:
+    return candidate.kernel + ".dense" * (problem.dense and candidate.kernel in OTHER_LOOP_WHEN_DENSE)
 
 
 def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
     """Of all the passes."""
-    tiling, rates, factors = candidate.tiling, rates_of(caps), FACTORS[factors_key(problem, candidate)]
-    work, threads, length = (
-        tiling.work(problem, caps),
-        tiling.threads(caps),
-        min(candidate.split_length(problem), problem.k),
-    )
-    is_narrowed = tiling.is_narrowed
-    groups = ceil_div(candidate.groups(problem), rates.units)  # on the busiest unit
-    resident = min(groups, resident_groups(rates, threads, work.registers, candidate.shared_bytes(problem, caps)))
+    factors = factors_for("products", factors_row(problem, candidate))
+    return time_of(terms_of(problem, caps, candidate), factors) * candidate.tiling.caution
+
+
+def time_of(terms: Terms, factors: Factors) -> float:
+    weighed = Terms(*(term * factors.get(name, 1) for name, term in zip(Terms._fields, terms, strict=True)))
+    arithmetic = (weighed.product + weighed.decode) * (1 + weighed.starved)
+    # One wave's start and finish are waited for. Those of the others overlap with loads, as arithmetic does.
+    ends = weighed.start + weighed.own_rows + weighed.finish
+    exposed = ends / terms.start
+    loop = slowest(weighed.memory, weighed.cache, arithmetic + ends - exposed, weighed.operand_read, weighed.wait)
+    other_passes = weighed.narrowing + weighed.summing + weighed.layer + weighed.other_passes_us
+    return LAUNCH_US + loop + exposed + weighed.tail * arithmetic + other_passes
+
+
+def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
+    tiling, rates = candidate.tiling, rates_of(caps)
+    work, threads = tiling.work(problem, caps), tiling.threads(caps)
+    length, layers = min(candidate.split_length(problem), problem.k), candidate.layers(problem)
+    groups = ceil_div(candidate.groups(problem), rates.units)
+    shared_bytes = candidate.shared_bytes(problem, caps) - tiling.unused_shared_bytes(caps)
+    resident = min(groups, resident_groups(rates, threads, work.registers, shared_bytes))
     waves, rounds = ceil_div(groups, resident), ceil_div(length, work.round_length)
-    terms, padded_terms = groups * length, groups * rounds * work.round_length
+    steps = groups * length  # along k
+    worked = math.sqrt(steps * groups * rounds * work.round_length)  # padding costs, but less than real work
+    slowed = worked * spill_slowdown(caps, work.registers, tiling.lanes(problem, caps), least=3)
 
     decode_cost = FORMATS[problem.w_type].decode_cost if problem.quantized else ELEMENT_DECODE_COST[problem.w_type]
-    product_rate = rates.matrix_products if tiling.uses_matrices else rates.instructions
-    product_rate *= 2 if problem.integer else 1
-    arithmetic = factors.product * tiling.tile_m * tiling.tile_n / product_rate
-    arithmetic += factors.decode * decode_cost * work.decodes / rates.instructions
-    arithmetic *= 1 + factors.starved * 32 / (resident * threads)
-    rows, x_bytes = min(tiling.tile_m, problem.m), 2 if is_narrowed else ITEM_SIZES[problem.x_type]
-    tile_bytes = tiling.tile_n * problem.bytes_per_weight + rows * x_bytes
-    y_bytes = 4 * problem.batches * problem.m * problem.n
-    time = slowest(
-        factors.memory
-        * (problem.batches * problem.n * problem.k * problem.bytes_per_weight + y_bytes)
-        / rates.memory_bytes,
-        factors.cache * terms * tile_bytes * rates.units / rates.cache_bytes,
-        math.sqrt(terms * padded_terms) * arithmetic,
-        terms * factors.operand_read * work.operand_reads / rates.instructions,
-        waves * rounds * factors.round_us,
+    rows, x_bytes = min(tiling.tile_m, problem.m), ITEM_SIZES[problem.x_type]
+    tile_bytes = tiling.tile_n * problem.bytes_per_weight + rows * (2 if tiling.is_narrowed else x_bytes)
+    y_bytes, summed = 4 * problem.batches * problem.m * problem.n, layers * (layers > 1)
+    narrowed_bytes = tiling.is_narrowed * problem.batches * problem.m * problem.k * (x_bytes + 2)
+    return Terms(
+        memory=(problem.batches * problem.n * problem.k * problem.bytes_per_weight + y_bytes) / rates.memory_bytes,
+        cache=steps * tile_bytes * rates.units / rates.cache_bytes,
+        product=slowed * tiling.tile_m * tiling.tile_n / tiling.product_rate(problem, caps),
+        decode=slowed * decode_cost * work.decodes / rates.instructions,
+        operand_read=steps * work.operand_reads / rates.instructions,
+        finish=groups * work.finished_sums / rates.instructions,
+        own_rows=tiling.takes_prologue * steps * rows / rates.instructions,
+        wait=waves * rounds,
+        start=waves,
+        starved=32 / (resident * threads),
+        tail=resident * min(work.round_length, length) / worked,
+        narrowing=tiling.is_narrowed,
+        summing=layers > 1,
+        layer=summed,
+        other_passes_us=(narrowed_bytes + summed * y_bytes) / rates.memory_bytes,
     )
-    ends = groups * factors.finish * work.finished_sums + (
-        0 if is_narrowed or problem.integer else terms * rows * factors.own_rows
-    )
-    time += LAUNCH_US + waves * factors.start_us + ends / rates.instructions
-    time += factors.tail * resident * min(work.round_length, length) * arithmetic
-    if is_narrowed:
-        time += (
-            NARROW_US + problem.batches * problem.m * problem.k * (ITEM_SIZES[problem.x_type] + 2) / rates.memory_bytes
-        )
-    if (layers := candidate.layers(problem)) > 1:
-        time += SUM_US + layers * (SUM_LAYER_US + y_bytes / rates.memory_bytes)
-    return time

@@ -44,7 +44,7 @@ def plan_moe(
         products = padded.viewed(padded.layout._replace(shape=(tokens * top, n)))
     routes = contiguous_as(builder, Operand(2, ids), "I32")
     if top:
-        problem = Problem(1, n, k, x.type, w.type, tokens * top, options.accumulate == "float16")
+        problem = options.relaxed(Problem(1, n, k, x.type, w.type, tokens * top))
         routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, routes)
         if shared := _shared_problem(problem, experts, caps):
             problem, routing = shared, routing._replace(mode=Mode.SORTED)

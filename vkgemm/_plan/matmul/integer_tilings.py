@@ -105,6 +105,7 @@ class IntegerStaged(IntegerPlain):
 class IntegerTensor(IntegerTiling):
     kernel = "integer_coopmat2"
     path = "coopmat2"
+    caution = 2  # tiles that reach past an edge are several times slower
 
     tile_k: int
     unrolled: int

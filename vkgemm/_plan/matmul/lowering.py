@@ -87,7 +87,9 @@ def multiply(
     )
     module, estimate = _module(caps, problem, tiling), estimate_us(problem, caps, candidate)
     declared = _declared_by(module, arguments | target.arguments())
-    builder.dispatch(module, tiling.threads(caps), groups, constants, declared, estimate, table)
+    builder.dispatch(
+        module, tiling.threads(caps), groups, constants, declared, estimate, table, tiling.lanes(problem, caps)
+    )
     if layers > 1 and problem.integer:
         module, groups = f"integer_finish.{problem.module_suffix}", m * ceil_div(problem.n, SUM_THREADS)
         declared = _declared_by(module, arguments | epilogue.arguments() | {"totals": target.y.read()})
@@ -127,20 +129,20 @@ def _tile_span(candidate: Candidate, x: Rows, w: Rows, y: Operand) -> int:
     tiling = candidate.tiling
     if candidate.path == "coopmat2":
         return 4 * max(tiling.tile_m, tiling.tile_n) * max(x.k, x.stride, w.stride, y.layout.strides[0])
-    return 2 * tiling.tile_m * round_up(x.k, tiling.k_multiple) if tiling.uses_matrices else 0
+    return 2 * tiling.tile_m * round_up(x.k, tiling.k_multiple) if tiling.uses_matrices or tiling.is_narrowed else 0
 
 
 def _prepare_operands(
     builder: Builder, problem: Problem, tiling: Tiling, x: Rows, w: Rows, routing: Routing, form: Narrowed | None
 ) -> tuple[Rows, dict[str, Any]]:
     """The passes before the product. Gives the x that it reads, and the arguments that describe its operands."""
-    half_sums = tiling.sums_in_half(problem)
+    suffix = tiling.narrowing_suffix(problem)
     arguments: dict[str, Any] = dict.fromkeys(("table", "xExponents", "wExponents", "totals"), 0)
     arguments["xSums"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
-    if not problem.integer and (tiling.uses_matrices or problem.quantized):
-        arguments["wExponents"] = _weight_exponents(builder, w, half_sums)
+    if not problem.integer and (tiling.uses_matrices or form or problem.quantized):
+        arguments["wExponents"] = _weight_exponents(builder, w, tiling.path == "packed")
     if form:
-        how = (form, round_up(x.k, tiling.k_multiple), tiling.tile_m, half_sums)
+        how = (form, round_up(x.k, tiling.k_multiple), tiling.tile_m, suffix)
         is_sorted = routing.mode == Mode.SORTED
         x, exponents = (
             narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
@@ -212,13 +214,13 @@ def _row_sums(builder: Builder, x: Rows) -> Operand:
     return sums
 
 
-def _weight_exponents(builder: Builder, w: Rows, half_sums: bool) -> Pointer | int:
+def _weight_exponents(builder: Builder, w: Rows, scales_float16: bool) -> Pointer | int:
     if w.type in FORMATS:
         return w.operand.read(FORMATS[w.type].exponents_offset(w.operand.layout.stored_rows, w.k))
     if w.scales and w.scales.blocked:
         source, exponents = w.scales.operand, narrowing.find_scale_exponents(builder, w)
-    elif w.type in ("F32", "BF16"):
-        source, exponents = w.operand, narrowing.find_exponents(builder, w, half_sums)
+    elif w.type in ("F32", "BF16") or scales_float16:
+        source, exponents = w.operand, narrowing.find_exponents(builder, w)
     else:
         return 0
     builder.keep_last_result(source, exponents, recipe=w)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vkgemm._core.caps import Caps, MatrixShape
+from vkgemm._core.caps import Caps
 from vkgemm._plan.matmul.direct_tiling import Direct
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.matmul.tiling import STEP, PartedTiling, Tiling, Work
+from vkgemm._plan.matmul.tiling import STEP, SharedTiling, Tiling, Work, chunk_loading, shared_tile_bytes
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._weights.formats import FORMATS, GROUP_FORMATS
 
-__all__ = ["Direct", "Staged", "Tensor"]  # pickled plans name `Direct` here
+__all__ = ["Direct", "Staged", "Tensor", "Workgroup"]  # pickled plans name `Direct` here
 
 
 def _sums_type(problem: Problem) -> str:
@@ -18,7 +18,7 @@ def _sums_type(problem: Problem) -> str:
 
 
 @dataclass(frozen=True)
-class Staged(PartedTiling):
+class Staged(SharedTiling):
     kernel = "matmul_coopmat"
     path = "coopmat"
 
@@ -31,21 +31,67 @@ class Staged(PartedTiling):
         m, n = shape.m, shape.n
         if caps.kind == "cpu":  # there, each unrolled product costs the compiler a tenth of a second
             yield cls(4 * m, 4 * n, 16, 2 * m, n)
+            yield cls(m, 4 * n, 64, m, n, 2)
             return
         yield cls(16, 64, 64, 16, 16)
+        yield cls(32, 4 * n, 64, 32, n)
         yield cls(4 * m, 4 * n, 32, 2 * m, 2 * n)
         yield cls(8 * m, 8 * n, 32, 4 * m, 2 * n)
-        yield cls(8 * m, 8 * n, 64, 4 * m, 2 * n)
+        yield cls(8 * m, 8 * n, 32, 4 * m, 4 * n)
 
     def work(self, problem: Problem, caps: Caps) -> Work:
         area = self.tile_m * self.tile_n
-        return Work(self.tile_n, self._operand_reads, self.tile_k, self.part_m * self.part_n // 20 + 64, area)
-
-    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return (self.tile_m + self.tile_n) * (2 * self.tile_k + 16) + self._parts * 1024 + self._shift_bytes
+        return Work(
+            self.tile_n,
+            self._operand_reads,
+            self.tile_k,
+            self.part_m * self.part_n // caps.subgroup_size * 5 // 4 + 50,
+            area,
+        )
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         return super().constants(problem, caps, split_length) | shape_constants(caps, _sums_type(problem))
+
+
+def _suits_a_workgroup(tiling: "Workgroup | Tensor", problem: Problem, caps: Caps) -> bool:
+    sizes = (tiling.tile_n, tiling.tile_m, tiling.tile_k)  # the weights are operand A, so the product's M is our n
+    return max(sizes) <= caps.coopmat2_max_dimension and any(
+        shape[3:] == ("F16", _sums_type(problem), tiling.invocations) and shape.divides(*sizes)
+        for shape in caps.workgroup_shapes
+    )
+
+
+@dataclass(frozen=True)
+class Workgroup(Tiling):
+    kernel = "matmul_workgroup"
+    path = "coopmat2"
+
+    tile_k: int
+    invocations: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        every = (cls(16, 64, 64, 128), cls(32, 64, 64, 128), cls(64, 64, 32, 128), cls(128, 128, 32, 128))
+        return (tiling for tiling in every if _suits_a_workgroup(tiling, problem, caps))
+
+    def threads(self, caps: Caps) -> int:
+        return self.invocations
+
+    def work(self, problem: Problem, caps: Caps) -> Work:
+        area = self.tile_m * self.tile_n
+        reads = 2 * (self.tile_m + self.tile_n)
+        return Work(self.tile_n, reads, self.tile_k, area // self.invocations * 5 // 4 + 50, area)
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        tiles = shared_tile_bytes(self.tile_m, self.tile_n, self.tile_k)
+        return caps.coopmat2_reserved_shared_memory + tiles + self._shift_bytes
+
+    def unused_shared_bytes(self, caps: Caps) -> int:
+        return caps.coopmat2_reserved_shared_memory  # the driver needs it for tensor loads
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        loading = chunk_loading(problem, self.tile_n * self.tile_k, self.invocations)
+        return super().constants(problem, caps, split_length) | loading | {"TILE_K": self.tile_k}
 
 
 @dataclass(frozen=True)
@@ -59,15 +105,13 @@ class Tensor(Tiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
-        for tiling in (
+        every = (
             cls(16, 64, 128, 2, 128),
             cls(64, 64, 64, 2, 128),
             cls(128, 128, 64, 2, 256),
-            cls(128, 128, 64, 4, 256),
             cls(256, 128, 32, 4, 256),
-        ):
-            if any(tiling._fits(shape, problem, caps) for shape in caps.workgroup_shapes):
-                yield tiling
+        )
+        return (tiling for tiling in every if _suits_a_workgroup(tiling, problem, caps))
 
     def threads(self, caps: Caps) -> int:
         return self.invocations
@@ -93,11 +137,3 @@ class Tensor(Tiling):
     @property
     def k_multiple(self) -> int:
         return max(STEP, self.tile_k * self.unrolled)
-
-    def _fits(self, shape: MatrixShape, problem: Problem, caps: Caps) -> bool:
-        # The weights are operand A, so the product's M is our n.
-        return (
-            (shape.operands, shape.sums, shape.invocations) == ("F16", _sums_type(problem), self.invocations)
-            and shape.divides(self.tile_n, self.tile_m, self.tile_k)
-            and max(self.tile_m, self.tile_n, self.tile_k) <= caps.coopmat2_max_dimension
-        )

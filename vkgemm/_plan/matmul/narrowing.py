@@ -39,20 +39,18 @@ class Narrowed(NamedTuple):
         return {"ORDER": self.order, **dict(zip(names, self.interleaving or (), strict=False))}
 
 
-def narrow(
-    builder: Builder, x: Rows, form: Narrowed, padded_k: int, tile_m: int, half_sums: bool
-) -> tuple[Rows, Operand]:
+def narrow(builder: Builder, x: Rows, form: Narrowed, padded_k: int, tile_m: int, suffix: str) -> tuple[Rows, Operand]:
     """x in float16, and its exponents. Kernels read whole tiles, so there is room for them after the last row."""
     batch_rows = round_up(x.height, form.row_multiple)
     total = (x.batches - 1) * batch_rows + round_up(x.height, tile_m)
     narrowed, exponents = _scratch(builder, total, padded_k)
     result = Rows(narrowed, x.height, x.k, padded_k, x.batches, batch_rows if x.batches > 1 else 0, x.scales)
-    _dispatch(builder, x, result, exponents, form, half_sums)
+    _dispatch(builder, x, result, exponents, form, suffix)
     return result, exponents
 
 
 def narrow_sorted(
-    builder: Builder, x: Rows, routing: Routing, form: Narrowed, padded_k: int, tile_m: int, half_sums: bool
+    builder: Builder, x: Rows, routing: Routing, form: Narrowed, padded_k: int, tile_m: int, suffix: str
 ) -> tuple[Rows, Operand]:
     """As `narrow`, with a copy of its row for each (token, expert) pair, in the pair's sorted place."""
     assert routing.pair_of_row is not None
@@ -60,14 +58,14 @@ def narrow_sorted(
     narrowed, exponents = _scratch(builder, total, padded_k)
     result = Rows(narrowed, total, x.k, padded_k)
     pairs = x._replace(batches=routing.pairs // routing.pairs_per_row, height=routing.pairs_per_row)
-    _dispatch(builder, pairs, result, exponents, form, half_sums, routing.row_of_pair)
+    _dispatch(builder, pairs, result, exponents, form, suffix, routing.row_of_pair)
     return result, exponents
 
 
-def find_exponents(builder: Builder, w: Rows, half_sums: bool) -> Operand:
+def find_exponents(builder: Builder, w: Rows) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
-    _dispatch(builder, w, w._replace(operand=exponents), exponents, Narrowed(Order.NOWHERE), half_sums)
+    _dispatch(builder, w, w._replace(operand=exponents), exponents, Narrowed(Order.NOWHERE), "")
     return exponents
 
 
@@ -99,7 +97,7 @@ def _dispatch(
     target: Rows,
     exponents: Operand,
     form: Narrowed,
-    half_sums: bool,
+    suffix: str,
     places: Operand | None = None,
 ) -> None:
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
@@ -132,4 +130,4 @@ def _dispatch(
     }
     estimate = LAUNCH_US + rows * source.k * (ITEM_SIZES[source.type] + 2) / rates.memory_bytes
     groups = ceil_div(rows, threads // row_threads)
-    builder.dispatch("narrow_rows" + ".half" * half_sums, threads, groups, constants, arguments, estimate)
+    builder.dispatch("narrow_rows" + suffix, threads, groups, constants, arguments, estimate)

@@ -34,10 +34,13 @@ class Problem(NamedTuple):
     w_transposed: bool = False  # quantized along n, as in `matmul(dy, w)`
     gathered: bool = False  # rows are sorted by expert; m and batches are then what is expected
     blocked: bool = False  # an integer product whose scales vary along k
+    byte_products: bool = False  # both operands may be rounded to bytes
 
     def __repr__(self) -> str:
-        """The key in the tuning file, where version 1 names `blocked` only if it is set."""
-        fields = (f"{name}={value!r}" for name, value in self._asdict().items() if name != "blocked" or value)
+        """The key in the tuning file, where version 1 names the last two fields only if they are set."""
+        fields = (
+            f"{name}={value!r}" for name, value in self._asdict().items() if value or name not in self._fields[-2:]
+        )
         return f"Problem({', '.join(fields)})"
 
     @property
@@ -60,7 +63,8 @@ class Problem(NamedTuple):
 
     @property
     def table_bytes(self) -> int:
-        return 4 * FORMATS[self.w_type].table_words if self.quantized else 0
+        """With the padding before the tiles that follow it."""
+        return -(-FORMATS[self.w_type].table_words // 4) * 16 if self.quantized else 0
 
     @property
     def module_suffix(self) -> str:

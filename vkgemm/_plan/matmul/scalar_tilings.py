@@ -23,7 +23,7 @@ class Matvec(Tiling):
         if not problem.dense:
             yield from (cls(tile_m, tile_n, slices) for tile_n in (16, 32) for slices in (2, 4, 8, 16))
         else:  # many short workgroups stream best, until x is a large part of what they read
-            yield cls(tile_m, 2 if tile_m <= 2 else 8, 2 if problem.k < 2048 else 8)
+            yield from (cls(tile_m, tile_n, 2 if problem.k < 2048 else 8) for tile_n in (2, 4)[: 1 + (tile_m > 2)])
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
@@ -66,6 +66,7 @@ class Plain(PartedTiling):
         yield cls(64, 64, 16, 8, 4, 1)
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
             yield cls(128, 128, 16, 8, 8, 2)
+        if caps.kind != "cpu" and caps.vendor != "AMD":  # RADV spills with this many sums
             yield cls(128, 128, 8, 16, 8, 2)
 
     def work(self, problem: Problem, caps: Caps) -> Work:

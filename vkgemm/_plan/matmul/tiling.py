@@ -9,6 +9,9 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.matmul.narrowing import Narrowed, Order
 from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.paths import LANELESS_PATHS
+from vkgemm._plan.rates import lanes_for, rates_of
+from vkgemm._weights.formats import CHUNK_WEIGHTS
 
 STEP = 128  # splits of k, and narrowed rows, are whole multiples of this
 
@@ -28,6 +31,7 @@ class Tiling(ABC):
     kernel: ClassVar[str]
     path: ClassVar[str]
     uses_matrices: ClassVar[bool] = True
+    caution: ClassVar[float] = 1  # multiplies the estimate of a kernel that has slow cases which the model cannot see
 
     tile_m: int
     tile_n: int
@@ -49,6 +53,10 @@ class Tiling(ABC):
     def sums_in_half(self, problem: Problem) -> bool:
         return problem.half_sums and self.uses_matrices
 
+    def narrowing_suffix(self, problem: Problem) -> str:
+        """Names the variant of narrow_rows.comp that scales rows to this kernel's range."""
+        return ".half" * self.sums_in_half(problem)
+
     def narrowed(self, problem: Problem, caps: Caps) -> Narrowed | None:
         """How the pass before this kernel must lay out x, if there is one."""
         return Narrowed(Order.ROW_MAJOR) if self.is_narrowed else None
@@ -59,6 +67,20 @@ class Tiling(ABC):
     @property
     def is_narrowed(self) -> bool:
         return self.uses_matrices
+
+    def unused_shared_bytes(self, caps: Caps) -> int:
+        """Those that count against the device's limit, but take no room on a unit."""
+        return 0
+
+    def product_rate(self, problem: Problem, caps: Caps) -> float:
+        """The multiply-adds that one unit does in a microsecond."""
+        rates = rates_of(caps)
+        return (rates.matrix_products if self.uses_matrices else rates.instructions) * (2 if problem.integer else 1)
+
+    def lanes(self, problem: Problem, caps: Caps) -> int:
+        if self.path not in LANELESS_PATHS:
+            return caps.subgroup_size
+        return lanes_for(caps, self.work(problem, caps).registers, self.threads(caps))
 
     def module_suffix(self, caps: Caps) -> str:
         return ""
@@ -105,3 +127,26 @@ class PartedTiling(Tiling):
     @property
     def _operand_reads(self) -> int:
         return self._parts * (self.part_m + self.part_n)
+
+
+@dataclass(frozen=True)
+class SharedTiling(PartedTiling):
+    """For the kernels on shaders/matmul/shared_tiles.glsl."""
+
+    buffers: int = 1
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        return shared_tile_bytes(self.tile_m, self.tile_n, self.tile_k) * self.buffers + self._shift_bytes
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        loading = chunk_loading(problem, self.tile_n * self.tile_k, self.threads(caps))
+        return super().constants(problem, caps, split_length) | loading | {"BUFFERS": self.buffers}
+
+
+def shared_tile_bytes(tile_m: int, tile_n: int, tile_k: int) -> int:
+    return (tile_m + tile_n) * (2 * tile_k + 16)
+
+
+def chunk_loading(problem: Problem, tile_weights: int, threads: int) -> dict[str, int]:
+    """Whole chunks take fewer loads, which pays if half the invocations get one."""
+    return {"BY_CHUNKS": 2 * tile_weights >= CHUNK_WEIGHTS * threads} if problem.quantized else {}

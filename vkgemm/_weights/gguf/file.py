@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from vkgemm._weights.gguf.header import TensorEntry, parse_header
 from vkgemm._weights.gguf.messages import SNIFF_BYTES, BadFileError, about, describe_folder, describe_foreign, quote
+from vkgemm._weights.gguf_types import gguf_types
 from vkgemm._weights.quantized import DENSE_DTYPES, Quantized, from_blocks
 
 _DEFAULT_ALIGNMENT = 32
@@ -105,9 +106,7 @@ def _map(path: Path) -> mmap:
 @cache
 def _formats() -> dict[int, tuple[str, int, int]]:
     """By type id: the format's name, and the weights and bytes in one block."""
-    import gguf
-
-    return {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+    return {kind.id: (name, kind.block_weights, kind.block_bytes) for name, kind in gguf_types().items()}
 
 
 def _tensor_nbytes(name: str, entry: TensorEntry) -> int:

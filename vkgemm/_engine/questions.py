@@ -1,0 +1,70 @@
+"""The small calls with which the engine finds out whether a kernel is right on this driver, and how fast it is."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.attention.arguments import parse_options
+from vkgemm._plan.attention.calls import plan_attention
+from vkgemm._plan.matmul.calls import Options, plan_linear
+from vkgemm._plan.matmul.scaled import plan_scaled
+from vkgemm._plan.plan import Plan
+from vkgemm._weights.samples import random_weights
+
+ROWS = 130  # just over the usual tiles, so that a subgroup which is missing leaves a hole
+SUBNORMAL = 2e-5  # in float16
+_DEFAULTS = Options(None, "float32", None)
+
+
+class Question(NamedTuple):
+    planner: Callable[..., Plan]
+    inputs: tuple[Any, ...]
+    options: Any
+    answer: Callable[[], NDArray[Any]]  # the first output
+    tolerance: float = tolerances.FIRST_USE
+
+    def error_of(self, result: NDArray[Any]) -> float:
+        """Each column counts against its own size, so that large ones hide nothing."""
+        answer = self.answer().reshape(-1, result.shape[-1])
+        units = np.linalg.norm(answer, axis=0)
+        return reference.row_error(result.reshape(answer.shape) / units, answer / units)
+
+
+def question_for(kernel: str, scale: int = 1) -> Question:
+    """Its edges are ragged. The work grows as the cube of `scale`, or so."""
+    if kernel.startswith("attention"):
+        return _attention(scale)
+    rows, k = ROWS * scale, 256 * scale
+    if kernel.startswith("integer"):
+        a, b = (_waves(height, k, dtype=np.int8, size=127) for height in (rows, rows + 1))
+        one = np.ones(1, np.float32)
+        return Question(plan_scaled, (a, b, one, one), _DEFAULTS, lambda: reference.linear(a, b))
+    x = _waves(rows, k, dtype=np.float32)
+    if kernel == "matmul_bytes":
+        codes, options = random_weights("Q8_0", (rows + 1, k)), _DEFAULTS._replace(accumulate="int32")
+        inputs = (x, codes, *[None] * 4)
+        return Question(plan_linear, inputs, options, lambda: reference.linear(x, codes), tolerances.RELAXED_SUMS)
+    # Some rows of w are subnormal. In others an outlier meets a zero, so the products that count are very small.
+    w = _waves(rows + 1, k)
+    w[::4] *= SUBNORMAL
+    x[:, :2], w[:, 0], w[1::4, 1] = (100, 0), 0, 1e4
+    return Question(plan_linear, (x, w, *[None] * 4), _DEFAULTS, lambda: reference.linear(x, w))
+
+
+def _attention(scale: int) -> Question:
+    """The causal mask gives scores of minus infinity, and some values are subnormal."""
+    queries, keys = ROWS // 2 * scale, 70 * scale
+    q, k = _waves(1, 2 * scale**2, queries, 64, size=3), _waves(1, 1, keys, 64)
+    v = k[:, :, ::-1].copy()
+    v[..., ::4] *= 3 * SUBNORMAL
+    options = parse_options(None, None, True, None, False, None)
+    inputs = (q, k, v, *[None] * 4)
+    return Question(plan_attention, inputs, options, lambda: reference.attention(q, k, v, causal=True)[0])
+
+
+def _waves(*shape: int, dtype: Any = np.float16, size: int = 1) -> NDArray[Any]:
+    angles = np.arange(np.prod(shape)).reshape(shape) ** 2 % 1009 + sum(shape)
+    return np.asarray(size * np.sin(angles)).astype(dtype)
