@@ -1,1 +1,1 @@
-"""Compiles the kernels with RADV, AMD's Vulkan driver in Mesa, on a machine with no GPU. Run it as scripts/radv."""
+"""The kernels on RADV, AMD's Vulkan driver in Mesa, with no GPU: scripts/radv compiles them, radv-execute runs them."""

@@ -1,6 +1,9 @@
 """The product's own pipelines on a RADV device, with the compiler's statistics. Nothing is ever submitted."""
 
+import dataclasses
+
 from driver_faults import replaced
+from lane_orders import HARDWARE
 
 from vkgemm._core.caps import configured
 from vkgemm._runtime import pipelines
@@ -19,11 +22,14 @@ def keeping_statistics(real, device, cache, count, info, *rest):
 
 
 class Compiler:
-    def __init__(self, lanes=None):
+    def __init__(self, family, lanes=None):
         self._instance = Instance(validation=True)
         (handle,) = enumerated("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, self._instance.handle)
         physical = PhysicalDevice(self._instance, handle)
         self.caps = configured(physical.caps(), (), lanes, None)
+        # Nothing runs here, so the order cannot be probed. scripts/radv-execute finds these very ones.
+        if hardware := HARDWARE.get(f"{family}-{self.caps.subgroup_size}"):
+            self.caps = dataclasses.replace(self.caps, lane_orders=hardware.order())
         assert self.caps.driver_id == "radv", self.caps.driver
         statistics = struct(
             "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR",

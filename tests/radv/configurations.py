@@ -1,5 +1,6 @@
 """The pipelines that the planner picks for a device, on the problems of language models."""
 
+import dataclasses
 from itertools import product
 
 import plans
@@ -11,8 +12,9 @@ from vkgemm._plan.paths import path_rejection, shape_constants
 from vkgemm._plan.plan import Dispatch
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
-NEED_NVIDIA = ("_coopmat2", "_direct", "_lanes")
-NEED_MATRICES = ("_coopmat", "narrow_rows", "scale_exponents", "ceiling_matrix")
+NEED_COOPMAT2 = ("_coopmat2", "_workgroup")
+NEED_MATRICES = ("_coopmat", "_direct", "_lanes", "scale_exponents", "ceiling_matrix")
+NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 
 
 def kernel_of(module):
@@ -20,7 +22,8 @@ def kernel_of(module):
 
 
 def runnable_kernels(caps):
-    absent = NEED_NVIDIA + NEED_MATRICES * bool(path_rejection("coopmat", caps))
+    absent = NEED_COOPMAT2 + NEED_MATRICES * bool(path_rejection("coopmat", caps))
+    absent += NEED_FLOAT16 * bool(path_rejection("packed", caps)) + ("_bytes",) * (not caps.fast_integer_dot)
     return {kernel for kernel in map(kernel_of, modules.manifest()) if not kernel.endswith(absent)}
 
 
@@ -54,6 +57,13 @@ def _plans(caps, every_format):
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
     for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):
         yield format + " in blocks" * blocked, plans.scaled_mm(caps, format, m, 4096, 4096, blocked)
+    if caps.lane_orders:  # what takes over if the probe finds no order
+        unprobed = dataclasses.replace(caps, lane_orders=None)
+        yield from (("Q6_K", plans.linear(unprobed, "Q6_K", m, 4096, 4096)) for m in (32, 512))
+        yield from (("F16 d=128", plans.attention(unprobed, "F16", queries, 8192, 128)) for queries in (1, 2048))
+    if not path_rejection("packed", caps):
+        for accumulate in ("float32", "int32"):
+            yield "Q6_K", plans.linear(caps, "Q6_K", 512, 4096, 4096, accumulate=accumulate, path="packed")
     yield "I8", plans.scaled_mm(caps, "I8", 1, 64, 1 << 17)
     yield "I8", plans.scaled_mm(configured(caps, ["coopmat"], None, None), "I8", 512, 4096, 4096)
     for format in KV_TYPES if every_format else ("F32", "F16", "Q8_0"):
@@ -65,8 +75,12 @@ def _plans(caps, every_format):
 
 
 def _ceilings(caps):
-    """The kernels with which `vkgemm bench` measures a device."""
+    """The kernels that measure a device, and the one that looks at its lanes."""
     kernels = {"ceiling_read": {}, "ceiling_float": {}}
     if not path_rejection("coopmat", caps):
         kernels["ceiling_matrix"] = shape_constants(caps, "F32")
-    return [Dispatch(module, 128, (1, 1, 1), constants, {}, 0) for module, constants in kernels.items()]
+        kernels["find_lanes"] = dict.fromkeys("MNK", 16)
+    return [
+        Dispatch(module, caps.subgroup_size if module == "find_lanes" else 128, (1, 1, 1), constants, {}, 0)
+        for module, constants in kernels.items()
+    ]

@@ -1,12 +1,25 @@
-"""Starts the worker on the RADV that scripts/lib/radv.sh unpacked, with Mesa's shim in place of a GPU."""
+"""Starts a module on the RADV that scripts/lib/radv.sh unpacked, with Mesa's shim in place of a GPU."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+# Each family's GPU, as the shim names it, and its subgroup sizes. The slowest to compile come first.
+FAMILIES = {
+    "rdna3": ("navi31", (32, 64)),
+    "rdna4": ("gfx1201", (32, 64)),
+    "rdna2": ("navi21", (32, 64)),
+    "gcn4": ("polaris10", (64,)),
+    "gcn5": ("vega20", (64,)),
+}
 
-def run_worker(gpu, *arguments):
+
+def run_worker(family, *arguments):
+    return run_in_radv(FAMILIES[family][0], "radv.worker", (family, *arguments), {"MESA_SHADER_CACHE_DISABLE": "true"})
+
+
+def run_in_radv(gpu, module, arguments, variables, stderr=subprocess.PIPE):
     tree = Path(os.environ.get("VKGEMM_RADV", ""))
     drivers = list(tree.glob("usr/lib/*/libvulkan_radeon.so"))
     if not drivers:
@@ -17,6 +30,6 @@ def run_worker(gpu, *arguments):
     loader = next(libraries.glob("ld-linux*"))
     search_path = ":".join(filter(None, (os.environ.get("LD_LIBRARY_PATH"), str(libraries))))
     shim = "libamdgpu_noop_drm_shim.so libdrm.so.2 libdrm_amdgpu.so.1"
-    command = [loader, "--library-path", search_path, "--preload", shim, sys.executable, "-m", "radv.worker"]
-    variables = {"VK_DRIVER_FILES": str(manifest), "AMDGPU_GPU_ID": gpu, "MESA_SHADER_CACHE_DISABLE": "true"}
-    return subprocess.run([*command, *arguments], env=os.environ | variables, capture_output=True, text=True)
+    command = [loader, "--library-path", search_path, "--preload", shim, sys.executable, "-m", module]
+    variables = os.environ | variables | {"VK_DRIVER_FILES": str(manifest), "AMDGPU_GPU_ID": gpu}
+    return subprocess.run([*command, *arguments], env=variables, stdout=subprocess.PIPE, stderr=stderr, text=True)

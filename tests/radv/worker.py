@@ -13,8 +13,8 @@ SPILLS = ("Spilled VGPRs", "Spilled SGPRs", "Scratch size")
 SHARED_GRANULE = 1024
 
 
-def compile_all(lanes, every_format):
-    compiler = Compiler(lanes)
+def compile_all(family, lanes, every_format):
+    compiler = Compiler(family, lanes)
     wanted = configurations(compiler.caps, every_format)
     for kernel in runnable_kernels(compiler.caps) - {kernel_of(dispatch.module) for dispatch in wanted.values()}:
         _tell(name=kernel, faults=["no problem in tests/radv/configurations.py uses this kernel"])
@@ -24,7 +24,8 @@ def compile_all(lanes, every_format):
         spills = [f"{spill}: {statistics[spill]}" for spill in SPILLS if statistics[spill]]
         if statistics["LDS size"] > round_up(declared := Specialized(dispatch).shared_bytes(), SHARED_GRANULE):
             errors.append(f"takes {statistics['LDS size']} bytes of shared memory, but declares {declared}")
-        _tell(name=name, faults=errors + spills, registers=statistics["Pre-Sched VGPRs"], shared=statistics["LDS size"])
+        figures = {"registers": "Pre-Sched VGPRs", "shared": "LDS size", "waves": "Subgroups per SIMD"}
+        _tell(name=name, faults=errors + spills, **{key: statistics[figure] for key, figure in figures.items()})
 
 
 def _tell(**facts):
@@ -33,7 +34,7 @@ def _tell(**facts):
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["record"]:
-            _tell(**Compiler().caps.to_json())
-        case [lanes, scope]:
-            compile_all(int(lanes), scope == "all")
+        case [family, "record"]:
+            _tell(**Compiler(family).caps.to_json())
+        case [family, lanes, scope]:
+            compile_all(family, int(lanes), scope == "all")

@@ -1,0 +1,64 @@
+"""What the emulator runs: small conformance cases that reach every kernel, and each tiling on one small problem."""
+
+import re
+from functools import partial
+
+import numpy as np
+
+import vkgemm as vg
+from vkgemm._conformance import Case, all_cases
+from vkgemm._conformance.case import Route
+from vkgemm._conformance.expect import F32, expect_close
+from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.selection import restricted
+from vkgemm._weights.samples import random_weights
+
+# Of the cases' ids. The direct kernels get the most.
+WANTED = (
+    r"linear/(Q4_K|F16)/ragged/(coopmat|packed|plain)",
+    r"linear/(Q4_K|F16)/one-row/(matvec|.*direct)",
+    r"linear/(Q4_0|Q6_K|Q8_0|IQ4_NL|Q5_K|MXFP4|TQ1_0|Q1_0|Q2_0|INT4_G128|BF16)/ragged/.*direct",
+    r"linear/Q4_K/.*/packed:matmul_bytes",
+    r"linear/Q4_0/(k96|float16-sums)/.*direct",
+    r"matmul/F16/batches-split/.*direct",
+    r"moe_linear/Q4_0/(few|many)-weighted/(.*direct|packed)",
+    r"scaled_mm/(E4M3/strips-by-blocks/.*direct|I8/exact(-m1)?/(coopmat|plain|matvec)|I8/exact-past-int32/auto)",
+    r"scaled_mm/INT2_ROW/rows-by-rows/coopmat",
+    r"attention/F16/ragged/(coopmat|plain)",
+    r"attention/(Q8_0/ragged|F16/d40|F16/causal|F16/lq1-split)/.*direct",
+    r"merge_attention/F32/with-float16/",
+    r"KVCache/(Q8_0/append|F32/append-rope-neox)/",
+    r"(rms_norm|swiglu|add|argmax|embedding|topk_softmax)/B?F16/ragged/",
+    r"rope/F16/neox-ragged/|embedding/Q4_K/k768/|astype/F32/to-float16/|adamw_step/BF16/aligned-f32-grads/",
+)
+
+
+def conformance_cases(device):
+    wanted = re.compile("|".join(WANTED))
+    return [case for case in all_cases() if wanted.match(case.id) and not (case.large or case.route.obstacle(device))]
+
+
+def tiling_cases(device):
+    """Small problems get small tiles, so the tiles of large ones are forced on them."""
+    rng, found = np.random.default_rng(0), []
+    w = random_weights("Q4_K", (70, 256))
+    for rows in (1, 40):
+        x = rng.standard_normal((rows, 256), np.float32)
+        large = (np.empty((1 if rows == 1 else 512, 4096), np.float32), random_weights("Q4_K", (4096, 4096)))
+        found += _for_each_tiling(device, vg.linear, "Q4_K", large, (x, w), reference.linear(x, w), tolerances.PRODUCT)
+    q, k, v = (random_weights("F16", (1, 1, rows, 128), seed, size=1) for seed, rows in enumerate((35, 70, 70)))
+    q, answer = q.astype(np.float32), reference.attention(q, k, v)[0]
+    found += _for_each_tiling(device, vg.attention, "F16", (q, k, v), (q, k, v), answer, tolerances.ATTENTION)
+    return list({case.id: case for case in reversed(found)}.values())
+
+
+def _for_each_tiling(device, operation, format, large, operands, answer, tolerance):
+    def run(candidate, device):
+        with restricted(candidate=candidate):
+            result = operation(*(vg.asarray(each, device=device) for each in operands))
+        return expect_close(result.numpy(), answer, F32, tolerance)
+
+    ranked = vg.explain(operation, *large)._choice.ranked
+    for candidate in {each.tiling: each._replace(splits=1) for each in ranked}.values():
+        name = "tiling-" + "-".join(str(int(value)) for value in vars(candidate.tiling).values())
+        yield Case(operation.__name__, format, name, partial(run, candidate), Route(candidate.path, candidate.kernel))
