@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 import test_llama_example as llama
+from lane_orders import HARDWARE
 from tokenizers import Tokenizer, models
 
 import vkgemm as vg
 from examples import linear as example
 from vkgemm import _cli
+from vkgemm._core.caps import Caps
 from vkgemm._core.modules import shader_hash
 from vkgemm._oracle import tolerances
 from vkgemm._plan.attention import tilings as attention_tilings
@@ -162,3 +164,11 @@ def test_every_kernel_that_a_call_can_choose_is_in_the_glossary():
 
 def test_the_example_holds_itself_to_the_contract():
     assert example.TOLERANCE == tolerances.PRODUCT
+
+
+def test_the_recorded_run_of_amds_machine_code_reached_every_kernel_on_both_gpus_at_both_widths():
+    runs = json.loads((ROOT / "bench/results/amd-emulated.json").read_bytes())["runs"]
+    assert sorted(runs) == ["rdna3-32", "rdna3-64", "rdna4-32", "rdna4-64"]
+    for name, run in runs.items():
+        assert (run["failed"], run["kernels_not_run"], run["device"]["failed_kernels"]) == (0, [], [])
+        assert Caps.from_json(run["device"]).lane_orders == HARDWARE[name].order()
