@@ -78,6 +78,7 @@ def test_every_operand_of_a_product_is_tracked(device, commands, operand):
     shapes = {"x": (8, 8), "w": (8, 8), "bias": (8,), "residual": (8, 8), "out": (8, 8)}
     operands = {name: vg.zeros(shape, device=device) for name, shape in shapes.items()}
     other = vg.zeros(8, device=device)
+    vg.linear(**operands, path="plain").numpy()  # the first use runs a check of its own
     commands.clear()
     operands[operand].copy_from(other)
     vg.linear(**operands, path="plain")
