@@ -11,8 +11,20 @@ settings.load_profile("vkgemm")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rare-cases", action="store_true", help="on a CPU driver, run every conformance case")
-    parser.addoption("--direct-cases", action="store_true", help="there, run more of the direct kernels' cases")
+    parser.addoption("--thorough", action="store_true", help="add the slower tests that CI runs")
+    parser.addoption("--rare-cases", action="store_true", help="run every test and every conformance case")
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = {"thorough": "--thorough", "rare": "--rare-cases"}
+    if config.getoption("rare_cases"):
+        return
+    if config.getoption("thorough"):
+        del left_out["thorough"]
+    for item in items:
+        for marker, option in left_out.items():
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=f"left out to save time: pass {option}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import pytest
+
 from vkgemm._core.lanes import LaneOrder, Placement
 
 
@@ -81,3 +83,8 @@ HARDWARE = {
     "xe2": intel(16),
     "alchemist": intel(8),
 }
+
+
+def tiered(name, *others):
+    """Intel's orders run nowhere else, so CI takes those. AMD's have an emulator, and NVIDIA's the H100."""
+    return pytest.param(name, *others, marks=pytest.mark.thorough if name in ("xe2", "alchemist") else pytest.mark.rare)

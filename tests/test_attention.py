@@ -156,7 +156,7 @@ def calls(draw):
     return operands(queries, keys, seed=draw(st.integers(0, 99))), draw(st.fixed_dictionaries(options))
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [pytest.param(path, marks=[pytest.mark.rare] * (path == "coopmat")) for path in PATHS])
 @given(call=calls())
 def test_random_calls_match_the_reference(device, path, call):
     if reason := path_rejection(path, device.caps):

@@ -101,7 +101,12 @@ def test_warm_up_is_long_after_a_pause_and_for_heavy_calls(monkeypatch):
 
 @pytest.mark.parametrize(
     ("op", "sweep", "kernel"),
-    [("linear", TINY, "matmul_coopmat"), ("attention", Sweep(("F16",), ((2, 1, 40, 16),), (3,)), "attention_coopmat")],
+    [
+        ("linear", TINY, "matmul_coopmat"),
+        pytest.param(
+            "attention", Sweep(("F16",), ((2, 1, 40, 16),), (3,)), "attention_coopmat", marks=pytest.mark.rare
+        ),
+    ],
 )
 def test_the_portable_path_runs_the_orderless_kernel(device, monkeypatch, op, sweep, kernel):
     if reason := path_rejection("coopmat", device.caps):
@@ -205,6 +210,7 @@ def test_suites_cover_every_format_and_no_case_twice():
         assert max(map(len, parts)) <= 4
 
 
+@pytest.mark.thorough
 def test_run_writes_a_file_that_reports(tmp_path, capsys):
     out = tmp_path / "results.json"
     command = [sys.executable, "-m", "bench.run", "--small", "--suites", "steps,host", "--out", out]

@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from quick_cases import is_quick
+from quick_cases import is_quick, is_thorough
 
 import vkgemm as vg
 from vkgemm import _cli
@@ -26,10 +26,11 @@ REQUIRED_PATHS = os.environ.get("VKGEMM_REQUIRE_PATHS", "").replace(",", " ").sp
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_case(device, case, pytestconfig):
-    is_added = pytestconfig.getoption("direct_cases") and case.route.name.endswith("_direct") and not case.rare
+    is_added = is_thorough(case) and pytestconfig.getoption("thorough")
     is_left_out = device.caps.kind == "cpu" and not (is_quick(case) or is_added or pytestconfig.getoption("rare_cases"))
     if is_left_out and not (case.large or case.route.obstacle(device)):
-        pytest.skip("left out to save a CPU driver's compile time: pass --rare-cases")
+        option = "--thorough" if is_thorough(case) else "--rare-cases"
+        pytest.skip(f"left out to save a CPU driver's compile time: pass {option}")
     (result,) = run_cases([case], device)
     if result.status == "skipped":
         pytest.skip(f"{case.route.name}: {result.reason}")
@@ -50,13 +51,13 @@ def test_cases_have_distinct_names_and_cover_every_format_on_every_path():
         assert covered >= {(format, path) for format in (*FORMATS, *DENSE_FORMATS) for path in PATHS}
 
 
-def test_the_quick_cases_take_every_format_through_every_path_of_linear():
-    quick = {
+def test_the_cases_of_ci_take_every_format_through_every_path_of_linear():
+    taken = {
         (case.format, case.route.path)
         for case in CASES
-        if case.operation == "linear" and is_quick(case) and not case.large
+        if case.operation == "linear" and is_thorough(case) and not case.large
     }
-    assert quick == {(format, route.path) for format in (*FORMATS, *DENSE_FORMATS) for route in ROUTES}
+    assert taken == {(format, route.path) for format in (*FORMATS, *DENSE_FORMATS) for route in ROUTES}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from emulation import emulated_device
-from lane_orders import HARDWARE
+from lane_orders import HARDWARE, tiered
 
 import vkgemm as vg
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_sums
@@ -19,9 +19,14 @@ MASK = np.random.default_rng(0).random((5, 45)) < 0.7
 @pytest.mark.parametrize(
     ("name", "dtype", "queries", "d", "k_format", "v_format", "sliced", "splits", "options"),
     [
-        *((name, F16, 19, 24, "F16", "F16", False, 1, {"causal": True, "sinks": [0.0, 1.0]}) for name in HARDWARE),
-        ("nvidia", F32, 1, 32, "Q8_0", "Q4_0", True, 2, {"kv_lengths": [41]}),
-        ("nvidia", BF16, 5, 16, "F32", "BF16", True, 1, {"mask": MASK, "softcap": 2.0, "alibi_slopes": [0.5, 0.1]}),
+        *(
+            tiered(name, F16, 19, 24, "F16", "F16", False, 1, {"causal": True, "sinks": [0.0, 1.0]})
+            for name in HARDWARE
+        ),
+        tiered("nvidia", F32, 1, 32, "Q8_0", "Q4_0", True, 2, {"kv_lengths": [41]}),
+        tiered(
+            "nvidia", BF16, 5, 16, "F32", "BF16", True, 1, {"mask": MASK, "softcap": 2.0, "alibi_slopes": [0.5, 0.1]}
+        ),
     ],
 )
 def test_matches_the_reference(

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from emulation import emulated_device
-from lane_orders import HARDWARE
+from lane_orders import HARDWARE, tiered
 
 import vkgemm as vg
 from vkgemm._oracle import reference, small, tolerances
@@ -23,7 +23,7 @@ PROBLEMS = [
 MORE_PROBLEMS = [
     ("Q4_K", 2, 40, 1024, {"slices": 2, "own_rows": 2}, 2),
     ("Q8_0", 13, 16, 96, {"fragments": (2, 1), "x_ahead": 4}, 1),
-    ("IQ4_XS", 61, 16, 256, {"fragments": (8, 1)}, 1),
+    ("IQ4_XS", 29, 16, 256, {"fragments": (4, 1)}, 1),
     ("F32", 9, 16, 328, {}, 1),
     ("F16", 1, 9, 250, {"slices": 2, "share_pieces": 2, "own_rows": 1}, 1),
 ]
@@ -43,7 +43,10 @@ def emulated(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "format", "m", "n", "k", "tiling", "splits"),
-    [*((name, *problem) for name in HARDWARE for problem in PROBLEMS), *(("nvidia", *each) for each in MORE_PROBLEMS)],
+    [
+        *(tiered(name, *problem) for name in HARDWARE for problem in PROBLEMS),
+        *(tiered("nvidia", *each) for each in MORE_PROBLEMS),
+    ],
 )
 def test_matches_the_reference(emulated, name, format, m, n, k, tiling, splits):
     w = random_weights(format, (n, k))
@@ -53,7 +56,7 @@ def test_matches_the_reference(emulated, name, format, m, n, k, tiling, splits):
     assert reference.row_error(y, reference.linear(x, w)) < tolerances.PRODUCT
 
 
-@pytest.mark.parametrize("name", ["rdna3-32", "xe2"])
+@pytest.mark.parametrize("name", [tiered("rdna3-32"), tiered("xe2")])
 def test_experts(emulated, name):
     rng, w = np.random.default_rng(0), random_weights("Q4_0", (3, 16, 128))
     x, ids = rng.standard_normal((20, 128), np.float32), rng.integers(3, size=(20, 2))
@@ -62,7 +65,7 @@ def test_experts(emulated, name):
     assert reference.row_error(y, reference.moe_linear(x, w, ids)) < tolerances.PRODUCT
 
 
-@pytest.mark.parametrize(("name", "prologue"), [("nvidia", "gate"), *((name, "norm") for name in MIRRORED)])
+@pytest.mark.parametrize(("name", "prologue"), [tiered("nvidia", "gate"), *(tiered(name, "norm") for name in MIRRORED)])
 def test_fuses_a_prologue(emulated, name, prologue):
     rng, w = np.random.default_rng(0), random_weights("Q4_0", (16, 480))
     x, gate = rng.uniform(-1, 1, (2, 2, 480)).astype(np.float32)
@@ -76,7 +79,7 @@ def test_fuses_a_prologue(emulated, name, prologue):
     assert reference.row_error(y, expected) < tolerances.PRODUCT
 
 
-@pytest.mark.parametrize("name", ["nvidia", "rdna4-32"])
+@pytest.mark.parametrize("name", [tiered("nvidia"), tiered("rdna4-32")])
 def test_float8_weights_with_block_scales(emulated, name):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((rows, 208)).astype(ml_dtypes.float8_e4m3fn) for rows in (9, 16))

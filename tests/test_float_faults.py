@@ -64,6 +64,7 @@ def misbehaving(tmp_path, monkeypatch):
         device.close()
 
 
+@pytest.mark.thorough
 def test_nothing_depends_on_subnormals_that_were_not_promised(misbehaving):
     device = misbehaving(FLUSHING_LOADS)
     with warnings.catch_warnings():

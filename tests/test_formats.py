@@ -19,6 +19,7 @@ def assert_decodes_like_gguf(w, device):
     np.testing.assert_array_equal(vg.dequantize(vg.asarray(w, device=device)).numpy(), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_real_and_random_blocks_decode_like_gguf(name, device):
     assert_decodes_like_gguf(vg.from_blocks(BLOCKS[f"{name}.blocks"], name, BLOCKS["source"].shape), device)

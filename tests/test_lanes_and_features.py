@@ -20,7 +20,9 @@ LANE_FORMATS = "f32,q5_k,i8"
 CHOOSING = ("linear", "matmul", "moe_linear", "scaled_mm", "attention")  # no feature changes the other operations
 
 
-@pytest.mark.parametrize("lanes", [4, 16])  # tests/test_conformance.py runs at 8
+@pytest.mark.parametrize(
+    "lanes", [pytest.param(4, marks=pytest.mark.rare), pytest.param(16, marks=pytest.mark.thorough)]
+)  # tests/test_conformance.py runs at 8
 def test_the_subgroup_kernels_at_other_sizes(device, lanes):
     if device.caps.driver_id != "llvmpipe":
         pytest.skip("only lavapipe's subgroup size can be set this way")
@@ -56,6 +58,7 @@ def features_that_matter(case, device, monkeypatch):
     return ()
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("operation", CHOOSING)
 def test_the_cases_whose_plan_changes_with_a_feature_off(device, monkeypatch, operation):
     """A forced path either loses the feature and is skipped, or keeps its plan. So only the planner's choice counts."""

@@ -113,6 +113,7 @@ def test_the_helper_kernels_fold_their_grids_too(limited):
         assert row_error(found, expected) < 2e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kib", [16, 32, 48])
 @pytest.mark.parametrize(("d", "dv"), [(256, 256), (576, 512)])
 def test_wide_heads_fit_little_shared_memory(limited, kib, d, dv):
@@ -133,6 +134,8 @@ def as_a_gpu():
 def test_queued_products_are_submitted_in_bounded_batches(as_a_gpu, monkeypatch, captured):
     """The dispatches are dropped, since a CPU driver would take an hour."""
     x = vg.empty((4096, 4096), np.float16, device=as_a_gpu)
+    as_a_gpu._caps = dataclasses.replace(as_a_gpu.caps, slowness=(("matmul_plain", 1.0),))  # or it is timed first
+    as_a_gpu._verdicts["matmul_plain"] = True
     each_us = sum(dispatch.estimate_us for dispatch in vg.explain(vg.linear, x, x)._dispatches)
     buffers, queue = [], as_a_gpu._executor.context.stream
     monkeypatch.setattr(recorder, "_dispatch", lambda commands, *grid: buffers.append((commands, queue.last_ticket)))

@@ -195,6 +195,7 @@ def every_tiling(operation, caps, *arguments):
         yield candidate, shared_bytes(main_dispatch(plan), caps)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["nvidia-hopper", "radv-rdna3", "radv-gcn4", "anv-xe2", "moltenvk-m1", "lavapipe"])
 def test_no_tiling_takes_more_shared_memory_than_the_planner_counts(name):
     caps = RECORDS[name]
@@ -209,6 +210,7 @@ def test_no_tiling_takes_more_shared_memory_than_the_planner_counts(name):
             assert real <= counted + SMALL_SHARED_BYTES, (format, candidate)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("path", ["plain", "matvec"])
 def test_the_tiles_and_known_shapes_of_a_gpu_are_right(path):
     """A CPU driver is normally given neither."""

@@ -40,6 +40,8 @@ def plan_scaled(
 
 
 def _check(a: Layout, b: Layout, options: Options) -> None:
+    if options.accumulate not in ("float32", "float16"):
+        raise ValueError(f'scaled_mm: accumulate must be "float32" or "float16", not {options.accumulate!r}')
     options.check("scaled_mm")
     are_float8 = a.type in FLOAT8_TYPES and b.type in FLOAT8_TYPES
     if not are_float8 and not (a.type == "I8" and b.type in ("I8", TWO_BIT_FORMAT)):
