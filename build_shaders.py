@@ -31,6 +31,21 @@ import gguf
 import numpy as np
 
 from vkgemm._core.modules import archive_of, parse_manifest
+from vkgemm._core.spirv import (
+    HEADER_WORDS,
+    OFFSET,
+    OP_DECORATE,
+    OP_MEMBER_DECORATE,
+    OP_MEMBER_NAME,
+    OP_NAME,
+    OP_TYPE_FLOAT,
+    OP_TYPE_INT,
+    OP_TYPE_STRUCT,
+    OP_TYPE_VECTOR,
+    SPEC_ID,
+    instructions,
+    text,
+)
 from vkgemm._weights.formats import FORMATS, Codebook, Format
 
 ROOT = Path(__file__).resolve().parent
@@ -134,6 +149,13 @@ KERNELS = (
     Kernel("rope"),
     Kernel("top_keys"),
     Kernel("adamw"),
+    *(Kernel("chain", ("FLOAT8", f"MOST_STEPS={steps}"), suffix=str(steps)) for steps in (1, 4, 16)),
+    Kernel("indexed"),
+    Kernel("reduce"),
+    Kernel("scan"),
+    Kernel("softmax"),
+    Kernel("layer_norm"),
+    Kernel("sort"),
 )
 
 
@@ -213,20 +235,6 @@ def compile_variant(variant: Variant, shaders: Path = SHADERS) -> bytes:
         return module.read_bytes()
 
 
-OP_NAME, OP_MEMBER_NAME, OP_DECORATE, OP_MEMBER_DECORATE = 5, 6, 71, 72
-OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_VECTOR, OP_TYPE_STRUCT = 21, 22, 23, 30
-SPEC_ID, OFFSET = 1, 35
-HEADER_WORDS = 5
-
-
-def instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Each instruction's opcode, and all its words."""
-    words, at = struct.unpack(f"<{len(module) // 4}I", module), HEADER_WORDS
-    while at < len(words):
-        yield words[at] & 0xFFFF, words[at : at + (words[at] >> 16)]
-        at += words[at] >> 16
-
-
 def without_names(module: bytes) -> bytes:
     """They are a fifth of the compressed size, and only the manifest needs them."""
     kept = [word for opcode, words in instructions(module) if opcode not in (OP_NAME, OP_MEMBER_NAME) for word in words]
@@ -238,9 +246,6 @@ def reflect(module: bytes) -> dict[str, Any]:
     operands: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
     for opcode, words in instructions(module):
         operands[opcode].append(words[1:])
-
-    def text(packed: tuple[int, ...]) -> str:
-        return struct.pack(f"<{len(packed)}I", *packed).split(b"\0")[0].decode()
 
     names = {o[0]: text(o[1:]) for o in operands[OP_NAME]}
     codes = {o[0]: "Q" if o[1] == 64 else "i" if o[2] else "I" for o in operands[OP_TYPE_INT]}

@@ -7,6 +7,12 @@ from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention, plan_merge
 from vkgemm._plan.copy import plan_copy
+from vkgemm._plan.general.chain import Step, plan_chain
+from vkgemm._plan.general.indexed import Indexing, plan_gather
+from vkgemm._plan.general.normalize import plan_layer_norm, plan_softmax
+from vkgemm._plan.general.operations import signature
+from vkgemm._plan.general.sort import Sorting, plan_sort
+from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan
 from vkgemm._plan.layout import IMMEDIATE, contiguous
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.experts import plan_moe
@@ -89,6 +95,20 @@ def small_operations(caps, rows, width, type="F32"):
     yield plan_adamw(caps, *[floats(rows, width)] * 4, IMMEDIATE)
     if width <= 1024:  # a head's size, for each pair of which the planner computes an angle
         yield plan_rope(caps, even, integers(rows), None, None, False, (Rotation(1e4, "neox"), None))
+
+
+def general_operations(caps, rows, width, type="F32"):
+    x, steps = contiguous(type, (rows, width)), [Step(signature("pow", (type, type)), (0, 1))]
+    yield plan_chain(caps, x, floats(width), None, False, tuple(steps))
+    steps += [Step(signature(name, (type,)), (8 + i,)) for i, name in enumerate(("sin", "gelu", "log", "tanh") * 3)]
+    yield plan_chain(caps, x, x, None, False, tuple(steps))
+    yield plan_gather(caps, x, integers(7), None, False, Indexing((0,), 0))
+    for axis in (0, 1):
+        yield plan_reduce(caps, x, None, False, Total("mean", (axis,)))
+        yield plan_scan(caps, x, None, False, Total("cumulative_sum", (axis,)))
+        yield plan_softmax(caps, x, None, False, ("softmax", axis))
+    yield plan_layer_norm(caps, x, floats(width), floats(width), None, False, 1e-5)
+    yield plan_sort(caps, x, None, False, Sorting("sort", 1, False, width))
 
 
 def dispatches(plan):

@@ -6,8 +6,7 @@ import math
 import operator
 from typing import NamedTuple
 
-import build_shaders
-from vkgemm._core import modules
+from vkgemm._core import modules, spirv
 
 # Numbers from the SPIR-V specification.
 BOOL, INT, FLOAT, VECTOR, MATRIX, ARRAY, STRUCT, POINTER, COOPERATIVE_MATRIX = 20, 21, 22, 23, 24, 28, 30, 32, 4456
@@ -60,7 +59,7 @@ def _declarations(module):
 
 @functools.cache
 def _matrix_arrays(module):
-    found = [(code, *words[1:]) for code, words in build_shaders.instructions(modules.spirv(module))]
+    found = [(code, *words[1:]) for code, words in spirv.instructions(modules.spirv(module))]
     bases = {words[1]: words[2] for code, *words in found if code == ACCESS_CHAIN}
     return {
         bases.get(words[2 * (code == MATRIX_LOAD)]) for code, *words in found if code in (MATRIX_LOAD, MATRIX_STORE)

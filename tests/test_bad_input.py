@@ -56,23 +56,15 @@ MISTAKES = [
     (ValueError, "asarray: .*32 bits", lambda x, q: vg.asarray([2**31])),
     (TypeError, "asarray: .*cannot hold", lambda x, q: vg.asarray(X, complex)),
     (TypeError, "asarray: .*cannot hold", lambda x, q: vg.asarray(Q, "Q4_0")),
-    (
-        TypeError,
-        "asarray: .*converts only to float32, float16, bfloat16 and int32",
-        lambda x, q: vg.asarray(Q, np.int8),
-    ),
-    (
-        TypeError,
-        "asarray: .*converts only to float32, float16, bfloat16 and int32",
-        lambda x, q: vg.asarray(x, np.int8),
-    ),
+    (TypeError, "asarray: the device does not convert to", lambda x, q: vg.asarray(Q, "float8_e4m3fn")),
+    (TypeError, "asarray: the device does not convert to", lambda x, q: vg.asarray(x, "float8_e5m2")),
     (TypeError, "asarray: device must be", lambda x, q: vg.asarray(X, device=0)),
     (TypeError, "asarray: device must be", lambda x, q: vg.asarray(x, device="cuda")),
     (ValueError, "empty: .*negative", lambda x, q: vg.empty((2, -1))),
     (ValueError, "zeros: .*negative", lambda x, q: vg.zeros(-1)),
     (TypeError, "zeros: expected an integer", lambda x, q: vg.zeros((2.0, 3))),
     (TypeError, "zeros: .*cannot hold", lambda x, q: vg.zeros(2, 3)),
-    (TypeError, "astype: .*converts only to float32, float16, bfloat16 and int32", lambda x, q: x.astype(bool)),
+    (TypeError, "astype: the device does not convert to", lambda x, q: x.astype("float8_e5m2")),
     (ValueError, "reshape: cannot", lambda x, q: x.reshape(5, -1)),
     (ValueError, "reshape: cannot", lambda x, q: x.reshape(-1, -96)),
     (ValueError, "reshape: .*dequantize", lambda x, q: q.reshape(16, 16)),
@@ -82,8 +74,6 @@ MISTAKES = [
     (TypeError, "copy_from: .*read-only", lambda x, q: q.copy_from(W)),
     (IndexError, "index 3 is out of bounds", lambda x, q: x[3]),
     (IndexError, "too many indices", lambda x, q: x[0, 0, 0]),
-    (TypeError, "index an Array with integers", lambda x, q: x[[0, 1]]),
-    (TypeError, "index an Array with integers", lambda x, q: x[X > 0]),
     (TypeError, "index an Array with integers", lambda x, q: x[np.array(1.0)]),
     (IndexError, ".*packed in Q8_0 blocks", lambda x, q: q[:, :16]),
     (IndexError, ".*packed in Q8_0 blocks", lambda x, q: q.T[0]),
@@ -106,10 +96,10 @@ def test_mistakes_are_refused_before_any_work(device, monkeypatch, kind, message
     assert_same(x, X)
 
 
-def test_quantized_weights_are_not_copied_into_bytes(device, monkeypatch):
-    target = vg.empty(Q.shape, np.int8, device=device)
+def test_quantized_weights_are_not_copied_into_float8(device, monkeypatch):
+    target = vg.empty(Q.shape, "float8_e5m2", device=device)
     forbid_work(monkeypatch)
-    with pytest.raises(TypeError, match=r"^copy_from: .*converts only to float32, float16, bfloat16 and int32"):
+    with pytest.raises(TypeError, match=r"^copy_from: the device does not convert to"):
         target.copy_from(Q)
 
 

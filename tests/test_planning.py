@@ -186,6 +186,13 @@ def test_the_small_operations(record):
             check_fits(plan, caps)
 
 
+@on_each_device
+def test_the_general_operations(record):
+    for random, caps, rows, width in draws(record, 4000, 200_000):
+        for plan in plans.general_operations(caps, rows, width, random.choice(DENSE_FORMATS)):
+            check_fits(plan, caps)
+
+
 def every_tiling(operation, caps, *arguments):
     """Each with its plan's real use of shared memory. Tuning can choose any of them."""
     for candidate in {each.tiling: each for each in operation(caps, *arguments)._choice.ranked}.values():

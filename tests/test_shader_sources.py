@@ -8,11 +8,16 @@ import pytest
 
 import build_shaders
 from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
+from vkgemm._plan.general.operations import OPERATIONS
+from vkgemm._plan.general.walk import TYPE_NUMBERS
 from vkgemm._plan.matmul.narrowing import Order
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Scaling
 
 SHARED_CONSTANTS = {
-    "lib/elements.glsl": {name: number for name, number in SHADER_TYPES.items() if name != "BOOL"} | {"ABSENT": ABSENT},
+    "lib/elements.glsl": {name: number for name, number in SHADER_TYPES.items() if name not in ("BOOL", "I64")}
+    | {"ABSENT": ABSENT},
+    "general/values.glsl": dict(list(TYPE_NUMBERS.items())[8:]),
+    "general/combine.glsl": {name.upper(): number for number, name in enumerate(OPERATIONS)},
     "matmul/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
     "matmul/scales.glsl": {scaling.name: scaling.value for scaling in Scaling},
     "matmul/narrow_rows.comp": {order.name: order.value for order in Order},

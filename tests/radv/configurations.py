@@ -33,7 +33,9 @@ def configurations(caps, every_format):
     for variant, plan in _plans(caps, every_format):
         chosen = plan._choice and plan._choice.candidate
         for dispatch in plans.dispatches(plan):
-            name = dispatch.module if every_format else kernel_of(dispatch.module)
+            name = (
+                dispatch.module if every_format or kernel_of(dispatch.module) == "chain" else kernel_of(dispatch.module)
+            )
             if chosen and chosen.kernel == kernel_of(dispatch.module):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
             elif every_format and dispatch.module == "kv_append":
@@ -72,6 +74,7 @@ def _plans(caps, every_format):
             yield f"{format} d={d}", plan
         yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
     yield from (("", plan) for plan in plans.small_operations(caps, 32, 1024))
+    yield from (("", plan) for plan in plans.general_operations(caps, 32, 1024))
 
 
 def _ceilings(caps):

@@ -57,7 +57,7 @@ def _run(dispatch, body, answer, device):
     command = ("glslc", "--target-env=vulkan1.3", "-fshader-stage=compute", "-", "-o", "-")
     module, lanes = subprocess.check_output(command, input=(TEMPLATE % body).encode()), device.caps.subgroup_size
     with patch.object(modules, "spirv", lambda _: module):
-        pipeline = device._executor.context.pipelines._compile("a small shader", {0: lanes}, False, 0)
+        pipeline = device._executor.context.pipelines._compile("a small shader", {0: lanes}, lanes, False, 0)
     y, expected = np.zeros(256, np.float32), answer(X[:lanes].astype(float), np.arange(lanes))
     dispatch(pipeline, struct.pack("2Q", X.ctypes.data, y.ctypes.data), (1, 1, 1))
     wrong = np.flatnonzero(y[: len(expected)] != expected)

@@ -23,6 +23,7 @@ from vkgemm._conformance import (
     selection,
 )
 from vkgemm._conformance.case import Case, Result
+from vkgemm._conformance.general import chains, indexing, lines
 from vkgemm._conformance.runner import default_jobs, run_cases
 
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
@@ -30,7 +31,7 @@ __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
 _ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
 _SMALL = (rms_norm, rope, elementwise, embedding, selection, adamw)
-_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, *_SMALL, arrays)
+_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, *_SMALL, chains, lines, indexing, arrays)
 
 
 def all_cases() -> list[Case]:

@@ -43,6 +43,20 @@ def expect_close(
     return error
 
 
+def expect_each_close(actual: NDArray[Any], expected: NDArray[Any], dtype: np.dtype[Any], tolerance: float) -> float:
+    """As `expect_close`, but each element is held to its own size, as far down as the least normal number."""
+    _expect_layout(actual, expected.shape, dtype)
+    with np.errstate(all="ignore"):
+        found, rounded = actual.astype(np.float64), expected.astype(F32).astype(dtype).astype(np.float64)
+        least = max(float(np.finfo(F16).smallest_subnormal) * (dtype == F16), tolerances.FLUSHED)
+        errors = np.nan_to_num(np.maximum(np.abs(found - expected) - least, 0) / np.abs(expected), nan=np.inf)
+    errors[(found == rounded) | (np.isnan(found) & np.isnan(expected))] = 0
+    error, limit = float(errors.max(initial=0)), tolerance + tolerances.rounding(dtype)
+    if error > limit:
+        raise Mismatch(f"an element's error {error:.2e} is over {limit:.2e}; {_worst(actual, expected, errors)}")
+    return error
+
+
 def expect_log_sums(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> None:
     """A sum's relative error is its logarithm's absolute one. Float32 adds a few roundings of the largest logit."""
     _expect_layout(actual, expected.shape, F32)
@@ -60,6 +74,8 @@ def expect_equal(actual: NDArray[Any], expected: NDArray[Any], what: str = "the 
     _expect_layout(actual, expected.shape, expected.dtype)
     found, wanted = actual.astype(np.float64), expected.astype(np.float64)
     wrong = (found != wanted) & ~(np.isnan(found) & np.isnan(wanted))
+    if expected.dtype == np.int64:  # float64 has too few digits for it
+        wrong = actual != expected
     if wrong.any():
         raise Mismatch(f"{what} differs in {wrong.sum()} of {wrong.size} places; {_worst(actual, expected, wrong)}")
     return 0.0

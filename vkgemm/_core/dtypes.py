@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-# In the order of their numbers in shaders/lib/elements.glsl.
+# In the order of their numbers in shaders/lib/elements.glsl and shaders/general/values.glsl.
 ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
@@ -16,9 +16,11 @@ ELEMENT_TYPES: dict[str, np.dtype[Any]] = {
     "E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "BOOL": np.dtype(np.bool_),
+    "I64": np.dtype(np.int64),
 }
 FLOAT_TYPES = ("F32", "F16", "BF16")
 FLOAT8_TYPES = ("E4M3", "E5M2")
+INTEGER_TYPES = ("I8", "U8", "I32", "I64")
 ABSENT = 255
 SHADER_TYPES = {name: number for number, name in enumerate(ELEMENT_TYPES)}
 SHADER_TYPES["BOOL"] = SHADER_TYPES["U8"]
@@ -36,6 +38,12 @@ def element_type(op: str, dtype: Any) -> str:
     except (KeyError, TypeError, ValueError):
         known = ", ".join(str(dtype) for dtype in ELEMENT_TYPES.values())
         raise TypeError(f"{op}: a device array cannot hold {dtype!s}; use one of {known}") from None
+
+
+def named_type(op: str, dtype: Any) -> str:
+    """For a dtype that the user asked for, which is the only way to get int64."""
+    type = element_type(op, dtype)
+    return "I64" if type == "I32" and dtype is not int and np.dtype(dtype).newbyteorder("=") == np.int64 else type
 
 
 def type_name(type: str) -> str:

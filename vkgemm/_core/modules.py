@@ -8,6 +8,10 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
+own_modules: dict[
+    str, tuple[bytes, dict[str, Any]]
+] = {}  # those of users' kernels, each with an entry as in the manifest
+
 
 def _read(name: str) -> bytes:
     return files("vkgemm").joinpath("_spirv").joinpath(name).read_bytes()
@@ -21,6 +25,10 @@ def parse_manifest(text: bytes) -> dict[str, Any]:
 @cache
 def manifest() -> dict[str, Any]:
     return parse_manifest(_read("manifest.json"))
+
+
+def interface(module: str) -> dict[str, Any]:
+    return own_modules[module][1] if module in own_modules else dict(manifest()[module])
 
 
 def archive_of(module: str) -> str:

@@ -1,47 +1,32 @@
 """Arrays on the device, and their creation."""
 
-import math
-import operator
+import sys
 from collections.abc import Callable, Iterator
-from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, element_type, type_name
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES, named_type, type_name
+from vkgemm._engine import views
 from vkgemm._engine.device import Device, default_device
-from vkgemm._engine.host import HostData, as_ndarray
+from vkgemm._engine.host import HostData
 from vkgemm._engine.launch import Request, launch
+from vkgemm._engine.operators import FUNCTIONS, Operators, along_axis
 from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.copy import plan_copy
-from vkgemm._plan.layout import Layout, Shape, as_shape, contiguous, reshaped_strides
+from vkgemm._plan.layout import Layout, Shape, as_shape, contiguous, holds_arrays
 from vkgemm._plan.pack import plan_pack
 from vkgemm._runtime.blocks import Buffer
 from vkgemm._weights.formats import BAND_ROWS, FORMATS
 
 DLPACK_CPU = (1, 0)
+# NumPy would hand these to the methods of the same name, and so return an `Array`.
+_NUMPY_TOTALS = {"sum", "prod", "mean", "var", "std", "all", "any", "cumsum", "cumprod"}
+_NUMPY_TOTALS |= {"max", "amax", "argmax", "min", "amin", "argmin"}
 
 
-def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """Element by element, by NumPy's rules. It reads both sides back."""
-
-    def method(self: "Array", other: Any) -> Any:
-        if not (isinstance(other, Number | list | tuple | range) or hasattr(other, "__array__")):
-            return NotImplemented
-        return asarray(compare(self.numpy(), _on_host(other)), device=self.device)
-
-    return method
-
-
-def _on_host(value: Any) -> Any:
-    """Python's numbers stay as they are, so that they take the other side's type."""
-    if isinstance(value, Array):
-        return value.numpy()
-    return as_ndarray("comparison", value) if hasattr(value, "__array__") else value
-
-
-class Array:
+class Array(Operators):
     """An array in device memory, or a view of one. Make it with `asarray`, `empty` or `zeros`."""
 
     __slots__ = ("__weakref__", "_buffer", "_device", "_layout", "_offset")
@@ -56,6 +41,10 @@ class Array:
     @property
     def ndim(self) -> int:
         return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -79,41 +68,41 @@ class Array:
     @property
     def T(self) -> "Array":
         """A view with the axes reversed, as in NumPy. For quantized weights, with the last two swapped."""
-        if self._layout.quantized and self.ndim > 2:
-            return self._view(self._layout.swapped())
-        return self.transpose()
+        layout = self._layout
+        if len(layout.shape) > 2 and layout.quantized:
+            return self._view(layout.swapped())
+        return self._view(views.transposed(layout, None))
+
+    @property
+    def mT(self) -> "Array":
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"mT: an array of shape {self.shape} has no two axes to swap")
+        return self._view(self._layout.swapped())
 
     def transpose(self, *axes: Any) -> "Array":
-        if not axes or axes[0] is None:
-            return self._view(self._layout.permuted(tuple(reversed(range(self.ndim)))))
-        order = tuple(a + self.ndim * (a < 0) for a in as_shape("transpose", axes[0] if len(axes) == 1 else axes))
-        if sorted(order) != list(range(self.ndim)):
-            raise ValueError(f"transpose: {axes} is not an order of the axes of shape {self.shape}")
-        return self._view(self._layout.permuted(order))
+        order = None if not axes or axes[0] is None else as_shape("transpose", axes[0] if len(axes) == 1 else axes)
+        return self._view(views.transposed(self._layout, order))
 
     def reshape(self, *shape: Any) -> "Array":
         """A view where the strides allow one, and otherwise a copy."""
-        wanted, layout = as_shape("reshape", shape[0] if len(shape) == 1 else shape), self._layout
-        known = -math.prod(wanted)
-        if wanted.count(-1) == 1 and known > 0:
-            wanted = tuple(layout.size // known if size == -1 else size for size in wanted)
-        if math.prod(wanted) != layout.size or min(wanted, default=0) < 0:
-            raise ValueError(f"reshape: cannot view shape {self.shape} as {shape[0] if len(shape) == 1 else shape}")
-        if not layout.quantized:
-            view = layout.reshaped(wanted)
-            return self._view(view) if view else self.astype(self.dtype).reshape(wanted)
-        keeps_rows = not layout.transposed and wanted[-1:] == layout.shape[-1:]
-        strides = reshaped_strides(layout.shape[:-1], layout.strides[:-1], wanted[:-1]) if keeps_rows else None
-        if strides is None:
-            raise ValueError(f"reshape: {self!r} can only regroup its rows, and {wanted} does not; dequantize it first")
-        return self._view(layout._replace(shape=wanted, strides=(*strides, 0)))
+        wanted = as_shape("reshape", shape[0] if len(shape) == 1 else shape)
+        view = views.reshaped(self._layout, wanted)
+        return self._view(view) if view else self.astype(self.dtype).reshape(wanted)
 
     def __getitem__(self, key: Any) -> "Array":
-        layout, distance = self._layout.indexed(key)
+        known = views.indexed(self._layout, key)
+        if known is None and holds_arrays(key):
+            picked: Array = FUNCTIONS["gather"](self, key)
+            return picked
+        layout, distance = known or self._layout.indexed(key)
         return Array(self._device, self._buffer, layout, self._offset + distance)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].copy_from(value)
+        if holds_arrays(key):
+            FUNCTIONS["scatter"](self, key, value)
+        else:
+            self[key].copy_from(value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -126,22 +115,30 @@ class Array:
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
-    def __contains__(self, value: Any) -> bool:
-        return _on_host(value) in self.numpy()
+    def __float__(self) -> float:
+        return float(self.item())
 
-    __eq__ = _comparison(operator.eq)
-    __ne__ = _comparison(operator.ne)
-    __lt__ = _comparison(operator.lt)
-    __le__ = _comparison(operator.le)
-    __gt__ = _comparison(operator.gt)
-    __ge__ = _comparison(operator.ge)
-    __hash__ = object.__hash__  # arrays stay usable as keys, by identity
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(FUNCTIONS["any"](found)) if isinstance(found := self == value, Array) else False
+
+    def item(self) -> Any:
+        """The one element, as a Python number, once the work that it depends on is done."""
+        if self.size != 1:
+            raise ValueError(f"item: an array of shape {self.shape} is not one element")
+        return self.numpy().item()
+
+    sum, prod, mean, var, std = map(along_axis, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(along_axis, ("max", "min", "argmax", "argmin"))
+    all, any, cumsum, cumprod = map(along_axis, ("all", "any", "cumsum", "cumprod"))
 
     def astype(self, dtype: DTypeLike) -> "Array":
         """A contiguous copy of this type. Quantized weights are decoded."""
-        type = element_type("astype", dtype)
+        type = named_type("astype", dtype)
         _check_conversion("astype", self.format, type)
-        result = _allocate(self._device, contiguous(type, self.shape))
+        result = allocate(self._device, contiguous(type, self.shape))
         self._copy_to(result, is_new=True)
         return result
 
@@ -182,6 +179,15 @@ class Array:
         if copy is False:
             raise ValueError("an Array is in device memory, so NumPy can only get a copy of it")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: tuple[Any, ...], options: Any) -> Any:
+        """NumPy's own functions work on a host copy, and give NumPy's own results."""
+        if function.__name__ in _NUMPY_TOTALS and args and args[0] is self:
+            args = (self.numpy(), *args[1:])
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, options)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return sys.modules["vkgemm"]
 
     def __dlpack__(self, **options: Any) -> Any:
         """Exports a host copy."""
@@ -229,7 +235,7 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None =
     """Put an ndarray, `Quantized`, CPU DLPack tensor or nested list on the device. Quantized weights stay so."""
     source = obj if isinstance(obj, Array) else HostData("asarray", obj, dtype)
     held = source.format if isinstance(source, Array) else source.layout.type
-    wanted = held if dtype is None else element_type("asarray", dtype)
+    wanted = held if dtype is None else named_type("asarray", dtype)
     _check_conversion("asarray", held, wanted)
     if isinstance(source, HostData):
         source = _upload_any_size(device_or_default("asarray", device), source)
@@ -240,26 +246,26 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None =
 
 def empty(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
     """An array whose contents are whatever the memory held."""
-    layout, device = _new_layout("empty", shape, dtype), device_or_default("empty", device)
+    layout, device = new_layout("empty", shape, dtype), device_or_default("empty", device)
     with device._lock:
         return Array(device, device._ready().allocate_outside_capture(layout.nbytes, device._poison), layout)
 
 
 def zeros(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:
     """An array of zeros. One made during capture is cleared again by each replay."""
-    layout, device = _new_layout("zeros", shape, dtype), device_or_default("zeros", device)
+    layout, device = new_layout("zeros", shape, dtype), device_or_default("zeros", device)
     return cleared(device, layout)
 
 
 def cleared(device: Device, layout: Layout) -> Array:
-    array = _allocate(device, layout)
+    array = allocate(device, layout)
     array._clear()
     return array
 
 
 def upload(device: Device, host: HostData) -> Array:
     device._ready("uploading a host array")
-    array = _allocate(device, host.layout)
+    array = allocate(device, host.layout)
     if not host.layout.quantized:
         array._write(host.as_bytes())
     elif host.layout.size:
@@ -281,25 +287,25 @@ def check_same_device(op: str, device: Device, other: Device) -> None:
 
 
 def _check_conversion(op: str, source: str, target: str) -> None:
-    if target != source and target not in (*FLOAT_TYPES, "I32"):
+    if target != source and target in FLOAT8_TYPES:
         raise TypeError(
-            f"{op}: the device converts only to float32, float16, bfloat16 and int32, not to {type_name(target)}; "
-            "convert on the host, with asarray(array.numpy(), dtype)"
+            f"{op}: the device does not convert to {type_name(target)}; convert on the host, with "
+            "asarray(array.numpy(), dtype)"
         )
 
 
-def _new_layout(op: str, shape: Any, dtype: DTypeLike) -> Layout:
+def new_layout(op: str, shape: Any, dtype: DTypeLike) -> Layout:
     sizes = as_shape(op, shape)
     if min(sizes, default=0) < 0:
         raise ValueError(f"{op}: the shape {sizes} has a negative size")
-    return contiguous(element_type(op, dtype), sizes)
+    return contiguous(named_type(op, dtype), sizes)
 
 
 def _pack_rows(weights: Array, blocks: NDArray[np.uint8]) -> None:
     """A segment at a time, so that neither the host nor the device holds a second copy."""
     device = weights._device
     step = max(device._executor.context.staging.segment_bytes // blocks.shape[1] // BAND_ROWS, 1) * BAND_ROWS
-    raw = _allocate(device, contiguous("U8", (min(step, len(blocks)) * blocks.shape[1],)))
+    raw = allocate(device, contiguous("U8", (min(step, len(blocks)) * blocks.shape[1],)))
     for first in range(0, len(blocks), step):
         rows = np.ascontiguousarray(blocks[first : first + step])
         raw._write(rows.reshape(-1))
@@ -312,7 +318,7 @@ def stored_bytes(layout: Layout) -> int:
     return layout.nbytes
 
 
-def _allocate(device: Device, layout: Layout) -> Array:
+def allocate(device: Device, layout: Layout) -> Array:
     with device._lock:
         return Array(device, device._ready().allocate(stored_bytes(layout), device._poison), layout)
 

@@ -123,7 +123,7 @@ class Executor:
             )
 
     def allocate(self, size: int, poison: bool = False) -> Buffer:
-        capture, pool = self.capture(), self.context.pool
+        capture, pool = self.capture() if self.captures else None, self.context.pool
         buffer = pool.take(size, capture.arena if capture else pool.arena)
         if poison:
             self.recorder().fill(buffer.block, NAN_WORD)
@@ -145,31 +145,38 @@ class Executor:
 
     def run(self, program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
         """Only `launch` calls this."""
-        capture = self.capture()
-        recorder = capture.recording if capture else self._eager()
-        buffers = [None if operand is None else operand._buffer for operand in operands]
-        offsets = [0 if operand is None else operand._offset for operand in operands]
-        given = len(operands) - program.inputs
-        new = [self.allocate(size, poison) for size in program.allocated_bytes[given:]]
+        capture = self.capture() if self.captures else None
+        recorder = capture.recording if capture else self._eager() if self.timelines else self.context.stream
+        # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
+        buffers: list[Any] = []
+        offsets, results, given = [], [], len(operands) - program.inputs
+        for operand in operands:
+            buffers.append(None if operand is None else operand._buffer)
+            offsets.append(0 if operand is None else operand._offset)
+        for size, layout in program.allocations[given:]:
+            buffers.append(self.allocate(size, poison))
+            offsets.append(0)
+            if layout:
+                results.append((buffers[-1], layout))
         if program.table and not program.table_buffer:
             program.table_buffer = self._upload_table(program.table)
-        buffers += (*new, program.table_buffer, None)
-        offsets += [0] * (len(new) + 2)
+        buffers += (program.table_buffer, None)
+        offsets += (0, 0)
         blocks: list[Any] = [buffer and buffer.block for buffer in buffers]
         if program.derivation:
             self._derive(program, buffers, blocks, offsets)
         for slot in program.written_slots:
-            written: Any = buffers[slot]
-            if written.watch:
-                written.version += 1
-            written.volatile |= capture is not None
+            if buffers[slot].watch:
+                buffers[slot].version += 1
+            if capture:
+                buffers[slot].volatile = True
         for step in program.steps:
             step.record(recorder, blocks, offsets)
         if capture:
             for buffer in filter(None, buffers):
                 capture.keep(buffer)
         recorder.add_work(program.estimate_us)
-        return list(zip(new, program.outputs[given:], strict=False))
+        return results
 
     def _eager(self) -> "Target":
         stream = self.context.stream

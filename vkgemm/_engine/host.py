@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES, element_type
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES, element_type, named_type
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._weights.formats import FORMATS
@@ -30,10 +30,9 @@ class HostData:
             self.layout: Layout = stored.swapped() if value._transposed else stored
             return
         array = as_ndarray(op, value)
-        type = element_type(op, array.dtype if dtype is None else dtype)
-        narrows = type == "I32" and array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
-        if narrows and array.size and (array.min() < -(2**31) or array.max() >= 2**31):
-            raise ValueError(f"{op}: integers on the device have 32 bits, too few for {array.min()}..{array.max()}")
+        type = element_type(op, array.dtype) if dtype is None else named_type(op, dtype)
+        if type in ("I32", "I64"):
+            _check_fit(op, array, ELEMENT_TYPES[type])
         # The transpose of a contiguous matrix goes up as it lies, and is viewed transposed there.
         if array.ndim > 1 and not array.flags.c_contiguous and array.swapaxes(-1, -2).flags.c_contiguous:
             self.data = array.swapaxes(-1, -2)
@@ -51,9 +50,23 @@ class HostData:
     def as_bytes(self) -> NDArray[np.uint8]:
         data, dtype = self.data, ELEMENT_TYPES[self.layout.type]
         if dtype.kind in "iu" and data.dtype.kind not in "iub":
-            # As on the device. NumPy's own result for such numbers depends on the processor.
-            data = np.clip(np.nan_to_num(data.astype(np.float64)), np.iinfo(dtype).min, np.iinfo(dtype).max)
+            data = _truncated(data, dtype)
         return np.ascontiguousarray(data, dtype).reshape(-1).view(np.uint8)
+
+
+def _check_fit(op: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    if array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
+        least, most, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
+        if least < limits.min or most > limits.max:
+            mend = "; ask asarray for dtype=np.int64" * (limits.bits == 32)
+            raise ValueError(f"{op}: integers on the device have {limits.bits} bits, too few for {least}..{most}{mend}")
+
+
+def _truncated(floats: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As on the device. NumPy's own result for numbers out of range depends on the processor."""
+    floats, limits = np.nan_to_num(floats.astype(np.float64)), np.iinfo(dtype)
+    is_past = floats >= float(limits.max)
+    return np.where(is_past, limits.max, np.where(is_past, 0, np.maximum(floats, float(limits.min))).astype(dtype))
 
 
 def as_ndarray(op: str, value: Any) -> NDArray[Any]:

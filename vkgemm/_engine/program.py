@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from vkgemm._core import modules
 from vkgemm._core.errors import UnsupportedError
-from vkgemm._plan.layout import VECTOR_BYTES
+from vkgemm._plan.layout import VECTOR_BYTES, Layout
 from vkgemm._plan.plan import Dispatch, Plan, Pointer
 from vkgemm._runtime.blocks import Block, Buffer
 
@@ -46,7 +46,7 @@ class Step:
         )
         self._parts = _parts(dispatch)
         self.module, self.grid, self.estimate_us = dispatch.module, dispatch.grid, dispatch.estimate_us + HOST_US
-        entry, arguments = modules.manifest()[dispatch.module], dict(dispatch.arguments)
+        entry, arguments = modules.interface(dispatch.module), dict(dispatch.arguments)
         self._label = (operation, dispatch.module, math.prod(dispatch.grid))  # for a profile
         if table := dispatch.table:
             tables += bytes(-len(tables) % VECTOR_BYTES)
@@ -74,6 +74,7 @@ class Step:
         reads, writes = self._read_blocks(blocks), self._written_blocks(blocks)
         if not self._parts:
             recorder.dispatch(self.pipeline, arguments, self.grid, reads, writes, self._label)
+            return
         for part in self._parts:
             if part[1]:  # the last part is counted with the rest of the program
                 recorder.add_work(self.estimate_us / len(self._parts))
@@ -84,7 +85,8 @@ class Program:
     def __init__(self, plan: Plan, pipelines: "Pipelines") -> None:
         first_scratch, tables = plan._slots - len(plan._scratch_bytes), bytearray()
         self.inputs, self.outputs = first_scratch - len(plan._outputs), plan._outputs
-        self.allocated_bytes = [layout.nbytes for layout in plan._outputs] + plan._scratch_bytes
+        self.allocations: list[tuple[int, Layout | None]] = [(layout.nbytes, layout) for layout in plan._outputs]
+        self.allocations += [(size, None) for size in plan._scratch_bytes]
         self.steps = [Step(plan._operation, dispatch, pipelines, tables) for dispatch in plan._dispatches]
         self.estimate_us = sum(step.estimate_us for step in self.steps)
         self.written_slots = sorted({slot for step in self.steps for slot in step.writes if slot < first_scratch})

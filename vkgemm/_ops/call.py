@@ -8,11 +8,12 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from vkgemm._core.dtypes import element_type
+from vkgemm._core.dtypes import element_type, named_type
 from vkgemm._engine.array import Array, check_same_device, upload
 from vkgemm._engine.device import Device, default_device
 from vkgemm._engine.host import HostData, as_ndarray
 from vkgemm._engine.launch import Request, launch, plan_of, prepare
+from vkgemm._engine.operators import FUNCTIONS
 from vkgemm._engine.services import require_no_capture
 from vkgemm._engine.split_array import SplitArray
 from vkgemm._plan.layout import IMMEDIATE, Layout, Shape, contiguous
@@ -25,11 +26,12 @@ Arguments = ParamSpec("Arguments")
 class Immediate:
     """An input of 64 bits, which takes the place of an array's address."""
 
-    __slots__ = ("_offset",)
+    __slots__ = ("_layout", "_offset")
     _buffer = None
 
-    def __init__(self, op: str, code: str, *values: Any) -> None:
+    def __init__(self, op: str, code: str, *values: Any, layout: Layout = IMMEDIATE) -> None:
         """`code` is `struct`'s."""
+        self._layout = layout
         try:
             self._offset = int.from_bytes(struct.pack(f"<{code}", *values), "little")
         except (OverflowError, struct.error):
@@ -45,6 +47,7 @@ class Call:
 
     __slots__ = ("device", "inputs", "on_host", "out", "request")
     split_slot: int | None = None  # the input that may be a `SplitArray`
+    takes_int64 = False  # if not, its kernels get int32 copies
 
     def __init__(
         self,
@@ -54,9 +57,9 @@ class Call:
         out: Any,
         options: Any,
         in_place: tuple[int, ...] = (),
+        device: Device | None = None,
     ) -> None:
         """`in_place` lists the inputs that may be `out` itself, element for element."""
-        device: Device | None = None
         layouts: list[Layout | None] = []
         overlapping = False
         self.inputs, self.out, self.on_host = list(inputs), out, False
@@ -65,11 +68,12 @@ class Call:
                 if device is not value._device:
                     device = device or value._device
                     check_same_device(name, device, value._device)
-                layouts.append(value._layout)
+                layout = value._layout
+                layouts.append(layout if layout.type != "I64" or self.takes_int64 else self._narrow(slot, value))
             elif value is None:
                 layouts.append(None)
             elif type(value) is Immediate:
-                layouts.append(IMMEDIATE)
+                layouts.append(value._layout)
             elif type(value) is SplitArray:
                 if slot != self.split_slot:
                     value.refuse(f"this operand of {name}")
@@ -77,11 +81,12 @@ class Call:
                 check_same_device(name, device, value._device)
                 layouts.append(value._layout)
             elif slot < len(inputs):
-                self.inputs[slot] = HostData(name, value)
+                self.inputs[slot] = value if type(value) is HostData else HostData(name, value)
                 layouts.append(self.inputs[slot].layout)
                 self.on_host = True
             elif isinstance(value, np.ndarray) and value.flags.writeable:
-                layouts.append(contiguous(element_type(name, value.dtype), value.shape))
+                type_of = named_type if self.takes_int64 else element_type
+                layouts.append(contiguous(type_of(name, value.dtype), value.shape))
             elif isinstance(value, np.ndarray):
                 raise TypeError(f"{name}: out is a read-only ndarray; pass a writable one, such as its copy()")
             else:
@@ -92,25 +97,50 @@ class Call:
                     is_out = slot in in_place and (value._offset, value._layout) == (out._offset, out._layout)
                     overlapping |= not is_out and out._overlaps(value)
         self.device = device or default_device()
-        self.request = Request(planner, (*layouts, overlapping, options), restriction.get())
+        # `Request(...)` itself would be one more call of a Python function.
+        self.request = tuple.__new__(Request, (planner, (*layouts, overlapping, options), restriction.get(), False))
 
     def plan(self) -> Plan:
         return plan_of(self.device, self.request)
 
     def run(self) -> Any:
         device, arrays, out = self.device, self.inputs, self.out
-        to_host = type(out) is not Array and (out is not None or type(arrays[0]) is not Array)
+        if out is None and not self.on_host:
+            new = launch(device, self.request, arrays)
+            return Array(device, *new[0]) if len(new) == 1 else tuple(Array(device, *each) for each in new)
+        to_host = type(out) is not Array and (out is not None or not self._gives_an_array())
         if to_host or self.on_host:
             prepare(device, self.request)  # refuses bad input before any upload
             require_no_capture(device, "a call with host arrays" if to_host else "uploading a host array")
             arrays = [upload(device, value) if type(value) is HostData else value for value in arrays]
-        results: list[Any] = [out] if type(out) is Array else []
-        results += [Array(device, *result) for result in launch(device, self.request, arrays + results)]
+        is_written = type(out) is Array and (out._layout.type != "I64" or self.takes_int64)
+        results: list[Any] = [out] if is_written else []
+        for result in launch(device, self.request, arrays + results):
+            results.append(Array(device, *result))
         if to_host:
             results = [result.numpy() for result in results]
-            if out is not None:
-                out[...], results[0] = results[0], out
+        if out is not None and not is_written:
+            out[...], results[0] = results[0], out
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _gives_an_array(self) -> bool:
+        return type(self.inputs[0]) is Array
+
+    def _narrow(self, slot: int, wide: Array) -> Layout:
+        """A number past int32 becomes its nearest, so that an id out of range stays out of range."""
+        if slot < len(self.inputs):
+            self.inputs[slot] = FUNCTIONS["clip"](wide, -(2**31), 2**31 - 1).astype(np.int32)
+        return contiguous("I32", wide.shape)
+
+
+class GeneralCall(Call):
+    """A call of the general kernels. Its result is on the device if any operand is."""
+
+    __slots__ = ()
+    takes_int64 = True
+
+    def _gives_an_array(self) -> bool:
+        return Array in map(type, self.inputs)
 
 
 _describers: dict[object, Callable[..., Call]] = {}

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from vkgemm._core.dtypes import ELEMENT_TYPES
+from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, element_type, named_type
 from vkgemm._engine.array import Array, check_same_device
+from vkgemm._engine.host import as_ndarray
 from vkgemm._engine.launch import prepare
 from vkgemm._engine.split_array import SplitArray
 from vkgemm._ops.call import Call, Immediate, as_indices, check_host_ids, is_number, is_writable, operation, require
+from vkgemm._ops.general.expression import Deferred, apply
 from vkgemm._ops.split_weights import EmbeddingByParts
 from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS, plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
-from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
+from vkgemm._plan.rowwise.largest import plan_topk_softmax
 from vkgemm._plan.rowwise.rope import Rotation, plan_rope
 
 
@@ -56,12 +58,32 @@ def swiglu(gate: Any, up: Any, *, out: Any = None, out_dtype: Any = None) -> Cal
 
 @operation
 def add(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Call:
-    """`a + b` in a's dtype, with broadcasting. Both are floats or both int32, and b may be a number."""
+    """`a + b`, with broadcasting. The sum of two float arrays has a's dtype, where the operator would promote."""
+    if type(a) is type(b) is Array and a._layout.type in FLOAT_TYPES and b._layout.type in FLOAT_TYPES:
+        return Call("add", plan_add, (a, b), out, (out_dtype, False), (0, 1))
     require("add", a=a, b=b)
+    if not _suit_the_add_kernel(a, b):
+        general: Call = apply("add", (a, b), out, None if out_dtype is None else named_type("add", out_dtype))
+        return general
     is_whole = is_number(b) and isinstance(b, int | np.integer) and -(2**31) <= b < 2**31
     if is_number(b):
         b = Immediate("add", "fi", b, b if is_whole else 0)
     return Call("add", plan_add, (a, b), out, (out_dtype, is_whole), in_place=(0, 1))
+
+
+def _suit_the_add_kernel(a: Any, b: Any) -> bool:
+    """Both are floats or both int32, and b may be a number."""
+    if isinstance(a, Deferred) or isinstance(b, Deferred):
+        return False
+    first = _type_of(a)
+    if is_number(b):
+        return first in FLOAT_TYPES or (first == "I32" and isinstance(b, int | np.integer))
+    second = _type_of(b)
+    return (first in FLOAT_TYPES and second in FLOAT_TYPES) or first == second == "I32"
+
+
+def _type_of(operand: Any) -> str:
+    return operand._layout.type if isinstance(operand, Array) else element_type("add", as_ndarray("add", operand).dtype)
 
 
 @operation
@@ -74,13 +96,6 @@ def embedding(w: Any, ids: Any, *, out: Any = None, out_dtype: Any = None) -> Ca
     return call
 
 
-@operation
-def argmax(x: Any, *, out: Any = None) -> Call:
-    """The int32 index of each row's largest element, along the last axis. Ties and NaN go as in NumPy."""
-    require("argmax", x=x)
-    return Call("argmax", plan_argmax, (x,), out, None)
-
-
 class _IntoPair(Call):
     """Copies its two results, which are small, into `targets`."""
 
@@ -90,13 +105,17 @@ class _IntoPair(Call):
     def run(self) -> tuple[Any, ...]:
         layouts = prepare(self.device, self.request).outputs
         for target, layout in zip(self.targets, layouts, strict=True):
-            if (target.shape, target.dtype) != (layout.shape, ELEMENT_TYPES[layout.type]):
+            if (target.shape, _held_type(target)) != (layout.shape, ELEMENT_TYPES[layout.type]):
                 raise ValueError(
                     f"topk_softmax: out must be float32 weights and int32 ids, both of shape {layout.shape}"
                 )
         for target, result in zip(self.targets, super().run(), strict=True):
             target[...] = result
         return self.targets
+
+
+def _held_type(target: Any) -> Any:
+    return np.int32 if isinstance(target, Array) and target.format == "I64" else target.dtype
 
 
 @operation

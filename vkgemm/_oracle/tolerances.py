@@ -11,6 +11,10 @@ INTEGER_PRODUCT = 1e-6
 RELAXED_SUMS = 2e-2  # accumulate="float16" or "int32"
 ATTENTION = 5e-3
 SMALL_OPERATION = 1e-5  # and the optimizer
+# These three are for each element.
+FUNCTION = 1e-6
+STEEP_FUNCTION = 5e-5  # pow and the GELUs
+FLUSHED = 2.0**-126  # absolute: a driver may treat a smaller number as zero
 DECODING = 1e-6  # exact but for the rounding of a scale times a code plus an offset, which a driver may fuse
 
 # The limits below are no part of the contract. They tell a working kernel from a broken one.

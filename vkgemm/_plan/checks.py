@@ -52,6 +52,23 @@ def whole_number(op: str, name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def axis_of(op: str, axis: Any, rank: int) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, Integral):
+        raise TypeError(f"{op}: axis must be an integer, not {axis!r}")
+    if not -rank <= int(axis) < rank:
+        raise np.exceptions.AxisError(int(axis), rank, op)
+    return int(axis) % rank
+
+
+def axes_of(op: str, axis: Any, rank: int) -> Shape:
+    """In order. None is all of them."""
+    named = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
+    axes = sorted(axis_of(op, each, rank) for each in named)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{op}: {axis} names an axis twice")
+    return tuple(axes)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape | None:
     try:
         return np.broadcast_shapes(*shapes)

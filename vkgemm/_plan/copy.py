@@ -5,6 +5,7 @@ import math
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.general.chain import convert
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, merged_axes
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
 from vkgemm._plan.rates import rates_of
@@ -34,6 +35,10 @@ def plan_copy(caps: Caps, source: Layout, target: Layout | None, overlapping: bo
 def copy(builder: Builder, source: Operand, target: Operand) -> None:
     """The shapes match, except that the target's last axis may be longer, and is then padded with zeros."""
     if not target.layout.size:
+        return
+    types = (source.layout.type, target.layout.type)
+    if "I64" in types or types[1] not in (types[0], *FLOAT_TYPES, "I32"):
+        convert(builder, source, target)
         return
     shape, strides = target.layout.shape, (source.layout.strides, target.layout.strides)
     if shape == source.layout.shape:

@@ -3,6 +3,7 @@
 import math
 import operator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vkgemm._core.dtypes import ITEM_SIZES
@@ -10,6 +11,8 @@ from vkgemm._weights.formats import FORMATS
 
 Shape = tuple[int, ...]
 VECTOR_BYTES = 16
+CACHED_LAYOUTS = 4096
+_BASIC_KEYS = frozenset((int, slice, type(None), type(...)))
 
 
 class Layout(NamedTuple):
@@ -47,8 +50,7 @@ class Layout(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        flat = self.reshaped((self.size,))
-        return flat is not None and (self.size <= 1 or flat.strides == (1,))
+        return _is_contiguous(self.shape, self.strides)
 
     def byte_range(self) -> tuple[int, int]:
         """The bytes that a dense view spans, from its first element."""
@@ -129,6 +131,11 @@ def contiguous(type: str, shape: Shape) -> Layout:
     return Layout(type, shape, contiguous_strides(shape))
 
 
+@lru_cache(maxsize=CACHED_LAYOUTS)
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    return math.prod(shape) <= 1 or reshaped_strides(shape, strides, (math.prod(shape),)) == (1,)
+
+
 def merged_axes(shape: Shape, *all_strides: Shape) -> list[list[int]]:
     """Rows of (size, each array's stride), outermost first, with axes merged wherever every array allows."""
     axes: list[list[int]] = []
@@ -163,6 +170,18 @@ def as_shape(op: str, shape: Any) -> Shape:
         raise TypeError(f"{op}: expected an integer or a sequence of integers, not {shape!r}") from None
 
 
+def is_index_array(part: Any) -> bool:
+    """A single integer on the host is not one, even as a tensor with no axes."""
+    if type(part) in _BASIC_KEYS:
+        return False
+    is_array = hasattr(part, "shape") and (part.shape != () or not hasattr(part, "__index__"))
+    return is_array or isinstance(part, list | tuple | range)
+
+
+def holds_arrays(key: Any) -> bool:
+    return any(map(is_index_array, key)) if type(key) is tuple else is_index_array(key)
+
+
 def _key_for_each_axis(key: Any, rank: int) -> list[Any]:
     keys: list[Any] = []
     for part in key if isinstance(key, tuple) else (key,):
@@ -183,4 +202,4 @@ def _integer_key(part: Any) -> int:
     if not isinstance(part, bool):
         with suppress(TypeError):
             return operator.index(part)
-    raise TypeError(f"index an Array with integers, slices, None and ..., not {type(part).__name__}")
+    raise TypeError(f"index an Array with integers, slices, arrays, None and ..., not {type(part).__name__}")

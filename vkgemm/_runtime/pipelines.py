@@ -35,20 +35,21 @@ class Pipelines:
         self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool = False, lanes: int = 0
     ) -> Handle:
         """`in_parts` lets a dispatch start past its first workgroup. `lanes` replaces the device's subgroup size."""
-        ids = modules.manifest()[module]["constants"]
+        ids = modules.interface(module)["constants"]
         common = {
             "IN_PARTS": in_parts,
             "KEEPS_SUBNORMALS": ("DenormPreserve", 16) in self._caps.float_controls,
             "KEEPS_INFINITIES": ("SignedZeroInfNanPreserve", 32) in self._caps.float_controls,
         }
         constants = {**constants, **{name: value for name, value in common.items() if name in ids}}
-        values = ((0, threads), *sorted((ids[name], int(value)) for name, value in constants.items()))
+        size = () if module in modules.own_modules else ((0, threads),)
+        values = (*size, *sorted((ids[name], int(value)) for name, value in constants.items()))
         key = (module, values, in_parts, lanes)
         with self._locks.setdefault(key, threading.Lock()):
             if self._closed:
                 raise VkgemmError("this Device is closed")
             if key not in self._compiled:
-                self._compiled[key] = self._compile(module, dict(values), in_parts, lanes)
+                self._compiled[key] = self._compile(module, dict(values), threads, in_parts, lanes)
             return self._compiled[key]
 
     def close(self) -> None:
@@ -58,14 +59,16 @@ class Pipelines:
                 lib.vkDestroyPipeline(self._device, self._compiled.pop(key, NULL), NULL)
         lib.vkDestroyPipelineLayout(self._device, self.layout, NULL)
 
-    def _compile(self, name: str, values: dict[int, int], in_parts: bool, lanes: int) -> Handle:
-        code = ffi.from_buffer("uint32_t[]", with_float_controls(modules.spirv(name), self._caps.float_controls))
+    def _compile(self, name: str, values: dict[int, int], threads: int, in_parts: bool, lanes: int) -> Handle:
+        own = modules.own_modules.get(name)
+        spirv = own[0] if own else with_float_controls(modules.spirv(name), self._caps.float_controls)
+        code = ffi.from_buffer("uint32_t[]", spirv)
         source = struct("VkShaderModuleCreateInfo", "SHADER_MODULE_CREATE_INFO", codeSize=4 * len(code), pCode=code)
         module = create("ShaderModule", self._device, source)
         entries = ffi.new("VkSpecializationMapEntry[]", [(number, 4 * i, 4) for i, number in enumerate(values)])
         data = ffi.new("uint32_t[]", list(values.values()))
         specialization = ffi.new("VkSpecializationInfo*", [len(values), entries, 4 * len(values), data])
-        size, threads = lanes or self._caps.subgroup_size, values[0]
+        size = lanes or self._caps.subgroup_size
         whole_subgroups = threads % size == 0 and threads <= self._caps.max_threads
         pin = struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",

@@ -43,6 +43,8 @@ class Pool:
 
     def take(self, size: int, arena: Arena) -> Buffer:
         rounded = size_class(size)
+        if free := arena.free[rounded]:
+            return Buffer(free.popleft(), arena)
         if rounded > self._caps.max_allocation_size:  # rounding must not push it past a limit
             rounded = -(-size // 4) * 4
             self._check_array_size(rounded)

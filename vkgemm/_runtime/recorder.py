@@ -50,6 +50,7 @@ class Recorder:
     def __init__(self, layout: Handle) -> None:
         self._layout = layout
         self._commands: Handle = None
+        self._bound: Handle = None  # the pipeline of the open command buffer
         self._read: set[Block] = set()  # both since the last barrier
         self._written: set[Block] = set()
         self._work_us = 0.0  # in the open command buffer, by estimate
@@ -65,6 +66,7 @@ class Recorder:
 
     def commands(self) -> Handle:
         if self._commands is None:
+            self._bound = None
             self._commands, self._work_us = self._begin(), 0.0
         return self._commands
 
@@ -82,7 +84,10 @@ class Recorder:
             self.barrier()
         read.update(reads)
         written.update(writes)
-        _bind(commands, _BIND_POINT, pipeline)
+        if pipeline is not self._bound:
+            self._bound = None  # in case Ctrl-C comes between the next two lines
+            _bind(commands, _BIND_POINT, pipeline)
+            self._bound = pipeline
         _push(commands, self._layout, _STAGE, 0, len(arguments), arguments)
         (_dispatch if len(grid) == 3 else lib.vkCmdDispatchBase)(commands, *grid)
 

@@ -1,0 +1,1 @@
+"""A weight format of your own, through `vg.Kernel`."""

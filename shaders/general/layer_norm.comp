@@ -1,0 +1,51 @@
+#version 460
+// y = (x - mean) / sqrt(variance + number) * first + second, for each line. `first` and `second` are contiguous.
+#include "lib/common.glsl"
+#include "lib/elements.glsl"
+#include "general/values.glsl"
+#include "general/functions.glsl"
+
+layout(constant_id = 7) const uint WEIGHT_TYPE = ABSENT;
+layout(constant_id = 8) const uint BIAS_TYPE = ABSENT;
+
+// Two sums, and a largest size.
+#define Shared vec3
+
+Shared join(Shared a, Shared b) { return vec3(a.xy + b.xy, max(a.z, b.z)); }
+
+#include "general/lines.glsl"
+#include "general/reals.glsl"
+
+vec4 readBeside(Address array, uint at, uint type, float absent) {
+    if (type == ABSENT) return vec4(absent);
+    return realsOf(readFour(moved(array, at, type), 1, end - at, type, VECTOR), type);
+}
+
+void main() {
+    findSegment();
+    float count = float(p.lineLength), shrink = twoTo(-40);
+    Shared sums = vec3(0);
+    FOR_OWN_FOURS(at) {
+        precise vec4 values = readReals(at), shrunk = values * shrink, sizes = abs(values);
+        sums = join(sums, vec3(sumOf(values, at), sumOf(shrunk, at), max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))));
+    }
+    sums = joinLanes(sums);
+    // The line is scaled to about 1, so that its squares stay in range.
+    float gain = twoTo(-23 - lastPlaceOf(max(sums.z, sqrt(p.number))));
+    precise float rough = sums.z > 1e20 ? sums.y / count * (gain / shrink) : sums.x * gain / count;
+
+    // Distances from a rough mean lose no digits to a large one, and their own mean mends it.
+    sums = vec3(0);
+    FOR_OWN_FOURS(at) {
+        precise vec4 distances = readReals(at) * gain - rough;
+        sums.xy += vec2(sumOf(distances, at), sumOf(distances * distances, at));
+    }
+    sums = joinLanes(sums);
+    precise float mend = quotient(sums.x, count), variance = max(sums.y / count - mend * mend, 0);
+    precise float spread = variance + p.number * gain * gain;
+    float scale = isZero(spread) ? (isZero(p.number) ? NOT_A_NUMBER : 0) : inversesqrt(spread);
+    FOR_OWN_FOURS(at) {
+        precise vec4 unit = (readReals(at) * gain - rough - mend) * scale;
+        writeReals(at, unit * readBeside(p.first, at, WEIGHT_TYPE, 1) + readBeside(p.second, at, BIAS_TYPE, 0));
+    }
+}

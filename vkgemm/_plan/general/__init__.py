@@ -1,0 +1,1 @@
+"""The general operations: elementwise chains, indexing, reductions, running totals, softmax and sorting."""
