@@ -15,7 +15,7 @@ from vkgemm._bench.runner import prepare_benchmark
 @cache
 def open_device(selector: str | None) -> vg.Device:
     """It stays open until the process ends, because closing it is slow."""
-    return vg.Device(selector)
+    return vg.Device(selector, repeatable=True)
 
 
 def workload(job: Job, setup: Setup) -> Iterator[Message]:

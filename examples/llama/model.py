@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -92,24 +93,28 @@ class Model:
         self.layers = [Layer(checkpoint, i, context, device) for i in range(self.config.layers)]
         self.logits = vg.zeros((1, checkpoint.vocabulary), device=device)
         self.token = vg.zeros((1,), np.int32, device=device)
+        self._has_kernels = device.repeatable
 
-    def run_layer(self, layer: Layer, x: vg.Array, positions: vg.Array, a: Activations) -> None:
+    def run_layer(self, layer: Layer, x: vg.Array, positions: vg.Array | None, a: Activations) -> None:
         """Add one layer to x in place. x is float32, because real residuals come close to float16's limit."""
         c, cache = self.config, layer.cache
         layer.qkv(x, layer.attn_norm, c.eps, out=a.qkv)
         if layer.qk_norm is not None:
             vg.rms_norm(a.qk, layer.qk_norm, c.eps, out=a.qk)
-        # Neither of these two writes what the other reads, so they run side by side.
-        q = vg.rope(a.q, positions, base=c.rope_base, style=c.rope_style, factors=self.rope_factors)
-        cache.append(a.k, a.v, rope_base=c.rope_base, rope_style=c.rope_style, rope_factors=self.rope_factors)
-        vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=a.attended_heads)
+        rope: dict[str, Any] = {"rope_base": c.rope_base, "rope_style": c.rope_style, "rope_factors": self.rope_factors}
+        if positions is None:
+            cache.attend(a.q, a.k, a.v, out=a.attended_heads, **rope)
+        else:
+            q = vg.rope(a.q, positions, base=c.rope_base, style=c.rope_style, factors=self.rope_factors)
+            cache.append(a.k, a.v, **rope)
+            vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=a.attended_heads)
         vg.linear(a.attended, layer.attn_output, residual=x, out=x)
 
         layer.gate_up(x, layer.ffn_norm, c.eps, out=a.gate_up)
         vg.linear(a.up, layer.ffn_down, gate=a.gate, residual=x, out=x)
 
-    def forward(self, ids: vg.Array, positions: vg.Array) -> vg.Array:
-        """The residual stream `[tokens, width]` after the last layer."""
+    def forward(self, ids: vg.Array, positions: vg.Array | None = None) -> vg.Array:
+        """The residual stream `[tokens, width]` after the last layer. With no positions, the caches count them."""
         x: vg.Array = vg.embedding(self.table, ids, out_dtype=np.float32)
         activations = Activations(self, len(ids))
         for layer in self.layers:
@@ -142,14 +147,17 @@ class Model:
     def graph(self) -> vg.Graph:
         """A whole decode step, from `token` to the next `token`, with nothing from the host."""
         with self.device.capture() as graph:
-            # The last cache grows after the step's last rope, so its length serves every layer as the position.
-            self.predict(self.forward(self.token, self.layers[-1].cache.lengths))
+            self.predict(self.forward(self.token))
         return graph
 
     def step(self) -> None:
         """Append `token` to the sequence. To sample, write another token there first."""
         self._advance(1)
-        self.graph.replay()
+        if self._has_kernels:
+            self.graph.replay()
+        else:  # a capture would wait for the best kernels, where plain calls use those that are ready
+            self.predict(self.forward(self.token))
+            self._has_kernels = not self.device.compiling
 
     def generate(self, ids: Sequence[int]) -> Iterator[int]:
         """The likeliest token after `ids`, and after that, until the context is full."""

@@ -15,6 +15,7 @@ layout(constant_id = 29) const bool HAS_ALIBI = false;
 // Not tests of their addresses: lavapipe may load from a null one before it has taken the branch.
 layout(constant_id = 32) const bool HAS_LENGTHS = false;
 layout(constant_id = 33) const bool HAS_SINKS = false;
+layout(constant_id = 35) const bool HAS_RANGES = false;  // from mask_ranges.comp
 layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp finishes the rows
 
 const uint V_PARTS = (DV + V_PART - 1) / V_PART;
@@ -30,7 +31,7 @@ layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer T
 };
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, result, lse, mask, lengths, slopes, sinks, table;
+    Address q, k, v, result, lse, mask, ranges, lengths, slopes, sinks, table;
 } p;
 #define t Table(p.table)
 
@@ -91,6 +92,14 @@ bool findTile() {
 
     // The splits are cut here, because the lengths are known only on the device.
     Query top = queryOf(0), bottom = queryOf(TILE_ROWS - 1);
+    if (HAS_RANGES) {
+        uint plane = t.maskStrides.x == 0 ? 0 : tile.batch;
+        ivec4 ranges = ivec4(Words4(p.ranges).at[plane * rowTiles + tile.firstRow / TILE_ROWS]);
+        top.first = max(top.first, ranges.x);
+        bottom.end = min(bottom.end, ranges.y);
+        bottom.first = max(bottom.first, ranges.z);
+        top.end = min(top.end, ranges.w);
+    }
     uint share = ceilDiv(ceilDiv(uint(max(bottom.end - top.first, 0)), TILE_KEYS), t.splits) * TILE_KEYS;
     tile.keyFirst = top.first + tile.split * share;
     tile.keyEnd = min(tile.keyFirst + share, uint(bottom.end));
@@ -108,7 +117,7 @@ Address queryAddress(uint row) {
 
 // Whether `adjustScore` would change any score of these keys.
 bool needsAdjusting(uint firstKey, uint count) {
-    return MASK_TYPE != ABSENT || HAS_SOFTCAP || HAS_ALIBI
+    return (MASK_TYPE != ABSENT && !HAS_RANGES) || HAS_SOFTCAP || HAS_ALIBI
            || int(firstKey) < tile.plainFirst || int(firstKey + count) > tile.plainEnd;
 }
 

@@ -9,6 +9,7 @@
 // A step's fields, from its lowest bit: the operation (8 bits), three operands (5 each), the result's type (4), and
 // whether it works on floats. Operands number the eight inputs, and then the steps.
 layout(constant_id = 7) const uint STEP_COUNT = 1;
+layout(constant_id = 8) const uint TURNS = 1;  // fours that an invocation reads at once, to keep memory busy
 layout(constant_id = 10) const uint STEP_0 = 0;
 layout(constant_id = 11) const uint STEP_1 = 0;
 layout(constant_id = 12) const uint STEP_2 = 0;
@@ -38,12 +39,13 @@ void run(uint number, uint step) {
 
 #define RUN(number) if (number < STEP_COUNT) run(number, STEP_##number);
 
-void main() {
-    if (!findPlace()) return;
-    Four fours[8], results = Four(uvec4(0), uvec4(0));
-    UNROLL for (uint slot = 0; slot < INPUTS; slot++) fours[slot] = readInput(slot);
+Four fours[TURNS * 8];
+
+Four resultsOf(uint turn) {
+    Four results = Four(uvec4(0), uvec4(0));
     UNROLL for (uint i = 0; i < 4; i++) {
-        UNROLL for (uint slot = 0; slot < INPUTS; slot++) values[slot] = valueOf(bitsAt(fours[slot], i), typeOf(slot));
+        UNROLL for (uint slot = 0; slot < INPUTS; slot++)
+            values[slot] = valueOf(bitsAt(fours[turn * 8 + slot], i), typeOf(slot));
         RUN(0)
 #if MOST_STEPS > 1  // Mesa inlines every step before it drops the unused ones, which takes a tenth of a second each
         RUN(1) RUN(2) RUN(3)
@@ -53,5 +55,20 @@ void main() {
 #endif
         setBits(results, i, storedBits(values[7 + STEP_COUNT], Y_TYPE));
     }
-    writeFour(y, p.yStep, count, Y_TYPE, Y_ACCESS, results);
+    return results;
+}
+
+void main() {
+    Address targets[TURNS];
+    uint counts[TURNS];
+    UNROLL for (uint turn = 0; turn < TURNS; turn++) {
+        bool exists = findPlace((groupIndex() * TURNS + turn) * THREADS + gl_LocalInvocationIndex);
+        UNROLL for (uint slot = 0; slot < INPUTS; slot++) fours[turn * 8 + slot] = readInput(slot);
+        targets[turn] = y;
+        counts[turn] = exists ? count : 0;
+    }
+    UNROLL for (uint turn = 0; turn < TURNS; turn++) {
+        Four results = resultsOf(turn);
+        if (counts[turn] > 0) writeFour(targets[turn], p.yStep, counts[turn], Y_TYPE, Y_ACCESS, results);
+    }
 }

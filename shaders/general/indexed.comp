@@ -26,7 +26,7 @@ bool locate(uint i, out Address place) {
 }
 
 void main() {
-    if (!findPlace()) return;
+    if (!findPlace(groupIndex() * THREADS + gl_LocalInvocationIndex)) return;
     Four four = SCATTERS ? readFour(y, p.yStep, count, Y_TYPE, Y_ACCESS) : Four(uvec4(0), uvec4(0));
     Address place;
     if (SAME_INDICES) {

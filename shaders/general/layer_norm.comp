@@ -18,16 +18,23 @@ Shared join(Shared a, Shared b) { return vec3(a.xy + b.xy, max(a.z, b.z)); }
 
 vec4 readBeside(Address array, uint at, uint type, float absent) {
     if (type == ABSENT) return vec4(absent);
-    return realsOf(readFour(moved(array, at, type), 1, end - at, type, VECTOR), type);
+    at = at < end ? at : 0;
+    return realsOf(readFour(moved(array, at, type), 1, end - at, type, X_ACCESS == WHOLE ? WHOLE : VECTOR), type);
 }
 
 void main() {
     findSegment();
+    holdLine();
     float count = float(p.lineLength), shrink = twoTo(-40);
     Shared sums = vec3(0);
-    FOR_OWN_FOURS(at) {
-        precise vec4 values = readReals(at), shrunk = values * shrink, sizes = abs(values);
-        sums = join(sums, vec3(sumOf(values, at), sumOf(shrunk, at), max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))));
+    FOR_EACH_BATCH(first) {
+        readyReals(first);
+        FOR_EACH_TURN(turn) {
+            uint at = placeOf(first, turn);
+            precise vec4 shrunk = reals[turn] * shrink, sizes = abs(reals[turn]);
+            float size = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+            sums = join(sums, vec3(sumOf(reals[turn], at), sumOf(shrunk, at), size));
+        }
     }
     sums = joinLanes(sums);
     // The line is scaled to about 1, so that its squares stay in range.
@@ -36,16 +43,23 @@ void main() {
 
     // Distances from a rough mean lose no digits to a large one, and their own mean mends it.
     sums = vec3(0);
-    FOR_OWN_FOURS(at) {
-        precise vec4 distances = readReals(at) * gain - rough;
-        sums.xy += vec2(sumOf(distances, at), sumOf(distances * distances, at));
+    FOR_EACH_BATCH(first) {
+        readyReals(first);
+        FOR_EACH_TURN(turn) {
+            precise vec4 distances = reals[turn] * gain - rough;
+            sums.xy += vec2(sumOf(distances, placeOf(first, turn)), sumOf(distances * distances, placeOf(first, turn)));
+        }
     }
     sums = joinLanes(sums);
     precise float mend = quotient(sums.x, count), variance = max(sums.y / count - mend * mend, 0);
     precise float spread = variance + p.number * gain * gain;
     float scale = isZero(spread) ? (isZero(p.number) ? NOT_A_NUMBER : 0) : inversesqrt(spread);
-    FOR_OWN_FOURS(at) {
-        precise vec4 unit = (readReals(at) * gain - rough - mend) * scale;
-        writeReals(at, unit * readBeside(p.first, at, WEIGHT_TYPE, 1) + readBeside(p.second, at, BIAS_TYPE, 0));
+    FOR_EACH_BATCH(first) {
+        readyReals(first);
+        FOR_EACH_TURN(turn) {
+            uint at = placeOf(first, turn);
+            precise vec4 unit = (reals[turn] * gain - rough - mend) * scale;
+            writeReals(at, unit * readBeside(p.first, at, WEIGHT_TYPE, 1) + readBeside(p.second, at, BIAS_TYPE, 0));
+        }
     }
 }

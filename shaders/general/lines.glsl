@@ -7,6 +7,7 @@ layout(constant_id = 3) const uint X_TYPE = F32;
 layout(constant_id = 4) const uint X_ACCESS = STRIDED;
 layout(constant_id = 5) const uint Y_TYPE = F32;
 layout(constant_id = 6) const uint Y_ACCESS = STRIDED;
+layout(constant_id = 10) const uint TURNS = 1;
 
 layout(push_constant) uniform Arguments {
     Address x, y, first, second;  // each kernel says what the last two are
@@ -15,7 +16,7 @@ layout(push_constant) uniform Arguments {
     float number;
 } p;
 
-const uint ACROSS = THREADS / ALONG, LANE_DISTANCE = ALONG_FIRST ? 1 : ACROSS;
+const uint ACROSS = THREADS / ALONG, LANE_DISTANCE = ALONG_FIRST ? 1 : ACROSS, FAN = ALONG < 8 ? ALONG : 8;
 
 shared Shared exchanged[THREADS];
 
@@ -39,13 +40,21 @@ Address placeIn(Address array, ivec4 strides, uint position, uint type) {
     return moved(array, distances.x + distances.y + distances.z, type);
 }
 
-Four readX(uint at) { return readFour(placeIn(p.x, p.xStrides, at, X_TYPE), p.xStrides.x, end - at, X_TYPE, X_ACCESS); }
+// Past the end it reads the segment's first four, so that no load needs a branch.
+Four readX(uint at) {
+    at = at < end ? at : start;
+    return readFour(placeIn(p.x, p.xStrides, at, X_TYPE), p.xStrides.x, p.lineLength - at, X_TYPE, X_ACCESS);
+}
 
 void writeY(uint at, Four four) {
     writeFour(placeIn(p.y, p.yStrides, at, Y_TYPE), p.yStrides.x, end - at, Y_TYPE, Y_ACCESS, four);
 }
 
-#define FOR_OWN_FOURS(at) for (uint at = start + 4 * lane; at < end; at += 4 * ALONG)
+// An invocation reads TURNS fours at once.
+#define FOR_EACH_BATCH(first) for (uint first = start + 4 * lane; first < end; first += 4 * ALONG * TURNS)
+#define FOR_EACH_TURN(turn) UNROLL for (uint turn = 0; turn < TURNS; turn++)
+
+uint placeOf(uint first, uint turn) { return first + 4 * ALONG * turn; }
 
 // Joins what a segment's invocations hold, in a fixed order. The whole workgroup must call it, and all get the result.
 Shared joinLanes(Shared own) {
@@ -53,10 +62,14 @@ Shared joinLanes(Shared own) {
     uint me = gl_LocalInvocationIndex;
     barrier();
     exchanged[me] = own;
-    UNROLL for (uint reach = ALONG / 2; reach > 0; reach /= 2) {
-        barrier();
-        if (lane < reach) exchanged[me] = own = join(own, exchanged[me + reach * LANE_DISTANCE]);
-    }
     barrier();
-    return exchanged[me - lane * LANE_DISTANCE];
+    if (ALONG > FAN && lane < FAN) {
+        UNROLL for (uint i = FAN; i < ALONG; i += FAN) own = join(own, exchanged[me + i * LANE_DISTANCE]);
+        exchanged[me] = own;
+    }
+    if (ALONG > FAN) barrier();
+    uint first = me - lane * LANE_DISTANCE;
+    own = exchanged[first];
+    UNROLL for (uint i = 1; i < FAN; i++) own = join(own, exchanged[first + i * LANE_DISTANCE]);
+    return own;
 }

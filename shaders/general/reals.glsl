@@ -1,16 +1,26 @@
 // Lines of floats, four at a time.
 
 vec4 realsOf(Four four, uint type) {
-    vec4 reals;
-    UNROLL for (uint i = 0; i < 4; i++) reals[i] = valueOf(bitsAt(four, i), type).real;
-    return reals;
+    vec4 values;
+    UNROLL for (uint i = 0; i < 4; i++) values[i] = valueOf(bitsAt(four, i), type).real;
+    return values;
 }
 
-vec4 readReals(uint at) { return realsOf(readX(at), X_TYPE); }
+// A line of one batch stays in the registers, from `holdLine` on. A longer one is read again for each pass.
+layout(constant_id = 11) const bool HOLDS_LINE = false;
 
-void writeReals(uint at, vec4 reals) {
+vec4 reals[TURNS];
+
+void readReals(uint first) { FOR_EACH_TURN(turn) reals[turn] = realsOf(readX(placeOf(first, turn)), X_TYPE); }
+
+void holdLine() { if (HOLDS_LINE) readReals(start + 4 * lane); }
+
+void readyReals(uint first) { if (!HOLDS_LINE) readReals(first); }
+
+void writeReals(uint at, vec4 values) {
+    if (at >= end) return;
     uvec4 bits;
-    UNROLL for (uint i = 0; i < 4; i++) bits[i] = narrow(reals[i], Y_TYPE);
+    UNROLL for (uint i = 0; i < 4; i++) bits[i] = narrow(values[i], Y_TYPE);
     writeY(at, Four(bits, uvec4(0)));
 }
 

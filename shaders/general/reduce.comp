@@ -10,10 +10,14 @@ layout(constant_id = 9) const bool DIVIDES = false;
 void main() {
     findSegment();
     Shared total = NOTHING;
-    FOR_OWN_FOURS(at) {
-        Four four = readX(at);
-        Shared front = join(termOf(four, at, 0), termOf(four, at, 1));
-        total = join(total, join(front, join(termOf(four, at, 2), termOf(four, at, 3))));
+    FOR_EACH_BATCH(first) {
+        Four fours[TURNS];
+        FOR_EACH_TURN(turn) fours[turn] = readX(placeOf(first, turn));
+        FOR_EACH_TURN(turn) {
+            uint at = placeOf(first, turn);
+            Shared front = join(termOf(fours[turn], at, 0), termOf(fours[turn], at, 1));
+            total = join(total, join(front, join(termOf(fours[turn], at, 2), termOf(fours[turn], at, 3))));
+        }
     }
     Value result = valueOf(joinLanes(total), TOTAL_TYPE);
     if (DIVIDES) result = ofReal(quotient(result.real, p.number));

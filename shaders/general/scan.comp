@@ -12,17 +12,20 @@ void scanLanes(Shared own, out Shared before, out Shared total) {
     total = own;
     if (ALONG == 1) return;
     uint me = gl_LocalInvocationIndex;
+    // Within each FAN lanes, and then over the totals of those.
     barrier();
     exchanged[me] = own;
-    UNROLL for (uint reach = 1; reach < ALONG; reach *= 2) {
-        barrier();
-        if (lane >= reach) own = join(exchanged[me - reach * LANE_DISTANCE], own);
-        barrier();
-        exchanged[me] = own;
-    }
     barrier();
-    if (lane > 0) before = exchanged[me - LANE_DISTANCE];
-    total = exchanged[me + (ALONG - 1 - lane) * LANE_DISTANCE];
+    UNROLL for (uint i = 0; i + 1 < FAN; i++)
+        if (i < lane % FAN) before = join(before, exchanged[me + (i - lane % FAN) * LANE_DISTANCE]);
+    if (lane % FAN == FAN - 1) exchanged[me] = join(before, own);
+    barrier();
+    Shared inFan = before;
+    total = NOTHING;
+    UNROLL for (uint fan = 0; fan < ALONG / FAN; fan++) {
+        if (fan == lane / FAN) before = join(total, inFan);
+        total = join(total, exchanged[me + (fan * FAN + FAN - 1 - lane) * LANE_DISTANCE]);
+    }
 }
 
 void main() {
@@ -33,17 +36,21 @@ void main() {
         if (segment > 0) carried = readOne(moved(p.first, previous, TOTAL_TYPE), TOTAL_TYPE);
     }
     // Every invocation takes every turn, because of the barriers.
-    for (uint done = 0; done < p.segmentLength; done += 4 * ALONG) {
-        uint at = start + done + 4 * lane;
-        Four four = Four(uvec4(0), uvec4(0));
-        if (at < end) four = readX(at);
-        Shared running[4], before, total;
-        running[0] = termOf(four, at, 0);
-        UNROLL for (uint i = 1; i < 4; i++) running[i] = join(running[i - 1], termOf(four, at, i));
-        scanLanes(running[3], before, total);
-        UNROLL for (uint i = 0; i < 4; i++)
-            setBits(four, i, storedBits(valueOf(join(carried, join(before, running[i])), TOTAL_TYPE), Y_TYPE));
-        if (at < end) writeY(at, four);
-        carried = join(carried, total);
+    for (uint done = 0; done < p.segmentLength; done += 4 * ALONG * TURNS) {
+        uint first = start + done + 4 * lane;
+        Four fours[TURNS];
+        FOR_EACH_TURN(turn) fours[turn] = readX(placeOf(first, turn));
+        FOR_EACH_TURN(turn) {
+            uint at = placeOf(first, turn);
+            Shared running[4], before, total;
+            running[0] = termOf(fours[turn], at, 0);
+            UNROLL for (uint i = 1; i < 4; i++) running[i] = join(running[i - 1], termOf(fours[turn], at, i));
+            scanLanes(running[3], before, total);
+            before = join(carried, before);
+            UNROLL for (uint i = 0; i < 4; i++)
+                setBits(fours[turn], i, storedBits(valueOf(join(before, running[i]), TOTAL_TYPE), Y_TYPE));
+            if (at < end) writeY(at, fours[turn]);
+            carried = join(carried, total);
+        }
     }
 }

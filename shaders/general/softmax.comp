@@ -9,35 +9,46 @@ layout(constant_id = 7) const bool LOGARITHM = false;
 
 const float LOWEST = -3.40282347e38;
 
-// Some elements' largest, and their sum in units of e to that.
+// A largest element, and a sum.
 #define Shared vec2
 
-float weightOf(float value, float largest) { return exponential(value - largest); }
-
-Shared join(Shared a, Shared b) {
-    float largest = max(a.x, b.x);
-    return vec2(largest, a.y * weightOf(a.x, largest) + b.y * weightOf(b.x, largest));
-}
+Shared join(Shared a, Shared b) { return vec2(max(a.x, b.x), a.y + b.y); }
 
 #include "general/lines.glsl"
 #include "general/reals.glsl"
 
+vec4 weightsOf(vec4 values, float largest) {
+    UNROLL for (uint i = 0; i < 4; i++) values[i] = isNaN(values[i]) ? values[i] : exponential(values[i] - largest);
+    return values;
+}
+
 void main() {
     findSegment();
-    Shared sums = vec2(LOWEST, 0);
-    FOR_OWN_FOURS(at) {
-        vec4 values = readReals(at);
-        float largest = max(max(max(values.x, values.y), max(values.z, values.w)), sums.x);
-        vec4 weights;
-        UNROLL for (uint i = 0; i < 4; i++) weights[i] = isNaN(values[i]) ? values[i] : weightOf(values[i], largest);
-        sums = vec2(largest, sums.y * weightOf(sums.x, largest) + sumOf(weights, at));
+    holdLine();
+    vec4 tops = vec4(LOWEST);
+    FOR_EACH_BATCH(first) {
+        readyReals(first);
+        FOR_EACH_TURN(turn) tops = max(tops, reals[turn]);
     }
-    sums = joinLanes(sums);
-    bool isSpoiled = isZero(sums.y) || !isFinite(sums.x) || !isFinite(sums.y);
-    float logSum = logarithm(sums.y, LN_2, 1), share = 1 / sums.y;
-    FOR_OWN_FOURS(at) {
-        precise vec4 values = readReals(at), logarithms = values - sums.x - logSum;
-        UNROLL for (uint i = 0; i < 4; i++) values[i] = weightOf(values[i], sums.x) * share;
-        writeReals(at, isSpoiled ? vec4(NOT_A_NUMBER) : LOGARITHM ? logarithms : values);
+    float largest = joinLanes(vec2(max(max(tops.x, tops.y), max(tops.z, tops.w)), 0)).x, sum = 0;
+    const bool KEEPS_WEIGHTS = HOLDS_LINE && !LOGARITHM;
+    FOR_EACH_BATCH(first) {
+        readyReals(first);
+        FOR_EACH_TURN(turn) {
+            vec4 weights = weightsOf(reals[turn], largest);
+            sum += sumOf(weights, placeOf(first, turn));
+            if (KEEPS_WEIGHTS) reals[turn] = weights;
+        }
+    }
+    sum = joinLanes(vec2(0, sum)).y;
+    bool isSpoiled = isZero(sum) || !isFinite(largest) || !isFinite(sum);
+    float logSum = logarithm(sum, LN_2, 1), share = 1 / sum;
+    FOR_EACH_BATCH(first) {
+        readyReals(first);
+        FOR_EACH_TURN(turn) {
+            precise vec4 logarithms = reals[turn] - largest - logSum;
+            vec4 shares = (KEEPS_WEIGHTS ? reals[turn] : weightsOf(reals[turn], largest)) * share;
+            writeReals(placeOf(first, turn), isSpoiled ? vec4(NOT_A_NUMBER) : LOGARITHM ? logarithms : shares);
+        }
     }
 }

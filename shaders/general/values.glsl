@@ -2,8 +2,8 @@
 
 // These continue the numbers of lib/elements.glsl. A number has no memory: its address is its value.
 const uint BOOL = 8, I64 = 9, FLOAT_NUMBER = 10, WHOLE_NUMBER = 11;
-// How four neighbours in a row are reached.
-const uint STRIDED = 0, VECTOR = 1, REPEATED = 2;
+// How four neighbours in a row are reached. WHOLE vectors need no branch for a row's end, so their loads start together.
+const uint STRIDED = 0, VECTOR = 1, REPEATED = 2, WHOLE = 3;
 
 const uint SIGN_BIT = 0x80000000u;
 #define INFINITY (-MINUS_INFINITY)
@@ -65,7 +65,7 @@ void writeOne(Address address, uint type, uvec2 bits) { storeField(address, 0, i
 
 // `count` of them exist, and at least one. The last is repeated for the others.
 Four readFour(Address first, int step, uint count, uint type, uint access) {
-    if (access == VECTOR && count >= 4) {
+    if (access == WHOLE || (access == VECTOR && count >= 4)) {
         uint bytes = itemBytes(type);
         uvec4 words = loadField(first, 0, min(4 * bytes, 16));
         if (bytes == 1) return Four(words.xxxx >> uvec4(0, 8, 16, 24) & 255, uvec4(0));
@@ -81,7 +81,7 @@ Four readFour(Address first, int step, uint count, uint type, uint access) {
 }
 
 void writeFour(Address first, int step, uint count, uint type, uint access, Four four) {
-    if (access == VECTOR && count >= 4) {
+    if (access == WHOLE || (access == VECTOR && count >= 4)) {
         uint bytes = itemBytes(type);
         uvec4 low = four.low, words = low;
         if (bytes == 1) words.x = low.x | low.y << 8 | low.z << 16 | low.w << 24;

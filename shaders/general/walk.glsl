@@ -25,10 +25,9 @@ uint typeOf(uint slot) { return bitsOf(TYPES, 4 * slot, 4); }
 uint accessOf(uint slot) { return bitsOf(ACCESSES, 4 * slot, 4); }
 int stepOf(uint slot) { return slot < 4 ? p.firstSteps[slot % 4] : p.lastSteps[slot % 4]; }
 
-// False past the last element.
-bool findPlace() {
-    uint row = groupIndex() * THREADS + gl_LocalInvocationIndex, fours = p.width / 4 + uint(p.width % 4 != 0);
-    if (row >= fours * p.rows) return false;
+// Of the invocations' four at this place in their order. False past the last, whose addresses it then gives.
+bool findPlace(uint number) {
+    uint fours = p.width / 4 + uint(p.width % 4 != 0), row = min(number, fours * p.rows - 1);
     uint column = 4 * (ONE_ROW ? row : takeDigit(row, fours));
     count = p.width - column;
     inputs = Address[](p.in0, p.in1, p.in2, p.in3, p.in4, p.in5, p.in6, p.in7);
@@ -40,7 +39,7 @@ bool findPlace() {
         UNROLL for (uint i = 0; i < INPUTS; i++) inputs[i] = moved(inputs[i], at * int(sizes.at[1 + i]), typeOf(i));
         y = moved(y, at * int(sizes.at[9]), Y_TYPE);
     }
-    return true;
+    return number < fours * p.rows;
 }
 
 Four readInput(uint slot) { return readFour(inputs[slot], stepOf(slot), count, typeOf(slot), accessOf(slot)); }

@@ -67,8 +67,11 @@ vec2 widenTwo(uint bits, uint type) {
 // By its bits, because a compiler that assumes finite numbers drops `isnan`.
 bool isNaN(float value) { return floatBitsToUint(value) << 1 > 0xFF000000u; }
 
-// Rounds to nearest even by hand, because packHalf2x16 truncates on some drivers.
+// packHalf2x16 truncates on some drivers, so there the rounding is done by hand.
+layout(constant_id = 96) const bool PACKS_TO_EVEN = false;
+
 uint halfBits(float value) {
+    if (PACKS_TO_EVEN) return packHalf2x16(vec2(value, 0));
     float size = abs(value);
     float shifter = 8192.0 * max(uintBitsToFloat(floatBitsToUint(size) & 0x7F800000u), LEAST_NORMAL_HALF);
     precise float rounded = (size + shifter) - shifter;
@@ -87,7 +90,9 @@ uint narrow(float value, uint type) {
     return value >= 2147483648.0 ? 0x7FFFFFFFu : uint(int(max(value, -2147483648.0)));
 }
 
-uint narrowTwo(vec2 values, uint type) { return narrow(values.x, type) | narrow(values.y, type) << 16; }
+uint narrowTwo(vec2 values, uint type) {
+    return type == F16 && PACKS_TO_EVEN ? packHalf2x16(values) : narrow(values.x, type) | narrow(values.y, type) << 16;
+}
 
 float loadOne(Address array, uint index, uint type) { return widen(loadField(array, index, sizeOf(type)).x, type); }
 

@@ -54,6 +54,7 @@ layout(constant_id = 38) const bool BATCHED = false;  // there is a table: for s
 
 struct Tile {
     uint xRow, yRow, rows;  // the first row of x and of y, and how many of TILE_M exist
+    uint row;               // the first again, counted within its batch
     uint wRow, column;      // the first row of w, and the column of y that it gives
     uint kFirst, kEnd;
     bool blank;  // its expert does not exist, so its sums count as zeros
@@ -80,6 +81,7 @@ bool findSortedTile() {
     uint split = groupIndex(), columnTile = takeDigit(split, ceilDiv(p.n, TILE_N));
     uvec4 listed = Words4(p.routes).at[takeDigit(split, p.batches)];
     tile.xRow = listed.y;
+    tile.row = 0;
     tile.yRow = split * p.m;
     tile.rows = listed.z;
     placeTile(listed.x, columnTile, split);
@@ -103,6 +105,7 @@ bool findTile() {
     uint row = (stretchStart + index % height) * TILE_M, batch = BATCHED ? layer % p.batches : 0;
     tile.xRow = (ROUTING == BY_PAIR ? batch / batches.pairsPerRow : batch) * batches.xRows + row;
     tile.yRow = layer * p.m + row;
+    tile.row = row;
     tile.rows = min(TILE_M, p.m - row);
     placeTile(ROUTING == BY_PAIR ? Words(p.routes).at[batch] : batch, index / height,
               BATCHED ? layer / p.batches : layer);

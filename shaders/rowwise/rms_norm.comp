@@ -14,23 +14,34 @@ layout(push_constant) uniform Arguments {
 
 #include "rowwise/views.glsl"
 
+layout(constant_id = 2) const uint HELD = 1;  // pieces that stay in an invocation's registers; others are read twice
+
 #define Reduced vec3
 
 Reduced combine(Reduced left, Reduced right) { return left + right; }
 
 #include "rowwise/row_reduce.glsl"
 
+uint ownPiece(uint turn) { return rowLane() + turn * ROW_THREADS; }
+
+// With no branch round a load, they all start at once.
+Eight heldPiece(View view, uint turn) {
+    if (!(view.aligned && WHOLE_PIECES)) return readPiece(view, ownPiece(turn));
+    return loadEight(view.start, min(ownPiece(turn), rowPieces() - 1), view.type);
+}
+
 void main() {
     bool exists = findRow(rowIndex());
-    // An invocation's first piece stays in its registers. Only longer rows are read twice.
-    Eight first = readPiece(a, rowLane()), firstWeights = readPiece(b, rowLane());
-    Reduced sums = squareSums(first);
-    for (uint piece = rowLane() + ROW_THREADS; piece < rowPieces(); piece += ROW_THREADS)
-        sums += squareSums(readPiece(a, piece));
+    Eight held[HELD], firstWeights = heldPiece(b, 0);
+    UNROLL for (uint turn = 0; turn < HELD; turn++) held[turn] = heldPiece(a, turn);
+    Reduced sums = vec3(0);
+    UNROLL for (uint turn = 0; turn < HELD; turn++) sums += ownPiece(turn) < rowPieces() ? squareSums(held[turn]) : vec3(0);
+    for (uint piece = ownPiece(HELD); piece < rowPieces(); piece += ROW_THREADS) sums += squareSums(readPiece(a, piece));
     Norm norm = normOf(reduceRow(sums) / float(p.counts.x), p.eps);
     if (!exists) return;
 
-    writePiece(y, rowLane(), normalized(first, firstWeights, norm));
-    for (uint piece = rowLane() + ROW_THREADS; piece < rowPieces(); piece += ROW_THREADS)
+    UNROLL for (uint turn = 0; turn < HELD; turn++)
+        writePiece(y, ownPiece(turn), normalized(held[turn], turn == 0 ? firstWeights : heldPiece(b, turn), norm));
+    for (uint piece = ownPiece(HELD); piece < rowPieces(); piece += ROW_THREADS)
         writePiece(y, piece, normalized(readPiece(a, piece), readPiece(b, piece), norm));
 }

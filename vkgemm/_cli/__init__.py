@@ -66,7 +66,7 @@ def _run(argv: Sequence[str] | None) -> int:
     if options.command is None:
         parser.error(f"choose a command: {', '.join(_SUBCOMMANDS)} (see --help)")
     try:
-        device = vg.Device(options.device)
+        device = vg.Device(options.device, repeatable=True)
     except vg.NoDeviceError:
         # This is when the reasons are wanted most.
         if options.command == "info":

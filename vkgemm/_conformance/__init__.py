@@ -11,6 +11,7 @@ from vkgemm._conformance import (
     experts,
     groups,
     kv_cache,
+    kv_steps,
     limits,
     linear,
     linear_arguments,
@@ -29,7 +30,7 @@ from vkgemm._conformance.runner import default_jobs, run_cases
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
-_ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache)
+_ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache, kv_steps)
 _SMALL = (rms_norm, rope, elementwise, embedding, selection, adamw)
 _FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, *_SMALL, chains, lines, indexing, arrays)
 

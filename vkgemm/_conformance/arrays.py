@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F16, F32, FLOATS, expect, expect_close, expect_equal
-from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, Shape, upload
+from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, TRANSPOSED, Layout, Output, Shape, upload
 from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT8_TYPES
 from vkgemm._oracle import tolerances
 from vkgemm._weights.formats import FORMATS, TYPICAL_FORMATS
@@ -94,6 +94,11 @@ def cases() -> Iterator[Case]:
         yield case("copy", "F16", f"from-{name}", _copy, F16, layout, CONTIGUOUS)
         yield case("copy", "F32", f"into-{name}", _copy, F32, ALIGNED, layout)
         yield case("copy", "BF16", f"host-into-{name}", _copy, BF16, None, layout)
+    for format, source in FLOATS.items():
+        for target in FLOATS.values():
+            yield case(
+                "astype", format, f"transposed-to-{target.name}", _astype, (3, 136, 72), source, target, TRANSPOSED
+            )
     for name, view in _VIEWS.items():
         yield case("copy", "F32", f"read-{name}", _read_view, view)
 

@@ -1,5 +1,6 @@
 """The options of `attention`, alone and together."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ _SINKS = np.array([-np.inf, -30, 0, 2, 4, 7])
 
 
 def cases() -> Iterator[Case]:
-    for group in (_positions, _logits, _boolean_masks, _additive_masks, _together):
+    for group in (_positions, _logits, _boolean_masks, _additive_masks, _masks_with_runs, _together):
         for problem in group():
             yield from problem.cases()
 
@@ -88,6 +89,28 @@ def _additive_masks() -> Iterator[Attention]:
     lowest = _added(F32, float(np.finfo(np.float32).min))
     yield Attention("mask-float32-min-causal", {"mask": lowest, "causal": True, "kv_lengths": [KEYS, 40]})
     yield Attention("mask-float32-min-split", {"mask": lowest}, splits=3, rare=True)
+
+
+def _masks_with_runs() -> Iterator[Attention]:
+    """Long enough for the pass that finds which keys a tile can skip, and for which it need not read the mask."""
+    query, key = np.arange(150)[:, None], np.arange(1203)
+    patterns = {
+        "causal": key <= 8 * query,
+        "documents": key // 300 == query // 40,
+        "sinks-and-window": (key < 4) | (abs(key - 8 * query) < 300),
+        "padding": (key < np.array([1100, 0])[:, None, None, None]) & (key >= 70),
+    }
+    long = functools.partial(Attention, heads=4, kv_heads=2, queries=150, keys=1203, d=32)
+    for name, kept in patterns.items():
+        yield long(f"mask-{name}", {"mask": kept}, splits=1, rare=name != "documents")
+    for dtype in (F32, F16, BF16):
+        added = np.where(patterns["causal"], np.where((key == 200) & (query == 140), 3, -0.0), -np.inf).astype(dtype)
+        yield long(f"mask-{dtype.name}-causal", {"mask": added[:, :1200]}, keys=1200, splits=1, rare=True)
+    options = {"mask": patterns["documents"], "causal": True, "kv_lengths": [1203, 500]}
+    yield long("mask-documents-split", options, splits=3, rare=True)
+    yield long(
+        "mask-documents-large", {"mask": np.tile(patterns["documents"], (8, 1))}, heads=32, queries=1200, large=True
+    )
 
 
 def _together() -> Iterator[Attention]:

@@ -23,7 +23,7 @@ _SHAPES = ((M, N), (1, 128))
 
 
 def cases() -> Iterator[Case]:
-    for group in (_activations, _weights, _ends_of_the_range, _overflows):
+    for group in (_activations, _weights, _ends_of_the_range, _float32, _overflows):
         for problem in group():
             yield from problem.cases()
 
@@ -67,6 +67,31 @@ def _ends_of_the_range() -> Iterator[Linear]:
     fours = functools.partial(_constant_weights, 4.0)
     for format in ("Q8_0", "F32"):
         yield Linear("terms-past-float32", format, make_x=_cancelling, make_w=fours, splits=1)
+
+
+def _float32() -> Iterator[Linear]:
+    """What splitting into float16 numbers could spoil."""
+    for name, x_first, w_first in (
+        *((f"x-2^{power}", 2.0**power, 0) for power in (12, 24, 30, 40, 80)),
+        ("w", 0, 1e15),
+    ):
+        make_x, make_w = functools.partial(_first_column, x_first, "F32"), functools.partial(_first_column, w_first)
+        yield Linear(f"{name}-outlier-meets-zeros", "F32", make_x=make_x, make_w=make_w)
+    yield Linear("x-rows-of-many-sizes", "F32", make_x=_rows_of_many_sizes)
+    yield Linear("x-nan-row", "F32", make_x=_with_nan)
+    yield Linear(
+        "long-positive-sums", "F32", 16, 32, 8192, make_x=functools.partial(_positive, "F32"), make_w=_positive
+    )
+
+
+def _positive(format: str, rng: Rng, shape: Shape) -> NDArray[Any]:
+    return rng.uniform(0.5, 1, shape).astype(F32)
+
+
+def _first_column(value: float, format: str, rng: Rng, shape: Shape) -> NDArray[Any]:
+    values = normal(rng, shape)
+    values[:, 0] = value
+    return values
 
 
 def _cancelling(rng: Rng, shape: Shape) -> NDArray[Any]:

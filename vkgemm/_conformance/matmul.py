@@ -11,10 +11,21 @@ import numpy as np
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case, Route, generator
-from vkgemm._conformance.expect import BF16, F32, expect_close
+from vkgemm._conformance.expect import BF16, F16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, TRANSPOSED, Layout, Output, Shape, upload
-from vkgemm._conformance.products import ROUTES, K, M, N, is_rare, normal, tolerance, too_coarse, typical_weights
-from vkgemm._conformance.routes import following
+from vkgemm._conformance.products import (
+    ROUTES,
+    K,
+    M,
+    N,
+    is_rare,
+    normal,
+    routes_for,
+    tolerance,
+    too_coarse,
+    typical_weights,
+)
+from vkgemm._conformance.routes import STRIDED_ROUTE, following
 from vkgemm._oracle import reference
 from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
 
@@ -34,13 +45,21 @@ class _Matmul:
     splits: int | None = None
     large: bool = False
     rare: bool = False
+    row_powers: int = 0  # w's stored rows grow by up to this power of two, and a's columns shrink to match
 
     def cases(self) -> Iterator[Case]:
         sums_across_blocks = self.format in FORMATS and not self.transpose_w
-        for route in ROUTES:
-            excuse = too_coarse(route, tolerance(self.format, self.a_dtype))
-            if sums_across_blocks and route.path not in ("plain", None):
-                excuse = "only the plain path sums across the rows of quantized weights"
+        limit = tolerance(self.format, self.a_dtype)
+        routes = (STRIDED_ROUTE, *ROUTES) if sums_across_blocks else routes_for(self.format, limit)
+        if self.row_powers and self.format != "F32":  # the other kernels scale each column of w as a whole
+            routes = (STRIDED_ROUTE,)
+        is_weighed = self.format != "F16" and not self.transpose_w
+        for route in routes:
+            excuse = too_coarse(route, limit)
+            if sums_across_blocks and route.path not in ("plain", None) and route is not STRIDED_ROUTE:
+                excuse = "only the plain and strided kernels sum across the rows of quantized weights"
+            if route is STRIDED_ROUTE and is_weighed and len(self.w_shape) > 2:
+                excuse = "the strided kernel sums across the rows of one batch only, unless they are float16"
             yield Case(
                 "matmul",
                 self.format,
@@ -58,6 +77,9 @@ class _Matmul:
         if len(self.a_shape) == len(self.w_shape) == 1:
             # A lone sum has no row to be measured against, so it must not cancel.
             a, w = np.abs(a), np.abs(np.asarray(w))
+        if self.row_powers:
+            powers = rng.integers(-self.row_powers, self.row_powers, self.w_shape[0])
+            a, w = np.ldexp(a, -powers), np.ldexp(np.asarray(w, F32), powers[:, None]).astype(np.asarray(w).dtype)
         if isinstance(w, vg.Quantized):
             expected = reference.matmul(a, w.T if self.transpose_w else w)
             b = upload(device, w).T if self.transpose_w else upload(device, w)
@@ -94,6 +116,29 @@ def _dense() -> Iterator[_Matmul]:
     yield _Matmul("k0", "F16", (3, M, 0), (3, 0, N))
 
 
+def _across() -> Iterator[_Matmul]:
+    """Sizes in whole pieces, so that operands which are stored across k are read where they lie."""
+    for name, layout in (("a", ALIGNED), ("a.T", TRANSPOSED)):
+        for b, transposed in (("b", False), ("b.T", True)):
+            w_shape = (72, 200) if transposed else (200, 72)
+            yield _Matmul(f"halves-{name}-{b}", "F16", (40, 200), w_shape, transposed, F16, layout)
+    across = functools.partial(_Matmul, a_dtype=F16, a_layout=TRANSPOSED)
+    yield across("halves-odd-k", "F16", (40, 203), (203, 72))
+    yield across("halves-split", "F16", (16, 1000), (1000, 72), splits=2)
+    yield across("halves-batches", "F16", (3, 40, 200), (3, 200, 72))
+    yield across("halves-broadcast-a", "F16", (40, 200), (3, 200, 72))
+    yield across("halves-broadcast-both", "F16", (2, 1, 40, 200), (3, 200, 72))
+    yield across("halves-large", "F16", (1288, 1032), (1032, 3080), large=True)
+    yield _Matmul("halves-many-batches", "F16", (40, 264, 64), (40, 264, 64), True, F16, large=True)
+    yield _Matmul("across-large", "Q4_K", (520, 1027), (1027, 4352), large=True)
+    yield _Matmul("across-large", "F32", (1288, 1032), (1032, 1544), large=True)
+    for format in ("BF16", "F32"):
+        yield _Matmul("across", format, (40, 203), (203, 72), a_layout=TRANSPOSED)
+        yield _Matmul("across-batches", format, (3, 40, 200), (3, 200, 72), a_layout=TRANSPOSED, rare=True)
+    yield _Matmul("across-uneven-rows", "BF16", (40, 203), (203, 72), row_powers=100)
+    yield _Matmul("across-uneven-rows", "F32", (40, 203), (203, 72), row_powers=40)
+
+
 def _quantized() -> Iterator[_Matmul]:
     for format in FORMATS:
         rare = is_rare(format)
@@ -108,5 +153,5 @@ def _quantized() -> Iterator[_Matmul]:
 
 
 def cases() -> Iterator[Case]:
-    for problem in (*_dense(), *_quantized()):
+    for problem in (*_dense(), *_across(), *_quantized()):
         yield from problem.cases()

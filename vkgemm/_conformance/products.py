@@ -16,10 +16,10 @@ from vkgemm._conformance import expect
 from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
-from vkgemm._conformance.routes import BYTE_ROUTE, following, routes_of
+from vkgemm._conformance.routes import BYTE_ROUTE, SPLIT_ROUTE, STRIDED_ROUTE, following, routes_of
 from vkgemm._oracle import reference, small, tolerances
 from vkgemm._plan.paths import FLOAT16_PATHS, PATHS
-from vkgemm._weights.formats import GROUP_FORMATS
+from vkgemm._weights.formats import DENSE_FORMATS, GROUP_FORMATS
 from vkgemm._weights.samples import random_weights
 
 Weights = vg.Quantized | NDArray[Any]
@@ -41,8 +41,15 @@ def is_rare(format: str) -> bool:
     return format in GROUP_FORMATS and format not in ("INT2_ROW", "INT4_G128", "INT8_G128_F32")
 
 
+def routes_for(format: str, tolerance: float) -> tuple[Route, ...]:
+    """With the kernel that only these weights can take."""
+    if tolerance == tolerances.FLOAT32_PRODUCT:
+        return (SPLIT_ROUTE, *ROUTES)
+    return (STRIDED_ROUTE, *ROUTES) if format in DENSE_FORMATS else ROUTES
+
+
 def too_coarse(route: Route, tolerance: float) -> str | None:
-    if route.path in FLOAT16_PATHS and tolerance == tolerances.FLOAT32_PRODUCT:
+    if route.path in FLOAT16_PATHS and route is not SPLIT_ROUTE and tolerance == tolerances.FLOAT32_PRODUCT:
         return "float16 arithmetic cannot keep the accuracy of float32 x float32"
     return None
 
@@ -101,7 +108,8 @@ class Linear:
         self._operands: _Operands | None = None
 
     def cases(self) -> Iterator[Case]:
-        for route in (BYTE_ROUTE, AUTO) if self.accumulate == "int32" else ROUTES:
+        routes = routes_for(self.format, self._tolerance) if self.accumulate == "float32" else ROUTES
+        for route in (BYTE_ROUTE, AUTO) if self.accumulate == "int32" else routes:
             run = functools.partial(self._run, route)
             yield Case(
                 "linear", self.format, self.name, run, route, too_coarse(route, self._tolerance), self.large, self.rare

@@ -31,6 +31,8 @@ def cases() -> Iterator[Case]:
     yield _call((5, 64), F16, 1e4).case("squares-past-float16", "F16", rare=True)
     yield _call((5, 64), F32).case("large-eps", options={"eps": 0.5})
     yield _call((2, 100003), F32).case("very-long-rows", rare=True)
+    yield _call((300, 1000), F16).case("many-rows", "F16")
+    yield _call((140, 20003), F32).case("many-long-rows", rare=True)
     yield _call((5, 1), F32).case("one-column", rare=True)
     yield SmallCall("rms_norm", (normal((3, 5, 64)), normal((5, 64), BF16))).case("weight-for-each-head")
     spoiled = np.ones((3, 64))

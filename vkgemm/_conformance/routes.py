@@ -28,11 +28,23 @@ def routes_of(family: str, paths: Sequence[str]) -> tuple[Route, ...]:
     return (*forced, AUTO)
 
 
+def _obstacle(path: str, kernel: str | None, device: Device) -> str | None:
+    if rejection := path_rejection(path, device.caps):
+        return rejection
+    if kernel and kernel.endswith("_direct") and device.caps.lane_orders is None:
+        return "the direct kernels cannot use this device's lane order"
+    return None
+
+
 def _byte_obstacle(device: Device) -> str | None:
     has_dots = device.caps.integer_dot
     return path_rejection("packed", device.caps) or (None if has_dots else "the device has no integer dot products")
 
 
+STRIDED_ROUTE, SPLIT_ROUTE = (
+    Route("coopmat", kernel, functools.partial(_obstacle, "coopmat", kernel))
+    for kernel in ("matmul_strided", "matmul_split")
+)
 BYTE_ROUTE = Route("packed", "matmul_bytes", _byte_obstacle)  # for accumulate="int32" alone
 
 
@@ -40,11 +52,3 @@ def following(route: Route, splits: int | None = None) -> AbstractContextManager
     """Holds the planner to the route's kernel. The call inside still passes `path=route.path`."""
     fields = {"kernel": route.kernel, "splits": splits}
     return restricted(**{name: value for name, value in fields.items() if value is not None})
-
-
-def _obstacle(path: str, kernel: str | None, device: Device) -> str | None:
-    if rejection := path_rejection(path, device.caps):
-        return rejection
-    if kernel and kernel.endswith("_direct") and device.caps.lane_orders is None:
-        return "the direct kernels cannot use this device's lane order"
-    return None

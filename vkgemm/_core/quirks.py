@@ -56,6 +56,11 @@ def longest_sum(caps: Caps) -> int:
     return 16384 if quirk_against("long_loops", caps) else 1 << 31
 
 
+def packs_to_even(caps: Caps) -> bool:
+    """Whether `packHalf2x16` rounds as IEEE 754 does. Vulkan does not promise it, so only a tested driver counts."""
+    return caps.driver_id == "nvidia" and ("DenormPreserve", 16) in caps.float_controls
+
+
 def driver_problem(caps: Caps) -> str | None:
     """Why a driver that has every feature cannot be used all the same."""
     version = re.search(r"(\d+)\.(\d+)\.\d+", caps.driver)

@@ -19,6 +19,7 @@ from vkgemm._engine.lanes import find_lane_order
 from vkgemm._engine.launch import Request
 from vkgemm._engine.profile import Profile
 from vkgemm._engine.program import Program
+from vkgemm._engine.stand_ins import StandIns
 from vkgemm._plan.plan import Plan
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Device:
         subgroup_size: int | None = None,
         limits: Mapping[str, int] | None = None,
         validation: bool = False,
+        repeatable: bool = False,
     ) -> None:
         if isinstance(selector, bool) or not isinstance(selector, int | str | None):
             raise TypeError(f"Device: selector must be an index or part of a name, not {selector!r}")
@@ -60,6 +62,9 @@ class Device:
         self._lock = threading.RLock()
         self._executor = Executor(context)
         self._programs: dict[Request, Program] = {}
+        self._stand_ins = StandIns()
+        # A CPU driver has no spare cores to compile on.
+        self._repeatable = repeatable or os.environ.get("VKGEMM_REPEATABLE") == "1" or self._caps.kind == "cpu"
         self._tuned = store.load(self._caps)
         self._verdicts = verdicts.load(self._caps)
         self._unusable: str | None = None
@@ -74,6 +79,16 @@ class Device:
     def caps(self) -> Caps:
         """The device's features and limits."""
         return self._caps
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether each call waits for its best kernel, so that equal calls give equal bits from the first."""
+        return bool(self._repeatable)
+
+    @property
+    def compiling(self) -> bool:
+        """Whether some call's best kernel is still compiling, while another stands in for it."""
+        return self._stand_ins.are_in_use
 
     def memory(self) -> MemoryUse:
         with self._lock:

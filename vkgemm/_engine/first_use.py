@@ -4,11 +4,8 @@ Before a kernel's first long dispatch it is timed too, since estimates can be fa
 """
 
 import dataclasses
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +17,7 @@ from vkgemm._engine.host import HostData
 from vkgemm._engine.launch import Request, plan_of
 from vkgemm._engine.program import Program
 from vkgemm._engine.questions import Question, question_for
+from vkgemm._engine.threads import start
 from vkgemm._engine.trial import run_trial, time_trial_us
 from vkgemm._plan.plan import Plan, is_long
 
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
     from vkgemm._engine.device import Device
 
 TIMED_SCALE = 6  # about 2 GFLOP
-Finding = TypeVar("Finding")
 
 
 def checked_plan(device: "Device", request: Request) -> Plan:
@@ -37,7 +34,7 @@ def checked_plan(device: "Device", request: Request) -> Plan:
         return plan
     kernel = plan._choice.candidate.kernel
     if kernel not in device._verdicts:
-        check = _start(_fault_of, device, kernel)
+        check = start(_fault_of, device, kernel)
         with suppress(VkgemmError):  # it comes again later, unless the kernel is dropped
             Program(plan, device._executor.context.pipelines)
         _record(device, kernel, check.result())
@@ -45,32 +42,22 @@ def checked_plan(device: "Device", request: Request) -> Plan:
         plan = plan_of(device, request)
         if plan._choice and plan._choice.candidate.kernel != kernel:
             return checked_plan(device, request)
+    return _with_measured_rate(device, request, kernel) if _needs_timing(device, plan, kernel) else plan
+
+
+def is_checked(device: "Device", plan: Plan) -> bool:
+    """Whether `checked_plan` would give it at once."""
+    kernel = plan._choice and plan._choice.candidate.kernel
+    return not kernel or (kernel in device._verdicts and not _needs_timing(device, plan, kernel))
+
+
+def _needs_timing(device: "Device", plan: Plan, kernel: str) -> bool:
     is_unmeasured = kernel not in dict(device.caps.slowness)
-    if is_unmeasured and any(is_long(dispatch.estimate_us, device.caps) for dispatch in plan._dispatches):
-        return _with_measured_rate(device, request, kernel)
-    return plan
-
-
-def _start(task: Callable[["Device", str], Finding | None], device: "Device", kernel: str) -> Future[Finding | None]:
-    """A thread of its own keeps the task out of the caller's capture, and compiles beside the call's pipelines."""
-    finding: Future[Finding | None] = Future()
-
-    def run() -> None:
-        try:
-            finding.set_result(task(device, kernel))
-        except BaseException as error:
-            finding.set_exception(error)
-
-    # Not an executor, which takes no work once the main thread has returned.
-    try:
-        threading.Thread(target=run).start()
-    except RuntimeError:  # Python is shutting down
-        finding.set_result(None)
-    return finding
+    return is_unmeasured and any(is_long(dispatch.estimate_us, device.caps) for dispatch in plan._dispatches)
 
 
 def _with_measured_rate(device: "Device", request: Request, kernel: str) -> Plan:
-    if slowness := _start(_slowness_of, device, kernel).result():
+    if slowness := start(_slowness_of, device, kernel).result():
         with device._lock:
             known = dict(device.caps.slowness) | {kernel: slowness}
             device._caps = dataclasses.replace(device.caps, slowness=tuple(known.items()))

@@ -45,7 +45,13 @@ def prepare(device: "Device", request: Request) -> Program:
     except TypeError:
         plan_of(device, request)  # an option that cannot be hashed is a wrong one, and the planner says which
         raise
-    device._ready()
+    executor = device._ready()
+    # A graph keeps its kernels, and a profile or a check is about the best ones.
+    must_wait = device._repeatable or device._poison or request.restriction or request.on_trial
+    if not (must_wait or executor.capture() or executor.timelines) and (
+        ready := device._stand_ins.program_for(device, request)
+    ):
+        return ready
     plan = plan_of(device, request) if request.on_trial else device._checked_plan(request)
     program = Program(plan, device._executor.context.pipelines)
     if len(device._programs) >= MOST_PROGRAMS:

@@ -45,10 +45,14 @@ def question_for(kernel: str, scale: int = 1) -> Question:
     x = _waves(rows, k, dtype=np.float32)
     if kernel == "matmul_bytes":
         codes, options = random_weights("Q8_0", (rows + 1, k)), _DEFAULTS._replace(accumulate="int32")
-        inputs = (x, codes, *[None] * 4)
+        inputs: tuple[Any, ...] = (x, codes, *[None] * 4)
         return Question(plan_linear, inputs, options, lambda: reference.linear(x, codes), tolerances.RELAXED_SUMS)
+    if kernel == "matmul_split":
+        wide = _waves(rows + 1, k, dtype=np.float32)
+        inputs, tolerance = (x, wide, *[None] * 4), tolerances.MEASURED_FLOAT32_PRODUCT
+        return Question(plan_linear, inputs, _DEFAULTS, lambda: reference.linear(x, wide), tolerance)
     # Some rows of w are subnormal. In others an outlier meets a zero, so the products that count are very small.
-    w = _waves(rows + 1, k)
+    w = _waves(k, 8 * (rows // 8 + 1)).T if kernel == "matmul_strided" else _waves(rows + 1, k)
     w[::4] *= SUBNORMAL
     x[:, :2], w[:, 0], w[1::4, 1] = (100, 0), 0, 1e4
     return Question(plan_linear, (x, w, *[None] * 4), _DEFAULTS, lambda: reference.linear(x, w))

@@ -48,9 +48,12 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
     else:
         outer = merged_axes(shape[:-1], strides[0][:-1], strides[1][:-1])
         run, source_length = [shape[-1], strides[0][-1], strides[1][-1]], source.layout.shape[-1]
-    aligned = source_length == run[0] and run[0] % PIECE == 0 and run[1:] == [1, 1]
+    whole_runs = source_length == run[0] and run[0] % PIECE == 0 and set(types) <= set(FLOAT_TYPES)
+    if whole_runs and _transpose(builder, source, target, outer, run):
+        return
+    aligned = whole_runs and run[1:] == [1, 1]
     for side, layout in enumerate((source.layout, target.layout), 1):
-        aligned &= layout.type in FLOAT_TYPES and is_aligned(layout, [axis[side] for axis in outer])
+        aligned &= is_aligned(layout, [axis[side] for axis in outer])
 
     looped, inner = outer[: 1 - KERNEL_AXES], outer[1 - KERNEL_AXES :]
     runs = [ceil_div(run[0], PIECE), *run[1:]]
@@ -80,6 +83,31 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
         }
         estimate = LAUNCH_US + math.prod(counts) * PIECE * 8 / rates_of(builder.caps).memory_bytes
         builder.dispatch("copy", THREADS, ceil_div(math.prod(counts), THREADS), constants, arguments, estimate)
+
+
+def _transpose(builder: Builder, source: Operand, target: Operand, outer: list[list[int]], run: list[int]) -> bool:
+    """False unless the source runs along another axis than the target, and both in whole pieces."""
+    along = next((axis for axis in outer if axis[1] == 1 and axis[0] % PIECE == 0), None)
+    if not along or run[2] != 1 or len(outer) >= KERNEL_AXES:
+        return False
+    axes = [along, run, *(axis for axis in outer if axis is not along), *[[1, 0, 0]] * (KERNEL_AXES - 1 - len(outer))]
+    (width, height, *others), source_strides, target_strides = zip(*axes, strict=True)
+    if not (
+        is_aligned(source.layout, list(source_strides[1:]))
+        and is_aligned(target.layout, [target_strides[0], *target_strides[2:]])
+    ):
+        return False
+    arguments = {
+        "source": source.read(),
+        "target": target.write(),
+        "counts": (width // PIECE, height // PIECE, *others),
+    }
+    arguments |= {"sourceStrides": source_strides, "targetStrides": target_strides}
+    constants = {"SOURCE_TYPE": SHADER_TYPES[source.layout.type], "TARGET_TYPE": SHADER_TYPES[target.layout.type]}
+    groups = ceil_div(width, THREADS) * ceil_div(height, PIECE * PIECE) * math.prod(others)
+    estimate = LAUNCH_US + (source.layout.nbytes + target.layout.nbytes) / rates_of(builder.caps).memory_bytes
+    builder.dispatch("transpose", THREADS, groups, constants, arguments, estimate)
+    return True
 
 
 def deliver(builder: Builder, staged: Operand | None, result: Operand) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.layout import Layout, Shape, contiguous
-from vkgemm._plan.selection import Choice, Family, select
+from vkgemm._plan.selection import ANY_SIZE, Choice, Family, restriction, select
 
 LAUNCH_US = 2.1
 INDEXED_BYTES = 1 << 31  # how far a shader may index from one address; past that it adds 64-bit offsets
@@ -95,6 +95,7 @@ class Builder:
     def __init__(self, operation: str, caps: Caps, inputs: int) -> None:
         self.caps, self.operation, self._inputs = caps, operation, inputs
         self.plan = Plan(operation, caps, inputs)
+        self.for_any_size = restriction.get() == ANY_SIZE
 
     def output(self, layout: Layout) -> Operand:
         self.plan._outputs.append(layout)

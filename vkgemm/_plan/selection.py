@@ -39,6 +39,8 @@ class Choice(NamedTuple):
 
 Restriction = tuple[tuple[str, Any], ...]
 restriction: ContextVar[Restriction] = ContextVar("restriction", default=())
+# Asks for a plan whose pipelines serve other sizes too, to stand in while the best one compiles.
+ANY_SIZE: Restriction = (("for_any_size", True),)
 tuning: ContextVar[Mapping[str, str] | None] = ContextVar("tuning", default=None)  # key -> a candidate's repr
 
 
@@ -57,7 +59,8 @@ def restricted(**fields: Any) -> AbstractContextManager[None]:
 
 
 def select(operation: str, family: Family, problem: Any, caps: Caps, path: str | None) -> Choice:
-    choice = _select(family, problem, caps, path, restriction.get())
+    fields = restriction.get()
+    choice = _select(family, problem, caps, path, () if fields == ANY_SIZE else fields)
     if isinstance(choice, str):
         forced = f"the {path} path" if path else "any path"
         raise UnsupportedError(f"{operation} cannot take {forced} on {caps.name}: {choice}")

@@ -8,6 +8,7 @@ from vkgemm._core import modules
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import VkgemmError
 from vkgemm._core.float_controls import with_float_controls
+from vkgemm._core.quirks import packs_to_even
 from vkgemm._runtime.binding import NULL, Handle, check, create, ffi, lib, struct
 
 PUSH_CONSTANT_BYTES = 128
@@ -35,22 +36,30 @@ class Pipelines:
         self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool = False, lanes: int = 0
     ) -> Handle:
         """`in_parts` lets a dispatch start past its first workgroup. `lanes` replaces the device's subgroup size."""
+        key = self._key(module, threads, constants, in_parts, lanes)
+        with self._locks.setdefault(key, threading.Lock()):
+            if self._closed:
+                raise VkgemmError("this Device is closed")
+            if key not in self._compiled:
+                self._compiled[key] = self._compile(module, dict(key[1]), threads, in_parts, lanes)
+            return self._compiled[key]
+
+    def has(self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool, lanes: int) -> bool:
+        return self._key(module, threads, constants, in_parts, lanes) in self._compiled
+
+    def _key(
+        self, module: str, threads: int, constants: Mapping[str, int], in_parts: bool, lanes: int
+    ) -> tuple[Any, ...]:
         ids = modules.interface(module)["constants"]
         common = {
             "IN_PARTS": in_parts,
             "KEEPS_SUBNORMALS": ("DenormPreserve", 16) in self._caps.float_controls,
             "KEEPS_INFINITIES": ("SignedZeroInfNanPreserve", 32) in self._caps.float_controls,
+            "PACKS_TO_EVEN": packs_to_even(self._caps),
         }
         constants = {**constants, **{name: value for name, value in common.items() if name in ids}}
         size = () if module in modules.own_modules else ((0, threads),)
-        values = (*size, *sorted((ids[name], int(value)) for name, value in constants.items()))
-        key = (module, values, in_parts, lanes)
-        with self._locks.setdefault(key, threading.Lock()):
-            if self._closed:
-                raise VkgemmError("this Device is closed")
-            if key not in self._compiled:
-                self._compiled[key] = self._compile(module, dict(values), threads, in_parts, lanes)
-            return self._compiled[key]
+        return module, (*size, *sorted((ids[name], int(value)) for name, value in constants.items())), in_parts, lanes
 
     def close(self) -> None:
         self._closed = True

@@ -46,7 +46,8 @@ def cases() -> Iterator[Case]:
     for format in FLOAT_TYPES:
         yield Case("elementwise", format, "fused", functools.partial(_fused, format), rare=format != "F16")
     yield Case("elementwise", "F32", "shifted-overlap", _shifted_overlap)
-    yield Case("elementwise", "F16", "large", _large, large=True)
+    for rows, width in ((67, 1000), (1, 70003), (9000, 4100)):
+        yield Case("elementwise", "F16", f"{rows}x{width}", functools.partial(_large, rows, width), large=rows > 100)
     yield Case("random", "F32", "stream", _random_stream)
 
 
@@ -114,8 +115,8 @@ def _shifted_overlap(device: vg.Device) -> float:
     return expect_equal(array.numpy(), np.concatenate([values[:4], values[:-8] * values[8:], values[-4:]]))
 
 
-def _large(device: vg.Device) -> float:
-    x, y = (ordinary(generator("large"), "F16", shape) for shape in ((9000, 4100), (4100,)))
+def _large(rows: int, width: int, device: vg.Device) -> float:
+    x, y = (ordinary(generator("large"), "F16", shape) for shape in ((rows, width), (width,)))
     return expect_equal((on_device(device, x) * on_device(device, y)).numpy(), (x.astype(F32) * y).astype(F16))
 
 

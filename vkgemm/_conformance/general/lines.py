@@ -30,11 +30,14 @@ _PROBLEMS = {
     "one-element": Problem((4, 1), 1),
     "long-row": Problem((2, 70001), 1),
     "long-columns": Problem((9001, 11), 0, "stepped"),
+    "many-rows": Problem((100, 700), 1),
+    "many-odd-rows": Problem((130, 509), 1, "aligned"),
+    "many-columns": Problem((260, 256), 0),
     "large-rows": Problem((4096, 4100), 1),
     "large-columns": Problem((4096, 4100), 0),
     "large-line": Problem((1, 9_000_001), 1),
 }
-_QUICK = {("F32", "rows"), ("F32", "columns"), ("F32", "long-row"), ("I64", "long-columns")}
+_QUICK = {("F32", "rows"), ("F32", "columns"), ("F32", "long-row"), ("F16", "many-rows"), ("I64", "long-columns")}
 Check = Callable[[vg.Array, NDArray[Any], int], float]
 
 

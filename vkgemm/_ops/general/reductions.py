@@ -74,8 +74,9 @@ def _spread(op: str, finish: Callable[[Any], Any], x: Array, axis: Any, correcti
     axes = axes_of(op, axis, x.ndim)
     freedom = math.prod(x.shape[each] for each in axes) - real_number(op, "correction", correction, 0)
     distances = defer(x).astype(np.float32) - mean(x, axes, dtype=np.float32, keepdims=True)
-    squares = sum(elementwise.square(distances).evaluate(), axes, keepdims=keepdims)
-    result = finish(defer(squares) / builtins.max(freedom, 0.0))
+    unit = 2.0 ** -(int(builtins.max(freedom, 1)).bit_length() // 2 + 1)  # so that the sum is in range if the result is
+    squares = sum(elementwise.square(distances * unit).evaluate(), axes, keepdims=keepdims)
+    result = finish(defer(squares) / (builtins.max(freedom, 0.0) * unit**2))
     return result.astype(x.dtype if x.format in FLOAT_TYPES else np.float32).evaluate()
 
 

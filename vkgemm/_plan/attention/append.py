@@ -73,7 +73,7 @@ def plan_append(
         check_turns(builder, 2 * width // PIECE, f"head_dim = {size:,}")
     chunk = CHUNK_WEIGHTS if k_cache.quantized or v_cache.quantized else PIECE
     chunks = 2 * heads * tokens * ceil_div(width, chunk)  # of one sequence
-    advances = chunks <= min(MOST_THREADS, caps.max_threads)
+    advances = chunks <= min(MOST_THREADS, caps.max_threads) and not builder.for_any_size
     threads = max(next_power_of_two(chunks), THREADS) if advances else THREADS
     groups = batch if advances else ceil_div(batch * chunks, THREADS)
     constants |= {"ADVANCES": advances, "ROTATES": rotation is not None}

@@ -4,21 +4,23 @@ import math
 from typing import Any
 
 from vkgemm._core.caps import Caps
-from vkgemm._core.dtypes import ABSENT, ITEM_SIZES, SHADER_TYPES
+from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.attention.arguments import Options, check_operands
 from vkgemm._plan.attention.candidate import Candidate
 from vkgemm._plan.attention.choice import ATTENTION
 from vkgemm._plan.attention.cost import estimate_us
+from vkgemm._plan.attention.masks import broadcast_mask, find_ranges
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.checks import check_floats, result_layout
-from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as, copy, packed_copy, rows_are_aligned
+from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as, copy, rows_are_aligned
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Plan, bucket, ceil_div, next_power_of_two, round_up
 
 MERGE_THREADS = 256
+STAND_IN_SIZES: dict[str, Any] = {"heads": 1024, "rows": 64, "keys": 512}  # small tiles compile soonest
 HALF_WEIGHT_SCALE = 2.0**-14  # undoes TOP_POWER in shaders/attention/softmax.glsl
 LATE_SCALES = (1e-6, 1e6)  # well inside those that cannot overflow or vanish in the exponential
 TURNS_FOR_A_KEY = 4  # of the kernels' loops, for each 128 columns: what a key counts as in `longest_sum`
@@ -48,9 +50,7 @@ def plan_attention(
 
     group, seen = heads // kv_heads, _keys_seen(queries, keys, options)
     problem = Problem(batch * kv_heads, queries * group, seen, round_up(d, PIECE), round_up(dv, PIECE), k.type, v.type)
-    candidate: Candidate = builder.choose(
-        ATTENTION, problem._replace(rows=bucket(problem.rows), keys=bucket(seen)), options.path
-    )
+    candidate = _choose(builder, problem, options.path)
     if 4 * max(k.strides[2], v.strides[2]) >= 2 * INDEXED_BYTES:
         raise UnsupportedError("attention: the rows of k or v are too far apart; make them contiguous with astype")
     check_turns(builder, TURNS_FOR_A_TILE * ceil_div(d, 128), f"d = {d:,}")  # no split is shorter than a tile
@@ -65,7 +65,7 @@ def plan_attention(
         Operand(slot, layout) if layout.quantized else aligned_rows(builder, Operand(slot, layout))
         for slot, layout in enumerate((q, k, v))
     ]
-    masks = mask and _mask(builder, Operand(3, mask), (batch, heads, queries, keys))
+    masks = mask and broadcast_mask(builder, Operand(3, mask), (batch, heads, queries, keys))
     ends: dict[str, Any] = {
         "result": target.write(),
         "lse": lse.write() if lse else 0,
@@ -73,6 +73,9 @@ def plan_attention(
     }
     arguments = {name: operand.read() for name, operand in zip("qkv", inputs, strict=True)} | ends
     arguments["mask"] = masks.read() if masks else 0
+    estimate = estimate_us(problem, caps, candidate)
+    ranges = masks and find_ranges(builder, masks, group, tiling.tile_rows, estimate)
+    arguments["ranges"] = ranges.read() if ranges else 0
     arguments["lengths"] = contiguous_as(builder, Operand(4, lengths), "I32").read() if lengths else 0
     arguments["slopes"] = contiguous_as(builder, Operand(5, slopes), "F32").read() if slopes else 0
     if parts > 1:
@@ -80,7 +83,7 @@ def plan_attention(
         softmaxes = builder.scratch("F32", (batch * heads * queries, parts, ceil_div(problem.dv, tiling.v_part), 4))
         arguments |= {"result": values.write(), "lse": softmaxes.write(), "sinks": 0}
     scale = 1 / math.sqrt(d) if options.scale is None else options.scale
-    are_scores_bare = q.type == k.type == "F16" and not (mask or slopes or options.softcap)
+    are_scores_bare = q.type == k.type == "F16" and not ((mask and mask.type != "BOOL") or slopes or options.softcap)
     constants = tiling.constants(caps) | {
         "LATE_SCALE": tiling.scales_late and are_scores_bare and LATE_SCALES[0] < scale < LATE_SCALES[1],
         "D": problem.d,
@@ -91,6 +94,7 @@ def plan_attention(
         "K_TYPE": KV_TYPES[k.type],
         "V_TYPE": KV_TYPES[v.type],
         "MASK_TYPE": SHADER_TYPES[mask.type] if mask else ABSENT,
+        "HAS_RANGES": bool(ranges),
         "HAS_SOFTCAP": options.softcap is not None,
         "HAS_ALIBI": slopes is not None,
         "HAS_LENGTHS": lengths is not None,
@@ -117,11 +121,7 @@ def plan_attention(
         "scale": scale,
         "softcap": options.softcap or 0,
     }
-    estimate, groups, lanes = (
-        estimate_us(problem, caps, candidate),
-        candidate.groups(problem),
-        tiling.lanes(problem, caps),
-    )
+    groups, lanes = candidate.groups(problem), tiling.lanes(problem, caps)
     builder.dispatch(tiling.module(caps), tiling.threads(caps), groups, constants, arguments, estimate, table, lanes)
     if parts > 1:
         sum_scale = 1 if tiling.path == "plain" else HALF_WEIGHT_SCALE
@@ -152,17 +152,16 @@ def plan_merge(caps: Caps, a: Layout, a_lse: Layout, b: Layout, b_lse: Layout, *
     return builder.plan
 
 
+def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:
+    sizes = STAND_IN_SIZES if builder.for_any_size else {"rows": bucket(problem.rows), "keys": bucket(problem.keys)}
+    candidate: Candidate = builder.choose(ATTENTION, problem._replace(**sizes), path)
+    return candidate._replace(splits=1) if builder.for_any_size else candidate
+
+
 def _keys_seen(queries: int, keys: int, options: Options) -> int:
     """By the middle query, which stands for the average."""
     position = queries // 2 + (0 if options.upper_left else keys - queries)
     return max(min(position + options.reach_right + 1, keys) - max(position - options.reach_left, 0), 1)
-
-
-def _mask(builder: Builder, mask: Operand, shape: tuple[int, ...]) -> Operand:
-    row_bytes = shape[-1] * mask.layout.broadcast(shape).strides[-1] * ITEM_SIZES[mask.layout.type]
-    if min(mask.layout.strides, default=0) < 0 or row_bytes >= INDEXED_BYTES:
-        mask = packed_copy(builder, mask)
-    return mask.viewed(mask.layout.broadcast(shape))
 
 
 def _strides(operand: Operand) -> tuple[int, ...]:

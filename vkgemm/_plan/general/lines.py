@@ -7,14 +7,15 @@ from typing import Any
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ITEM_SIZES
 from vkgemm._plan.copy import packed_copy
-from vkgemm._plan.general.walk import TYPE_NUMBERS, access_of, check_strides
+from vkgemm._plan.general.walk import LARGE, TYPE_NUMBERS, access_of, check_strides
 from vkgemm._plan.layout import Layout, Shape
 from vkgemm._plan.loops import check_turns
-from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rates import rates_of
 
 ACROSS = 32  # lines that lie side by side in memory, and are read together
 FEWEST_TURNS, MOST_TURNS = 8, 128  # of an invocation in a segment; a longer float32 sum would lose digits
+BATCH = 8  # fours that an invocation reads at once, from a large array
 BUSY_THREADS = 2048  # of one unit
 
 
@@ -33,16 +34,20 @@ class Lines:
 
     def __init__(self, caps: Caps, x: Operand, in_segments: bool) -> None:
         self.x, (outer, self._length, inner) = x, x.layout.shape
-        self._threads = 64 if caps.kind == "cpu" else 256 if caps.max_threads >= 256 else 128
+        self._threads = 64 if caps.kind == "cpu" else 128
         neighbours, distance = (inner, x.layout.strides[2]) if inner > 1 else (outer, x.layout.strides[0])
         self._along_first = neighbours < 8 or abs(x.layout.strides[1]) <= abs(distance) or not distance
+        self._is_large = x.layout.size >= LARGE
+        self._batch = (2 if caps.kind == "cpu" else BATCH) if self._is_large else 1
         # Few sizes, because each is a pipeline.
         sizes = (1, 8, 32, self._threads) if self._along_first else (1, self._threads // ACROSS)
-        self._along = max(size for size in sizes if size == 1 or 4 * size <= self._length)
+        self._along = max(size for size in sizes if size == 1 or size * max(2 * self._batch, 4) <= self._length)
         turns = max(ceil_div(self._length, 4 * self._along), 1)
+        self._batch = min(self._batch, next_power_of_two(turns))
+        self.holds_line = turns <= self._batch
         if in_segments:
             busy = outer * inner * self._along * turns // (rates_of(caps).units * BUSY_THREADS)
-            turns = min(turns, max(busy, FEWEST_TURNS), MOST_TURNS)
+            turns = min(turns, round_up(max(busy, FEWEST_TURNS), self._batch), MOST_TURNS)
         self._turns, self._segment_length = turns, turns * 4 * self._along
         self.segments = max(ceil_div(self._length, self._segment_length), 1)
 
@@ -53,13 +58,13 @@ class Lines:
         outer, length, inner = self.x.layout.shape
         check_strides(builder.operation, [length])
         check_turns(builder, 3 * self._turns, f"a line of {length:,} elements")
-        kinds = {"ALONG": self._along, "ALONG_FIRST": self._along_first}
+        kinds = {"ALONG": self._along, "ALONG_FIRST": self._along_first, "TURNS": self._batch}
         placed: dict[str, Any] = {"x": self.x.read(), "y": y.write(), "first": 0, "second": 0, "number": 0.0}
         for name, layout in (("x", self.x.layout), ("y", y.layout)):
             step, *others = _strides(layout)
             placed[f"{name}Strides"] = (step, *others, 0)
             kinds[f"{name.upper()}_TYPE"] = TYPE_NUMBERS[layout.type]
-            kinds[f"{name.upper()}_ACCESS"] = access_of(layout, step, others)
+            kinds[f"{name.upper()}_ACCESS"] = access_of(layout, step, others, length * self._is_large)
         placed |= {"lineLength": length, "inner": inner, "outer": outer}
         placed |= {"segments": self.segments, "segmentLength": self._segment_length}
         groups = ceil_div(outer * inner * self.segments * self._along, self._threads)

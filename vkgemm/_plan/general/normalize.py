@@ -19,7 +19,8 @@ def plan_softmax(caps: Caps, x: Layout, out: None, overlapping: bool, options: t
         source, target = (
             as_lines(builder, each, three_axes(x.shape, axis, axis + 1)) for each in (Operand(0, x), result)
         )
-        Lines(caps, source, in_segments=False).dispatch(builder, "softmax", target, {"LOGARITHM": op == "log_softmax"})
+        lines = Lines(caps, source, in_segments=False)
+        lines.dispatch(builder, "softmax", target, {"LOGARITHM": op == "log_softmax", "HOLDS_LINE": lines.holds_line})
     return builder.plan
 
 
@@ -42,8 +43,8 @@ def plan_layer_norm(
     scale, shift = (
         _in_vectors(builder, Operand(slot, each)).read() if each else 0 for slot, each in ((1, weight), (2, bias))
     )
-    constants = {"WEIGHT_TYPE": types[0], "BIAS_TYPE": types[1]}
     lines = Lines(caps, source, in_segments=False)
+    constants = {"WEIGHT_TYPE": types[0], "BIAS_TYPE": types[1], "HOLDS_LINE": lines.holds_line}
     lines.dispatch(builder, "layer_norm", target, constants, first=scale, second=shift, number=eps)
     return builder.plan
 

@@ -13,6 +13,8 @@ from vkgemm._plan.rates import rates_of
 
 MOST_INPUTS = 8
 THREADS = 128
+LARGE = 1 << 16  # elements; smaller arrays share the pipelines that serve any width
+BYTES_IN_FLIGHT = 32  # for each invocation
 # Numbers that reach a kernel in the bits of an address.
 FLOAT_NUMBER, WHOLE_NUMBER = Layout("FLOAT_NUMBER", (), ()), Layout("WHOLE_NUMBER", (), ())
 TYPE_NUMBERS = {name: number for number, name in enumerate((*ELEMENT_TYPES, FLOAT_NUMBER.type, WHOLE_NUMBER.type))}
@@ -22,6 +24,7 @@ class Access(IntEnum):
     STRIDED = 0
     VECTOR = 1
     REPEATED = 2
+    WHOLE = 3
 
 
 def counting(shape: Shape) -> Layout:
@@ -29,12 +32,15 @@ def counting(shape: Shape) -> Layout:
     return WHOLE_NUMBER._replace(shape=shape, strides=contiguous_strides(shape))
 
 
-def access_of(layout: Layout, step: int, other_strides: Sequence[int]) -> Access:
+def access_of(layout: Layout, step: int, other_strides: Sequence[int], width: int) -> Access:
+    """`width` is that of a row, or 0 for code that must serve any."""
     if step == 0:
         return Access.REPEATED
     item = ITEM_SIZES.get(layout.type, 0)
     is_aligned = item and layout.misalignment % min(4 * item, VECTOR_BYTES) == 0
-    return Access(bool(step == 1 and is_aligned and all(stride % 4 == 0 for stride in other_strides)))
+    if step != 1 or not is_aligned or any(stride % 4 for stride in other_strides):
+        return Access.STRIDED
+    return Access.WHOLE if width and width % 4 == 0 else Access.VECTOR
 
 
 def check_strides(op: str, strides: Sequence[int]) -> None:
@@ -51,8 +57,11 @@ class Walk:
         order = sorted(range(len(shape)), key=lambda axis: -abs(all_strides[-1][axis]))
         axes = merged_axes(*(tuple(row[axis] for axis in order) for row in (shape, *all_strides)))
         self._outer, (self._width, *self.steps) = axes[-2::-1], axes[-1] if axes else [1] * (len(inputs) + 2)
+        self._is_large = y.layout.size >= LARGE
         self.accesses = [
-            access_of(operand.layout, self.steps[slot], [axis[slot + 1] for axis in self._outer])
+            access_of(
+                operand.layout, self.steps[slot], [axis[slot + 1] for axis in self._outer], self._width * self._is_large
+            )
             for slot, operand in enumerate(self._operands)
         ]
 
@@ -87,7 +96,11 @@ class Walk:
         }
         moved = y.layout.size * sum(ITEM_SIZES.get(operand.layout.type, 0) for operand in self._operands)
         estimate = LAUNCH_US + moved / rates_of(builder.caps).memory_bytes
-        groups, table = ceil_div(rows * ceil_div(self._width, 4), THREADS), struct.pack(f"{len(words)}i", *words)
+        if module.startswith("chain") and self._is_large:
+            read = sum(ITEM_SIZES.get(operand.layout.type, 0) for operand in inputs) or 4
+            walked["TURNS"] = min(max(BYTES_IN_FLIGHT // (4 * read), 1), 4)
+        groups = ceil_div(rows * ceil_div(self._width, 4), THREADS * walked.get("TURNS", 1))
+        table = struct.pack(f"{len(words)}i", *words)
         builder.dispatch(module, THREADS, groups, walked | constants, arguments, estimate, table)
 
 

@@ -112,7 +112,9 @@ def _product(
 ) -> None:
     """x is [*batch, m, k], and w [..., n, k] broadcasts against it."""
     if not w.layout.quantized and not (rows_are_aligned(w.layout) and _weight_rows(w, w.layout.shape[:-2])):
-        w = padded_copy(builder, w)
+        across = w.viewed(w.layout._replace(transposed=True))
+        is_across = _lies_across(w.layout) and _weight_rows(across, w.layout.shape[:-2])
+        w = across if is_across else padded_copy(builder, w)
     stored = w.layout.swapped() if w.layout.transposed else w.layout
     if stored.quantized and stored.shape[-2] > 1 and stored.strides[-2] != 1:
         raise ValueError(
@@ -140,11 +142,18 @@ def _batched_product(
             _batched_product(builder, x.indexed(i), w.indexed(i), part, options)
         return
     x_rows = view_as_rows(x, batches, rows) if rows_are_aligned(x.layout) else None
-    x_rows = x_rows or view_as_rows(padded_copy(builder, x), batches, rows) or Rows(x, rows, 0, 0)
-    problem = options.relaxed(
-        Problem(rows, n, k, x.layout.type, w.layout.type, batches, w_transposed=w.layout.transposed)
-    )
+    is_across = not x_rows and rows == m and _lies_across(x.layout)
+    x_across = view_as_rows(x.viewed(x.layout.swapped()), batches, k) if is_across else None
+    x_rows = x_rows or x_across or view_as_rows(padded_copy(builder, x), batches, rows) or Rows(x, rows, 0, 0)
+    problem = options.relaxed(Problem(rows, n, k, x.layout.type, w.layout.type, batches, x_across=bool(x_across)))
+    if w.layout.transposed:
+        problem = problem._replace(w_transposed=w.layout.quantized, w_across=not w.layout.quantized)
     multiply(builder, problem, x_rows._replace(prologue=prologue), w_rows, epilogue, options.path)
+
+
+def _lies_across(layout: Layout) -> bool:
+    """Whether it is stored as [k, rows], in pieces that a kernel can read."""
+    return layout.shape[-1] > 1 and layout.size > 0 and layout.strides[-1] > 0 and rows_are_aligned(layout.swapped())
 
 
 def _batch_strides(w: Layout, batch_rank: int) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ class Terms(NamedTuple):
     start: float  # waves of workgroups; likewise
     starved: float  # 1 over the subgroups that a unit can switch between; arithmetic slows in proportion
     tail: float  # the share of the arithmetic that is in the last round, which no load overlaps
-    narrowing: float  # 1 if there is such a pass; the factor is its least time
+    narrowing: float  # the passes before the product; the factor is its least time
     summing: float  # likewise
     layer: float  # that the summing pass adds up
     other_passes_us: float  # to read and write; it has no factor
@@ -78,8 +78,15 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     tile_bytes = tiling.tile_n * problem.bytes_per_weight + rows * (2 if tiling.is_narrowed else x_bytes)
     y_bytes, summed = 4 * problem.batches * problem.m * problem.n, layers * (layers > 1)
     narrowed_bytes = tiling.is_narrowed * problem.batches * problem.m * problem.k * (x_bytes + 2)
+    x_size, w_size = (
+        problem.batches * problem.k * size for size in (problem.m * x_bytes, problem.n * problem.bytes_per_weight)
+    )
+    sides = zip((x_size, w_size), (problem.x_across, problem.w_across), tiling.reads_across(problem), strict=True)
+    copied = [2 * size for size, is_across, is_read_so in sides if is_across and not is_read_so]
+    is_split = problem.is_float32 and tiling.uses_matrices  # which needs the exponents of x
+    passes_us = (narrowed_bytes + summed * y_bytes + sum(copied) + is_split * x_size) / rates.memory_bytes
     return Terms(
-        memory=(problem.batches * problem.n * problem.k * problem.bytes_per_weight + y_bytes) / rates.memory_bytes,
+        memory=(w_size + x_size * (not tiling.is_narrowed) + y_bytes) / rates.memory_bytes,
         cache=steps * tile_bytes * rates.units / rates.cache_bytes,
         product=slowed * tiling.tile_m * tiling.tile_n / tiling.product_rate(problem, caps),
         decode=slowed * decode_cost * work.decodes / rates.instructions,
@@ -90,8 +97,8 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
         start=waves,
         starved=32 / (resident * threads),
         tail=resident * min(work.round_length, length) / worked,
-        narrowing=tiling.is_narrowed,
+        narrowing=tiling.is_narrowed + is_split + len(copied),
         summing=layers > 1,
         layer=summed,
-        other_passes_us=(narrowed_bytes + summed * y_bytes) / rates.memory_bytes,
+        other_passes_us=passes_us,
     )

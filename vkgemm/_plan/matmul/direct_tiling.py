@@ -53,6 +53,7 @@ class Direct(Tiling):
     x_ahead: int
     share_pieces: int = 4
     own_rows: int = 0  # rows of x that the kernel narrows by itself
+    w_ahead: bool = False
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
@@ -122,6 +123,7 @@ class Direct(Tiling):
             "SUBGROUPS_N": self.tile_n // self.part_n,
             "SUBGROUPS_M": self.tile_m // self.part_m,
             "X_AHEAD": self.x_ahead,
+            "W_AHEAD": self.w_ahead,
         }
         if problem.dense:
             constants["SHARE_PIECES"] = self.share_pieces

@@ -11,18 +11,19 @@ from vkgemm._plan.copy import aligned_rows, rows_are_aligned
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul import narrowing
 from vkgemm._plan.matmul.candidate import Candidate
-from vkgemm._plan.matmul.choice import PRODUCTS
+from vkgemm._plan.matmul.choice import PRODUCTS, fewest_splits
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.narrowing import Narrowed
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
-from vkgemm._plan.matmul.rows import Rows, view_as_rows
+from vkgemm._plan.matmul.rows import Rows, transposed_copy, view_as_rows
 from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Pointer, bucket, ceil_div, round_up
 from vkgemm._weights.formats import BAND_ROWS, FORMATS
 
 SUM_THREADS = 128
 UNROUTED = Routing()
+STAND_IN_SIZES: dict[str, Any] = {"m": 32, "n": 16384, "k": 16384}  # small tiles compile soonest
 # Below this many weights, a pipeline for this very k costs more to compile than it can save.
 FIXED_K_WEIGHTS = 1 << 18
 
@@ -71,6 +72,11 @@ def multiply(
         return
 
     tiling, layers = candidate.tiling, candidate.layers(problem)
+    reads_x, reads_w = tiling.reads_across(problem)
+    if problem.x_across and not reads_x:
+        x, problem = transposed_copy(builder, x), problem._replace(x_across=False)
+    if problem.w_across and not reads_w:
+        w, problem = transposed_copy(builder, w), problem._replace(w_across=False)
     m, batches, groups = problem.m, problem.batches, candidate.groups(problem)
     form = tiling.narrowed(problem, caps)
     if routing.mode == Mode.SORTED:
@@ -85,6 +91,10 @@ def multiply(
     constants = (
         _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants() | {"BATCHED": bool(table)}
     )
+    if builder.for_any_size:
+        constants |= dict.fromkeys(constants.keys() & {"WHOLE_K"}, False)
+    elif caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
+        constants |= _known_shape(problem, candidate, w)
     module, estimate = _module(caps, problem, tiling), estimate_us(problem, caps, candidate)
     declared = _declared_by(module, arguments | target.arguments())
     builder.dispatch(
@@ -120,15 +130,24 @@ def _settle_kernel(
 
 
 def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:
-    candidate: Candidate = builder.choose(PRODUCTS, problem._replace(m=bucket(problem.m), k=max(problem.k, 1)), path)
-    return candidate
+    problem = problem._replace(m=bucket(problem.m), k=max(problem.k, 1))
+    sizes = STAND_IN_SIZES if builder.for_any_size else {}
+    candidate: Candidate = builder.choose(PRODUCTS, problem._replace(**sizes), path)
+    if not builder.for_any_size:
+        return candidate
+    splits = max(
+        fewest_splits(problem, builder.caps), ceil_div(problem.k, candidate.tiling.longest_split(builder.caps))
+    )
+    return candidate._replace(splits=splits)
 
 
 def _tile_span(candidate: Candidate, x: Rows, w: Rows, y: Operand) -> int:
     """At most how many bytes a matrix kernel indexes from a tile's first row. The others address each row."""
     tiling = candidate.tiling
-    if candidate.path == "coopmat2":
-        return 4 * max(tiling.tile_m, tiling.tile_n) * max(x.k, x.stride, w.stride, y.layout.strides[0])
+    if candidate.path == "coopmat2" or not tiling.gains_from_fixed_k:
+        return (
+            4 * max(tiling.tile_m, tiling.tile_n, tiling.k_multiple) * max(x.k, x.stride, w.stride, y.layout.strides[0])
+        )
     return 2 * tiling.tile_m * round_up(x.k, tiling.k_multiple) if tiling.uses_matrices or tiling.is_narrowed else 0
 
 
@@ -141,7 +160,14 @@ def _prepare_operands(
     arguments["xSums"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
     if not problem.integer and (tiling.uses_matrices or form or problem.quantized):
         arguments["wExponents"] = _weight_exponents(builder, w, tiling.path == "packed")
-    if form:
+    if form and (problem.w_transposed or problem.w_across) and problem.w_type != "F16":
+        x, exponents = narrowing.narrow_weighed(
+            builder, x, w, arguments["wExponents"], round_up(x.k, tiling.k_multiple)
+        )
+        arguments["xExponents"] = exponents.read()
+    elif problem.is_float32 and tiling.uses_matrices:
+        arguments["xExponents"] = narrowing.find_exponents(builder, x).read()
+    elif form:
         how = (form, round_up(x.k, tiling.k_multiple), tiling.tile_m, suffix)
         is_sorted = routing.mode == Mode.SORTED
         x, exponents = (
@@ -194,8 +220,6 @@ def _kernel_constants(
     constants |= {"PARTIAL": candidate.layers(problem) > 1} if problem.integer else {"ROUTING": routing.mode}
     if x.prologue:
         constants |= x.prologue.constants()
-    if caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
-        constants |= _known_shape(problem, candidate, w)
     return constants
 
 
@@ -237,7 +261,7 @@ def _known_shape(problem: Problem, candidate: Candidate, w: Rows) -> dict[str, i
         "RAGGED": bool(problem.n % candidate.tiling.tile_n or off_band),
         "ONE_TILE_HIGH": bucket(problem.m) <= candidate.tiling.tile_m,
         "ONE_LAYER": candidate.layers(problem) == 1 and (problem.gathered or problem.batches == 1),
-        "FIXED_K": problem.k if is_worth_fixing else 0,
+        "FIXED_K": problem.k if is_worth_fixing and candidate.tiling.gains_from_fixed_k else 0,
     }
 
 

@@ -9,7 +9,7 @@ from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.problem import SCALE_BLOCK
 from vkgemm._plan.matmul.routing import Routing
 from vkgemm._plan.matmul.rows import Rows
-from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two, round_up
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Pointer, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rates import rates_of
 
 LARGEST_POWERS = {"E4M3": 8, "E5M2": 15}
@@ -62,6 +62,30 @@ def narrow_sorted(
     return result, exponents
 
 
+def narrow_weighed(builder: Builder, x: Rows, w: Rows, w_exponents: Pointer, padded_k: int) -> tuple[Rows, Operand]:
+    """As `narrow`, for one batch of weights that are stored across k (shaders/matmul/narrow_weighed.comp)."""
+    caps = builder.caps
+    narrowed, shifts = builder.scratch("F16", (x.height, padded_k)), builder.scratch("I32", (x.height,))
+    threads = 64 if caps.kind == "cpu" else min(256, caps.max_threads)
+    check_turns(builder, 2 * x.k // (8 * threads), f"k = {x.k:,}")
+    arguments = {
+        "x": x.operand.read(),
+        "wExponents": w_exponents,
+        "narrowed": narrowed.write(),
+        "shifts": shifts.write(),
+    }
+    sizes = {
+        "rows": x.height,
+        "k": x.k,
+        "paddedK": padded_k,
+        "xStride": x.stride,
+        "wFirstRow": w.operand.layout.first_row,
+    }
+    estimate = LAUNCH_US + 8 * x.height * x.k / rates_of(caps).memory_bytes
+    builder.dispatch("narrow_weighed", threads, x.height, {"X_TYPE": SHADER_TYPES[x.type]}, arguments | sizes, estimate)
+    return Rows(narrowed, x.height, x.k, padded_k), shifts
+
+
 def find_exponents(builder: Builder, w: Rows) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
@@ -102,7 +126,7 @@ def _dispatch(
 ) -> None:
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
     # A few rows are a matter of latency, and get all the threads they can use.
-    pieces_each = 2 if rows <= rates.units else 4
+    pieces_each = 2 if rows <= rates.units and not builder.for_any_size else 4
     most = 64 if caps.kind == "cpu" else caps.max_threads
     row_threads = min(max(next_power_of_two(ceil_div(source.k, 8 * pieces_each)), caps.subgroup_size, 64), most)
     threads = min(max(row_threads, 128), most)

@@ -35,11 +35,13 @@ class Problem(NamedTuple):
     gathered: bool = False  # rows are sorted by expert; m and batches are then what is expected
     blocked: bool = False  # an integer product whose scales vary along k
     byte_products: bool = False  # both operands may be rounded to bytes
+    x_across: bool = False  # stored as [k, m]
+    w_across: bool = False  # dense, and stored as [k, n]
 
     def __repr__(self) -> str:
-        """The key in the tuning file, where version 1 names the last two fields only if they are set."""
+        """The key in the tuning file, where version 1 names the last four fields only if they are set."""
         fields = (
-            f"{name}={value!r}" for name, value in self._asdict().items() if value or name not in self._fields[-2:]
+            f"{name}={value!r}" for name, value in self._asdict().items() if value or name not in self._fields[-4:]
         )
         return f"Problem({', '.join(fields)})"
 
@@ -51,6 +53,11 @@ class Problem(NamedTuple):
     def dense(self) -> bool:
         """Whether the weights need no decoding."""
         return self.w_type in FLOAT_TYPES
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether it must keep float32's accuracy."""
+        return self.x_type == self.w_type == "F32" and not self.half_sums
 
     @property
     def integer(self) -> bool:

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from vkgemm._plan.copy import padded_copy
 from vkgemm._plan.layout import Layout, reshaped_strides
 from vkgemm._plan.matmul.problem import Scaling
 from vkgemm._plan.matmul.prologue import Prologue
-from vkgemm._plan.plan import Operand
+from vkgemm._plan.plan import Builder, Operand
 
 
 class Scales(NamedTuple):
@@ -32,6 +33,15 @@ class Rows(NamedTuple):
     @property
     def type(self) -> str:
         return self.operand.layout.type
+
+
+def transposed_copy(builder: Builder, rows: Rows) -> Rows:
+    """Of an operand that is stored across k."""
+    shape, strides = (rows.batches, rows.k, rows.height), (rows.batch_rows * rows.stride, 1, rows.stride)
+    source = rows.operand.viewed(rows.operand.layout._replace(shape=shape, strides=strides, transposed=False))
+    copied = view_as_rows(padded_copy(builder, source), rows.batches, rows.k)
+    assert copied is not None
+    return copied
 
 
 def view_as_rows(operand: Operand, batches: int, height: int) -> Rows | None:

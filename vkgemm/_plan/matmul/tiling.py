@@ -31,6 +31,7 @@ class Tiling(ABC):
     kernel: ClassVar[str]
     path: ClassVar[str]
     uses_matrices: ClassVar[bool] = True
+    gains_from_fixed_k: ClassVar[bool] = True
     caution: ClassVar[float] = 1  # multiplies the estimate of a kernel that has slow cases which the model cannot see
 
     tile_m: int
@@ -88,6 +89,10 @@ class Tiling(ABC):
     @property
     def takes_prologue(self) -> bool:
         return False
+
+    def reads_across(self, problem: Problem) -> tuple[bool, bool]:
+        """Whether it reads x, and dense w, as they are stored. If not, a transposing copy comes first."""
+        return False, False
 
     def longest_split(self, caps: Caps) -> int:
         return longest_sum(caps)

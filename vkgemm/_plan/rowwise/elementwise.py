@@ -8,9 +8,11 @@ from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, r
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.layout import IMMEDIATE, Layout, merged_axes
 from vkgemm._plan.loops import check_turns
-from vkgemm._plan.plan import Builder, Operand, Plan
+from vkgemm._plan.plan import Builder, Operand, Plan, ceil_div
+from vkgemm._plan.rates import rates_of
 from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of
 
+HELD_PIECES = 4
 LARGEST_EPS = 1e20  # far below the mean square past which the kernels leave it out
 
 
@@ -49,9 +51,12 @@ def normalize(
 ) -> None:
     if x.layout.size:
         views, width = views_of(builder, x, weight, result, overlapping), x.layout.shape[-1]
-        threads = row_threads(builder, width)
+        # A few rows are a matter of latency, and get all the threads that they can use.
+        is_few = views.rows <= rates_of(builder.caps).units and not builder.for_any_size
+        held = 1 if is_few or width <= 16 * PIECE else HELD_PIECES
+        threads = row_threads(builder, ceil_div(width, held))
         check_turns(builder, 2 * width // (PIECE * threads), f"the norm of {width:,} elements")
-        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": threads}, {"eps": eps})
+        run_on_rows(builder, "rms_norm", views, width, {"ROW_THREADS": threads, "HELD": held}, {"eps": eps})
 
 
 def combine_pairs(

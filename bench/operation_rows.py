@@ -1,0 +1,96 @@
+"""The work that bench/operations.py times, as data."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import vkgemm as vg
+from vkgemm._plan.layout import Shape
+
+BANDWIDTH_TARGET = 0.85  # of a copy's, for the rows with no target in microseconds
+
+
+class Row(NamedTuple):
+    """Each operand is a format and a shape. "causal" is such a mask, and "ids" are indices of as many rows."""
+
+    name: str
+    target_us: float | None
+    operands: tuple[tuple[str, Shape], ...]
+    ours: Callable[..., Any]
+    peer: Callable[..., Any] | None = None  # takes the module `torch` first; without it, `ours` serves tensors too
+
+
+def _all(format: str, *shapes: Shape) -> tuple[tuple[str, Shape], ...]:
+    return tuple((format, shape) for shape in shapes)
+
+
+def _attend(torch: Any, q: Any, k: Any, v: Any, mask: Any = None) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] > k.shape[1])
+
+
+def _quantized(n: int, k: int, m: int, target_us: float) -> Row:
+    operands = (("F32", (m, k)), ("Q4_K", (n, k)))
+    return Row(f"Q4_K {n} x {k}, m = {m}", target_us, operands, vg.linear, lambda _, x, w: x.half() @ w.T)
+
+
+def _memory_bound(format: str) -> tuple[Row, ...]:
+    shape, line = (16384, 4096), (4096,)
+    x, two = _all(format, shape), _all(format, shape, shape)
+    fused = vg.fuse(lambda a, b: vg.tanh(a * 2 + b) * a)
+    rows = (
+        Row("a + b", None, two, lambda a, b: a + b),
+        Row("a * row", None, _all(format, shape, line), lambda a, b: a * b),
+        Row("a > b", None, two, lambda a, b: a > b),
+        Row("exp", None, x, vg.exp, lambda torch, a: torch.exp(a)),
+        Row("gelu", None, x, vg.gelu, lambda torch, a: torch.nn.functional.gelu(a)),
+        Row("tanh(a * 2 + b) * a, fused", None, two, fused, lambda torch, a, b: torch.tanh(a * 2 + b) * a),
+        Row("sum", None, x, lambda a: a.sum()),
+        Row("sum of rows", None, x, lambda a: a.sum(1)),
+        Row("sum of columns", None, x, lambda a: a.sum(0)),
+        Row("max of rows", None, x, lambda a: a.max(1), lambda _, a: a.amax(1)),
+        Row("cumsum of rows", None, x, lambda a: a.cumsum(1)),
+        Row("softmax", None, x, vg.softmax, lambda _, a: a.softmax(-1)),
+        Row(
+            "layer_norm",
+            None,
+            _all(format, shape, line, line),
+            vg.layer_norm,
+            lambda torch, a, weight, bias: torch.nn.functional.layer_norm(a, weight.shape, weight, bias),
+        ),
+        Row("a[ids]", None, (*x, ("ids", shape[:1])), lambda a, ids: a[ids]),
+    )
+    return tuple(row._replace(name=f"{format} {row.name}") for row in rows)
+
+
+_SQUARE = (4096, 4096)
+_SQUARES = _all("F16", _SQUARE, _SQUARE)
+_MASKED = (*_all("F16", (1, 32, 2048, 128), *[(1, 8, 2048, 128)] * 2), ("causal", (2048, 2048)))
+ROWS = (
+    Row("F16 4096^3, a @ b", 400, _SQUARES, lambda a, b: a @ b),
+    Row("F16 4096^3, a @ b.T", 400, _SQUARES, lambda a, b: a @ b.T),
+    Row("F16 4096^3, a.T @ b", 400, _SQUARES, lambda a, b: a.T @ b),
+    Row("dy @ w, Q4_K 4096 x 14336, 512 rows", 260, (("F16", (512, 4096)), ("Q4_K", (4096, 14336))), lambda a, b: a @ b),
+    Row("a.T @ b, 16 x 4096, k = 2048", 14, _all("F16", (2048, 16), (2048, 4096)), lambda a, b: a.T @ b),
+    Row("2048 x 4096 onto 16", 11, _all("F16", (2048, 4096), (16, 4096)), lambda a, b: a @ b.T),
+    Row("96 of 512 x 64 x 512, a @ b.T", 45, _all("F16", *[(96, 512, 64)] * 2), lambda a, b: a @ b.mT),
+    Row("96 of 512 x 64 x 512, a @ b", 45, _all("F16", (96, 512, 64), (96, 64, 512)), lambda a, b: a @ b),
+    Row("96 of 512 x 512 x 64", 45, _all("F16", (96, 512, 512), (96, 512, 64)), lambda a, b: a @ b),
+    Row("F16 4096 x 768 x 3072", 62, _all("F16", (4096, 768), (3072, 768)), lambda a, b: a @ b.T),
+    Row("F32 4096^3, a @ b", 1600, _all("F32", _SQUARE, _SQUARE), lambda a, b: a @ b),
+    Row("attention 2048^2, causal as a mask", 190, _MASKED, lambda q, k, v, mask: vg.attention(q, k, v, mask=mask), _attend),
+    Row("attention d = 64, 32 x 128 tokens", 15, _all("F16", *[(32, 12, 128, 64)] * 3), vg.attention, _attend),
+    Row("attention d = 64, 1 x 1500 tokens", 52, _all("F16", *[(1, 20, 1500, 64)] * 3), vg.attention, _attend),
+    Row(
+        "rms_norm F16 4096^2",
+        32,
+        _all("F16", _SQUARE, _SQUARE[1:]),
+        vg.rms_norm,
+        lambda torch, x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-5),
+    ),
+    Row("transposed copy F32 4096^2", 130, _all("F32", _SQUARE), lambda a: a.T.astype(np.float32), lambda _, a: a.T.contiguous()),
+    _quantized(5120, 13824, 1, 19.5),
+    *(_quantized(4096, 14336, m, target_us) for m, target_us in ((1, 15.5), (2, 17), (8, 18), (16, 20))),
+    *_memory_bound("F32"),
+    *_memory_bound("F16"),
+)

@@ -1,0 +1,177 @@
+"""The product kernels that need no narrowing pass: for operands in any order, and for float32 on matrix units."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vkgemm._core.caps import Caps, MatrixShape
+from vkgemm._core.quirks import longest_sum
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
+from vkgemm._plan.paths import largest_matrix_shape, shape_constants
+from vkgemm._plan.plan import ceil_div
+
+# The tile's height and width, those of a subgroup's part, and the subgroups that share a part.
+STRIDED_TILES = (
+    (16, 16, 16, 16, 16),
+    (16, 32, 16, 32, 8),
+    (32, 16, 32, 16, 8),
+    (16, 128, 16, 32, 2),
+    (128, 16, 32, 16, 2),
+    (32, 32, 32, 32, 4),
+    (64, 64, 32, 32, 2),
+    (128, 64, 64, 32, 1),
+    (128, 128, 64, 32, 1),
+    (128, 128, 64, 64, 1),
+    (128, 256, 64, 64, 1),
+)
+SPLIT_TILES = ((32, 32, 16, 32, 4), (64, 64, 32, 32, 2), (128, 64, 64, 32, 2), (128, 128, 64, 32, 2))
+CPU_TILES = (
+    (16, 32, 16, 16, 1),
+    (8, 32, 8, 16, 2),
+)  # there, each unrolled product costs the compiler a tenth of a second
+MOST_LOADS = 8  # of one operand, that an invocation holds
+MOST_AMD_SUMS = 64  # in a lane; past that, RADV's figures show spills
+
+
+def _shape(caps: Caps) -> MatrixShape:
+    shape = largest_matrix_shape(caps, "F32")
+    assert shape is not None
+    return shape
+
+
+@dataclass(frozen=True)
+class _Sliced(Tiling):
+    """For the kernels on shaders/matmul/subgroup_sums.glsl."""
+
+    path = "coopmat"
+    gains_from_fixed_k = False
+
+    part_m: int
+    part_n: int
+    slices: int
+
+    @staticmethod
+    def _tiles(tiles: tuple[tuple[int, ...], ...], caps: Caps) -> Iterator[tuple[int, ...]]:
+        shape = largest_matrix_shape(caps, "F32")
+        for tile in CPU_TILES if caps.kind == "cpu" else tiles:
+            part_m, part_n = tile[2:4]
+            spills = caps.vendor == "AMD" and part_m * part_n > MOST_AMD_SUMS * 32
+            if shape and part_m <= 4 * shape.m and part_n <= 4 * shape.n and not spills:
+                yield tile
+
+    def threads(self, caps: Caps) -> int:
+        return self._subgroups * caps.subgroup_size
+
+    def sums_in_half(self, problem: Problem) -> bool:
+        return False
+
+    @property
+    def _subgroups(self) -> int:
+        return self.tile_m // self.part_m * (self.tile_n // self.part_n) * self.slices
+
+    def _with_strips(self, tile_bytes: int, caps: Caps) -> int:
+        return max(tile_bytes, self._subgroups * _shape(caps).m * (4 * self.part_n + 32)) + self._shift_bytes + 16
+
+    def _constants(self, problem: Problem, caps: Caps, tile_k: int) -> dict[str, int]:
+        sizes = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "PART_M": self.part_m, "PART_N": self.part_n}
+        return sizes | shape_constants(caps, "F32") | {"SLICES": self.slices, "WHOLE_K": problem.k % tile_k == 0}
+
+    def _work(self, caps: Caps, tile_k: int, planes: int, held: int) -> Work:
+        area, part = self.tile_m * self.tile_n, self.part_m * self.part_n
+        reads = planes * area // part * (self.part_m + self.part_n)
+        registers = (planes * part + 16 * (self.part_m + self.part_n)) // caps.subgroup_size + held + 30
+        return Work(self.tile_n + (planes - 1) * self.tile_m, reads, tile_k, registers, area * self.slices)
+
+
+@dataclass(frozen=True)
+class Strided(_Sliced):
+    kernel = "matmul_strided"
+
+    narrows: bool
+    overlaps: int = 0
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        is_across = problem.w_transposed or problem.w_across
+        is_weighed = is_across and problem.w_type != "F16"
+        narrows = problem.x_type != "F16" or is_weighed
+        if not (problem.dense or problem.w_transposed) or problem.gathered or (is_weighed and problem.batches > 1):
+            return
+        if problem.half_sums and not (is_across or problem.x_across):
+            return
+        for tile_m, tile_n, part_m, part_n, slices in cls._tiles(STRIDED_TILES, caps):
+            tiling = cls(tile_m, tile_n, part_m, part_n, slices, narrows)
+            pieces = max(tile_m, tile_n) * tiling._tile_k(caps) // 8
+            is_even = tiling.threads(caps) % (max(tile_m, tile_n, tiling._tile_k(caps)) // 8) == 0
+            if is_even and pieces <= MOST_LOADS * tiling.threads(caps) and (problem.dense or tile_n >= 32):
+                yield tiling
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.narrows
+
+    @property
+    def k_multiple(self) -> int:
+        return max(STEP, 32 * self.slices)
+
+    def reads_across(self, problem: Problem) -> tuple[bool, bool]:
+        return not self.narrows, True
+
+    def work(self, problem: Problem, caps: Caps) -> Work:
+        tile_k = self._tile_k(caps)
+        return self._work(caps, tile_k, 1, (self.tile_m + self.tile_n) * tile_k // (2 * self.threads(caps)))
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        tile_k, sides = self._tile_k(caps), zip((self.tile_m, self.tile_n), self._across(problem), strict=True)
+        tiles = sum(2 * size * tile_k + 16 * (tile_k if is_across else size) for size, is_across in sides)
+        return self._with_strips(tiles * (2 if self.overlaps == 2 else 1), caps)
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        x_across, w_across = self._across(problem)
+        orders = {"X_ACROSS": x_across, "W_ACROSS": w_across, "NARROWED": self.narrows, "OVERLAPS": self.overlaps}
+        return self._constants(problem, caps, self._tile_k(caps)) | orders
+
+    def _across(self, problem: Problem) -> tuple[bool, bool]:
+        return problem.x_across and not self.narrows, problem.w_across or problem.w_transposed
+
+    def _tile_k(self, caps: Caps) -> int:
+        return 2 * _shape(caps).k * self.slices
+
+
+@dataclass(frozen=True)
+class Split(_Sliced):
+    kernel = "matmul_split"
+
+    buffers: int = 1
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        for tile in cls._tiles(SPLIT_TILES, caps) if not problem.gathered else ():
+            tiling, shape = cls(*tile), _shape(caps)
+            matrices = tiling.part_m * tiling.part_n // (shape.m * shape.n)
+            if matrices <= 8 and tiling._loads(caps) <= MOST_LOADS:
+                yield tiling
+
+    @property
+    def is_narrowed(self) -> bool:
+        return False
+
+    def longest_split(self, caps: Caps) -> int:
+        return longest_sum(caps) // 2  # in case every sum is done again, in plain arithmetic
+
+    def product_rate(self, problem: Problem, caps: Caps) -> float:
+        return super().product_rate(problem, caps) / 3
+
+    def work(self, problem: Problem, caps: Caps) -> Work:
+        return self._work(caps, _shape(caps).k * self.slices, 2, 10 * self._loads(caps))
+
+    def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
+        row_bytes = 4 * _shape(caps).k * self.slices + 16
+        return self._with_strips(self.buffers * (self.tile_m + self.tile_n) * row_bytes, caps)
+
+    def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
+        return self._constants(problem, caps, _shape(caps).k * self.slices) | {"BUFFERS": self.buffers}
+
+    def _loads(self, caps: Caps) -> int:
+        pieces = _shape(caps).k * self.slices // 8
+        return sum(ceil_div(rows * pieces, self.threads(caps)) for rows in (self.tile_m, self.tile_n))
