@@ -36,6 +36,8 @@ FITTED_LAYERS = (
     *(("F32", format, n, 4096) for format in ("Q4_K", "F16") for n in (1024, 4096, 14336)),
     *(("F32", "Q8_0", n, 576) for n in (1536, 49152)),
     ("F32", "Q4_K", 576, 1536),
+    ("F32", "Q4_K", 5120, 13824),
+    ("F32", "Q4_K", 28672, 4096),
     ("bytes", "Q4_K", 4096, 14336),
     *(("I8", format, n, k) for format in ("I8", "INT2_ROW") for n, k in ((4096, 14336), (1024, 4096))),
 )
@@ -46,6 +48,25 @@ HELD_OUT_LAYERS = (
     ("F32", "MXFP4", 2880, 2880),
     ("F32", "BF16", 3072, 1024),
     ("I8", "I8", 8192, 2048),
+)
+# Products of `matmul`, with operands in any order.
+_half, _single = (partial(matmul.Problem, x_type=each, w_type=each) for each in ("F16", "F32"))
+FITTED_PRODUCTS = (
+    *(_half(4096, 4096, 4096, x_across=x, w_across=w) for x, w in ((False, False), (False, True), (True, True))),
+    *(_half(m, n, k) for m, n, k in ((4096, 3072, 768), (512, 768, 768), (2048, 16, 4096))),
+    *(_half(m, n, k, w_across=True) for m, n, k in ((1024, 1024, 1024), (32, 4096, 4096))),
+    _half(16, 4096, 2048, x_across=True, w_across=True),
+    _half(512, 512, 64, batches=96),
+    _half(512, 64, 512, batches=96, w_across=True),
+    *(matmul.Problem(m, 14336, 4096, "F16", "Q4_K", w_transposed=True) for m in (32, 512)),
+    matmul.Problem(512, 4096, 14336, "F32", "BF16"),
+    *(_single(m, n, k) for m, n, k in ((4096, 4096, 4096), (1024, 1024, 1024), (128, 4096, 4096), (16, 4096, 4096))),
+)
+HELD_OUT_PRODUCTS = (
+    _half(2048, 1280, 5120, w_across=True),
+    _half(768, 3072, 4096, x_across=True, w_across=True),
+    _half(1024, 1024, 128, batches=32),
+    _single(2048, 768, 3072),
 )
 # The KV format, KV heads, query heads for each, d, and keys.
 FITTED_CACHES = (
@@ -117,6 +138,7 @@ def measure_all(device: vg.Device, kernels: str, earlier: list[Case]) -> Iterato
     """The cases of each layer or cache in turn. Kernels whose names do not match keep their earlier times."""
     known = {case.problem: case.times for case in earlier}
     makers = [partial(_products, device, layer) for layer in FITTED_LAYERS + HELD_OUT_LAYERS]
+    makers += [partial(_ordered_product, device, problem) for problem in FITTED_PRODUCTS + HELD_OUT_PRODUCTS]
     makers += [partial(_attentions, device, cache) for cache in FITTED_CACHES + HELD_OUT_CACHES]
 
     def start(make: Callable[[], Iterator[_Subject]]) -> tuple[list[Case], list[_Job]]:
@@ -197,6 +219,18 @@ def _products(device: vg.Device, layer: tuple[str, str, int, int]) -> Iterator[_
     for m in FEW_BATCHES if is_held_out else BATCHES:
         problem = matmul.Problem(m, n, k, x_type.replace("bytes", "F32"), format, byte_products=x_type == "bytes")
         yield _Subject(Case(problem, is_held_out, {}), [call(m, w) for w in weights])
+
+
+def _ordered_product(device: vg.Device, problem: matmul.Problem) -> Iterator[_Subject]:
+    def operands(format: str, rows: int, is_across: bool) -> list[vg.Array]:
+        shape = (problem.batches, problem.k, rows) if is_across else (problem.batches, rows, problem.k)
+        stored = _rotation(device, format, shape[problem.batches == 1 :])
+        return [each.mT for each in stored] if is_across else stored
+
+    xs = operands(problem.x_type, problem.m, problem.x_across)
+    ws = operands(problem.w_type, problem.n, problem.w_across or problem.w_transposed)
+    calls = [describe("measure", vg.matmul, (x, w.mT), {}) for x, w in zip(xs, ws, strict=False)]
+    yield _Subject(Case(problem, problem in HELD_OUT_PRODUCTS, {}), calls)
 
 
 def _attentions(device: vg.Device, cache: tuple[str, int, int, int, int]) -> Iterator[_Subject]:

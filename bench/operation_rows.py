@@ -70,7 +70,9 @@ ROWS = (
     Row("F16 4096^3, a @ b", 400, _SQUARES, lambda a, b: a @ b),
     Row("F16 4096^3, a @ b.T", 400, _SQUARES, lambda a, b: a @ b.T),
     Row("F16 4096^3, a.T @ b", 400, _SQUARES, lambda a, b: a.T @ b),
-    Row("dy @ w, Q4_K 4096 x 14336, 512 rows", 260, (("F16", (512, 4096)), ("Q4_K", (4096, 14336))), lambda a, b: a @ b),
+    Row(
+        "dy @ w, Q4_K 4096 x 14336, 512 rows", 260, (("F16", (512, 4096)), ("Q4_K", (4096, 14336))), lambda a, b: a @ b
+    ),
     Row("a.T @ b, 16 x 4096, k = 2048", 14, _all("F16", (2048, 16), (2048, 4096)), lambda a, b: a.T @ b),
     Row("2048 x 4096 onto 16", 11, _all("F16", (2048, 4096), (16, 4096)), lambda a, b: a @ b.T),
     Row("96 of 512 x 64 x 512, a @ b.T", 45, _all("F16", *[(96, 512, 64)] * 2), lambda a, b: a @ b.mT),
@@ -78,7 +80,13 @@ ROWS = (
     Row("96 of 512 x 512 x 64", 45, _all("F16", (96, 512, 512), (96, 512, 64)), lambda a, b: a @ b),
     Row("F16 4096 x 768 x 3072", 62, _all("F16", (4096, 768), (3072, 768)), lambda a, b: a @ b.T),
     Row("F32 4096^3, a @ b", 1600, _all("F32", _SQUARE, _SQUARE), lambda a, b: a @ b),
-    Row("attention 2048^2, causal as a mask", 190, _MASKED, lambda q, k, v, mask: vg.attention(q, k, v, mask=mask), _attend),
+    Row(
+        "attention 2048^2, causal as a mask",
+        190,
+        _MASKED,
+        lambda q, k, v, mask: vg.attention(q, k, v, mask=mask),
+        _attend,
+    ),
     Row("attention d = 64, 32 x 128 tokens", 15, _all("F16", *[(32, 12, 128, 64)] * 3), vg.attention, _attend),
     Row("attention d = 64, 1 x 1500 tokens", 52, _all("F16", *[(1, 20, 1500, 64)] * 3), vg.attention, _attend),
     Row(
@@ -88,7 +96,13 @@ ROWS = (
         vg.rms_norm,
         lambda torch, x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-5),
     ),
-    Row("transposed copy F32 4096^2", 130, _all("F32", _SQUARE), lambda a: a.T.astype(np.float32), lambda _, a: a.T.contiguous()),
+    Row(
+        "transposed copy F32 4096^2",
+        130,
+        _all("F32", _SQUARE),
+        lambda a: a.T.astype(np.float32),
+        lambda _, a: a.T.contiguous(),
+    ),
     _quantized(5120, 13824, 1, 19.5),
     *(_quantized(4096, 14336, m, target_us) for m, target_us in ((1, 15.5), (2, 17), (8, 18), (16, 20))),
     *_memory_bound("F32"),

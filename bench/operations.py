@@ -1,6 +1,7 @@
-"""Products of any shape, general operations and the host's cost, beside PyTorch on CUDA: `python -m bench.operations`."""
+"""Any product, general operations and the host's cost, beside PyTorch on CUDA: `python -m bench.operations`."""
 
 import argparse
+import importlib
 import json
 import re
 import statistics
@@ -44,6 +45,7 @@ def host_operand(format: str, shape: Shape) -> Any:
 
 def shrunk(row: Row) -> Row:
     """Small enough for a CPU driver."""
+
     def size(length: int) -> int:
         return min(length, 256 if is_quantized else 32)
 
@@ -69,7 +71,9 @@ class Subject:
 
     def on_cuda(self, torch: Any) -> dict[str, float]:
         """PyTorch's time, and how far the two results are apart. It gets quantized weights as float16."""
-        dense = [vg.dequantize(w, np.float16).numpy() if w.format.startswith("Q") else w.numpy() for w in self.copies[0]]
+        dense = [
+            vg.dequantize(w, np.float16).numpy() if w.format.startswith("Q") else w.numpy() for w in self.copies[0]
+        ]
         copies = [[torch.from_numpy(each).cuda() for each in dense]]
         copies += [[tensor.clone() for tensor in copies[0]] for _ in self.copies[1:]]
         function = partial(self.row.peer, torch) if self.row.peer else self.row.ours
@@ -123,7 +127,9 @@ def figures(device: vg.Device, rows: Sequence[Row], torch: Any) -> Iterator[dict
     ours = list(host_costs(vg.asarray(small, device=device), vg.Array.numpy, device.synchronize))
     theirs = torch and list(host_costs(torch.from_numpy(small).cuda(), torch.Tensor.cpu, torch.cuda.synchronize))
     for i, (name, target_us) in enumerate(HOST_TARGETS_US.items()):
-        yield {"name": f"host: {name}", "us": ours[i], "target_us": target_us} | ({"cuda_us": theirs[i]} if torch else {})
+        yield {"name": f"host: {name}", "us": ours[i], "target_us": target_us} | (
+            {"cuda_us": theirs[i]} if torch else {}
+        )
 
 
 def is_wrong(found: dict[str, Any]) -> bool:
@@ -133,7 +139,9 @@ def is_wrong(found: dict[str, Any]) -> bool:
 def line_of(found: dict[str, Any]) -> str:
     verdict = "WRONG" if is_wrong(found) else "met" if found["us"] <= found["target_us"] else "MISSED"
     share = f"{found['share_of_copy']:.0%} of a copy" if "share_of_copy" in found else ""
-    return f"{found['name']:<38}{found.get('cuda_us', ''):>9}{found['us']:>9}{found['target_us']:>9}  {verdict:<7}{share}"
+    return (
+        f"{found['name']:<38}{found.get('cuda_us', ''):>9}{found['us']:>9}{found['target_us']:>9}  {verdict:<7}{share}"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -144,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, torch = parser.parse_args(argv), None
     with vg.Device(repeatable=True) as device:
         if device.caps.vendor == "NVIDIA" and not options.no_torch:
-            import torch
+            torch = importlib.import_module("torch")
         rows = [shrunk(row) if device.caps.kind == "cpu" else row for row in ROWS if re.search(options.only, row.name)]
         print(f"{'Microseconds':<38}{'CUDA':>9}{'vkgemm':>9}{'target':>9}")
         results = []

@@ -1,6 +1,7 @@
 """The model on the device: its forward pass, and greedy decoding through one captured graph."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -93,7 +94,6 @@ class Model:
         self.layers = [Layer(checkpoint, i, context, device) for i in range(self.config.layers)]
         self.logits = vg.zeros((1, checkpoint.vocabulary), device=device)
         self.token = vg.zeros((1,), np.int32, device=device)
-        self._has_kernels = device.repeatable
 
     def run_layer(self, layer: Layer, x: vg.Array, positions: vg.Array | None, a: Activations) -> None:
         """Add one layer to x in place. x is float32, because real residuals come close to float16's limit."""
@@ -143,21 +143,29 @@ class Model:
                 self.head(x, all_logits[chunk])
         self.predict(x[-1:])
 
-    @cached_property
+    @property
     def graph(self) -> vg.Graph:
         """A whole decode step, from `token` to the next `token`, with nothing from the host."""
-        with self.device.capture() as graph:
-            self.predict(self.forward(self.token))
-        return graph
+        return self._capturing.result()
+
+    @cached_property
+    def _capturing(self) -> Future[vg.Graph]:
+        """A capture waits for the best kernels to compile, so it has a thread of its own."""
+
+        def capture() -> vg.Graph:
+            with self.device.capture() as graph:
+                self.predict(self.forward(self.token))
+            return graph
+
+        return ThreadPoolExecutor(1).submit(capture)
 
     def step(self) -> None:
         """Append `token` to the sequence. To sample, write another token there first."""
-        self._advance(1)
-        if self._has_kernels:
+        position = self._advance(1)
+        if self.device.repeatable or self._capturing.done():
             self.graph.replay()
-        else:  # a capture would wait for the best kernels, where plain calls use those that are ready
-            self.predict(self.forward(self.token))
-            self._has_kernels = not self.device.compiling
+        else:  # as a prompt of one token, whose kernels are ready
+            self.predict(self.forward(self.token, vg.asarray([position], device=self.device)))
 
     def generate(self, ids: Sequence[int]) -> Iterator[int]:
         """The likeliest token after `ids`, and after that, until the context is full."""

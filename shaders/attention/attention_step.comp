@@ -78,7 +78,7 @@ vec2 newPair(Address array, uvec2 strides, uint head, uvec2 columns, uint type) 
     return vec2(loadOne(row, columns.x, type), loadOne(row, columns.y, type));
 }
 
-// The new key and value are rounded as the cache holds them.
+// The new key and value are rounded as the cache holds them, out of the compiler's sight.
 void takeNewPair(uint row, uint pair, uint filled) {
     uvec2 columns = HALVES ? uvec2(pair, pair + D / 2) : uvec2(2 * pair, 2 * pair + 1);
     uint kvHead = firstHead / GROUP;
@@ -86,7 +86,7 @@ void takeNewPair(uint row, uint pair, uint filled) {
         : row == NEW_KEY ? newPair(p.k, uvec2(K_BATCH_STRIDE, K_HEAD_STRIDE), kvHead, columns, K_TYPE)
                          : newPair(p.v, uvec2(V_BATCH_STRIDE, V_HEAD_STRIDE), kvHead, columns, V_TYPE);
     if (ROTATES && row != NEW_VALUE) two = turned(two, pair, int(filled));
-    two = row < HEADS ? two * p.scale : widenHalves(narrowTwo(two, F16));
+    two = row < HEADS ? two * p.scale : widenHalves(narrowTwo(two, F16) | HIDDEN_ZERO);
     bool appends = row >= HEADS && split == 0 && firstHead % GROUP == 0 && hasRoom(filled);
     UNROLL for (uint e = 0; e < 2; e++) {
         fresh[(row * D + columns[e]) / 4][columns[e] % 4] = two[e];

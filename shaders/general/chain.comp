@@ -34,7 +34,9 @@ void run(uint number, uint step) {
     uint type = bitsOf(step, 23, 4);
     Value result = takeStep(bitsOf(step, 0, 8), bitsOf(step, 27, 1) != 0, type,
                             values[bitsOf(step, 8, 5)], values[bitsOf(step, 13, 5)], values[bitsOf(step, 18, 5)]);
-    values[8 + number] = number + 1 == STEP_COUNT ? result : valueOf(storedBits(result, type), type);
+    // NVIDIA's compiler would drop a rounding to float16 that it can see being undone.
+    uvec2 bits = storedBits(result, type) | uvec2(type == F16 ? HIDDEN_ZERO : 0, 0);
+    values[8 + number] = number + 1 == STEP_COUNT ? result : valueOf(bits, type);
 }
 
 #define RUN(number) if (number < STEP_COUNT) run(number, STEP_##number);

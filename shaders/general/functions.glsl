@@ -61,8 +61,12 @@ vec2 floorDivision(float a, float b) {
     return vec2(withSign(count, signsDiffer), withSign(rest, hasSign(b)));
 }
 
+// Set where a result is rounded to float16, which the driver's own exponential is good enough for.
+bool isCoarse = false;
+
 float exponential(float x) {
     if (x > 89) return INFINITY;
+    if (isCoarse) return exp(max(x, -104));
     if (x < -104) return 0;
     // ln 2 in two parts, of which the first has few enough bits to multiply exactly.
     precise float twos = roundEven(x * LOG2_E), rest = x - twos * 0.693359375 + twos * 2.12194440e-4;
@@ -70,9 +74,9 @@ float exponential(float x) {
 }
 
 float exponentialLessOne(float x) {
-    if (abs(x) > 0.5) return exponential(x) - 1;
+    if (abs(x) > (isCoarse ? 0.03 : 0.5)) return exponential(x) - 1;
     float series = 1;
-    UNROLL for (int n = 8; n > 1; n--) series = 1 + series * x * (1.0 / n);
+    UNROLL for (int n = 8; n > 1; n--) if (n <= 3 || !isCoarse) series = 1 + series * x * (1.0 / n);
     return x * series;
 }
 
@@ -191,6 +195,6 @@ float timesSigmoid(float factor, float x) {
 // Likewise the normal distribution's tail, so there it takes that tail's asymptotic series.
 float gelu(float x) {
     float tail = normalTail(abs(x)), inverse = 1 / (x * x);
-    if (x > -12 || !isFinite(x)) return x * (x < 0 ? tail : 1 - tail);
+    if (isCoarse || x > -12 || !isFinite(x)) return x * (x < 0 ? tail : 1 - tail);
     return -0.39894228040 * exponential(-0.5 * x * x) * (1 - inverse * (1 - 3 * inverse * (1 - 5 * inverse)));
 }

@@ -33,13 +33,13 @@ void main() {
             uint at = placeOf(first, turn);
             precise vec4 shrunk = reals[turn] * shrink, sizes = abs(reals[turn]);
             float size = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-            sums = join(sums, vec3(sumOf(reals[turn], at), sumOf(shrunk, at), size));
+            sums = join(sums, vec3(sumOf(reals[turn], at), X_TYPE == F16 ? vec2(0) : vec2(sumOf(shrunk, at), size)));
         }
     }
     sums = joinLanes(sums);
-    // The line is scaled to about 1, so that its squares stay in range.
-    float gain = twoTo(-23 - lastPlaceOf(max(sums.z, sqrt(p.number))));
-    precise float rough = sums.z > 1e20 ? sums.y / count * (gain / shrink) : sums.x * gain / count;
+    // The line is scaled to about 1, so that its squares stay in range. Those of float16 always do.
+    float gain = X_TYPE == F16 ? 1 : twoTo(-23 - lastPlaceOf(max(sums.z, sqrt(p.number))));
+    precise float rough = X_TYPE != F16 && sums.z > 1e20 ? sums.y / count * (gain / shrink) : sums.x * gain / count;
 
     // Distances from a rough mean lose no digits to a large one, and their own mean mends it.
     sums = vec3(0);

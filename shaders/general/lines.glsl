@@ -56,6 +56,8 @@ void writeY(uint at, Four four) {
 
 uint placeOf(uint first, uint turn) { return first + 4 * ALONG * turn; }
 
+bool isInLine(uint at, uint i) { return at + (X_ACCESS == WHOLE ? 0 : i) < end; }
+
 // Joins what a segment's invocations hold, in a fixed order. The whole workgroup must call it, and all get the result.
 Shared joinLanes(Shared own) {
     if (ALONG == 1) return own;

@@ -26,6 +26,7 @@ void writeReals(uint at, vec4 values) {
 
 // Of those that lie inside the line.
 float sumOf(vec4 terms, uint at) {
+    if (X_ACCESS == WHOLE) return at < end ? (terms.x + terms.y) + (terms.z + terms.w) : 0;
     terms = mix(vec4(0), terms, lessThan(at + uvec4(0, 1, 2, 3), uvec4(end)));
     return (terms.x + terms.y) + (terms.z + terms.w);
 }

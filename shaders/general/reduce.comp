@@ -19,7 +19,7 @@ void main() {
             total = join(total, join(front, join(termOf(fours[turn], at, 2), termOf(fours[turn], at, 3))));
         }
     }
-    Value result = valueOf(joinLanes(total), TOTAL_TYPE);
+    Value result = valueOfTotal(joinLanes(total));
     if (DIVIDES) result = ofReal(quotient(result.real, p.number));
     if (exists && lane == 0) writeOne(placeIn(p.y, p.yStrides, segment, Y_TYPE), Y_TYPE, storedBits(result, Y_TYPE));
 }

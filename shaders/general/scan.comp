@@ -28,6 +28,18 @@ void scanLanes(Shared own, out Shared before, out Shared total) {
     }
 }
 
+// `carried` is the total of all that comes before this turn.
+void scanTurn(Four four, uint at, inout Shared carried) {
+    Shared running[4], before, total;
+    running[0] = termOf(four, at, 0);
+    UNROLL for (uint i = 1; i < 4; i++) running[i] = join(running[i - 1], termOf(four, at, i));
+    scanLanes(running[3], before, total);
+    before = join(carried, before);
+    UNROLL for (uint i = 0; i < 4; i++) setBits(four, i, storedBits(valueOfTotal(join(before, running[i])), Y_TYPE));
+    if (at < end) writeY(at, four);
+    carried = join(carried, total);
+}
+
 void main() {
     findSegment();
     Shared carried = NOTHING;
@@ -40,17 +52,6 @@ void main() {
         uint first = start + done + 4 * lane;
         Four fours[TURNS];
         FOR_EACH_TURN(turn) fours[turn] = readX(placeOf(first, turn));
-        FOR_EACH_TURN(turn) {
-            uint at = placeOf(first, turn);
-            Shared running[4], before, total;
-            running[0] = termOf(fours[turn], at, 0);
-            UNROLL for (uint i = 1; i < 4; i++) running[i] = join(running[i - 1], termOf(fours[turn], at, i));
-            scanLanes(running[3], before, total);
-            before = join(carried, before);
-            UNROLL for (uint i = 0; i < 4; i++)
-                setBits(fours[turn], i, storedBits(valueOf(join(before, running[i]), TOTAL_TYPE), Y_TYPE));
-            if (at < end) writeY(at, fours[turn]);
-            carried = join(carried, total);
-        }
+        EACH_OF_8(turn, TURNS, scanTurn(fours[turn], placeOf(first, turn), carried))
     }
 }

@@ -23,6 +23,7 @@ vec4 weightsOf(vec4 values, float largest) {
 }
 
 void main() {
+    isCoarse = Y_TYPE == F16;
     findSegment();
     holdLine();
     vec4 tops = vec4(LOWEST);

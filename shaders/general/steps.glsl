@@ -119,6 +119,7 @@ Value truncated(float real, uint type) {
 
 // The result is not yet rounded to `type`. An operation of fewer operands gets its first again.
 Value takeStep(uint operation, bool onFloats, uint type, Value a, Value b, Value c) {
+    isCoarse = type == F16;
     if (operation == CAST) return onFloats && !isFloat(type) && type != BOOL ? truncated(a.real, type) : a;
     if (operation == WHERE) return Value(a.whole != 0 ? b.real : c.real, a.whole != 0 ? b.whole : c.whole);
     if (operation != SUBTRACT && operation <= LOGICAL_OR) return combine(operation, onFloats, a, b);

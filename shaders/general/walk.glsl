@@ -7,6 +7,7 @@ layout(constant_id = 3) const uint INPUTS = 1;
 layout(constant_id = 4) const uint Y_TYPE = F32;
 layout(constant_id = 5) const uint Y_ACCESS = STRIDED;
 layout(constant_id = 6) const bool ONE_ROW = true;
+layout(constant_id = 9) const bool ONE_AXIS = false;  // of rows, which then needs no loop
 
 layout(push_constant) uniform Arguments {
     Address in0, in1, in2, in3, in4, in5, in6, in7, y;
@@ -33,9 +34,10 @@ bool findPlace(uint number) {
     inputs = Address[](p.in0, p.in1, p.in2, p.in3, p.in4, p.in5, p.in6, p.in7);
     UNROLL for (uint i = 0; i < INPUTS; i++) inputs[i] = moved(inputs[i], int64_t(column) * stepOf(i), typeOf(i));
     y = moved(p.y, int64_t(column) * p.yStep, Y_TYPE);
-    for (uint axis = 0; !ONE_ROW && axis < p.outerAxes; axis++) {
+    uint axes = ONE_ROW ? 0 : ONE_AXIS ? 1 : p.outerAxes;
+    for (uint axis = 0; axis < axes; axis++) {
         Words sizes = Words(p.table + 4 * AXIS_WORDS * axis);
-        int64_t at = axis + 1 < p.outerAxes ? takeDigit(row, sizes.at[0]) : row;
+        int64_t at = axis + 1 < axes ? takeDigit(row, sizes.at[0]) : row;
         UNROLL for (uint i = 0; i < INPUTS; i++) inputs[i] = moved(inputs[i], at * int(sizes.at[1 + i]), typeOf(i));
         y = moved(y, at * int(sizes.at[9]), Y_TYPE);
     }

@@ -13,7 +13,6 @@ layout(constant_id = 1) const uint FRAGMENTS_N = 2;  // of w, for one subgroup; 
 layout(constant_id = 2) const uint FRAGMENTS_M = 1;  // of x; up to 8
 layout(constant_id = 3) const uint SUBGROUPS_N = 1;
 layout(constant_id = 4) const uint SUBGROUPS_M = 1;  // the remaining subgroups take turns along k
-layout(constant_id = 5) const bool W_AHEAD = false;  // a second turn of weights is on its way
 layout(constant_id = 6) const uint X_AHEAD = 1;      // units of x fetched ahead; 0 leaves it to the compiler
 // For a few rows, narrowing x here into shared memory is cheaper than a pass of narrow_rows.comp. If MIRRORED.
 layout(constant_id = 7) const uint OWN_ROWS = 0;
@@ -53,7 +52,7 @@ uint quadOf(uint turn, uint part) { return turn % STEP_TURNS * K_LANES + part; }
 shared vec4 partSums[THREADS / LANES * SUM_ROWS * SUM_PITCH];
 
 Sums sums[FRAGMENTS_N * FRAGMENTS_M];
-Share shares[LANE_ROWS], fetched[LANE_ROWS];
+Share shares[LANE_ROWS];
 Sixteen xUnits[X_RING];
 float gains[LANE_ROWS];
 Own front[FRAGMENTS_N], back[FRAGMENTS_N];  // a unit's products
@@ -63,13 +62,7 @@ Own front[FRAGMENTS_N], back[FRAGMENTS_N];  // a unit's products
 void fetchWeights(uint turn) {
     turn = min(turn, endTurn - 1);
     EACH_OF_4(r, LANE_ROWS, Row row = tileWeightRow(partN + ownRow(), r * ROW_SPAN / 8);
-              fetched[r] = fetchShare(row, turn / STEP_TURNS, quadOf(turn, kPart())))
-}
-
-void advanceWeights(uint turn) {
-    if (!W_AHEAD) fetchWeights(turn);
-    UNROLL for (uint r = 0; r < LANE_ROWS; r++) shares[r] = fetched[r];
-    if (W_AHEAD) fetchWeights(turn + SLICES);
+              shares[r] = fetchShare(row, turn / STEP_TURNS, quadOf(turn, kPart())))
 }
 
 uvec4 fetchVector(uint turn, uint vector, uint fragment) {
@@ -117,7 +110,7 @@ void multiplyFragments(uint turn, uint unit, uint i) {
 
 void multiplyUnit(uint turn, uint unit) {
     EACH_OF_2(j, FRAGMENTS_N, decodeFragments(unit, j))
-    if (unit == UNITS - 1) advanceWeights(turn + SLICES);
+    if (unit == UNITS - 1) fetchWeights(turn + SLICES);
     EACH_OF_8(i, FRAGMENTS_M, multiplyFragments(turn, unit, i))
 }
 
@@ -165,8 +158,7 @@ void main() {
     if (OWN_ROWS > 0) fetchOwnRows();
     uint exponents[LANE_ROWS];
     UNROLL for (uint r = 0; r < LANE_ROWS; r++) exponents[r] = weightExponent(firstColumn + ROW_SPAN * r);
-    if (W_AHEAD) fetchWeights(turn);
-    advanceWeights(turn);
+    fetchWeights(turn);
     loadTable();
     if (OWN_ROWS > 0) narrowOwnRows();
     EACH_OF_8(load, X_AHEAD, xUnits[load] = fetchX(turn, load))

@@ -57,12 +57,15 @@ void startLoad(uint load) {
     faintest[load] = ~0u;
 }
 
+// NVIDIA's compiler takes a number that is narrowed and widened again for the number itself.
+uvec4 unseen(uvec4 words) { return words | HIDDEN_ZERO; }
+
 void stage(uint start, uint load) {
     uvec4 least = min(2 * next[load].front - 1, 2 * next[load].back - 1);
     faintest[load] = min(min(faintest[load], min(least.x, least.y)), min(least.z, least.w));
     Eight values = amplified(widenEight(next[load], F32), gains[load]);
     uvec4 high = packEight(values);
-    precise Eight rest = (values - widenEight(DensePiece(high, high), F16)) * LOW_GAIN;
+    precise Eight rest = (values - widenEight(DensePiece(unseen(high), high), F16)) * LOW_GAIN;
     uvec2 place = loadPlace(load);
     uint rows = load < X_LOADS ? TILE_M : TILE_N, at = start + (place.x + (load < X_LOADS ? 0 : TILE_M)) * PITCH + place.y;
     if (rows * LOW_AT % THREADS != 0 && place.x >= rows) return;

@@ -20,7 +20,7 @@ layout(constant_id = 9) const bool WHOLE_K = false;  // no tile reaches past the
 layout(constant_id = 14) const bool X_ACROSS = false;
 layout(constant_id = 15) const bool W_ACROSS = false;
 layout(constant_id = 16) const bool NARROWED = false;  // x comes from narrow_rows.comp or narrow_weighed.comp
-layout(constant_id = 17) const uint OVERLAPS = 0;  // the matrices wait in registers while the next tile is staged
+layout(constant_id = 17) const bool OVERLAPS = false;  // the matrices wait in registers while the next tile is staged
 
 #ifdef QUANTIZED
 const uint LOAD_PIECES = 4;
@@ -34,8 +34,7 @@ const uint LOAD_PIECES = 1;
 const uint TILE_K = 2 * SHAPE_K * SLICES;
 const uint X_LINES = X_ACROSS ? TILE_K : TILE_M, X_WIDTH = TILE_M * TILE_K / X_LINES / 8, X_PITCH = X_WIDTH + 1;
 const uint W_LINES = W_ACROSS ? TILE_K : TILE_N, W_PITCH = TILE_N * TILE_K / W_LINES / 8 + 1;
-const uint W_WIDTH = (W_PITCH - 1) / LOAD_PIECES, W_AT = X_LINES * X_PITCH, BUFFER_PIECES = W_AT + W_LINES * W_PITCH;
-const uint TILE_PIECES = BUFFER_PIECES * (OVERLAPS == 2 ? 2 : 1);
+const uint W_WIDTH = (W_PITCH - 1) / LOAD_PIECES, W_AT = X_LINES * X_PITCH, TILE_PIECES = W_AT + W_LINES * W_PITCH;
 const uint X_LOADS = (X_LINES * X_WIDTH + THREADS - 1) / THREADS, W_LOADS = (W_LINES * W_WIDTH + THREADS - 1) / THREADS;
 // Weights across k have an exponent for each k, which narrow_weighed.comp has moved into x.
 const bool WEIGHED = W_ACROSS && WEIGHTS_SCALED;
@@ -49,7 +48,6 @@ WeightLoad nextW[W_LOADS];
 uint exponents[W_LOADS];
 MatrixX frontX[COUNT_M], backX[COUNT_M];
 MatrixW frontW[COUNT_N], backW[COUNT_N];
-uint start = 0;
 
 // Neighbours take the chunks of eight rows, which lie side by side in memory.
 uvec2 wPlace(uint load) {
@@ -100,7 +98,7 @@ void fetchTiles(uint k) {
 void stageWeights(uint load) {
     uvec2 place = wPlace(load);
     if (!isInside(place, W_LINES, W_WIDTH)) return;
-    uint at = start + W_AT + place.x * W_PITCH + place.y * LOAD_PIECES;
+    uint at = W_AT + place.x * W_PITCH + place.y * LOAD_PIECES;
     float gain = gainOf(exponents[load]);
 #ifdef QUANTIZED
     UNROLL for (uint i = 0; i < 4; i++) tiles[at + i] = decodeShare(nextW[load], i, gain);
@@ -113,23 +111,23 @@ void stageTiles() {
     EACH_OF_8(load, W_LOADS, stageWeights(load))
     UNROLL for (uint load = 0; load < X_LOADS; load++) {
         uvec2 place = placeOf(load, X_WIDTH);
-        if (isInside(place, X_LINES, X_WIDTH)) tiles[start + place.x * X_PITCH + place.y] = nextX[load];
+        if (isInside(place, X_LINES, X_WIDTH)) tiles[place.x * X_PITCH + place.y] = nextX[load];
     }
 }
 
 MatrixX loadX(uint i, uint depth) {
     MatrixX x;
     uint row = partM + i * SHAPE_M, k = (2 * slice + depth) * SHAPE_K;
-    if (X_ACROSS) coopMatLoad(x, tiles, start + k * X_PITCH + row / 8, X_PITCH, BY_COLUMNS);
-    else coopMatLoad(x, tiles, start + row * X_PITCH + k / 8, X_PITCH, BY_ROWS);
+    if (X_ACROSS) coopMatLoad(x, tiles, k * X_PITCH + row / 8, X_PITCH, BY_COLUMNS);
+    else coopMatLoad(x, tiles, row * X_PITCH + k / 8, X_PITCH, BY_ROWS);
     return x;
 }
 
 MatrixW loadW(uint j, uint depth) {
     MatrixW w;
     uint column = partN + j * SHAPE_N, k = (2 * slice + depth) * SHAPE_K;
-    if (W_ACROSS) coopMatLoad(w, tiles, start + W_AT + k * W_PITCH + column / 8, W_PITCH, BY_ROWS);
-    else coopMatLoad(w, tiles, start + W_AT + column * W_PITCH + k / 8, W_PITCH, BY_COLUMNS);
+    if (W_ACROSS) coopMatLoad(w, tiles, W_AT + k * W_PITCH + column / 8, W_PITCH, BY_ROWS);
+    else coopMatLoad(w, tiles, W_AT + column * W_PITCH + k / 8, W_PITCH, BY_COLUMNS);
     return w;
 }
 
@@ -141,6 +139,38 @@ MatrixW loadW(uint j, uint depth) {
     UNROLL for (uint j = 0; j < COUNT_N; j++) \
         UNROLL for (uint i = 0; i < COUNT_M; i++) \
             sums[i * COUNT_N + j] = coopMatMulAdd(x[i], w[j], sums[i * COUNT_N + j]);
+
+void sumInTurn() {
+    [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
+        barrier();
+        stageTiles();
+        fetchTiles(k + TILE_K);
+        barrier();
+        LOAD(frontX, frontW, 0)
+        MULTIPLY(frontX, frontW)
+        LOAD(backX, backW, 1)
+        MULTIPLY(backX, backW)
+    }
+}
+
+// Each barrier is followed by products whose matrices are loaded already.
+void sumWithOverlap() {
+    UNROLL for (uint i = 0; i < COUNT_M; i++) backX[i] = MatrixX(0);
+    UNROLL for (uint j = 0; j < COUNT_N; j++) backW[j] = MatrixW(0);
+    stageTiles();
+    fetchTiles(tile.kFirst + TILE_K);
+    [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
+        barrier();
+        LOAD(frontX, frontW, 0)
+        MULTIPLY(backX, backW)
+        LOAD(backX, backW, 1)
+        barrier();
+        stageTiles();
+        fetchTiles(k + 2 * TILE_K);
+        MULTIPLY(frontX, frontW)
+    }
+    MULTIPLY(backX, backW)
+}
 
 void loadShifts() {
     if (WEIGHED) {
@@ -166,50 +196,8 @@ void main() {
     loadTable();
     loadShifts();
     startPart();
-    if (OVERLAPS == 1) {
-        UNROLL for (uint i = 0; i < COUNT_M; i++) backX[i] = MatrixX(0);
-        UNROLL for (uint j = 0; j < COUNT_N; j++) backW[j] = MatrixW(0);
-        stageTiles();
-        fetchTiles(tile.kFirst + TILE_K);
-        [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
-            barrier();
-            LOAD(frontX, frontW, 0)
-            MULTIPLY(backX, backW)
-            LOAD(backX, backW, 1)
-            barrier();
-            stageTiles();
-            fetchTiles(k + 2 * TILE_K);
-            MULTIPLY(frontX, frontW)
-        }
-        MULTIPLY(backX, backW)
-    } else if (OVERLAPS == 2) {
-        UNROLL for (uint i = 0; i < COUNT_M; i++) backX[i] = MatrixX(0);
-        UNROLL for (uint j = 0; j < COUNT_N; j++) backW[j] = MatrixW(0);
-        stageTiles();
-        fetchTiles(tile.kFirst + TILE_K);
-        [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
-            barrier();
-            LOAD(frontX, frontW, 0)
-            MULTIPLY(backX, backW)
-            LOAD(backX, backW, 1)
-            start = BUFFER_PIECES - start;
-            stageTiles();
-            fetchTiles(k + 2 * TILE_K);
-            MULTIPLY(frontX, frontW)
-        }
-        MULTIPLY(backX, backW)
-    } else {
-        [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
-            barrier();
-            stageTiles();
-            fetchTiles(k + TILE_K);
-            barrier();
-            LOAD(frontX, frontW, 0)
-            MULTIPLY(frontX, frontW)
-            LOAD(backX, backW, 1)
-            MULTIPLY(backX, backW)
-        }
-    }
+    if (OVERLAPS) sumWithOverlap();
+    else sumInTurn();
     barrier();
     finishPart();
 }

@@ -61,7 +61,7 @@ class Device:
             raise
         self._lock = threading.RLock()
         self._executor = Executor(context)
-        self._programs: dict[Request, Program] = {}
+        self._programs: dict[tuple[object, ...], Program] = {}  # by request, and some by operation and layouts too
         self._stand_ins = StandIns()
         # A CPU driver has no spare cores to compile on.
         self._repeatable = repeatable or os.environ.get("VKGEMM_REPEATABLE") == "1" or self._caps.kind == "cpu"

@@ -144,25 +144,28 @@ class Executor:
             capture.keep(buffer)
 
     def run(self, program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
-        """Only `launch` calls this."""
+        """Only `launch.py` calls this."""
         capture = self.capture() if self.captures else None
         recorder = capture.recording if capture else self._eager() if self.timelines else self.context.stream
         # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
         buffers: list[Any] = []
-        offsets, results, given = [], [], len(operands) - program.inputs
+        blocks: list[Any] = []
+        offsets, results = [], []
         for operand in operands:
-            buffers.append(None if operand is None else operand._buffer)
+            buffers.append(buffer := None if operand is None else operand._buffer)
+            blocks.append(buffer and buffer.block)
             offsets.append(0 if operand is None else operand._offset)
-        for size, layout in program.allocations[given:]:
-            buffers.append(self.allocate(size, poison))
+        for size, layout in program.allocations[len(operands) - program.inputs :]:
+            buffers.append(buffer := self.allocate(size, poison))
+            blocks.append(buffer.block)
             offsets.append(0)
             if layout:
-                results.append((buffers[-1], layout))
-        if program.table and not program.table_buffer:
-            program.table_buffer = self._upload_table(program.table)
-        buffers += (program.table_buffer, None)
-        offsets += (0, 0)
-        blocks: list[Any] = [buffer and buffer.block for buffer in buffers]
+                results.append((buffer, layout))
+        if program.table:
+            program.table_buffer = program.table_buffer or self._upload_table(program.table)
+            buffers.append(program.table_buffer)
+            blocks.append(program.table_buffer.block)
+            offsets.append(0)
         if program.derivation:
             self._derive(program, buffers, blocks, offsets)
         for slot in program.written_slots:

@@ -31,7 +31,12 @@ def launch(
 
     `operands` are its inputs and then any of its first outputs. The other outputs are allocated and returned.
     """
-    program = prepare(device, request)
+    return run_program(device, prepare(device, request), operands, poison)
+
+
+def run_program(
+    device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool = False
+) -> list[Result]:
     with device._lock:
         return device._ready().run(program, operands, poison or device._poison)
 

@@ -12,7 +12,10 @@ def _is_operand(value: Any) -> bool:
 
 
 def _binary(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: FUNCTIONS[name](self, other) if _is_operand(other) else NotImplemented
+    def method(self: Any, other: Any) -> Any:
+        return FUNCTIONS[name](self, other) if type(other) is type(self) or _is_operand(other) else NotImplemented
+
+    return method
 
 
 def _three_forms(name: str) -> tuple[Callable[[Any, Any], Any], ...]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vkgemm._runtime.recorder import Target
 
 HOST_US = 5.0  # added to each estimate, so that a long run of tiny dispatches is submitted too
-NULL_SLOT, TABLE_SLOT = -1, -2  # after the plan's own: the address 0, and the arguments that push constants cannot hold
+TABLE_SLOT = -1  # after the plan's own: the arguments that push constants cannot hold
 
 
 def _packed(layout: Mapping[str, tuple[int, str]], values: Mapping[str, Any]) -> bytes:
@@ -54,12 +54,13 @@ class Step:
             tables += table if isinstance(table, bytes) else _packed(entry["table"], table)
         # Every shader lists its addresses first.
         addresses = [name for name, (_, code) in entry["arguments"].items() if code == "Q"]
-        pointers = [arguments[name] or Pointer(NULL_SLOT) for name in addresses]
+        pointers = [arguments[name] for name in addresses if arguments[name]]
         packed = _packed(entry["arguments"], arguments | dict.fromkeys(addresses, 0))
-        self._pack = struct.Struct(f"{len(pointers)}Q{len(packed) - 8 * len(pointers)}s").pack
-        self._scalars = packed[8 * len(pointers) :]
+        self._scalars = packed[8 * len(addresses) :]
+        codes = "".join("Q" if arguments[name] else "8x" for name in addresses)
+        self._pack = struct.Struct(f"={codes}{len(self._scalars)}s").pack
         self._pointers = [(pointer.slot, pointer.offset) for pointer in pointers]
-        reads = [pointer.slot for pointer in pointers if pointer.slot != NULL_SLOT and not pointer.written]
+        reads = [pointer.slot for pointer in pointers if not pointer.written]
         self.writes = [pointer.slot for pointer in pointers if pointer.written]
         # What is written counts as read too, and is named twice, so that each getter gives a tuple.
         self._read_blocks = itemgetter(*reads, *self.writes[:1] * 2)
@@ -67,9 +68,9 @@ class Step:
 
     def record(self, recorder: "Target", blocks: Sequence[Block], offsets: Sequence[int]) -> None:
         """Each slot has a block, or None, and an offset into it."""
-        addresses = [
-            (blocks[slot].address if blocks[slot] else 0) + offsets[slot] + offset for slot, offset in self._pointers
-        ]
+        addresses = []
+        for slot, offset in self._pointers:
+            addresses.append((block.address if (block := blocks[slot]) else 0) + offsets[slot] + offset)
         arguments = self._pack(*addresses, self._scalars)
         reads, writes = self._read_blocks(blocks), self._written_blocks(blocks)
         if not self._parts:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import struct
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -12,7 +13,7 @@ from vkgemm._core.dtypes import element_type, named_type
 from vkgemm._engine.array import Array, check_same_device, upload
 from vkgemm._engine.device import Device, default_device
 from vkgemm._engine.host import HostData, as_ndarray
-from vkgemm._engine.launch import Request, launch, plan_of, prepare
+from vkgemm._engine.launch import Request, launch, plan_of, prepare, run_program
 from vkgemm._engine.operators import FUNCTIONS
 from vkgemm._engine.services import require_no_capture
 from vkgemm._engine.split_array import SplitArray
@@ -146,12 +147,47 @@ class GeneralCall(Call):
 _describers: dict[object, Callable[..., Call]] = {}
 
 
+def _key_of(describe: object, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A second name for the program of a call with nothing but Arrays, which is found without describing the call."""
+    key = [describe]
+    for value in args:
+        if type(value) is not Array or value._device is not args[0]._device:
+            return None
+        key.append(value._layout)
+    return tuple(key) if args and not restriction.get() else None
+
+
+def _is_settled_by_layouts(call: Call, args: tuple[Any, ...]) -> bool:
+    """Whether it takes these very arrays, and nothing else."""
+    return (
+        type(call) in (Call, GeneralCall)
+        and call.out is None
+        and all(given is taken for given, taken in zip_longest(args, call.inputs))
+    )
+
+
 def operation(describe: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
     """Make a public operation from a function that describes its call."""
 
     @functools.wraps(describe)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
-        return describe(*args, **kwargs).run()
+        key = None if kwargs else _key_of(describe, args)
+        if key is None:
+            return describe(*args, **kwargs).run()
+        arrays: tuple[Any, ...] = args
+        device = arrays[0]._device
+        if program := device._programs.get(key):
+            ((buffer, layout),) = run_program(device, program, arrays + (None,) * (program.inputs - len(args)))
+            return Array(device, buffer, layout)
+        call = describe(*args, **kwargs)
+        result = call.run()
+        if (
+            _is_settled_by_layouts(call, args)
+            and type(result) is Array
+            and (program := device._programs.get(call.request))
+        ):
+            device._programs[key] = program
+        return result
 
     # `help()` should show what users get, which is not a `Call`.
     vars(run)["__signature__"] = inspect.signature(describe).replace(return_annotation=Any)

@@ -1,5 +1,6 @@
 """Rough speeds of a device, for the cost models. Only their ratios decide anything."""
 
+from functools import cache
 from typing import NamedTuple, cast
 
 from vkgemm._core.caps import Caps
@@ -31,8 +32,12 @@ _ASSUMED_UNITS = {"discrete": 24, "integrated": 8}
 def rates_of(caps: Caps) -> Rates:
     if caps.kind == "cpu":
         return _CPU
-    units = caps.compute_units or _ASSUMED_UNITS.get(caps.kind, 16)
-    unit = _FOR_EACH_UNIT.get(caps.vendor, _FOR_EACH_UNIT["AMD"])
+    return _rates_of_gpu(caps.vendor, caps.compute_units or _ASSUMED_UNITS.get(caps.kind, 16))
+
+
+@cache
+def _rates_of_gpu(vendor: str, units: int) -> Rates:
+    unit = _FOR_EACH_UNIT.get(vendor, _FOR_EACH_UNIT["AMD"])
     return unit._replace(units=units, memory_bytes=unit.memory_bytes * units, cache_bytes=unit.cache_bytes * units)
 
 
@@ -44,7 +49,7 @@ def resident_groups(rates: Rates, threads: int, registers: int, shared_bytes: in
 
 def slowest(*times: float) -> float:
     """A little more than the longest, because hardware overlaps its work only in part."""
-    return cast(float, sum(time**3 for time in times) ** (1 / 3))
+    return cast(float, sum([time**3 for time in times]) ** (1 / 3))
 
 
 def lane_registers(caps: Caps, lanes: int) -> int:

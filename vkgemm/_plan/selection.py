@@ -41,6 +41,8 @@ Restriction = tuple[tuple[str, Any], ...]
 restriction: ContextVar[Restriction] = ContextVar("restriction", default=())
 # Asks for a plan whose pipelines serve other sizes too, to stand in while the best one compiles.
 ANY_SIZE: Restriction = (("for_any_size", True),)
+SLOW_TO_COMPILE = {"matmul_direct", "matmul_coopmat2", "matmul_workgroup"}
+SLOW_TO_COMPILE |= {"attention_direct", "attention_coopmat", "attention_coopmat2"}
 tuning: ContextVar[Mapping[str, str] | None] = ContextVar("tuning", default=None)  # key -> a candidate's repr
 
 
@@ -64,6 +66,9 @@ def select(operation: str, family: Family, problem: Any, caps: Caps, path: str |
     if isinstance(choice, str):
         forced = f"the {path} path" if path else "any path"
         raise UnsupportedError(f"{operation} cannot take {forced} on {caps.name}: {choice}")
+    if fields == ANY_SIZE:
+        quick = (candidate for candidate in choice.ranked if candidate.kernel not in SLOW_TO_COMPILE)
+        return choice._replace(candidate=next(quick, choice.candidate))
     # The file can only name a candidate that is valid here, so a stale or edited one does no harm.
     name = (tuning.get() or {}).get(choice.key)
     winner = name and next((candidate for candidate in choice.ranked if repr(candidate) == name), None)

@@ -43,6 +43,7 @@ class Stream(Recorder):
         )
         self._semaphore = ffi.new("VkSemaphore[]", [semaphore])
         self._value = ffi.new("uint64_t*")
+        self._beginning = struct("VkCommandBufferBeginInfo", "COMMAND_BUFFER_BEGIN_INFO")
         self._nothing_more = Submission(self._semaphore)
         self._wait = struct(
             "VkSemaphoreWaitInfo",
@@ -122,8 +123,8 @@ class Stream(Recorder):
             allocated = ffi.new("VkCommandBuffer*")
             self._check(lib.vkAllocateCommandBuffers(self.device, info, allocated), "allocate a command buffer")
             commands = allocated[0]
-        info = struct("VkCommandBufferBeginInfo", "COMMAND_BUFFER_BEGIN_INFO", flags=flags)
-        self._check(lib.vkBeginCommandBuffer(commands, info), "record commands")
+        self._beginning.flags = flags
+        self._check(lib.vkBeginCommandBuffer(commands, self._beginning), "record commands")
         return commands
 
     def retire(self, commands: Handle) -> None:

@@ -20,7 +20,7 @@ from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Plan, bucket, ceil_div, next_power_of_two, round_up
 
 MERGE_THREADS = 256
-STAND_IN_SIZES: dict[str, Any] = {"heads": 1024, "rows": 64, "keys": 512}  # small tiles compile soonest
+STAND_IN_SIZES: dict[str, Any] = {"heads": 1024, "rows": 16, "keys": 512}  # small tiles compile soonest
 HALF_WEIGHT_SCALE = 2.0**-14  # undoes TOP_POWER in shaders/attention/softmax.glsl
 LATE_SCALES = (1e-6, 1e6)  # well inside those that cannot overflow or vanish in the exponential
 TURNS_FOR_A_KEY = 4  # of the kernels' loops, for each 128 columns: what a key counts as in `longest_sum`

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vkgemm._core.caps import Caps
-from vkgemm._core.dtypes import INTEGER_TYPES, type_name
+from vkgemm._core.dtypes import INTEGER_TYPES, ITEM_SIZES, type_name
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.checks import broadcast_shapes, broadcasts_to
 from vkgemm._plan.copy import packed_copy
@@ -65,11 +65,24 @@ def _unindexed(numbers: Shape, indexing: Indexing) -> Shape:
     return tuple(number for axis, number in enumerate(numbers) if axis not in indexing.axes)
 
 
+def _in_words(operand: Operand) -> Operand | None:
+    """Rows of small elements as int32, if they are whole words, so that each invocation moves more."""
+    layout = operand.layout
+    count, (*sizes, width), (*strides, step) = 4 // ITEM_SIZES[layout.type], layout.shape, layout.strides
+    if count < 2 or step != 1 or layout.misalignment % 4 or any(number % count for number in (width, *strides)):
+        return None
+    strides = [stride // count for stride in strides]
+    return operand.viewed(layout._replace(type="I32", shape=(*sizes, width // count), strides=(*strides, 1)))
+
+
 def _move(
     builder: Builder, array: Operand, indices: list[Operand], dense: Operand, indexing: Indexing, scatters: bool
 ) -> None:
     if not dense.layout.size:
         return
+    keeps_rows = indexing.place + len(indexing.axes) < len(array.layout.shape) > max(indexing.axes) + 1
+    if keeps_rows and (words := _in_words(array)) and (dense_words := _in_words(dense)):
+        array, dense = words, dense_words
     shape, place, kept = dense.layout.shape, indexing.place, _unindexed(array.layout.strides, indexing)
     strides, after = (*kept[:place], *[0] * (len(shape) - len(kept)), *kept[place:]), (..., *[None] * len(kept[place:]))
     rest = array.viewed(array.layout._replace(shape=shape, strides=strides))

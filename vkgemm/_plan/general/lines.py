@@ -40,7 +40,9 @@ class Lines:
         self._is_large = x.layout.size >= LARGE
         self._batch = (2 if caps.kind == "cpu" else BATCH) if self._is_large else 1
         # Few sizes, because each is a pipeline.
-        sizes = (1, 8, 32, self._threads) if self._along_first else (1, self._threads // ACROSS)
+        sizes: Shape = (1, 8, 32, self._threads) if self._along_first else (1, self._threads // ACROSS)
+        if in_segments and outer * inner * 32 >= rates_of(caps).units * BUSY_THREADS:
+            sizes = sizes[:3]  # so many lines fill the device, and fewer invocations on each have less to join
         self._along = max(size for size in sizes if size == 1 or size * max(2 * self._batch, 4) <= self._length)
         turns = max(ceil_div(self._length, 4 * self._along), 1)
         self._batch = min(self._batch, next_power_of_two(turns))

@@ -93,12 +93,14 @@ class Walk:
             "Y_TYPE": TYPE_NUMBERS[y.layout.type],
             "Y_ACCESS": self.accesses[-1],
             "ONE_ROW": not self._outer,
+            "ONE_AXIS": len(self._outer) == 1 and self._is_large,
         }
         moved = y.layout.size * sum(ITEM_SIZES.get(operand.layout.type, 0) for operand in self._operands)
         estimate = LAUNCH_US + moved / rates_of(builder.caps).memory_bytes
         if module.startswith("chain") and self._is_large:
-            read = sum(ITEM_SIZES.get(operand.layout.type, 0) for operand in inputs) or 4
-            walked["TURNS"] = min(max(BYTES_IN_FLIGHT // (4 * read), 1), 4)
+            streamed = [operand.layout for operand in inputs if operand.layout.size == y.layout.size]
+            read = sum(ITEM_SIZES.get(layout.type, 0) for layout in streamed) or 4
+            walked["TURNS"] = min(max(BYTES_IN_FLIGHT // (4 * read), 1), 2)
         groups = ceil_div(rows * ceil_div(self._width, 4), THREADS * walked.get("TURNS", 1))
         table = struct.pack(f"{len(words)}i", *words)
         builder.dispatch(module, THREADS, groups, walked | constants, arguments, estimate, table)

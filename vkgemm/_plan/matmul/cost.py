@@ -5,6 +5,8 @@ the chain of waits for memory. `terms_of` counts each, and `time_of` weighs them
 """
 
 import math
+from itertools import repeat
+from operator import mul
 from typing import NamedTuple
 
 from vkgemm._core.caps import Caps
@@ -17,7 +19,7 @@ from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdow
 from vkgemm._weights.formats import FORMATS
 
 ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
-OTHER_LOOP_WHEN_DENSE = ("matmul_direct", "matvec")  # so these have a second row of factors
+OTHER_LOOP_WHEN_DENSE = ("matmul_direct", "matmul_strided", "matvec")  # so these have a second row of factors
 
 
 class Terms(NamedTuple):
@@ -51,7 +53,7 @@ def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
 
 
 def time_of(terms: Terms, factors: Factors) -> float:
-    weighed = Terms(*(term * factors.get(name, 1) for name, term in zip(Terms._fields, terms, strict=True)))
+    weighed = Terms._make(map(mul, terms, map(factors.get, Terms._fields, repeat(1))))
     arithmetic = (weighed.product + weighed.decode) * (1 + weighed.starved)
     # One wave's start and finish are waited for. Those of the others overlap with loads, as arithmetic does.
     ends = weighed.start + weighed.own_rows + weighed.finish
@@ -75,14 +77,13 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
 
     decode_cost = FORMATS[problem.w_type].decode_cost if problem.quantized else ELEMENT_DECODE_COST[problem.w_type]
     rows, x_bytes = min(tiling.tile_m, problem.m), ITEM_SIZES[problem.x_type]
-    tile_bytes = tiling.tile_n * problem.bytes_per_weight + rows * (2 if tiling.is_narrowed else x_bytes)
+    weight_bytes, depth = problem.bytes_per_weight, problem.batches * problem.k
+    tile_bytes = tiling.tile_n * weight_bytes + rows * (2 if tiling.is_narrowed else x_bytes)
     y_bytes, summed = 4 * problem.batches * problem.m * problem.n, layers * (layers > 1)
     narrowed_bytes = tiling.is_narrowed * problem.batches * problem.m * problem.k * (x_bytes + 2)
-    x_size, w_size = (
-        problem.batches * problem.k * size for size in (problem.m * x_bytes, problem.n * problem.bytes_per_weight)
-    )
-    sides = zip((x_size, w_size), (problem.x_across, problem.w_across), tiling.reads_across(problem), strict=True)
-    copied = [2 * size for size, is_across, is_read_so in sides if is_across and not is_read_so]
+    x_size, w_size = problem.m * x_bytes * depth, problem.n * weight_bytes * depth
+    reads_x, reads_w = tiling.reads_across(problem)
+    copied = [2 * x_size] * (problem.x_across and not reads_x) + [2 * w_size] * (problem.w_across and not reads_w)
     is_split = problem.is_float32 and tiling.uses_matrices  # which needs the exponents of x
     passes_us = (narrowed_bytes + summed * y_bytes + sum(copied) + is_split * x_size) / rates.memory_bytes
     return Terms(

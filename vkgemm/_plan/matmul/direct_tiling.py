@@ -35,6 +35,8 @@ OWN_ROWS_TILES = (
     (1, 16, 0, math.inf),
     (2, 8, 12288, math.inf),
     (2, 16, 12288, math.inf),
+    (3, 8, 12288, math.inf),
+    (3, 10, 12288, math.inf),
     (4, 4, 0, math.inf),
     (8, 2, 0, 2048),
 )
@@ -53,7 +55,6 @@ class Direct(Tiling):
     x_ahead: int
     share_pieces: int = 4
     own_rows: int = 0  # rows of x that the kernel narrows by itself
-    w_ahead: bool = False
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
@@ -76,11 +77,11 @@ class Direct(Tiling):
     def _with_own_rows(cls, problem: Problem, caps: Caps, atom: Atom) -> Iterator[Tiling]:
         own_rows, height = min(next_power_of_two(problem.m), 8), atom.other_height
         for fragments, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 8 or height == 8 else ():
-            tile_n = fragments * atom.own_height
-            # Wide tiles save reads of x, but not enough to make up for an idle unit.
-            is_too_wide = fragments > 2 and problem.batches * problem.n < tile_n * rates_of(caps).units
-            if least_x <= problem.k * own_rows and problem.k <= most_k and not is_too_wide:
-                yield cls(height, tile_n, height, min(fragments, 2) * atom.own_height, slices, 0, own_rows=own_rows)
+            part_n, tile_n = math.gcd(fragments, 2) * atom.own_height, fragments * atom.own_height
+            is_even = tile_n // part_n * slices % own_rows == 0  # whole subgroups narrow each row
+            is_wanted = least_x <= problem.k * own_rows and problem.k <= most_k and is_even
+            if is_wanted and _suits_units(fragments, problem.batches * problem.n / atom.own_height, caps):
+                yield cls(height, tile_n, height, part_n, slices, 0, own_rows=own_rows)
 
     @property
     def takes_prologue(self) -> bool:
@@ -98,11 +99,12 @@ class Direct(Tiling):
         atom = _atom(caps)
         lane_rows, copies = self.part_n // atom.row_span, atom.row_lanes // atom.k_lanes
         sums = self.part_m * self.part_n // atom.lanes
+        own_pieces = min(ceil_div(self.own_rows * problem.k, 8 * self.threads(caps)), MOST_OWN_PIECES)
         return Work(
             decodes=copies * self.tile_n * self.tile_m // self.part_m,
             operand_reads=self.tile_m * self.tile_n // self.part_n,
             round_length=8 * atom.k_lanes * self.share_pieces * self.slices,
-            registers=40 + 3 * sums + 4 * lane_rows + 40 * bool(self.own_rows),
+            registers=40 + 3 * sums + 4 * lane_rows + 8 * own_pieces,
             finished_sums=(self.own_rows or self.tile_m) * self.tile_n * self.slices,
         )
 
@@ -123,7 +125,6 @@ class Direct(Tiling):
             "SUBGROUPS_N": self.tile_n // self.part_n,
             "SUBGROUPS_M": self.tile_m // self.part_m,
             "X_AHEAD": self.x_ahead,
-            "W_AHEAD": self.w_ahead,
         }
         if problem.dense:
             constants["SHARE_PIECES"] = self.share_pieces
@@ -140,6 +141,12 @@ class Direct(Tiling):
     def narrowed(self, problem: Problem, caps: Caps) -> Narrowed | None:
         order = Order.LANES_OF_1 if problem.w_type == "F32" else Order.LANES_OF_2 if problem.dense else Order.LANES_OF_4
         return Narrowed(order, _atom(caps).interleaving(self.share_pieces)) if self.is_narrowed else None
+
+
+def _suits_units(fragments: int, all_fragments: float, caps: Caps) -> bool:
+    """Wide tiles save reads of x, but not enough to make up for an idle unit. Three are for saving a second wave."""
+    for_each_unit = all_fragments / rates_of(caps).units
+    return 2 < for_each_unit <= 3 if fragments == 3 else fragments <= 2 or fragments <= for_each_unit
 
 
 def _atom(caps: Caps, half_sums: bool = False) -> Atom:

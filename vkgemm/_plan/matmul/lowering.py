@@ -23,7 +23,7 @@ from vkgemm._weights.formats import BAND_ROWS, FORMATS
 
 SUM_THREADS = 128
 UNROUTED = Routing()
-STAND_IN_SIZES: dict[str, Any] = {"m": 32, "n": 16384, "k": 16384}  # small tiles compile soonest
+STAND_IN_SIZES: dict[str, Any] = {"m": 64, "n": 16384, "k": 16384}  # small tiles compile soonest
 # Below this many weights, a pipeline for this very k costs more to compile than it can save.
 FIXED_K_WEIGHTS = 1 << 18
 

@@ -22,13 +22,16 @@ STRIDED_TILES = (
     (128, 64, 64, 32, 1),
     (128, 128, 64, 32, 1),
     (128, 128, 64, 64, 1),
-    (128, 256, 64, 64, 1),
 )
-SPLIT_TILES = ((32, 32, 16, 32, 4), (64, 64, 32, 32, 2), (128, 64, 64, 32, 2), (128, 128, 64, 32, 2))
-CPU_TILES = (
-    (16, 32, 16, 16, 1),
-    (8, 32, 8, 16, 2),
-)  # there, each unrolled product costs the compiler a tenth of a second
+SPLIT_TILES = (
+    (32, 32, 16, 32, 4),
+    (64, 64, 32, 32, 1),
+    (64, 64, 32, 32, 2),
+    (128, 64, 32, 32, 1),
+    (128, 128, 64, 32, 1),
+)
+# On a CPU, each unrolled product costs the compiler a tenth of a second.
+CPU_TILES = ((16, 32, 16, 16, 1), (8, 32, 8, 16, 2))
 MOST_LOADS = 8  # of one operand, that an invocation holds
 MOST_AMD_SUMS = 64  # in a lane; past that, RADV's figures show spills
 
@@ -88,7 +91,6 @@ class Strided(_Sliced):
     kernel = "matmul_strided"
 
     narrows: bool
-    overlaps: int = 0
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
@@ -124,11 +126,13 @@ class Strided(_Sliced):
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         tile_k, sides = self._tile_k(caps), zip((self.tile_m, self.tile_n), self._across(problem), strict=True)
         tiles = sum(2 * size * tile_k + 16 * (tile_k if is_across else size) for size, is_across in sides)
-        return self._with_strips(tiles * (2 if self.overlaps == 2 else 1), caps)
+        return self._with_strips(tiles, caps)
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         x_across, w_across = self._across(problem)
-        orders = {"X_ACROSS": x_across, "W_ACROSS": w_across, "NARROWED": self.narrows, "OVERLAPS": self.overlaps}
+        orders = {"X_ACROSS": x_across, "W_ACROSS": w_across, "NARROWED": self.narrows}
+        # Overlapping holds twice the matrices, which only NVIDIA's registers have room for, and adds half a round.
+        orders["OVERLAPS"] = caps.vendor not in ("AMD", "Intel") and split_length > 4 * self._tile_k(caps)
         return self._constants(problem, caps, self._tile_k(caps)) | orders
 
     def _across(self, problem: Problem) -> tuple[bool, bool]:
@@ -141,8 +145,6 @@ class Strided(_Sliced):
 @dataclass(frozen=True)
 class Split(_Sliced):
     kernel = "matmul_split"
-
-    buffers: int = 1
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
@@ -167,10 +169,15 @@ class Split(_Sliced):
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         row_bytes = 4 * _shape(caps).k * self.slices + 16
-        return self._with_strips(self.buffers * (self.tile_m + self.tile_n) * row_bytes, caps)
+        return self._with_strips(self._buffers * (self.tile_m + self.tile_n) * row_bytes, caps)
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return self._constants(problem, caps, _shape(caps).k * self.slices) | {"BUFFERS": self.buffers}
+        return self._constants(problem, caps, _shape(caps).k * self.slices) | {"BUFFERS": self._buffers}
+
+    @property
+    def _buffers(self) -> int:
+        """The largest tile has a unit to itself anyway. A second buffer would keep smaller ones from sharing theirs."""
+        return 2 if self.tile_m * self.tile_n >= 128 * 128 else 1
 
     def _loads(self, caps: Caps) -> int:
         pieces = _shape(caps).k * self.slices // 8
