@@ -223,7 +223,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         path = args.gguf or Path(folder, "synthetic.gguf")
         if not path.exists():
             write_model(path, replace(config, layers=args.layers or config.layers), vocabulary)
-        with vg.Device() as device:  # closed before llama-bench starts, which then has all the memory
+        # Closed before llama-bench starts, which then has all the memory.
+        with vg.Device(repeatable=True) as device:
             model = load_model(path, device)
             results: dict[str, Any] = {
                 "format_version": FORMAT_VERSION,

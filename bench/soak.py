@@ -148,7 +148,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--calls must be at least 1")
     if args.out and (args.out.is_dir() or not args.out.parent.is_dir()):
         parser.error(f"--out: {args.out} is not a file in a folder that exists")
-    results = soak(vg.default_device(), args.calls)
+    with vg.Device(repeatable=True) as device:
+        results = soak(device, args.calls)
     if args.out:
         args.out.write_text(json.dumps(results, indent=1) + "\n")
     print(f"{results['calls']:,} calls on {results['device']} in {results['prepare_s']} + {results['run_s']} s")

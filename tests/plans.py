@@ -6,6 +6,7 @@ from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention, plan_merge
+from vkgemm._plan.attention.step import plan_step, stepping_for
 from vkgemm._plan.copy import plan_copy
 from vkgemm._plan.general.chain import Step, plan_chain
 from vkgemm._plan.general.indexed import Indexing, plan_gather
@@ -48,6 +49,13 @@ def matmul(caps, format, batches, m, n, k, across=False):
     return plan_matmul(caps, floats(batches, m, k), b, None, False, DEFAULTS)
 
 
+def dense_matmul(caps, format, batches, m, n, k, x_across=False, w_across=False):
+    """Both operands are of the format, and either may be stored across k."""
+    a = contiguous(format, (batches, k, m)).swapped() if x_across else contiguous(format, (batches, m, k))
+    b = contiguous(format, (batches, k, n)) if w_across else contiguous(format, (batches, n, k)).swapped()
+    return plan_matmul(caps, a, b, None, False, DEFAULTS)
+
+
 def moe_linear(caps, format, tokens, experts, top, n, k, weighted=True):
     w, weights = contiguous(format, (experts, n, k)), floats(tokens, top) if weighted else None
     return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), weights, None, False, DEFAULTS)
@@ -72,6 +80,15 @@ def append(caps, format, batch, heads, tokens, d, style=None):
     cache, new = contiguous(format, (batch, heads, 2 * tokens, d)), floats(batch, heads, tokens, d)
     rotation = style and Rotation(1e4, style)
     return plan_append(caps, cache, cache, new, new, integers(batch), integers(1), None, None, False, rotation)
+
+
+def steps(caps, batch, kv_heads, group, capacity, d):
+    """`KVCache.attend` of one token, if it is one dispatch."""
+    q, new = (contiguous("F16", (batch, heads, 1, d)) for heads in (kv_heads * group, kv_heads))
+    cache, counts = contiguous("F16", (batch, kv_heads, capacity, d)), integers(batch)
+    if stepping := stepping_for(caps, q, new, new, cache, cache):
+        options = (stepping, Rotation(1e4, "neox"), None)
+        yield plan_step(caps, q, new, new, cache, cache, counts, counts, counts, None, None, False, options)
 
 
 def weight_passes(caps, format, n, k):

@@ -191,6 +191,14 @@ def test_a_fused_function_is_one_dispatch_and_sees_new_numbers(device):
         assert_same(result, ((X + 1) * scale - X[0]).astype(np.float16))
 
 
+def test_a_repeated_call_takes_its_own_arrays_and_devices(device):
+    a, b = (vg.asarray(np.arange(6.0).reshape(2, 3) * size, device=device) for size in (1, 10))
+    for x, y in ((a, a), (a, b), (b, a), (a[0], b[0]), (a[1], b[0]), (a[1], b[1]), (a.T, b.T)):
+        assert (x - y).numpy().tolist() == (x.numpy() - y.numpy()).tolist()
+    with vg.Device() as other, pytest.raises(ValueError, match="device"):
+        a - vg.asarray(b.numpy(), device=other)
+
+
 def test_the_stream_is_split_mix():
     assert general.split_mix(0x9E3779B97F4A7C15, 2).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 

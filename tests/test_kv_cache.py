@@ -110,3 +110,31 @@ def test_a_view_of_the_cache_is_appended_as_if_it_were_copied_first(device):
 def test_writing_a_quantized_cache_points_to_append(device):
     with pytest.raises(TypeError, match="KVCache with its append"):
         vg.KVCache(1, 1, 4, 32, k_format="q8_0").k[0] = 0
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "shapes", "options"),
+    [
+        (ValueError, "q has 2 tokens", [(1, 4, 2, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {}),
+        (ValueError, "heads", [(1, 3, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {}),
+        (ValueError, "KVCache", [(1, 4, 1, 8), (1, 2, 1, 16), (1, 2, 1, 8)], {}),
+        (ValueError, "scale", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"scale": np.nan}),
+        (ValueError, "rope_base", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"rope_style": "neox"}),
+        (ValueError, "style", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"rope_base": 10, "rope_style": "odd"}),
+        (TypeError, "causl", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"causl": True}),
+    ],
+)
+def test_a_mistake_in_attend_leaves_the_cache_as_it_was(device, error, message, shapes, options):
+    cache = vg.KVCache(1, 2, 4, 8, device=device)
+    with pytest.raises(error, match=message):
+        cache.attend(*(vg.zeros(shape, device=device) for shape in shapes), **options)
+    assert cache.lengths.numpy().tolist() == [0]
+
+
+def test_attending_to_a_full_cache_raises_as_appending_does(device):
+    cache, token = vg.KVCache(1, 1, 1, 8, device=device), vg.ones((1, 1, 1, 8), device=device)
+    assert cache.attend(token, token, token).numpy().tolist() == token.numpy().tolist()
+    cache.attend(token, token, token + 1)
+    with pytest.raises(vg.CacheFullError):
+        device.synchronize()
+    assert (cache.lengths.numpy().tolist(), cache.v.numpy().max()) == ([1], 1)

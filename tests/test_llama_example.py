@@ -197,7 +197,9 @@ def test_rows_that_do_not_fill_blocks_fall_back(tmp_path):
     assert [tensors[f"{name}.weight"].format for name in ("blk.0.ffn_up", "output")] == ["Q5_0", "Q8_0"]
 
 
-def test_generation_feeds_itself_until_the_context_is_full(device, file, tensors):
+@pytest.mark.parametrize("waits_for_its_graph", [True, False])
+def test_generation_feeds_itself_until_the_context_is_full(device, file, tensors, monkeypatch, waits_for_its_graph):
+    monkeypatch.setattr(vg.Device, "repeatable", waits_for_its_graph)
     model = Model(from_gguf.load(file), 20, device)
     answer = list(model.generate(IDS[:12]))
     assert len(answer) == 9

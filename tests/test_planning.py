@@ -127,6 +127,21 @@ def test_matmul(record):
 
 
 @on_each_device
+def test_dense_products_in_any_order(record):
+    for random, caps, batches, m, n, k in draws(record, 64, 4000, 4000, 8000):
+        orders = (random.random() < 0.5 for _ in range(2))
+        plan = plans.dense_matmul(caps, random.choice(DENSE_FORMATS), batches, m, n, k, *orders)
+        check_product(plan, caps, [m] * batches, n, k)
+
+
+@on_each_device
+def test_a_decoding_step(record):
+    for _, caps, batch, kv_heads, group, capacity, eights in draws(record, 8, 8, 8, 20_000, 32):
+        for plan in plans.steps(caps, batch, kv_heads, group, capacity, 8 * eights):
+            check_fits(plan, caps)
+
+
+@on_each_device
 def test_moe_linear(record):
     for random, caps, tokens, experts, top, n, k in draws(record, 5000, 3000, 8, 4000, 4000):
         format, pairs = random.choice(WEIGHT_FORMATS), tokens * top
@@ -178,7 +193,7 @@ def test_the_small_operations(record):
         for plan in plans.small_operations(caps, rows, width, random.choice(DENSE_FORMATS)):
             check_fits(plan, caps)
             first = plan._dispatches[0]
-            elements_each = {"rope": 16, "merge_two": 1}.get(first.module, 8)
+            elements_each = {"rope": 16, "merge_two": 1, "transpose": 64}.get(first.module, 8)
             for_a_row = first.constants["ROW_THREADS"] if first.module == "rms_norm" else width / elements_each
             assert invocations(first) >= rows * for_a_row, first
         format = random.choice(WEIGHT_FORMATS)
@@ -211,6 +226,10 @@ def test_no_tiling_takes_more_shared_memory_than_the_planner_counts(name):
         operation = plans.linear if x_type == "F32" else plans.scaled_mm
         for candidate, real in every_tiling(operation, caps, format, m, 4096, 2048):
             assert real <= candidate.shared_bytes(Product(m, 4096, 2048, x_type, format), caps), (format, candidate)
+    for format, *orders in product(("F16", "F32"), (False, True), (False, True)):
+        problem = Product(512, 512, 2048, format, format, x_across=orders[0], w_across=orders[1])
+        for candidate, real in every_tiling(plans.dense_matmul, caps, format, 1, 512, 512, 2048, *orders):
+            assert real <= candidate.shared_bytes(problem, caps), (problem, candidate)
     for format, d in product(("F16", "F32", "IQ4_NL"), (96, 256)):
         for candidate, real in every_tiling(plans.attention, caps, format, 512, 512, d):
             counted = candidate.tiling.shared_bytes(Problem(8, 2048, 512, d, d, format, format), caps)

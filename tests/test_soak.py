@@ -1,5 +1,6 @@
 import itertools
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,9 +20,8 @@ def run(tmp_path, monkeypatch):
 
     # lavapipe's matrix kernels are slow to compile, and the validation layer keeps records that grow.
     monkeypatch.delenv("VKGEMM_VALIDATION", raising=False)
-    with vg.Device(disable=["coopmat", "subgroup_ops"]) as device:
-        monkeypatch.setattr(vg, "default_device", lambda: device)
-        yield run
+    monkeypatch.setattr(vg, "Device", partial(vg.Device, disable=["coopmat", "subgroup_ops"]))
+    return run
 
 
 def test_a_short_run_passes_and_checks_each_case(run, monkeypatch):

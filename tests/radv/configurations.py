@@ -13,8 +13,9 @@ from vkgemm._plan.plan import Dispatch
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
 NEED_COOPMAT2 = ("_coopmat2", "_workgroup")
-NEED_MATRICES = ("_coopmat", "_direct", "_lanes", "scale_exponents", "ceiling_matrix")
+NEED_MATRICES = ("_coopmat", "_direct", "_strided", "_split", "_weighed", "_lanes", "scale_exponents", "ceiling_matrix")
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
+DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
 
 
 def kernel_of(module):
@@ -57,6 +58,10 @@ def _plans(caps, every_format):
     for tokens in (1, 512):
         yield "experts", plans.moe_linear(caps, "Q4_K", tokens, 128, 8, 768, 2048)
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
+    for format, (m, n, k), is_across in product(("F16", "F32"), DENSE_SIZES, (False, True)):
+        yield f"{format} {is_across}", plans.dense_matmul(caps, format, 1, m, n, k, is_across, is_across)
+    for d in (256, 128):
+        yield from (("", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
     for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):
         yield format + " in blocks" * blocked, plans.scaled_mm(caps, format, m, 4096, 4096, blocked)
     if caps.lane_orders:  # what takes over if the probe finds no order
@@ -73,8 +78,8 @@ def _plans(caps, every_format):
             plan = plans.attention(caps, format, queries, 8192, d, dv, q_type="F32", every_option=True)
             yield f"{format} d={d}", plan
         yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
-    yield from (("", plan) for plan in plans.small_operations(caps, 32, 1024))
-    yield from (("", plan) for plan in plans.general_operations(caps, 32, 1024))
+    yield from (("", plan) for plan in plans.small_operations(caps, 512, 1024))
+    yield from (("", plan) for plan in plans.general_operations(caps, 512, 1024))
 
 
 def _ceilings(caps):

@@ -21,15 +21,18 @@ WANTED = (
     r"linear/Q4_K/.*/packed:matmul_bytes",
     r"linear/Q4_0/(k96|float16-sums)/.*direct",
     r"matmul/F16/batches-split/.*direct",
+    r"matmul/(F16/halves-(a-b|a-b.T|a.T-b|split)|Q4_K/w|BF16/across)/.*strided|linear/F32/(ragged|x-nan-row)/.*split",
     r"moe_linear/Q4_0/(few|many)-weighted/(.*direct|packed)",
     r"scaled_mm/(E4M3/strips-by-blocks/.*direct|I8/exact(-m1)?/(coopmat|plain|matvec)|I8/exact-past-int32/auto)",
     r"scaled_mm/INT2_ROW/rows-by-rows/coopmat",
     r"attention/F16/ragged/(coopmat|plain)",
-    r"attention/(Q8_0/ragged|F16/d40|F16/causal|F16/lq1-split)/.*direct",
+    r"attention/(Q8_0/ragged|F16/d40|F16/causal|F16/mask-causal|F16/lq1-split)/.*direct",
     r"merge_attention/F32/with-float16/",
-    r"KVCache/(Q8_0/append|F32/append-rope-neox)/",
+    r"KVCache/(Q8_0/append|F32/append-rope-neox|F16/attend-step(-long)?)/",
     r"(rms_norm|swiglu|add|argmax|embedding|topk_softmax)/B?F16/ragged/",
     r"rope/F16/neox-ragged/|embedding/Q4_K/k768/|astype/F32/to-float16/|adamw_step/BF16/aligned-f32-grads/",
+    r"astype/F32/turned-to-float16/|elementwise/(F32/(divide|gelu)|F16/exp|I64/multiply)/|index/F16/rows/",
+    r"(reduce|cumsum)/F32/sum-(rows|columns)/|(sort|softmax)/F32/\w+-rows/|layer_norm/F32/both-rows/",
 )
 
 

@@ -58,12 +58,13 @@ def main(family, lanes, match):
             fill=fill,
         ),
         replaced("vkCreateComputePipelines", keeping_code(kernels)),
+        patch("vkgemm._plan.attention.masks.WORTHWHILE_US", 0),  # or no case would be long enough for that pass
         np.errstate(all="ignore"),
     )
     with ExitStack() as stack:
         for replacement in replacements:
             stack.enter_context(replacement)
-        device, start = stack.enter_context(vg.Device(subgroup_size=lanes)), time.monotonic()
+        device, start = stack.enter_context(vg.Device(subgroup_size=lanes, repeatable=True)), time.monotonic()
         assert MESA in device.caps.driver, f"machine_code.py knows Mesa {MESA}, not {device.caps.driver}"
         stack.enter_context(patch("vkgemm._ops.call.default_device", lambda: device))
         cases = [*small_shaders.cases(dispatch), *conformance_cases(device), *tiling_cases(device)]

@@ -96,9 +96,7 @@ def cases() -> Iterator[Case]:
         yield case("copy", "BF16", f"host-into-{name}", _copy, BF16, None, layout)
     for format, source in FLOATS.items():
         for target in FLOATS.values():
-            yield case(
-                "astype", format, f"transposed-to-{target.name}", _astype, (3, 136, 72), source, target, TRANSPOSED
-            )
+            yield case("astype", format, f"turned-to-{target.name}", _astype, (3, 136, 72), source, target, TRANSPOSED)
     for name, view in _VIEWS.items():
         yield case("copy", "F32", f"read-{name}", _read_view, view)
 
