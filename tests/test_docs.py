@@ -136,8 +136,8 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page.startswith("docs") and f"]({page})" not in PAGES["README.md"]] == []
 
 
-def test_the_api_page_names_everything_public():
-    named = {word for span in spans("docs/api.md") for word in re.findall(r"\w+", span)}
+def test_the_api_pages_name_everything_public():
+    named = {word for span in spans("docs/api.md") + spans("docs/arrays.md") for word in re.findall(r"\w+", span)}
     assert set(vg.__all__) - named == {"__version__"}
 
 

@@ -71,6 +71,7 @@ def _plans(caps, every_format):
     if not path_rejection("packed", caps):
         for accumulate in ("float32", "int32"):
             yield "Q6_K", plans.linear(caps, "Q6_K", 512, 4096, 4096, accumulate=accumulate, path="packed")
+    yield "Q6_K", plans.linear(caps, "Q6_K", 512, 4096, 4096, path="plain")
     yield "I8", plans.scaled_mm(caps, "I8", 1, 64, 1 << 17)
     yield "I8", plans.scaled_mm(configured(caps, ["coopmat"], None, None), "I8", 512, 4096, 4096)
     for format in KV_TYPES if every_format else ("F32", "F16", "Q8_0"):
