@@ -29,6 +29,8 @@ class Emulator:
         emu._wave_size = lambda _: count
         for names in (emu.ir3, emu.ir4):  # missing from its table of paired instructions
             emu.VOPD_TO_VOP2[names.VOPDOp.V_DUAL_MUL_DX9_ZERO_F32] = emu.ir3.VOP2Op.V_MUL_DX9_ZERO_F32_E32
+        # It returns an atomic's old value if RDNA3's flag asks for that. RDNA4 has the flag in another field.
+        emu.ir4.VGLOBAL.glc = property(lambda instruction: instruction.th & 1)
 
     def dispatch(self, kernel, arguments, grid):
         assert kernel.lanes == self._lanes, f"it was compiled for {kernel.lanes} lanes"

@@ -22,6 +22,7 @@ TEMPLATE = """#version 460
 layout(local_size_x_id = 0) in;
 layout(buffer_reference) buffer Halves { float16_t at[]; };
 layout(buffer_reference) buffer Floats { float at[]; };
+layout(buffer_reference) buffer Words { uint at[]; };
 layout(push_constant) uniform Arguments { Halves x; Floats y; };
 shared float16_t kept[64];
 void main() { uint i = gl_LocalInvocationIndex; float value = x.at[i]; %s }
@@ -44,6 +45,10 @@ SHADERS = {
     ),
     "sums": ("y.at[i] = subgroupAdd(value);", lambda x, i: x * 0 + x.sum()),
     "selection": ("y.at[i] = value > 0 ? -value : float(i);", lambda x, i: np.where(x > 0, -x, i)),
+    "atomic-result": (
+        "y.at[i] = atomicAdd(Words(x).at[i], uint(value > 99)) & 0xFFFF;",
+        lambda x, i: X.view(np.uint16)[2 * i],
+    ),
     "shared-halves": ("kept[i] = x.at[i]; barrier(); y.at[i] = kept[i ^ 3];", lambda x, i: x[i ^ 3]),
 }
 
