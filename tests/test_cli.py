@@ -26,7 +26,7 @@ SHOWN = r"[/red] [bold]GPU\x1b[2J\x9b\n:smile:"
 def cli(device, capsys, monkeypatch):
     """Run the command on the session's device, which keeps its pipelines and its validation layer."""
     open_device = vg.Device
-    monkeypatch.setattr(vg, "Device", lambda selector=None: device if selector is None else open_device(selector))
+    monkeypatch.setattr(vg, "Device", lambda selector=None, **_: device if selector is None else open_device(selector))
     close = open_device.close
     monkeypatch.setattr(open_device, "close", lambda self: None if self is device else close(self))
     # Rotation and warm-up are for honest figures, and only slow these tests down on a GPU.
@@ -132,7 +132,7 @@ def test_info_gives_each_path_or_its_reason(cli, device):
 
 
 def test_info_explains_unusable_devices_and_escapes_their_names(cli, monkeypatch):
-    def refuse(selector):
+    def refuse(selector, **_):
         raise vg.NoDeviceError("nothing is usable")
 
     unusable = dataclasses.replace(vg.devices()[0], name=HOSTILE, problem="Vulkan 1.0 is too old")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 import warnings
@@ -145,6 +146,7 @@ def test_a_subgroup_size_that_was_not_granted_is_found_out():
             pytest.skip("needs the coopmat path")
         claims = {"subgroup_size": device.caps.subgroup_size // 2, "driver_id": "other", "lane_orders": None}
         device._caps, w = dataclasses.replace(device.caps, **claims), vg.asarray(W, device=device)
-        with pytest.warns(RuntimeWarning, match="matmul_coopmat gave"), pytest.raises(vg.UnsupportedError):
+        with pytest.warns(RuntimeWarning, match=r"matmul_\w+ gave"), pytest.raises(vg.UnsupportedError):
             vg.linear(X, w, path="coopmat")
-        assert "not coopmat: matmul_coopmat failed" in str(vg.explain(vg.linear, X, w))
+        assert set(device.caps.failed_kernels) == {"matmul_coopmat", "matmul_strided"}
+        assert re.search(r"not coopmat: matmul_\w+ failed", str(vg.explain(vg.linear, X, w)))

@@ -33,7 +33,8 @@ f16vec2 halvesFlushing(uint bits) { return unpackFloat2x16(flushed(bits)); }
 FLUSHING_LOADS = {r"(uint ceilDiv\()": FLUSH + r"\1"}
 FLUSHING_SUMS = {r"sum = (fma\(.*, sum\));": r"sum = unpackFloat2x16(packFloat2x16(\1));"}
 FLUSHING_MATRICES = {
-    r"W_WORDS\(words\) \(words\)\n": "W_WORDS(a) uvec4(flushed(a.x), flushed(a.y), flushed(a.z), flushed(a.w))\n"
+    r"W_WORDS\(words\) \(words\)\n": "W_WORDS(a) uvec4(flushed(a.x), flushed(a.y), flushed(a.z), flushed(a.w))\n",
+    r"tiles\[at\] = (decodePiece.*);": r"for (int i = 0; i < 4; i++) tiles[at][i] = flushed(\1[i]);",
 }
 # What a compiler may do if it assumes that no number is infinite or NaN.
 FAST_MATH = {r"uintBitsToFloat\(0x[7F]F[8C]00000u\)": "0.0", r"\bis(nan|inf)\(": "false && is\\1("}
@@ -91,7 +92,7 @@ def test_float16_arithmetic_that_flushes_is_found_out(misbehaving, path, rewrite
     device._caps = dataclasses.replace(device.caps, lane_orders=None)
     if reason := path_rejection(path, device.caps):
         pytest.skip(reason)
-    with pytest.warns(RuntimeWarning, match=f"matmul_{path} gave"), pytest.raises(vg.UnsupportedError):
+    with pytest.warns(RuntimeWarning, match=r"matmul_\w+ gave"), pytest.raises(vg.UnsupportedError):
         vg.linear(X, vg.asarray(X.astype(np.float16), device=device), path=path)
 
 

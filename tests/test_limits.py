@@ -78,7 +78,7 @@ def test_an_expert_past_weight_2_to_the_32():
     """Only the last expert is filled, so the rest is memory that a CPU driver never touches."""
     last, x = random_weights("Q2_K", (4096, 4096)), normal(1, 4096)
     with vg.Device() as device:
-        w = array._allocate(device, contiguous("Q2_K", (257, 4096, 4096)))
+        w = array.allocate(device, contiguous("Q2_K", (257, 4096, 4096)))
         blocks = vg.asarray(last.blocks, device=device)
         launch(device, Request(plan_pack, (w._layout, 256 * 4096, 4096)), (blocks, w))
         assert row_error(vg.moe_linear(x, w, [[256]])[:, 0], reference.linear(x, last)) < 2e-3

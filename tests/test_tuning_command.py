@@ -21,7 +21,7 @@ __all__ = ["file", "script", "three"]  # fixtures
 def cli(device, capsys, monkeypatch):
     """Run the command on the session's device, which keeps its pipelines."""
     monkeypatch.setattr(vg.Device, "__exit__", lambda *_: None)
-    monkeypatch.setattr(vg, "Device", lambda selector: device)
+    monkeypatch.setattr(vg, "Device", lambda selector, **_: device)
     return lambda *argv: (main(["tune", *map(str, argv)]), *capsys.readouterr())
 
 

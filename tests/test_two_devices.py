@@ -1,3 +1,4 @@
+import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,7 +42,9 @@ OPERANDS = {
     vg.topk_softmax: {"logits": X, "weights": SQUARE, "ids": IDS},
     vg.adamw_step: {"params": X, "grads": X, "m": X, "v": X, "step": [1]},
     vg.KVCache.append: {"k": HEADS, "v": HEADS, "rope_factors": ROW[:16]},
+    vg.KVCache.attend: {"q": HEADS, "k": HEADS, "v": HEADS, "rope_factors": ROW[:16], "out": HEADS},
 }
+GENERAL_OPERANDS = dict.fromkeys(("x", "a", "b", "weight", "bias", "out"), IDS) | {"condition": IDS > 0}
 
 
 @pytest.fixture(scope="module")
@@ -54,20 +57,28 @@ def other():
 def call(op, device, **arrays):
     if op is vg.topk_softmax:
         return op(arrays["logits"], 2, out=(arrays["weights"], arrays["ids"]))
-    if op is vg.KVCache.append:
-        return vg.KVCache(1, 2, 8, 32, device=device).append(**arrays, rope_base=1e4)
+    if op in (vg.KVCache.append, vg.KVCache.attend):
+        return op(vg.KVCache(1, 2, 8, 32, device=device), **arrays, rope_base=1e4)
     return op(**arrays, **({"lr": 0.1} if op is vg.adamw_step else {}))
 
 
-def test_no_operation_is_left_out():
-    assert set(_describers) <= set(OPERANDS)
+@pytest.mark.parametrize("op", [op for op in _describers if op not in OPERANDS], ids=lambda op: op.__name__)
+def test_every_other_operation_refuses_them_too(device, other, op):
+    names = [name for name in inspect.signature(op).parameters if name in GENERAL_OPERANDS]
+    assert names
+    for stray in names[1:]:
+        arrays = {name: vg.asarray(GENERAL_OPERANDS[name], device=other if name == stray else device) for name in names}
+        out = {"out": arrays.pop("out")} if "out" in names else {}
+        with pytest.raises(ValueError, match="different devices"):
+            op(*arrays.values(), **out)
 
 
 @pytest.mark.parametrize("op", OPERANDS, ids=lambda op: op.__qualname__)
 def test_any_one_operand_on_another_device_is_an_error(device, other, op):
+    names = re.escape(op.__qualname__) + "|attention" * (op is vg.KVCache.attend)
     for stray in OPERANDS[op]:
         arrays = {name: vg.asarray(a, device=other if name == stray else device) for name, a in OPERANDS[op].items()}
-        with pytest.raises(ValueError, match=f"^{re.escape(op.__qualname__)}: .*different devices"):
+        with pytest.raises(ValueError, match=f"^({names}): .*different devices"):
             call(op, device, **arrays)
 
 

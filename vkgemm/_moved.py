@@ -21,7 +21,14 @@ MOVED = {
     "_profile": "_engine.profile",
     "_quantized": "_weights.quantized",
 }
+# Functions that left a module which is still there: the old module, the name, and the new module.
+MOVED_FUNCTIONS = (
+    ("_ops.rowwise", "argmax", "_ops.general.reductions"),
+    ("_weights.quantized", "concatenate", "_ops.general.joining"),
+)
 
 
 def keep_old_modules_importable() -> None:
     sys.modules.update({f"vkgemm.{old}": import_module(f"vkgemm.{new}") for old, new in MOVED.items()})
+    for old, name, new in MOVED_FUNCTIONS:
+        setattr(import_module(f"vkgemm.{old}"), name, getattr(import_module(f"vkgemm.{new}"), name))

@@ -31,12 +31,22 @@ def launch(
 
     `operands` are its inputs and then any of its first outputs. The other outputs are allocated and returned.
     """
-    return run_program(device, prepare(device, request), operands, poison)
+    return _run(device, prepare(device, request), operands, poison)
 
 
-def run_program(
-    device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool = False
-) -> list[Result]:
+def add_key(device: "Device", key: tuple[object, ...], request: Request) -> None:
+    """Give the request's program a second name, unless a stand-in has its place for now."""
+    if program := device._programs.get(request):
+        device._programs[key] = program
+
+
+def launch_by_key(device: "Device", key: tuple[object, ...], inputs: tuple[Operand, ...]) -> list[Result] | None:
+    """None if no program has that name. Its further inputs are absent."""
+    program = device._programs.get(key)
+    return _run(device, program, inputs + (None,) * (program.inputs - len(inputs)), False) if program else None
+
+
+def _run(device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
     with device._lock:
         return device._ready().run(program, operands, poison or device._poison)
 

@@ -13,7 +13,7 @@ from vkgemm._core.dtypes import element_type, named_type
 from vkgemm._engine.array import Array, check_same_device, upload
 from vkgemm._engine.device import Device, default_device
 from vkgemm._engine.host import HostData, as_ndarray
-from vkgemm._engine.launch import Request, launch, plan_of, prepare, run_program
+from vkgemm._engine.launch import Request, add_key, launch, launch_by_key, plan_of, prepare
 from vkgemm._engine.operators import FUNCTIONS
 from vkgemm._engine.services import require_no_capture
 from vkgemm._engine.split_array import SplitArray
@@ -176,17 +176,12 @@ def operation(describe: Callable[Arguments, Call]) -> Callable[Arguments, Any]:
             return describe(*args, **kwargs).run()
         arrays: tuple[Any, ...] = args
         device = arrays[0]._device
-        if program := device._programs.get(key):
-            ((buffer, layout),) = run_program(device, program, arrays + (None,) * (program.inputs - len(args)))
-            return Array(device, buffer, layout)
+        if new := launch_by_key(device, key, arrays):
+            return Array(device, *new[0])
         call = describe(*args, **kwargs)
         result = call.run()
-        if (
-            _is_settled_by_layouts(call, args)
-            and type(result) is Array
-            and (program := device._programs.get(call.request))
-        ):
-            device._programs[key] = program
+        if _is_settled_by_layouts(call, args) and type(result) is Array:
+            add_key(device, key, call.request)
         return result
 
     # `help()` should show what users get, which is not a `Call`.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkgemm._weights.formats import FORMATS
-from vkgemm._weights.quantized import DENSE_DTYPES, Quantized, concatenate, from_blocks
+from vkgemm._weights.quantized import DENSE_DTYPES, Quantized, from_blocks, join_rows
 
 # The projections of an 8B model with 4096 channels, in the formats of Q4_K_M.
 COMMON_LAYERS = (
@@ -87,4 +87,4 @@ def _joined(parts: list[Layer]) -> Layer:
     if len(parts) == 1:
         return parts[0]
     name = " + ".join(str(part.name) for part in parts)
-    return Layer(name, parts[0].format, concatenate(part.weights for part in parts))
+    return Layer(name, parts[0].format, join_rows(part.weights for part in parts))

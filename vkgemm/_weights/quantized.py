@@ -164,7 +164,7 @@ def from_blocks(data: bytes | bytearray | memoryview | NDArray[Any], format: str
     return Quantized(blocks.reshape(byte_shape), format, shape[-1])
 
 
-def concatenate(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArray[Any]:
+def join_rows(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArray[Any]:
     """Join host weights `[..., n, k]` of one format along n, or biases `[n]`, so that one product does for several."""
     parts: list[Any] = list(weights)
     if not parts or not all(isinstance(part, Quantized | np.ndarray) for part in parts):

@@ -29,7 +29,7 @@ def concatenate(weights: Iterable[Any], axis: Any = ...) -> Any:
     """
     parts = list(weights)
     if axis is ... and not any(isinstance(part, Array) for part in parts):
-        return quantized.concatenate(parts)
+        return quantized.join_rows(parts)
     return _join("concatenate", parts, 0 if axis is ... else axis, is_new_axis=False)
 
 
