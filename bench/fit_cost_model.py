@@ -28,7 +28,7 @@ from vkgemm._plan.selection import Family
 
 TIMES = Path(__file__).with_name("results") / "h100-candidates.json"
 FACTORS = Path(factors.__file__).with_suffix(".json")
-WITHIN_KERNEL, AMONG_KERNELS = 10.0, 200.0  # what a wrong order costs, beside a wrong estimate
+WITHIN_KERNEL = 10.0  # what a wrong order costs, beside a wrong estimate
 MARGIN = 0.01  # by which the winner's estimate should be the best
 
 Table = dict[str, Factors]
@@ -43,6 +43,7 @@ class Model(NamedTuple):
     kernel_priors: Factors
     # Towards the priors. A factor that the data cannot tell stays there, and so keeps its meaning on another GPU.
     pull: float
+    among_kernels: float  # as WITHIN_KERNEL, for the choice that a call really gets
 
 
 MODELS = {
@@ -53,6 +54,7 @@ MODELS = {
         | {"narrowing": 3, "summing": 2.5, "layer": 0.1},
         {"memory": 1.15, "product": 1, "decode": 1.5, "wait": 0.7, "starved": 3},
         pull=0.3,
+        among_kernels=600,
     ),
     "attention": Model(
         ATTENTION,
@@ -60,6 +62,7 @@ MODELS = {
         {"memory": 1.05, "cache": 1, "operand_read": 0.5, "rescale": 1.5, "merging": 3, "partials": 1},
         {"product": 1.3, "score": 5, "decode": 7, "wait": 1, "start": 2, "starved": 2},
         pull=0.6,  # it has far fewer problems
+        among_kernels=200,
     ),
 }
 
@@ -122,7 +125,11 @@ def fit(model: Model, samples: Samples) -> Table:
         return {row: {name: prior * next(changes) for name, prior in each.items()} for row, each in priors.items()}
 
     fitted, weights = ~samples.is_held_out, samples.nearness(samples.kernels) ** 4
-    contests = [(samples.kernels, WITHIN_KERNEL), (samples.classes, WITHIN_KERNEL), (samples.problems, AMONG_KERNELS)]
+    contests = [
+        (samples.kernels, WITHIN_KERNEL),
+        (samples.classes, WITHIN_KERNEL),
+        (samples.problems, model.among_kernels),
+    ]
     contests_won = [
         (samples.winners(groups), np.sqrt(stake * (1 - samples.nearness(groups)))) for groups, stake in contests
     ]

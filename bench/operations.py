@@ -33,12 +33,12 @@ COPIED_BYTES = 1 << 28
 
 
 @cache
-def host_operand(format: str, shape: Shape) -> Any:
+def host_operand(format: str, shape: Shape, seed: int) -> Any:
     if format == "causal":
         return np.tri(*shape, dtype=bool)
     if format == "ids":
         return np.random.default_rng(0).permutation(shape[0])
-    rows = random_weights(format, (min(shape[0], 509), *shape[1:]), size=0.02 if format.startswith("Q") else 1)
+    rows = random_weights(format, (min(shape[0], 509), *shape[1:]), seed, size=0.02 if format.startswith("Q") else 1)
     picked = np.arange(shape[0]) % len(rows)  # rows repeat, since drawing them all would take longer than the timing
     return vg.from_blocks(rows.blocks[picked], format, shape) if isinstance(rows, vg.Quantized) else rows[picked]
 
@@ -57,7 +57,11 @@ class Subject:
     """A row's operands, in enough copies that none stays in the cache, and its result."""
 
     def __init__(self, row: Row, device: vg.Device) -> None:
-        self.row, self._device, self._hosts = row, device, [host_operand(*each) for each in row.operands]
+        self.row, self._device, self._hosts = (
+            row,
+            device,
+            [host_operand(*each, i) for i, each in enumerate(row.operands)],
+        )
         self.read_bytes = sum(host.nbytes for host in self._hosts)
         count = 1 if device.caps.kind == "cpu" else copies_to_rotate(self.read_bytes, device.caps.max_memory)
         self.copies = [[vg.asarray(host, device=device) for host in self._hosts] for _ in range(count)]
