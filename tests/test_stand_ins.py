@@ -6,10 +6,14 @@ import time
 
 import numpy as np
 import pytest
+from quick_cases import is_quick
 
 import vkgemm as vg
+from vkgemm._conformance import all_cases, run_cases
+from vkgemm._conformance.case import AUTO
 from vkgemm._engine import stand_ins
 from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.selection import ANY_SIZE, restriction, setting
 from vkgemm._runtime.pipelines import Pipelines
 from vkgemm._weights.samples import random_weights
 
@@ -119,3 +123,16 @@ def test_a_repeatable_device_uses_no_stand_in(gate, monkeypatch):
         assert device.repeatable
         assert kernels_run(device, monkeypatch) >= {"matvec"}
         assert "matmul_plain.q4_0" not in gate.compiled
+
+
+AUTOMATIC = [case for case in all_cases() if case.route == AUTO and is_quick(case) and not case.large]
+FAMILIES = ("linear", "matmul", "moe_linear", "scaled_mm", "attention", "KVCache", "rms_norm")
+
+
+@pytest.mark.parametrize("operation", FAMILIES)
+def test_the_plans_that_stand_in_keep_the_contract(device, operation, pytestconfig):
+    cases = [case for case in AUTOMATIC if case.operation == operation]
+    with setting(restriction, ANY_SIZE):
+        results = run_cases(cases[:: 1 if pytestconfig.getoption("rare_cases") else 12], device)
+    assert results
+    assert [(result.case.id, result.reason) for result in results if result.status == "failed"] == []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from vkgemm._conformance.case import AUTO, Route
@@ -50,5 +50,5 @@ BYTE_ROUTE = Route("packed", "matmul_bytes", _byte_obstacle)  # for accumulate="
 
 def following(route: Route, splits: int | None = None) -> AbstractContextManager[Any]:
     """Holds the planner to the route's kernel. The call inside still passes `path=route.path`."""
-    fields = {"kernel": route.kernel, "splits": splits}
-    return restricted(**{name: value for name, value in fields.items() if value is not None})
+    fields = {name: value for name, value in (("kernel", route.kernel), ("splits", splits)) if value is not None}
+    return restricted(**fields) if fields else nullcontext()

@@ -165,8 +165,6 @@ def _prepare_operands(
             builder, x, w, arguments["wExponents"], round_up(x.k, tiling.k_multiple)
         )
         arguments["xExponents"] = exponents.read()
-    elif problem.is_float32 and tiling.uses_matrices:
-        arguments["xExponents"] = narrowing.find_exponents(builder, x).read()
     elif form:
         how = (form, round_up(x.k, tiling.k_multiple), tiling.tile_m, suffix)
         is_sorted = routing.mode == Mode.SORTED
@@ -174,6 +172,8 @@ def _prepare_operands(
             narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
         )
         arguments["xExponents"] = exponents.read()
+    elif problem.is_float32 and tiling.uses_matrices:
+        arguments["xExponents"] = narrowing.find_exponents(builder, x).read()
     return x, arguments | {
         "x": x.operand.read(),
         "w": w.operand.read(),

@@ -23,7 +23,8 @@ class Matvec(Tiling):
         if not problem.dense:
             yield from (cls(tile_m, tile_n, slices) for tile_n in (16, 32) for slices in (2, 4, 8, 16))
         else:  # many short workgroups stream best, until x is a large part of what they read
-            yield from (cls(tile_m, tile_n, 2 if problem.k < 2048 else 8) for tile_n in (2, 4)[: 1 + (tile_m > 2)])
+            slices = 2 if problem.k < 2048 else min(8, caps.max_threads // 32)
+            yield from (cls(tile_m, tile_n, slices) for tile_n in (2, 4)[: 1 + (tile_m > 2)])
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
