@@ -20,6 +20,7 @@ from vkgemm._engine.graph import Graph
 from vkgemm._engine.profile import Profile
 from vkgemm._moved import keep_old_modules_importable as _keep_old_modules_importable
 from vkgemm._ops.attention import attention, merge_attention
+from vkgemm._ops.attention_backward import attention_backward
 from vkgemm._ops.call import explain
 from vkgemm._ops.dequantize import dequantize
 from vkgemm._ops.experts import moe_linear
@@ -159,6 +160,7 @@ __all__ = [
     "atan2",
     "atanh",
     "attention",
+    "attention_backward",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",

@@ -39,13 +39,21 @@ use_venv() {
     export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
 
+# set_up_python [NAME [REQUIREMENT...]]
 set_up_python() {
     local python=${VKGEMM_PYTHON:-python3}
     # Debian ships ensurepip, which venv needs, apart from the interpreter.
     if ! "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
         use_conda_python
     fi
-    use_venv venv "$python"
+    use_venv "${1:-venv}" "$python" "${@:2}"
+}
+
+# Apart from the main one, which shows that the core needs no torch. PyTorch's operator suite imports expecttest.
+set_up_torch_python() { set_up_python torch torch==2.13.0 expecttest; }
+
+set_up_model_libraries() {
+    python -m pip install --quiet --disable-pip-version-check 'transformers==5.*' accelerate peft sentence-transformers
 }
 
 use_conda_python() {

@@ -45,6 +45,16 @@ def devices() -> list[DeviceInfo]:
         instance.close()
 
 
+def other_gpus() -> list[int]:
+    """The indices of the usable GPUs that are not the default device."""
+    instance = open_instance(validation=False)
+    try:
+        default, found = choose(instance, None), enumerate(_physical_devices(instance))
+        return [i for i, each in found if each.handle != default.handle and not each.problem and each.kind != "cpu"]
+    finally:
+        instance.close()
+
+
 def open_instance(validation: bool) -> "Instance":
     global _driver_process
     _driver_process = _driver_process or os.getpid()

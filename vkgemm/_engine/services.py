@@ -52,6 +52,16 @@ def validation_messages(device: Device) -> list[str]:
     return device._validation_messages
 
 
+def trim_pool(device: Device) -> None:
+    with device._lock:
+        device._ready("giving memory back").context.pool.trim()
+
+
+def most_in_use(device: Device, from_now: bool = False) -> int:
+    with device._lock:
+        return device._ready().context.pool.most_in_use(from_now)
+
+
 def pipeline_count(device: Device) -> int:
     return len(device._executor.context.pipelines)
 

@@ -31,6 +31,7 @@ class Pool:
         self._peak = 0
         self._has_warned = False
         self.arena = Arena()
+        self._most_in_use = self._until_count = 0
 
     @property
     def reserved(self) -> int:
@@ -41,10 +42,23 @@ class Pool:
         idle = sum(size * len(free) for size, free in list(self.arena.free.items()))
         return self.reserved - self._space.gap_bytes - idle
 
+    def most_in_use(self, from_now: bool = False) -> int:
+        """Counting is slow, so `take` does it only when the record may have been passed by 1 MiB and a hundredth."""
+        in_use = self.in_use
+        self._most_in_use = in_use if from_now else max(self._most_in_use, in_use)
+        self._until_count = self._most_in_use - in_use + max(1 << 20, self._most_in_use // 100)
+        return self._most_in_use
+
     def take(self, size: int, arena: Arena) -> Buffer:
         rounded = size_class(size)
-        if free := arena.free[rounded]:
-            return Buffer(free.popleft(), arena)
+        free = arena.free[rounded]
+        buffer = Buffer(free.popleft(), arena) if free else self._take_new(size, rounded, arena)
+        self._until_count -= rounded
+        if self._until_count < 0:
+            self.most_in_use()
+        return buffer
+
+    def _take_new(self, size: int, rounded: int, arena: Arena) -> Buffer:
         if rounded > self._caps.max_allocation_size:  # rounding must not push it past a limit
             rounded = -(-size // 4) * 4
             self._check_array_size(rounded)

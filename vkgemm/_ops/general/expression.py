@@ -65,14 +65,17 @@ class Deferred(Operators):
 
     def evaluate(self, device: Device | None = None) -> Any:
         """`device` is for a chain whose inputs are all numbers."""
+        return self.call(device=device).run() if self._signature else self._operands[0]
+
+    def call(self, out: Array | None = None, device: Device | None = None) -> GeneralCall:
         if not self._signature:
-            return self._operands[0]
+            return self.astype(self.dtype).call(out, device)
         places = {key: place for place, key in enumerate(self._inputs)}
         places |= {key: MOST_INPUTS + place for place, key in enumerate(self._steps)}
         steps = tuple(
             Step(step, tuple(places[_key(each)] for each in operands)) for step, operands in self._steps.values()
         )
-        return GeneralCall("fuse", plan_chain, tuple(self._inputs.values()), None, steps, device=device).run()
+        return GeneralCall("fuse", plan_chain, tuple(self._inputs.values()), out, steps, _IN_PLACE, device)
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("fuse: only elementwise functions and astype take its values; do the rest outside it")

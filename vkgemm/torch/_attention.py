@@ -1,0 +1,79 @@
+"""`scaled_dot_product_attention`, as a pair of operators of our own that autograd and the compiler see whole."""
+
+from typing import Any
+
+import torch
+
+import vkgemm as vg
+from vkgemm.torch._internals import allows_fused_attention
+from vkgemm.torch._native import operand_of
+from vkgemm.torch._own_operators import define
+from vkgemm.torch._tensors import as_array, as_tensor
+
+MOST_HEAD_SIZE = 256  # which every device's shared memory holds
+
+
+def _options(q: Any, mask: Any, is_causal: bool, scale: float | None) -> dict[str, Any]:
+    is_exact = q.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    causal = "upper_left" if is_causal else False
+    return {"mask": operand_of(mask), "causal": causal, "scale": scale, "path": "plain" if is_exact else None}
+
+
+def _blank_results(q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
+    """Tokens come before heads in memory, as the next layer wants them."""
+    batch, heads, length, _size = q.shape
+    return q.new_empty(batch, length, heads, v.shape[3]).transpose(1, 2), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
+    out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+    _, lse = vg.attention(*operand_of((q, k, v)), return_lse=True, out=as_array(out), **_options(q, *options))
+    return out, as_tensor(lse)
+
+
+def _backward(dy: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
+    return tuple(map(as_tensor, vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **_options(q, *options))))
+
+
+_attend = define(
+    "attention",
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale",
+    _forward,
+    _blank_results,
+    _backward,
+    differentiable=3,
+)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """NotImplemented for what the kernel does not take, and for mistakes, which PyTorch then names."""
+    if dropout_p or not allows_fused_attention() or not _fit(q, k, v, enable_gqa):
+        return NotImplemented
+    if mask is not None and (is_causal or not _is_plain_mask(mask, q, k)):
+        return NotImplemented
+    return _attend(q, k, v, mask, is_causal, scale)[0]
+
+
+def _fit(q: Any, k: Any, v: Any, enable_gqa: bool) -> bool:
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+        return False
+    if not (q.numel() and k.numel() and v.numel()) or max(q.shape[3], v.shape[3]) > MOST_HEAD_SIZE:
+        return False
+    has_groups = q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0)
+    return bool(has_groups and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3])
+
+
+def _is_plain_mask(mask: Any, q: Any, k: Any) -> bool:
+    if (mask.requires_grad and torch.is_grad_enabled()) or mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        return False
+    sizes = zip(reversed(mask.shape), (k.shape[2], *reversed(q.shape[:3])), strict=False)
+    return 2 <= mask.ndim <= 4 and all(size == wanted or size == 1 for size, wanted in sizes)

@@ -1,0 +1,34 @@
+"""Indices out of range. Only the device can see them, so the error comes with the next value that is read."""
+
+from functools import cache
+from typing import Any
+
+import vkgemm as vg
+
+_is_outside = vg.fuse(lambda indices, low, size: (indices < low) | (indices >= size))
+_unread: set[vg.Device] = set()  # those whose flags may have been raised
+
+
+@cache
+def _flag(device: vg.Device) -> vg.Array:
+    return vg.asarray(False, device=device)  # a graph would clear one from `zeros` at each replay
+
+
+def checked(indices: Any, size: int, wraps: bool = False) -> Any:
+    """`wraps` allows negative ones, which count from the end."""
+    flag = _flag(indices.device)
+    flag |= _is_outside(indices, -size * wraps, size).any()
+    expect_checks(indices.device)
+    return indices
+
+
+def expect_checks(device: vg.Device) -> None:
+    _unread.add(device)
+
+
+def raise_if_broken(device: vg.Device) -> None:
+    if device in _unread:
+        _unread.discard(device)
+        if _flag(device).item():
+            _flag(device)[...] = False
+            raise IndexError("an earlier operator on vk had an index out of range, so its result is wrong")

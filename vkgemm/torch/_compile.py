@@ -1,0 +1,35 @@
+"""The backend "vkgemm" of `torch.compile`."""
+
+from typing import Any
+
+from vkgemm.torch._fusion import join_chains, join_products, write_in_place
+from vkgemm.torch._internals import Kernel, core_decompositions, offer_compiler
+from vkgemm.torch._registry import is_in_a_table
+from vkgemm.torch._replay import Replayer, is_repeatable
+
+
+def register_compiler() -> None:
+    offer_compiler("vkgemm", _lowered, _lowered_for_inference, _decompositions)
+
+
+def _decompositions() -> dict[Any, Kernel]:
+    """They bring out the elementwise steps, which then join their neighbours."""
+    return {op: steps for op, steps in core_decompositions().items() if not op.is_view and not is_in_a_table(op)}
+
+
+def _fuse(module: Any) -> None:
+    for rewrite in (write_in_place, join_products, join_chains):
+        rewrite(module.graph)
+    module.recompile()
+
+
+def _lowered(module: Any) -> Kernel:
+    """A training graph is not replayed, since that would keep a second copy of all that it saves."""
+    _fuse(module)
+    return lambda inputs: module(*inputs)
+
+
+def _lowered_for_inference(module: Any) -> Kernel:
+    run = Replayer(module) if is_repeatable(module.graph) else lambda inputs: module(*inputs)
+    _fuse(module)
+    return run

@@ -1,0 +1,55 @@
+"""Defines an operator of ours with its backward pass, which autograd and the compiler then know."""
+
+from typing import Any
+
+import torch
+
+import vkgemm as vg
+from vkgemm.torch._internals import Kernel
+
+_library = torch.library.Library("vkgemm", "DEF")
+
+
+def define(name: str, parameters: str, forward: Kernel, blanks: Kernel, backward: Kernel, differentiable: int) -> Any:
+    """`forward` gives a result and its statistics, and `blanks` their shapes.
+
+    `backward` takes the result's gradient, both of those, and the arguments. It gives contiguous gradients of the first
+    few arguments, as many as `differentiable`.
+    """
+    _define(name, f"({parameters}) -> (Tensor, Tensor)", forward, blanks)
+    _define(
+        f"{name}_backward",
+        f"(Tensor dy, Tensor result, Tensor statistics, {parameters}) -> Tensor[]",
+        backward,
+        lambda dy, result, statistics, *args: [each.new_empty(each.shape) for each in args[:differentiable]],
+    )
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*output, *(each if isinstance(each, torch.Tensor) else None for each in inputs))
+        ctx.others = [None, None, *(None if isinstance(each, torch.Tensor) else each for each in inputs)]
+
+    def gradients(ctx: Any, dy: Any, _: Any) -> tuple[Any, ...]:
+        saved = [other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        found = [] if dy is None else getattr(torch.ops.vkgemm, f"{name}_backward").default(dy, *saved)
+        return *found, *[None] * (len(saved) - 2 - len(found))
+
+    def refuse(ctx: Any, *_: Any) -> None:
+        raise NotImplementedError(f"vkgemm's {name} has no second derivative; docs/pytorch.md has a way round that")
+
+    torch.library.register_autograd(f"vkgemm::{name}", gradients, setup_context=save, lib=_library)
+    torch.library.register_autograd(f"vkgemm::{name}_backward", refuse, lib=_library)
+    return getattr(torch.ops.vkgemm, name).default
+
+
+def _define(name: str, schema: str, kernel: Kernel, blanks: Kernel) -> None:
+    def run(*args: Any) -> Any:
+        try:
+            return kernel(*args)
+        except vg.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(str(error)) from None
+
+    _library.define(name + schema)
+    _library.impl(name, run, "PrivateUse1")
+    torch.library.register_fake(f"vkgemm::{name}", blanks, lib=_library)

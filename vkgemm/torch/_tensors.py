@@ -1,0 +1,142 @@
+"""Tensors whose storage is an `Array`, and the way to and from the host."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import vkgemm as vg
+from vkgemm._core.dtypes import named_type
+from vkgemm._engine.array import allocate
+from vkgemm._plan.layout import VECTOR_BYTES, Layout, contiguous
+from vkgemm.torch import _bounds
+from vkgemm.torch._devices import device_at, index_holding, index_of
+from vkgemm.torch._internals import NAME, blank_tensor, operator, storage_at, without_data
+
+DTYPES = {
+    **{torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16},
+    **{torch.int64: np.int64, torch.int32: np.int32, torch.int8: np.int8, torch.uint8: np.uint8, torch.bool: np.bool_},
+}
+_TYPES = {dtype: named_type("as_array", each) for dtype, each in DTYPES.items()}
+_DTYPES_BY_TYPE = {type: dtype for dtype, type in _TYPES.items()}
+# What moves the bits of any dtype, by its size. complex128 takes two for an element.
+_WORDS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+# The pool may move an array, so a storage's `data_ptr` is made up. Libraries compare them to find shared memory.
+_ADDRESS_SPACING = 1 << 38
+_addresses = itertools.cycle(range(1 << 62, (1 << 63) - _ADDRESS_SPACING, _ADDRESS_SPACING))
+
+set_storage = without_data(operator("set_.source_Storage_storage_offset"))
+
+
+def is_ours(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu and value.device.type == NAME
+
+
+def new_storage(nbytes: int, index: int) -> Any:
+    try:
+        array = allocate(device_at(index), contiguous("U8", (nbytes,)))
+    except vg.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(str(error)) from None
+    return _storage_over(array, nbytes, index)
+
+
+def _storage_over(array: vg.Array, nbytes: int, index: int) -> Any:
+    storage = storage_at(next(_addresses), nbytes, index)
+    storage.array = array  # PyTorch keeps the attribute for as long as the storage lives
+    return storage
+
+
+def tensor_over(storage: Any, dtype: Any) -> Any:
+    """All of it, on one axis."""
+    blank = blank_tensor(dtype, storage.device.index)
+    return set_storage(blank, storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
+
+
+def span_of(size: Sequence[int], stride: Sequence[int]) -> int:
+    """In elements."""
+    return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True)) if all(size) else 0
+
+
+def empty_strided(size: Sequence[int], stride: Sequence[int], dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    if len(size) != len(stride) or min((0, *size, *stride)) < 0:
+        raise RuntimeError(f"a tensor cannot have the size {size} and the stride {stride}")
+    dtype = dtype or torch.get_default_dtype()
+    return new_tensor(size, stride, dtype, span_of(size, stride), index_of(device))
+
+
+def new_tensor(size: Sequence[int], stride: Sequence[int], dtype: Any, span: int, index: int) -> Any:
+    return set_storage(blank_tensor(dtype, index), new_storage(span * dtype.itemsize, index), 0, size, stride)
+
+
+def as_array(tensor: Any) -> vg.Array:
+    """The same memory as an `Array`. Autograd does not see what is written through it."""
+    if not is_ours(tensor) or tensor.dtype not in DTYPES or tensor.is_neg():
+        found = f"{tensor.dtype} on {tensor.device}" if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+        raise TypeError(f"as_array takes a tensor on {NAME!r} of a dtype that vkgemm has, not {found}")
+    return _viewed(tensor, _TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+
+
+def _viewed(tensor: Any, type: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> vg.Array:
+    if not all(shape):  # it may have no storage of ours
+        return vg.empty(shape, DTYPES[_DTYPES_BY_TYPE[type]], device=device_at(tensor.get_device()))
+    whole = tensor.untyped_storage().array
+    offset = whole._offset + tensor.storage_offset() * tensor.itemsize
+    return vg.Array(whole.device, whole._buffer, Layout(type, shape, strides, offset % VECTOR_BYTES), offset)
+
+
+def as_tensor(array: vg.Array) -> Any:
+    """The same memory as a tensor."""
+    if type(array) is not vg.Array or array.format not in _DTYPES_BY_TYPE:
+        raise TypeError(f"as_tensor takes an Array in one buffer, and neither quantized nor float8, not {array!r}")
+    shape, strides, dtype = array.shape, array._layout.strides, _DTYPES_BY_TYPE[array.format]
+    if (index := index_holding(array)) is None or min(strides, default=0) < 0:
+        raise ValueError("as_tensor: the Array must be on a device that PyTorch uses, and have no negative strides")
+    storage = _storage_over(array, span_of(shape, strides) * dtype.itemsize, index)
+    return set_storage(blank_tensor(dtype, index), storage, 0, shape, strides)
+
+
+def _words_of(tensor: Any) -> vg.Array:
+    word = _WORDS[tensor.itemsize]
+    count = tensor.itemsize // word.itemsize
+    return _viewed(tensor, _TYPES[word], (*tensor.shape, count), (*(step * count for step in tensor.stride()), 1))
+
+
+def _as_stored(host: Any, tensor: Any) -> Any:
+    """PyTorch marks a tensor as conjugated or negated, and leaves its memory alone. Both undo themselves."""
+    host = host.conj_physical() if tensor.is_conj() else host
+    return -host if tensor.is_neg() else host
+
+
+def to_host(tensor: Any) -> Any:
+    """A contiguous copy."""
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    words = torch.from_numpy(_words_of(tensor).numpy().reshape(-1))
+    _bounds.raise_if_broken(device_at(tensor.get_device()))
+    return _as_stored(words.view(tensor.dtype).reshape(tensor.shape), tensor)
+
+
+def write_from_host(tensor: Any, host: Any) -> None:
+    if tensor.numel():
+        same = torch.empty(math.prod(tensor.shape), dtype=tensor.dtype, device="cpu")
+        same.view(tensor.shape).copy_(host.detach())
+        target = _words_of(tensor)
+        target.copy_from(_as_stored(same, tensor).view(_WORDS[tensor.itemsize]).numpy().reshape(target.shape))
+
+
+def converted(array: Any, dtype: Any) -> Any:
+    """As PyTorch converts: a float reaches one byte through a wider integer, and so wraps."""
+    if array.dtype == DTYPES[dtype]:
+        return array
+    wraps = dtype in (torch.int8, torch.uint8) and array.dtype.kind not in "iub"
+    return (array.astype(np.int64) if wraps else array).astype(DTYPES[dtype])
+
+
+def check_writable(tensor: Any) -> None:
+    stride = tensor.stride()
+    if 0 in stride and tensor.numel() and any(n > 1 and not step for n, step in zip(tensor.shape, stride, strict=True)):
+        raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
