@@ -101,6 +101,7 @@ def in_place(entry, args, kwargs):
 @torch.no_grad()
 def into_out(entry, args, kwargs):
     """Each `out` is every other element of a larger tensor."""
+    assert entry.supports_out
     assert entry.name != "_native_batch_norm_legit"  # the CPU and the others want different dtypes there
     assert entry.name not in ("fft.ihfft2", "fft.ihfftn")  # on one axis, PyTorch leaves `out` unwritten on any device
     result = entry.op(*args, **kwargs)

@@ -4,11 +4,13 @@ import copy
 import gc
 
 import pytest
+import safetensors.torch
 import torch
 from beside_cpu import assert_close, assert_like_cpu, learnable, moved, with_gradients
 from torch.nn import functional
 
 import vkgemm as vg
+import vkgemm.torch
 
 
 @pytest.fixture
@@ -46,6 +48,113 @@ def test_bias_activation_and_residual_join_the_product(device):
     ours = moved(args)
     assert_close(compiled(layer)(*ours), layer(*args))
     assert dispatch_count(device, compiled(layer), *ours) == dispatch_count(device, functional.linear, *ours)
+
+
+class Block(torch.nn.Module):
+    """A Llama layer, written out as transformers writes it."""
+
+    def __init__(self, bias=False):
+        super().__init__()
+        sizes = {"q": (32, 32), "k": (32, 16), "v": (32, 16), "o": (32, 32), "gate": (32, 48), "up": (32, 48)}
+        for name, size in {**sizes, "down": (48, 32)}.items():
+            self.add_module(name, torch.nn.Linear(*size, bias))
+        self.gains = torch.nn.Parameter(torch.rand(2, 32) + 0.5)
+
+    def forward(self, x, cos, sin):
+        def norm(x, gain):
+            wide = x.float()
+            return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+        def rope(x):
+            return x * cos + torch.cat((-x[..., 4:], x[..., :4]), -1) * sin
+
+        def repeat(x):
+            return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+        h = norm(x, self.gains[0])
+        q, k, v = (each(h).unflatten(-1, (-1, 8)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        h = functional.scaled_dot_product_attention(rope(q), repeat(rope(k)), repeat(v), is_causal=True)
+        x = x + self.o(h.transpose(1, 2).flatten(2))
+        h = norm(x, self.gains[1])
+        return x + self.down(functional.silu(self.gate(h)) * self.up(h))
+
+
+def block_inputs(length):
+    return torch.randn(2, length, 32), torch.randn(length, 8), torch.randn(length, 8)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_llama_layer_has_four_products_and_copies_nothing(device, monkeypatch, bias):
+    cpu, calls = Block(bias), []
+    ours = copy.deepcopy(cpu).to("vk")
+    fast, linear = compiled(ours), vg.linear
+    monkeypatch.setattr(
+        vg, "linear", lambda *args, **options: (calls.append(set(options)), linear(*args, **options))[1]
+    )
+    for length in (3, 4, 4):
+        args = block_inputs(length)
+        assert_close(fast(*moved(args)), cpu(*args))
+    norm = {"norm", "norm_eps"}
+    assert [each - {"out_dtype"} for each in calls] == [norm, {"residual"}, norm, {"gate", "residual"}] * 3
+    args = moved(block_inputs(5))
+    with device.profile() as profile:
+        fast(*args)
+    assert [each.kernel[:5] for each in profile.events if each.kernel.startswith(("chain", "copy"))] == ["chain"] * 2
+
+
+@torch.no_grad()
+def test_joined_weights_keep_one_copy_and_still_behave_as_separate_tensors(device):
+    def both(x, a, b):
+        return functional.linear(x, a).flatten() * functional.linear(x, b).flatten()
+
+    x, cpu = torch.randn(3, 256), [torch.randn(256, 256) / 16 for _ in range(4)]
+    a, b, c, d = (torch.nn.Parameter(each.to("vk")) for each in cpu)
+    fast, row, lent = compiled(both), b[1], vkgemm.torch.as_array(c)
+    gc.collect()
+    before = torch.vk.memory_allocated()
+    for weights, places in (((a, b), (0, 1)), ((c, d), (2, 3)), ((b, a), (1, 0))):
+        for _ in range(3):
+            assert_close(fast(x.to("vk"), *weights), both(x, *(cpu[each] for each in places)))
+            row.mul_(2), cpu[1][1].mul_(2)
+            lent[0] += 0.25
+            cpu[2][0] += 0.25
+    assert vkgemm.torch.as_array(a)._buffer is vkgemm.torch.as_array(b)._buffer
+    assert torch.vk.memory_allocated() - before < a.nbytes
+    assert_close(safetensors.torch.load(safetensors.torch.save({"a": a, "b": b})), {"a": cpu[0], "b": cpu[1]})
+
+
+def half_turn(x, cut=4):
+    return torch.cat((-x[..., cut:], x[..., :cut]), -1)
+
+
+def inverse_rms(x, axis=-1):
+    return torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + 1e-3)
+
+
+NEAR_MISSES = {
+    "a norm down the columns": lambda x, y, w: x * inverse_rms(x, 0) * y[0],
+    "a norm of something else": lambda x, y, w: y * inverse_rms(x) * y[0],
+    "a norm with a gain for each element": lambda x, y, w: x * inverse_rms(x) * y,
+    "a norm that is cut to integers": lambda x, y, w: (x * inverse_rms(x)).int() * y[0],
+    "a norm of half of each row": lambda x, y, w: ((h := x.view(16, 4)) * inverse_rms(h) * y[0, :4]).view(8, 8) @ w,
+    "unequal halves": lambda x, y, w: x * y + half_turn(x, 3) * w,
+    "halves of something else": lambda x, y, w: x * y + half_turn(y) * w,
+    "a rotation that broadcasts": lambda x, y, w: x[0] * y + half_turn(x[0]) * w,
+    "a gate that broadcasts": lambda x, y, w: (functional.silu(x[:1]) * y) @ w,
+    "a residual that is scaled": lambda x, y, w: torch.add(x @ w, y, alpha=2),
+    "a product that is its own residual": lambda x, y, w: (h := x @ w) + h,
+    "two products in one sum": lambda x, y, w: x @ w + y @ w,
+}
+
+
+@pytest.mark.thorough
+def test_what_only_looks_like_a_layer_keeps_its_meaning():
+    def every(*args):
+        return {name: function(*args) for name, function in NEAR_MISSES.items()}
+
+    args = [torch.randn(8, 8) for _ in range(3)]
+    assert_close(compiled(every)(*moved(args)), every(*args))
 
 
 @torch.no_grad()

@@ -62,6 +62,13 @@ def most_in_use(device: Device, from_now: bool = False) -> int:
         return device._ready().context.pool.most_in_use(from_now)
 
 
+def may_replace(array: Array) -> bool:
+    """Whether a copy made now can take its place: this thread captures no graph, and none holds its address."""
+    with array.device._lock:
+        executor = array.device._ready()
+        return not executor.capture() and array._buffer.block not in executor.context.stream.recorded_blocks()
+
+
 def pipeline_count(device: Device) -> int:
     return len(device._executor.context.pipelines)
 

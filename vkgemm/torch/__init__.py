@@ -1,12 +1,12 @@
 """Importing this makes vkgemm the PyTorch device "vk". docs/pytorch.md describes it."""
 
-from vkgemm.torch import _autocast, _backend, _compile, _registry
+from vkgemm.torch import _autocast, _backend, _compiler, _registry
 from vkgemm.torch._fallback import fallbacks
-from vkgemm.torch._tensors import as_array, as_tensor
+from vkgemm.torch._sharing import as_array, as_tensor
 
 __all__ = ["as_array", "as_tensor", "fallbacks"]
 
 _backend.claim()
 _registry.register_operators()
 _autocast.register_casts()
-_compile.register_compiler()
+_compiler.register_compiler()

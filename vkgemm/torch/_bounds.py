@@ -4,8 +4,8 @@ from functools import cache
 from typing import Any
 
 import vkgemm as vg
+from vkgemm._ops.general.expression import defer
 
-_is_outside = vg.fuse(lambda indices, low, size: (indices < low) | (indices >= size))
 _unread: set[vg.Device] = set()  # those whose flags may have been raised
 
 
@@ -16,8 +16,9 @@ def _flag(device: vg.Device) -> vg.Array:
 
 def checked(indices: Any, size: int, wraps: bool = False) -> Any:
     """`wraps` allows negative ones, which count from the end."""
-    flag = _flag(indices.device)
-    flag |= _is_outside(indices, -size * wraps, size).any()
+    flag, values = _flag(indices.device), defer(indices.reshape(()) if indices.size == 1 else indices)
+    is_outside = (values < -size * wraps) | (values >= size)
+    (defer(flag) | (is_outside if indices.size == 1 else is_outside.evaluate().any())).call(flag).run()
     expect_checks(indices.device)
     return indices
 

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 
 import vkgemm as vg
-from vkgemm.torch._devices import device_at
+from vkgemm._ops.general.creation import positions
 from vkgemm.torch._internals import Kernel
-from vkgemm.torch._tensors import as_array, as_tensor
+from vkgemm.torch._tensors import as_array, as_tensor, converted
 
 
 def _arange(start: Any, end: Any, step: Any = 1, *, out: Any) -> Any:
     count = len(torch.arange(start, end, step, dtype=out.dtype, device="meta"))
     if not out.is_floating_point() and not all(isinstance(each, int) for each in (start, end, step)):
         raise NotImplementedError
-    places = vg.arange(count, dtype=vg.int64, device=device_at(out.get_device()))
-    if out.numel() != count:
-        out.resize_(count)
-    return out.copy_(as_tensor(vg.fuse(lambda i: i * step + start)(places)).view(out.shape))
+    values = converted(positions(tuple(out.shape if out.numel() == count else (count,))) * step + start, out.dtype)
+    values.call(as_array(out.resize_(values.shape))).run()
+    return out
 
 
 def _nonzero(x: Any) -> Any:

@@ -73,23 +73,23 @@ def new_tensor(size: Sequence[int], stride: Sequence[int], dtype: Any, span: int
 
 
 def as_array(tensor: Any) -> vg.Array:
-    """The same memory as an `Array`. Autograd does not see what is written through it."""
     if not is_ours(tensor) or tensor.dtype not in DTYPES or tensor.is_neg():
         found = f"{tensor.dtype} on {tensor.device}" if isinstance(tensor, torch.Tensor) else type(tensor).__name__
         raise TypeError(f"as_array takes a tensor on {NAME!r} of a dtype that vkgemm has, not {found}")
-    return _viewed(tensor, _TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+    return array_from(tensor, tuple(tensor.shape), tensor.stride())
 
 
-def _viewed(tensor: Any, type: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> vg.Array:
+def array_from(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any = None) -> vg.Array:
+    """It starts at the tensor's first element."""
+    dtype = dtype or tensor.dtype
     if not all(shape):  # it may have no storage of ours
-        return vg.empty(shape, DTYPES[_DTYPES_BY_TYPE[type]], device=device_at(tensor.get_device()))
+        return vg.empty(shape, DTYPES[dtype], device=device_at(tensor.get_device()))
     whole = tensor.untyped_storage().array
     offset = whole._offset + tensor.storage_offset() * tensor.itemsize
-    return vg.Array(whole.device, whole._buffer, Layout(type, shape, strides, offset % VECTOR_BYTES), offset)
+    return vg.Array(whole.device, whole._buffer, Layout(_TYPES[dtype], shape, strides, offset % VECTOR_BYTES), offset)
 
 
 def as_tensor(array: vg.Array) -> Any:
-    """The same memory as a tensor."""
     if type(array) is not vg.Array or array.format not in _DTYPES_BY_TYPE:
         raise TypeError(f"as_tensor takes an Array in one buffer, and neither quantized nor float8, not {array!r}")
     shape, strides, dtype = array.shape, array._layout.strides, _DTYPES_BY_TYPE[array.format]
@@ -102,7 +102,7 @@ def as_tensor(array: vg.Array) -> Any:
 def _words_of(tensor: Any) -> vg.Array:
     word = _WORDS[tensor.itemsize]
     count = tensor.itemsize // word.itemsize
-    return _viewed(tensor, _TYPES[word], (*tensor.shape, count), (*(step * count for step in tensor.stride()), 1))
+    return array_from(tensor, (*tensor.shape, count), (*(step * count for step in tensor.stride()), 1), word)
 
 
 def _as_stored(host: Any, tensor: Any) -> Any:

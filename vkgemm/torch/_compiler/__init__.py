@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from vkgemm.torch._fusion import join_chains, join_products, write_in_place
+from vkgemm.torch._compiler import chains, in_place, layers, products
+from vkgemm.torch._compiler.replay import Replayer, is_repeatable
 from vkgemm.torch._internals import Kernel, core_decompositions, offer_compiler
 from vkgemm.torch._registry import is_in_a_table
-from vkgemm.torch._replay import Replayer, is_repeatable
 
 
 def register_compiler() -> None:
@@ -18,8 +18,10 @@ def _decompositions() -> dict[Any, Kernel]:
 
 
 def _fuse(module: Any) -> None:
-    for rewrite in (write_in_place, join_products, join_chains):
+    for rewrite in (*layers.REWRITES, *products.REWRITES, chains.join_chains):
         rewrite(module.graph)
+        module.graph.eliminate_dead_code()
+    in_place.write_in_place(module.graph)  # last, since the others may move a step
     module.recompile()
 
 

@@ -104,6 +104,13 @@ class _Seen:
         return len(self.unmoved(inputs)) == len(self._places)
 
 
+def _key_of(value: Any) -> Any:
+    """Layers that are compiled one by one share a graph, and must not take turns through copies of their weights."""
+    if not torch.is_tensor(value):
+        return value
+    return value.shape, value.stride(), type(value) is torch.nn.Parameter and id(value)
+
+
 class Replayer:
     def __init__(self, module: Any) -> None:
         self._module, self._lock, self._can_capture = module, threading.Lock(), True
@@ -114,14 +121,17 @@ class Replayer:
 
     def __call__(self, inputs: list[Any]) -> Any:
         tensors = [place for place, each in enumerate(inputs) if torch.is_tensor(each) and each.numel()]
-        if self._can_capture and tensors:
-            with self._lock:
-                if recording := self._recording_for(inputs, tensors):
-                    return recording.replay(inputs)
-        return self._module(*inputs)
+        if not (self._can_capture and tensors):
+            return self._module(*inputs)
+        key = tuple(map(_key_of, inputs))
+        with self._lock:
+            if recording := self._recording_for(key, inputs, tensors):
+                return recording.replay(inputs)
+            results = self._module(*inputs)
+            self._seen[key] = _Seen(inputs, tensors)  # only now, since the run may have moved weights
+            return results
 
-    def _recording_for(self, inputs: list[Any], tensors: list[int]) -> _Recording | None:
-        key = tuple([(each.shape, each.stride()) if torch.is_tensor(each) else each for each in inputs])
+    def _recording_for(self, key: Hashable, inputs: list[Any], tensors: list[int]) -> _Recording | None:
         last = self._seen.pop(key, None)
         if len(self._seen) >= MOST_SIZES:
             del self._seen[next(iter(self._seen))]
@@ -130,7 +140,6 @@ class Replayer:
             return recording
         unmoved = last.unmoved(inputs) if last and not last.was_recorded else None
         if unmoved is None or not self._written <= set(unmoved):
-            self._seen[key] = _Seen(inputs, tensors)
             return None
         seen = self._seen[key] = _Seen(inputs, unmoved)
         try:

@@ -1,0 +1,18 @@
+"""Tracing turns a write to a KV cache into a new cache, and a copy of that over the old one. This undoes that."""
+
+from typing import Any
+
+from vkgemm.torch._compiler.graphs import aten, is_given_out
+from vkgemm.torch._internals import leaves, operator
+
+_IN_PLACE = {operator(name): operator(f"{name}_") for name in ("index_put", "index_copy", "index_add")}
+
+
+def write_in_place(graph: Any) -> None:
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, new = copy.args[:2]
+        if new.target not in _IN_PLACE or new.args[0] is not target or copy.users or is_given_out(new):
+            continue
+        if set(target.users) == {new, copy} and sum(each is target for each in leaves(new.args)) == 1:
+            new.target = _IN_PLACE[new.target]
+            graph.erase_node(copy)

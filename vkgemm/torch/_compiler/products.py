@@ -1,0 +1,118 @@
+"""Makes one product of those that share an input, and gives a product the steps before and after it."""
+
+import itertools
+from operator import getitem
+from typing import Any
+
+import vkgemm as vg
+from vkgemm.torch._compiler.graphs import (
+    RESHAPES,
+    are_floats,
+    aten,
+    before_reshapes,
+    is_given_out,
+    is_same,
+    matched,
+    only_user,
+    replace,
+    value_of,
+)
+from vkgemm.torch._compiler.layers import rms_norm
+from vkgemm.torch._native import operands_of
+from vkgemm.torch._sharing import side_by_side
+from vkgemm.torch._tensors import DTYPES, as_array, as_tensor
+
+MOST_JOINED = 4  # so that a joined result is never many times the size of those that the model asked for
+_ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}
+_GATED = (aten.mul.Tensor, (aten.silu.default, "gate"), "up")
+
+
+def _linear(x: Any, weight: Any, bias: Any, size: Any = None, **options: Any) -> Any:
+    """The weight is `[k, n]`. x, the gate and the residual may have any shape with the right elements."""
+    depth, columns = weight.shape
+    widths = {"gate": depth, "residual": columns}
+    options |= {name: options[name].reshape(-1, width) for name, width in widths.items() if name in options}
+    x, bias = as_array(x.reshape(-1, depth)), None if bias is None else as_array(bias)
+    y = as_tensor(vg.linear(x, as_array(weight).T, bias, out_dtype=DTYPES[weight.dtype], **operands_of(options)))
+    return y if size is None else y.view(size)
+
+
+def _joined_linear(x: Any, weights: list[Any], biases: list[Any], **options: Any) -> Any:
+    """The weights are `[n, k]`."""
+    weight, bias = side_by_side(weights), side_by_side(biases) if biases else None
+    if weight is None or (biases and bias is None):
+        return [_linear(x, each.T, bias, **options) for each, bias in itertools.zip_longest(weights, biases)]
+    return _linear(x, weight.T, bias, **options).split([len(each) for each in weights], 1)
+
+
+def _find_products(graph: Any) -> None:
+    for node in [each for each in graph.nodes if each.target in (aten.mm.default, aten.addmm.default)]:
+        *bias, x, weight = node.args
+        is_plain = not node.kwargs and all(is_same(value_of(each).shape, value_of(node).shape[1:]) for each in bias)
+        if is_plain and are_floats(node, *node.args) and len({value_of(each).dtype for each in node.args}) == 1:
+            replace(node, _linear, x, weight, bias[0] if bias else None)
+
+
+def _join_siblings(graph: Any) -> None:
+    """Such as q, k and v. Each result then has gaps between its rows, which the trace did not foresee."""
+    if any("as_strided" in str(node.target) for node in graph.nodes):
+        return
+    families: dict[Any, list[Any]] = {}
+    for node in graph.find_nodes(op="call_function", target=_linear):
+        x, weight, bias = node.args
+        are_inputs = all(each.op == "placeholder" for each in (*weight.all_input_nodes, bias) if each)
+        if weight.target is aten.t.default and are_inputs and not is_given_out(node):
+            families.setdefault((before_reshapes(x), str(value_of(x).shape[1]), bias is None), []).append(node)
+    for nodes in [each for each in families.values() if 1 < len(each) <= MOST_JOINED]:
+        weights, biases = [each.args[1].args[0] for each in nodes], [each.args[2] for each in nodes if each.args[2]]
+        with graph.inserting_before(nodes[0]):
+            joined = graph.call_function(_joined_linear, (nodes[0].args[0], weights, biases))
+        for place, node in enumerate(nodes):
+            replace(node, getitem, joined, place)
+    for node in graph.nodes:
+        if node.target in RESHAPES:
+            node.target = aten.reshape.default  # which copies where it must
+
+
+def _join_earlier_steps(graph: Any) -> None:
+    """A norm or a gate."""
+    for product in [each for each in graph.nodes if each.target in (_linear, _joined_linear)]:
+        steps = [product.args[0]]
+        while steps[-1].target in RESHAPES:
+            steps.append(steps[-1].args[0])
+        source = steps[-1]
+        if not all(map(only_user, steps)):
+            continue
+        if source.target is rms_norm and is_same(value_of(source).shape[-1], value_of(steps[0]).shape[1]):
+            x, weight, eps, _ = source.args
+            product.args, product.kwargs = (x, *product.args[1:]), {"norm": weight, "norm_eps": eps}
+        elif (found := matched(source, _GATED)) and all(_is_like(each, source) for each in found.values()):
+            product.args, product.kwargs = (found["up"], *product.args[1:]), {"gate": found["gate"]}
+
+
+def _join_later_steps(graph: Any) -> None:
+    """An activation, a residual, or both."""
+    for product in graph.find_nodes(op="call_function", target=_linear):
+        steps, options = _with_reshapes([product]), dict(product.kwargs)
+        if (user := only_user(steps[-1])) and user.target in _ACTIVATIONS and not user.kwargs:
+            steps, options["activation"] = _with_reshapes([*steps, user]), _ACTIVATIONS[user.target]
+        if (user := only_user(steps[-1])) and user.target is aten.add.Tensor and not user.kwargs and user.users:
+            other = user.args[user.args[0] is steps[-1]]
+            if other is not steps[-1] and _is_like(other, user) and _is_like(steps[-1], user):
+                steps, options["residual"] = [*steps, user], other
+        if len(options) > len(product.kwargs) and value_of(steps[-1]).is_contiguous():
+            size = next((each.args[1] for each in reversed(steps) if each.target in RESHAPES), None)
+            replace(steps[-1], _linear, *product.args, size, **options)
+
+
+def _with_reshapes(steps: list[Any]) -> list[Any]:
+    user = only_user(steps[-1])
+    return _with_reshapes([*steps, user]) if user and user.target in RESHAPES else steps
+
+
+def _is_like(node: Any, other: Any) -> bool:
+    ours, theirs = value_of(node), value_of(other)
+    return are_floats(node) and ours.dtype == theirs.dtype and is_same(ours.shape, theirs.shape)
+
+
+REWRITES = (_find_products, _join_siblings, _join_earlier_steps, _join_later_steps)
