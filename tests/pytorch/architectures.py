@@ -28,7 +28,7 @@ VISION = {
     **{name: {} for name in ("clip_vision_model", "siglip_vision_model", "deit", "beit")},
     "swin": {"patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4},
     "convnext": {"patch_size": 2, "num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]},
-    "mobilenet_v2": {"depth_multiplier": 0.25},
+    "regnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "groups_width": 4},
 }
 MODELS = {
     **{name: (transformers.AutoModelForCausalLM, {}) for name in DECODERS.split()},

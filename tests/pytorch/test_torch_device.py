@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,23 @@ def test_nothing_waits_until_a_value_is_read(device):
     assert_close(y, expected)
 
 
+def test_moving_a_module_keeps_its_parameters_so_tied_ones_stay_tied():
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 3), torch.nn.Linear(3, 4, bias=False))
+    weight = model[1].weight = model[0].weight
+    values = weight.detach().clone()
+    for device in ("vk", "cpu"):
+        model.to(device)
+        assert model[0].weight is model[1].weight is weight
+        assert weight.device.type == device
+        assert_close(weight * 2, values * 2)
+    assert torch.nn.LazyLinear(2).to("vk").half().float()(values.to("vk")).shape == (4, 2)
+
+
+def test_a_histogram_takes_integers_as_cudas_does():
+    ids = torch.randint(-1, 62, (300,))
+    assert ids.int().to("vk").histc(60, 0, 59).tolist() == ids.double().histc(60, 0, 59).tolist()
+
+
 def test_arrays_and_tensors_share_memory():
     x = torch.zeros(3, 4, dtype=torch.bfloat16, device="vk")
     vkgemm.torch.as_array(x[1:].T)[2] = 5
@@ -90,6 +108,29 @@ def test_saving_and_copying_keep_values_and_sharing(tmp_path):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()), map_location="cpu")[0], base)
     safetensors.torch.save_file({"a": ours, "b": ours.bfloat16()}, tmp_path / "weights")
     assert_close(safetensors.torch.load_file(tmp_path / "weights"), {"a": base, "b": base.bfloat16()})
+
+
+def test_pickle_and_a_bare_storage_reach_the_same_memory():
+    x = torch.arange(6, dtype=torch.int32, device="vk")
+    storage = x.untyped_storage()
+    assert pickle.loads(pickle.dumps(x)).tolist() == [*range(6)]
+    assert (storage[4:8].tolist(), storage.new().device) == ([1, 0, 0, 0], x.device)
+    storage.byteswap(torch.int32)
+    assert torch.from_dlpack(torch.to_dlpack(x[1:3])).tolist() == [1 << 24, 2 << 24]
+
+
+def test_no_address_is_given_twice_while_it_is_in_use(monkeypatch):
+    monkeypatch.setattr("vkgemm.torch._storages._ADDRESSES", range(1 << 61, (1 << 61) + (3 << 38), 1 << 38))
+    kept = torch.empty(1, device="vk")
+    assert kept.data_ptr() not in {torch.empty(1, device="vk").data_ptr() for _ in range(6)}
+
+
+@torch.no_grad()
+def test_torchs_own_encoder_keeps_off_its_path_for_nested_tensors():
+    cpu = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    found = copy.deepcopy(cpu).to("vk")(x.to("vk"), src_key_padding_mask=padding.to("vk"))
+    assert_close(found[~padding], cpu(x, src_key_padding_mask=padding)[~padding])
 
 
 def test_seeds_and_states_repeat_draws_of_the_right_distribution():
@@ -125,8 +166,8 @@ def test_memory_is_counted_given_back_and_refused():
     assert torch.vk.memory_allocated() - before == 1 << 26
     reserved = torch.vk.memory_reserved()
     del x
-    torch.vk.empty_cache()
-    assert torch.vk.memory_allocated() == before
+    torch.accelerator.empty_cache()
+    assert torch.vk.memory_allocated() == torch.accelerator.memory_allocated() == before
     assert torch.vk.memory_reserved() < reserved
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(torch.vk.mem_get_info()[1] * 2, dtype=torch.uint8, device="vk")
@@ -216,6 +257,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 for batch in torch.utils.data.DataLoader(torch.ones(4, 2), 2, pin_memory=True):
     torch.utils.checkpoint.checkpoint(model, batch, use_reentrant=False).sum().backward()
     optimizer.step()
+torch.accelerator.empty_cache()
 print(model.bias.grad.item(), device._default)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "4.0 None\n"

@@ -77,6 +77,13 @@ def test_convolution_with_groups_strides_and_gaps(convolve):
     assert_like_cpu(with_gradients(layer), learnable(2, 4, 7, 6), learnable(4, 2, 3, 2), learnable(4))
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(kind):
+    cpu, x = kind(4, 4), learnable(3, 2, 4)
+    layers = {"cpu": cpu, "vk": copy.deepcopy(cpu).to("vk")}
+    assert_like_cpu(with_gradients(lambda x: layers[x.device.type](x)[0]), x)
+
+
 def network():
     layers = torch.nn.Embedding(11, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 16), torch.nn.GELU()
     return torch.nn.Sequential(*layers, torch.nn.RMSNorm(16), torch.nn.Linear(16, 11))

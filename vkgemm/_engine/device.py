@@ -159,6 +159,10 @@ def default_device() -> Device:
         return _default
 
 
+def opened_default() -> Device | None:
+    return None if _default is None or _default._unusable else _default
+
+
 def _release(context: "Context", lock: threading.RLock) -> None:
     with lock:
         context.close()

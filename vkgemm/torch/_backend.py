@@ -11,7 +11,7 @@ from vkgemm._engine.services import most_in_use, trim_pool
 from vkgemm.torch import _bounds, _random
 from vkgemm.torch._devices import device_at, device_count, devices_in_use, index_of, is_available
 from vkgemm.torch._internals import NAME, claim_backend
-from vkgemm.torch._tensors import new_storage
+from vkgemm.torch._storages import serve_bare_storages
 
 
 def _device(device: Any) -> vg.Device:
@@ -76,19 +76,4 @@ def claim() -> None:
     module = types.ModuleType(f"torch.{NAME}", "vkgemm's device. Each member is like the one of `torch.cuda`.")
     vars(module).update(MEMBERS)
     claim_backend(module)
-    _allocate_storages()
-
-
-def _allocate_storages() -> None:
-    """`deepcopy` and `torch.load` make bare storages, for which PyTorch would call an allocator that is not there."""
-    make = torch.UntypedStorage.__new__
-
-    def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        device = kwargs.get("device")
-        if not isinstance(device, str | torch.device) or torch.device(device).type != NAME:
-            return make(kind, *args, **kwargs)
-        if args and not isinstance(args[0], int):
-            return make(kind, *args).to(device=torch.device(device))
-        return new_storage(args[0] if args else 0, index_of(device))
-
-    torch.UntypedStorage.__new__ = staticmethod(new)
+    serve_bare_storages()

@@ -57,6 +57,39 @@ def _search(
     return passed.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64).contiguous()
 
 
+def _histogram(x: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """It takes integers, as CUDA's does: transformers counts each expert's tokens so."""
+    if not (x.numel() and bins > 0 and -math.inf < min < max < math.inf):
+        raise NotImplementedError
+    if x.is_floating_point():
+        places = ((x.float() - min) * bins / (max - min)).long()
+    else:
+        places = ((x.long() - min) * bins // (max - min)).long()
+    places = torch.where((x >= min) & (x <= max), places.clamp(max=bins - 1), -1)
+    edges = torch.searchsorted(places.flatten().sort().values, torch.arange(bins + 1, device=x.device))
+    return edges.diff().to(x.dtype)
+
+
+def _repeats(counts: Any, *, output_size: int | None = None) -> Any:
+    """Each place, as often as its count says."""
+    if counts.ndim != 1 or counts.dtype not in (torch.int32, torch.int64) or not counts.numel():
+        raise NotImplementedError
+    ends = counts.cumsum(0)
+    least, total = torch.stack([counts.min(), ends[-1]]).tolist()
+    if least < 0 or output_size not in (None, total):
+        raise NotImplementedError
+    return torch.searchsorted(ends, torch.arange(total, device=ends.device), right=True).to(counts.dtype)
+
+
+def _roll(x: Any, shifts: list[int], dims: Any = ()) -> Any:
+    if not x.numel() or not x.ndim or len(shifts) != max(len(dims), 1):
+        raise NotImplementedError
+    rolled = x if dims else x.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        rolled = torch.cat(rolled.tensor_split([-shift % rolled.shape[dim]], dim)[::-1], dim)
+    return rolled.reshape(x.shape)
+
+
 def _signbit(x: Any) -> Any:
     return (x.float().view(torch.int32) if x.is_floating_point() else x) < 0
 
@@ -84,9 +117,13 @@ COMPOSED: dict[str, Kernel] = {
     "arange.start_out": _arange,
     "nonzero": _nonzero,
     "masked_select": _masked_select,
+    "histc": _histogram,
+    "repeat_interleave.Tensor": _repeats,
+    "roll": _roll,
     "signbit": _signbit,
     "searchsorted.Tensor": _search,
     "multinomial": _multinomial,
     "native_dropout": _dropout,
+    "_nested_tensor_from_mask_left_aligned": lambda x, mask: bool((mask[:, 1:] <= mask[:, :-1]).all()),
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
 }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import vkgemm as vg
+from vkgemm._engine.device import opened_default
 from vkgemm._engine.discovery import other_gpus
 from vkgemm.torch._internals import NAME
 
@@ -50,4 +51,5 @@ def index_holding(array: vg.Array) -> int | None:
 
 
 def devices_in_use() -> list[vg.Device]:
-    return [vg.default_device(), *_opened.values()]
+    """It opens none."""
+    return [each for each in (opened_default(), *_opened.values()) if each]

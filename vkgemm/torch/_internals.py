@@ -29,11 +29,30 @@ def claim_backend(module: Any) -> None:
     if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise ImportError(f"PyTorch has room for one added device in a process, and {owner!r} has taken it")
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
+    # `torch.nn` reads this to choose its fused transformer layers, which need nested tensors.
+    backend_registration._privateuse1_backend_name = owner
     # A backend in Python has no other way to offer these to `torch.accelerator`.
-    torch._C._accelerator_synchronizeDevice = module.synchronize
+    for name, function in _accelerator_calls(module).items():
+        setattr(torch._C, f"_accelerator_{name}", function)
     # Printing would otherwise choose its format on the device, element by element and in float64.
     text_of = _tensor_str._tensor_str
     _tensor_str._tensor_str = lambda x, indent: text_of(x.cpu() if x.device.type == NAME else x, indent)
+
+
+def _accelerator_calls(module: Any) -> dict[str, Kernel]:
+    def statistics(index: int) -> dict[str, Any]:
+        allocated = {"current": module.memory_allocated(index), "peak": module.max_memory_allocated(index)}
+        return {"allocated_bytes.all": allocated, "reserved_bytes.all.current": module.memory_reserved(index)}
+
+    return {
+        "synchronizeDevice": module.synchronize,
+        "isAllocatorInitialized": lambda: True,
+        "emptyCache": module.empty_cache,
+        "getDeviceStats": statistics,
+        "resetPeakStats": module.reset_peak_memory_stats,
+        "resetAccumulatedStats": lambda index: None,  # there are none
+        "getMemoryInfo": module.mem_get_info,
+    }
 
 
 def offer_compiler(name: str, lower: Kernel, lower_for_inference: Kernel, decompositions: Kernel) -> None:
@@ -75,6 +94,12 @@ def blank_tensor(dtype: Any, index: int) -> Any:
 def storage_at(address: int, nbytes: int, index: int) -> Any:
     """PyTorch never follows the address."""
     return torch._C._construct_storage_from_data_pointer(address, torch.device(NAME, index), nbytes)
+
+
+def is_dense(tensor: Any) -> bool:
+    """It asks nothing of the tensor itself, since a lazy module's parameter would refuse."""
+    keys = torch._C._dispatch_keys(tensor)
+    return any(map(keys.has, (_KEYS.CPU, _KEYS.CUDA, _KEYS.XPU, _KEYS.MPS, _KEYS.PrivateUse1)))
 
 
 def without_data(op: Any) -> Kernel:

@@ -11,6 +11,7 @@ from vkgemm.torch._chains import CAST, run_pointwise
 from vkgemm.torch._internals import Kernel, composite, operator, without_data
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._signatures import Signature
+from vkgemm.torch._storages import new_storage
 from vkgemm.torch._tensors import (
     DTYPES,
     as_array,
@@ -18,7 +19,6 @@ from vkgemm.torch._tensors import (
     converted,
     empty_strided,
     is_ours,
-    new_storage,
     set_storage,
     span_of,
     tensor_over,
@@ -55,10 +55,12 @@ def _copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
     check_writable(target)
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
+    if not broadcasts_to(source.size(), target.size()):  # a lazy module's parameter refuses `shape`
+        raise RuntimeError(f"a tensor of size {source.shape} does not broadcast to {target.shape}")
+    if not target.numel():
+        return target
     if not is_ours(target):
         return target.copy_(to_host(source))
-    if not broadcasts_to(source.shape, target.shape):
-        raise RuntimeError(f"a tensor of size {source.shape} does not broadcast to {target.shape}")
     if source.device == target.device and all(each.dtype in DTYPES and not each.is_neg() for each in (source, target)):
         array = as_array(source)
         as_array(target).copy_from(converted(array, target.dtype) if target.itemsize == 1 else array)
@@ -73,7 +75,7 @@ _TO_COPY = Signature(operator("_to_copy"))
 def _to_copy(tensor: Any, **options: Any) -> Any:
     stays = is_ours(tensor) and options.get("device", tensor.device) == tensor.device and not options.get("pin_memory")
     is_cast = stays and tensor.dtype != options.get("dtype") and {tensor.dtype, options.get("dtype")} <= DTYPES.keys()
-    if is_cast and not tensor.is_neg() and options.get("layout", torch.strided) == torch.strided:
+    if is_cast and tensor.numel() and not tensor.is_neg() and options.get("layout", torch.strided) == torch.strided:
         return run_pointwise(CAST, _TO_COPY, (tensor,), options)
     # `non_blocking` would ask for pinned memory, which has no allocator.
     return composite(_TO_COPY.op)(tensor, **{**options, "non_blocking": False})
@@ -91,5 +93,6 @@ OPERATORS: dict[str, Kernel] = {
     "_copy_from": _copy,
     "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
     "_to_copy": partial(run_shortcut, _TO_COPY, _to_copy),
+    "record_stream": lambda tensor, stream: None,  # there is one queue
     "_local_scalar_dense": lambda tensor: to_host(tensor).item(),
 }

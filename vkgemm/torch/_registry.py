@@ -19,6 +19,7 @@ from vkgemm.torch._norms import NORMS
 from vkgemm.torch._optimizers import OPTIMIZERS
 from vkgemm.torch._pointwise import POINTWISE
 from vkgemm.torch._random import DRAWS
+from vkgemm.torch._recurrent import CELLS
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._signatures import Signature, flattened
 from vkgemm.torch._tensors import DTYPES
@@ -50,9 +51,13 @@ def register_operators() -> None:
             if signature.family in POINTWISE:
                 kernel = partial(run_shortcut, signature, kernel)
             _library.impl(signature.name, kernel, "PrivateUse1")
-    for name, function in WHOLE.items():
-        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        for name, function in WHOLE.items():
             _library.impl(name, partial(run_whole, function, _internals.composite(operator(name))), key)
+        for name, steps in CELLS.items():
+            _library.impl(name, steps, key)
+        # Otherwise `Module.to` makes new parameters, which unties tied weights and leaves an optimizer the old ones.
+        _library.impl("_has_compatible_shallow_copy_type", lambda *both: all(map(_internals.is_dense, both)), key)
     # PyTorch would resolve either mark with a copy, for every copy.
     for key in ("Conjugate", "Negative"):
         _library.impl("_copy_from", torch.library.fallthrough_kernel, key)

@@ -45,7 +45,7 @@ def _key(name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hasha
             if whole is None or value.is_neg():
                 return None
             alignment = (whole._offset + value.storage_offset() * value.itemsize) % VECTOR_BYTES
-            key += value.shape, value.stride(), value.dtype, alignment, whole.device
+            key += value.size(), value.stride(), value.dtype, alignment, whole.device
         else:  # 0.0 equals -0.0, and 1 equals True
             key.append(
                 tuple(value) if type(value) is list else repr(value) if isinstance(value, int | float) else value

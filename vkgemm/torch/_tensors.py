@@ -1,6 +1,5 @@
 """Tensors whose storage is an `Array`, and the way to and from the host."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +10,11 @@ import torch
 
 import vkgemm as vg
 from vkgemm._core.dtypes import named_type
-from vkgemm._engine.array import allocate
-from vkgemm._plan.layout import VECTOR_BYTES, Layout, contiguous
+from vkgemm._plan.layout import VECTOR_BYTES, Layout
 from vkgemm.torch import _bounds
 from vkgemm.torch._devices import device_at, index_holding, index_of
-from vkgemm.torch._internals import NAME, blank_tensor, operator, storage_at, without_data
+from vkgemm.torch._internals import NAME, blank_tensor, operator, without_data
+from vkgemm.torch._storages import memory_of, new_storage, storage_over
 
 DTYPES = {
     **{torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16},
@@ -25,29 +24,12 @@ _TYPES = {dtype: named_type("as_array", each) for dtype, each in DTYPES.items()}
 _DTYPES_BY_TYPE = {type: dtype for dtype, type in _TYPES.items()}
 # What moves the bits of any dtype, by its size. complex128 takes two for an element.
 _WORDS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
-# The pool may move an array, so a storage's `data_ptr` is made up. Libraries compare them to find shared memory.
-_ADDRESS_SPACING = 1 << 38
-_addresses = itertools.cycle(range(1 << 62, (1 << 63) - _ADDRESS_SPACING, _ADDRESS_SPACING))
 
 set_storage = without_data(operator("set_.source_Storage_storage_offset"))
 
 
 def is_ours(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu and value.device.type == NAME
-
-
-def new_storage(nbytes: int, index: int) -> Any:
-    try:
-        array = allocate(device_at(index), contiguous("U8", (nbytes,)))
-    except vg.OutOfMemoryError as error:
-        raise torch.OutOfMemoryError(str(error)) from None
-    return _storage_over(array, nbytes, index)
-
-
-def _storage_over(array: vg.Array, nbytes: int, index: int) -> Any:
-    storage = storage_at(next(_addresses), nbytes, index)
-    storage.array = array  # PyTorch keeps the attribute for as long as the storage lives
-    return storage
 
 
 def tensor_over(storage: Any, dtype: Any) -> Any:
@@ -84,7 +66,7 @@ def array_from(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dt
     dtype = dtype or tensor.dtype
     if not all(shape):  # it may have no storage of ours
         return vg.empty(shape, DTYPES[dtype], device=device_at(tensor.get_device()))
-    whole = tensor.untyped_storage().array
+    whole = memory_of(tensor.untyped_storage())
     offset = whole._offset + tensor.storage_offset() * tensor.itemsize
     return vg.Array(whole.device, whole._buffer, Layout(_TYPES[dtype], shape, strides, offset % VECTOR_BYTES), offset)
 
@@ -95,7 +77,7 @@ def as_tensor(array: vg.Array) -> Any:
     shape, strides, dtype = array.shape, array._layout.strides, _DTYPES_BY_TYPE[array.format]
     if (index := index_holding(array)) is None or min(strides, default=0) < 0:
         raise ValueError("as_tensor: the Array must be on a device that PyTorch uses, and have no negative strides")
-    storage = _storage_over(array, span_of(shape, strides) * dtype.itemsize, index)
+    storage = storage_over(array, span_of(shape, strides) * dtype.itemsize, index)
     return set_storage(blank_tensor(dtype, index), storage, 0, shape, strides)
 
 

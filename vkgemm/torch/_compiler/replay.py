@@ -11,6 +11,7 @@ import vkgemm as vg
 from vkgemm.torch import _bounds
 from vkgemm.torch._devices import device_at
 from vkgemm.torch._internals import leaves
+from vkgemm.torch._storages import memory_of
 from vkgemm.torch._tensors import empty_strided, is_ours, span_of, tensor_over
 
 MOST_SIZES = 8  # of one graph, each with the memory of its own temporaries
@@ -27,7 +28,7 @@ def is_repeatable(graph: Any) -> bool:
 
 
 def _memory_of(tensor: Any) -> Any:
-    return tensor.untyped_storage().array
+    return memory_of(tensor.untyped_storage())
 
 
 def _span(tensor: Any) -> Any:
