@@ -1,11 +1,14 @@
 """Small random models of many of transformers' architectures, beside the CPU. Run it with scripts/torch-models."""
 
 import copy
+import json
 
 import pytest
 import torch
 import transformers
 from beside_cpu import moved
+
+from bench import torch_models
 
 TOLERANCE = 1e-4  # relative, in L2
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -78,3 +81,9 @@ def test_compiled_and_replayed(name):
     fast = torch.compile(copy.deepcopy(cpu).to("vk"), backend="vkgemm")
     for _ in range(2):
         assert_close(fast(**moved(inputs))[0], cpu(**inputs)[0])
+
+
+def test_the_benchmark_runs_every_row(tmp_path):
+    assert torch_models.main(["--small", "--out", str(tmp_path / "vk.json")]) == 0
+    rows = json.loads((tmp_path / "vk.json").read_bytes())["rows"]
+    assert [row["peak_bytes"] > 0 for row in rows] == [True] * 7

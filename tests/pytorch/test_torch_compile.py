@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from random import Random
 
 import pytest
 import safetensors.torch
@@ -155,6 +156,46 @@ def test_what_only_looks_like_a_layer_keeps_its_meaning():
 
     args = [torch.randn(8, 8) for _ in range(3)]
     assert_close(compiled(every)(*moved(args)), every(*args))
+
+
+STEPS = (
+    lambda a, b, layer: layer(a),
+    lambda a, b, layer: layer(a),
+    lambda a, b, layer: functional.linear(a, layer.weight),
+    lambda a, b, layer: a + b,
+    lambda a, b, layer: a @ b / 8,
+    lambda a, b, layer: a.T,
+    lambda a, b, layer: a.reshape(2, 4, 8).transpose(0, 1).reshape(8, 8),
+    lambda a, b, layer: a[1:2].expand(8, 8),
+    lambda a, b, layer: a.relu(),
+    lambda a, b, layer: functional.silu(a) * b,
+    lambda a, b, layer: a * inverse_rms(a) * layer.bias,
+    lambda a, b, layer: functional.layer_norm(a, (8,), layer.bias),
+    lambda a, b, layer: a * b[0] + half_turn(a) * b,
+    lambda a, b, layer: a.mul_(0.5) if a.is_contiguous() else a.clone(),
+)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(each, marks=pytest.mark.rare) for each in range(2, 150))])
+def test_a_random_program_gives_the_cpus_results_at_each_call(seed):
+    random = Random(seed)
+    steps = [
+        (random.choice(STEPS), random.randint(max(count - 3, 0), count), random.randint(0, count), random.randrange(3))
+        for count in range(1, 13)
+    ]
+    outputs = [-1, *random.sample(range(13), 2)]
+
+    def program(layers, *values):
+        for step, a, b, layer in steps:
+            values += (step(values[a], values[b], layers[layer]),)
+        return [values[each] for each in outputs]
+
+    cpu, state = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(3)), torch.randn(8, 8)
+    fast, ours, our_state = compiled(program), copy.deepcopy(cpu).to("vk"), state.to("vk")
+    for x in torch.randn(3, 8, 8):
+        found = fast(ours, our_x := x.to("vk"), our_state)
+        assert_close((found, our_x, our_state), (program(cpu, x, state), x, state), rtol=1e-3, atol=1e-4)
 
 
 @torch.no_grad()

@@ -35,6 +35,9 @@ def test_views_share_their_storage_with_in_place_and_out_forms():
         torch.add(y, 1, out=x.T[:, 0].expand(1, 6))
         x[2].copy_(x[3].flip(0))
         x[:, -1] = 7
+        x[:2].masked_fill_(y > 0, -3).masked_fill_(y < -1, y[0, 0])
+        for column in (1, 2):
+            x[3:, column].expand(5).fill_(-0.0)
         return x.view(2, 12), torch.sum(x, 0, out=x.new_empty(0))
 
     assert_like_cpu(write, torch.randn(4, 6), torch.randn(1, 6))

@@ -12,8 +12,11 @@ from vkgemm.torch._tensors import as_array, as_tensor, converted
 
 
 def _arange(start: Any, end: Any, step: Any = 1, *, out: Any) -> Any:
-    count = len(torch.arange(start, end, step, dtype=out.dtype, device="meta"))
-    if not out.is_floating_point() and not all(isinstance(each, int) for each in (start, end, step)):
+    if all(isinstance(each, int) for each in (start, end, step)) and step and (end - start) * step >= 0:
+        count = len(range(start, end, step))
+    elif out.is_floating_point():
+        count = len(torch.arange(start, end, step, dtype=out.dtype, device="meta"))
+    else:
         raise NotImplementedError
     values = converted(positions(tuple(out.shape if out.numel() == count else (count,))) * step + start, out.dtype)
     values.call(as_array(out.resize_(values.shape))).run()
@@ -115,6 +118,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
 
 COMPOSED: dict[str, Kernel] = {
     "arange.start_out": _arange,
+    "arange.out": lambda end, out: _arange(0, end, out=out),
     "nonzero": _nonzero,
     "masked_select": _masked_select,
     "histc": _histogram,

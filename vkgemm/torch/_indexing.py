@@ -4,6 +4,8 @@ import operator
 from typing import Any
 
 import vkgemm as vg
+from vkgemm._ops.general.creation import filled
+from vkgemm._ops.general.expression import defer
 from vkgemm.torch._accumulate import add_at
 from vkgemm.torch._bounds import checked
 from vkgemm.torch._functions import with_an_axis
@@ -67,6 +69,11 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> None:
     vg.where(chosen.reshape(x.shape), source.reshape(-1)[places].reshape(x.shape), x, out=x)
 
 
+def _masked_fill(x: Any, mask: Any, value: Any) -> None:
+    filling = defer(value).astype(x.dtype) if isinstance(value, vg.Array) else filled((), value, x.dtype)
+    vg.where(mask, filling, x).call(x).run()
+
+
 def _places(x: Any, count: int) -> Any:
     return vg.arange(count, device=x.device)
 
@@ -87,6 +94,5 @@ MUTATORS: dict[str, Kernel] = {
     "index_add": _index_add,
     "masked_scatter": _masked_scatter,
     "fill": lambda x, value: x.copy_from(_filling(x, value)),
-    "zero": lambda x: x.copy_from(_filling(x, 0)),
-    "masked_fill": lambda x, mask, value: vg.where(mask, _filling(x, value), x, out=x),
+    "masked_fill": _masked_fill,
 }

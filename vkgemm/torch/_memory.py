@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from vkgemm._ops.general.creation import filled
 from vkgemm._plan.checks import broadcasts_to
+from vkgemm._plan.layout import contiguous_strides
 from vkgemm.torch._chains import CAST, run_pointwise
 from vkgemm.torch._internals import Kernel, composite, operator, without_data
-from vkgemm.torch._shortcuts import run_shortcut
+from vkgemm.torch._shortcuts import remember, run_shortcut
 from vkgemm.torch._signatures import Signature
 from vkgemm.torch._storages import new_storage
 from vkgemm.torch._tensors import (
@@ -28,6 +30,8 @@ from vkgemm.torch._tensors import (
 
 
 def _strides(size: Sequence[int], memory_format: Any) -> Any:
+    if memory_format in (None, torch.contiguous_format):
+        return contiguous_strides(tuple(max(each, 1) for each in size))
     return torch.empty(size, device="meta", memory_format=memory_format).stride()
 
 
@@ -69,6 +73,23 @@ def _copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
     return target
 
 
+def _fill(tensor: Any, value: Any) -> Any:
+    converted_value = torch.full((), value, dtype=tensor.dtype, device="cpu")
+    if tensor.dtype not in DTYPES or tensor.is_neg():
+        write_from_host(_without_repeats(tensor), converted_value)
+    elif tensor.numel():
+        target = as_array(_without_repeats(tensor))
+        call = filled(target.shape, converted_value.item(), target.dtype).call(target)
+        call.run()
+        remember(_fill, (tensor, value), {}, call, None)
+    return tensor
+
+
+def _without_repeats(tensor: Any) -> Any:
+    """PyTorch lets an expanded tensor be filled."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())] if 0 in tensor.stride() else tensor
+
+
 _TO_COPY = Signature(operator("_to_copy"))
 
 
@@ -93,6 +114,8 @@ OPERATORS: dict[str, Kernel] = {
     "_copy_from": _copy,
     "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
     "_to_copy": partial(run_shortcut, _TO_COPY, _to_copy),
+    "fill_.Scalar": partial(run_shortcut, _fill, _fill),
+    "zero_": lambda tensor: run_shortcut(_fill, _fill, tensor, 0),
     "record_stream": lambda tensor, stream: None,  # there is one queue
     "_local_scalar_dense": lambda tensor: to_host(tensor).item(),
 }

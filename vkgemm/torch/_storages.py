@@ -1,5 +1,6 @@
 """PyTorch's storages, each with an `Array` as its attribute `array`."""
 
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 import vkgemm as vg
 from vkgemm._engine.array import allocate
-from vkgemm._plan.layout import contiguous
+from vkgemm._plan.layout import Layout, contiguous
 from vkgemm.torch._devices import device_at, index_of
 from vkgemm.torch._internals import NAME, storage_at
 
@@ -19,9 +20,14 @@ _made = itertools.count()
 _by_address: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
+@functools.lru_cache(1024)
+def _bytes(count: int) -> Layout:
+    return contiguous("U8", (count,))
+
+
 def new_storage(nbytes: int, index: int) -> Any:
     try:
-        array = allocate(device_at(index), contiguous("U8", (nbytes,)))
+        array = allocate(device_at(index), _bytes(nbytes))
     except vg.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(str(error)) from None
     return storage_over(array, nbytes, index)

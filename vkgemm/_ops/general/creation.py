@@ -24,6 +24,11 @@ def positions(shape: Shape) -> Deferred:
 
 def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None, *, device: Device | None = None) -> Array:
     """An array of one number. Its type is the number's by default: bool, int32 or float32."""
+    array: Array = filled(shape, fill_value, dtype).evaluate(device_or_default("full", device))
+    return array
+
+
+def filled(shape: Any, fill_value: Any, dtype: DTypeLike | None) -> Deferred:
     if not (is_number(fill_value) or isinstance(fill_value, bool | np.generic)):
         raise TypeError(f"full: fill_value must be a number, not {type(fill_value).__name__}")
     host = HostData("full", fill_value, dtype)
@@ -31,10 +36,7 @@ def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None, *, device:
     layout = new_layout("full", shape, ELEMENT_TYPES[host.layout.type])
     value = number("full", host.as_bytes().view(ELEMENT_TYPES[layout.type]).item(), layout.type)
     value._layout = value._layout.broadcast(layout.shape)
-    filled: Array = (
-        defer(value, layout.type).astype(ELEMENT_TYPES[layout.type]).evaluate(device_or_default("full", device))
-    )
-    return filled
+    return defer(value, layout.type).astype(ELEMENT_TYPES[layout.type])
 
 
 def ones(shape: Any, dtype: DTypeLike = np.float32, *, device: Device | None = None) -> Array:

@@ -11,7 +11,6 @@ import vkgemm as vg
 from vkgemm.torch import _bounds
 from vkgemm.torch._devices import device_at
 from vkgemm.torch._internals import leaves
-from vkgemm.torch._storages import memory_of
 from vkgemm.torch._tensors import empty_strided, is_ours, span_of, tensor_over
 
 MOST_SIZES = 8  # of one graph, each with the memory of its own temporaries
@@ -25,10 +24,6 @@ def is_repeatable(graph: Any) -> bool:
     ends = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
     is_on_device = all(is_ours(each) for node in ends for each in tensors[node])
     return is_on_device and len(devices - {torch.device("cpu")}) == 1 and not draws
-
-
-def _memory_of(tensor: Any) -> Any:
-    return memory_of(tensor.untyped_storage())
 
 
 def _span(tensor: Any) -> Any:
@@ -92,24 +87,26 @@ class _Seen:
             if seen := weak_self():
                 seen.recording = None
 
-        self._places = {i: (weakref.ref(_memory_of(inputs[i]), drop), inputs[i].storage_offset()) for i in places}
+        self._addresses = {place: inputs[place].data_ptr() for place in places}
+        self._storages = [weakref.ref(inputs[place].untyped_storage(), drop) for place in places]
 
     def unmoved(self, inputs: list[Any]) -> list[int]:
-        return [
-            place
-            for place, (memory, offset) in self._places.items()
-            if memory() is _memory_of(inputs[place]) and offset == inputs[place].storage_offset()
-        ]
+        """No two storages that are alive have one address."""
+        return [place for place, address in self._addresses.items() if inputs[place].data_ptr() == address]
 
     def can_replay(self, inputs: list[Any]) -> bool:
-        return len(self.unmoved(inputs)) == len(self._places)
+        return len(self.unmoved(inputs)) == len(self._addresses)
+
+
+def _filled(inputs: list[Any]) -> list[int]:
+    return [place for place, each in enumerate(inputs) if torch.is_tensor(each) and each.numel()]
 
 
 def _key_of(value: Any) -> Any:
     """Layers that are compiled one by one share a graph, and must not take turns through copies of their weights."""
-    if not torch.is_tensor(value):
-        return value
-    return value.shape, value.stride(), type(value) is torch.nn.Parameter and id(value)
+    if type(value) is torch.nn.Parameter:
+        return id(value)  # PyTorch traces again if its shape changes
+    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
 
 
 class Replayer:
@@ -121,18 +118,17 @@ class Replayer:
         self._seen: dict[Hashable, _Seen] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
-        tensors = [place for place, each in enumerate(inputs) if torch.is_tensor(each) and each.numel()]
-        if not (self._can_capture and tensors):
+        if not self._can_capture:
             return self._module(*inputs)
         key = tuple(map(_key_of, inputs))
         with self._lock:
-            if recording := self._recording_for(key, inputs, tensors):
+            if recording := self._recording_for(key, inputs):
                 return recording.replay(inputs)
             results = self._module(*inputs)
-            self._seen[key] = _Seen(inputs, tensors)  # only now, since the run may have moved weights
+            self._seen[key] = _Seen(inputs, _filled(inputs))  # only now, since the run may have moved weights
             return results
 
-    def _recording_for(self, key: Hashable, inputs: list[Any], tensors: list[int]) -> _Recording | None:
+    def _recording_for(self, key: Hashable, inputs: list[Any]) -> _Recording | None:
         last = self._seen.pop(key, None)
         if len(self._seen) >= MOST_SIZES:
             del self._seen[next(iter(self._seen))]
@@ -140,7 +136,8 @@ class Replayer:
             self._seen[key] = last
             return recording
         unmoved = last.unmoved(inputs) if last and not last.was_recorded else None
-        if unmoved is None or not self._written <= set(unmoved):
+        tensors = _filled(inputs)
+        if unmoved is None or not tensors or not self._written <= set(unmoved):
             return None
         seen = self._seen[key] = _Seen(inputs, unmoved)
         try:
