@@ -86,6 +86,11 @@ def test_a_histogram_takes_integers_as_cudas_does():
     assert ids.int().to("vk").histc(60, 0, 59).tolist() == ids.double().histc(60, 0, 59).tolist()
 
 
+@pytest.mark.parametrize("bounds", [(5,), (0, 7, 2.0), (3, -4, -3), (2, 2)])
+def test_a_range_of_integers_takes_whole_floats_too(bounds):
+    assert torch.arange(*bounds, dtype=torch.int64, device="vk").tolist() == [*range(*map(int, bounds))]
+
+
 def test_arrays_and_tensors_share_memory():
     x = torch.zeros(3, 4, dtype=torch.bfloat16, device="vk")
     vkgemm.torch.as_array(x[1:].T)[2] = 5

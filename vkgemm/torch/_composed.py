@@ -12,7 +12,8 @@ from vkgemm.torch._tensors import as_array, as_tensor, converted
 
 
 def _arange(start: Any, end: Any, step: Any = 1, *, out: Any) -> Any:
-    if all(isinstance(each, int) for each in (start, end, step)) and step and (end - start) * step >= 0:
+    if all(each % 1 == 0 and abs(each) < 2**62 for each in (start, end, step)) and step and (end - start) * step >= 0:
+        start, end, step = int(start), int(end), int(step)
         count = len(range(start, end, step))
     elif out.is_floating_point():
         count = len(torch.arange(start, end, step, dtype=out.dtype, device="meta"))
