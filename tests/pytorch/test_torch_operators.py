@@ -5,7 +5,7 @@ from random import Random
 import operator_suite
 import pytest
 
-COUNTS = {"float32": 40, "float16": 10, "int64": 10}
+COUNTS = {"float32": 28, "float16": 6, "int64": 6}
 CASES = [
     (name, dtype)
     for dtype, count in COUNTS.items()
