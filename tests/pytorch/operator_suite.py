@@ -42,6 +42,14 @@ def on_device(value):
     return (tensor.conj() if value.is_conj() else tensor).requires_grad_(value.requires_grad)
 
 
+def halved(value):
+    """Other values in the same layout."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return value
+    whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()) / 2
+    return whole.as_strided(value.shape, value.stride(), value.storage_offset()).requires_grad_(value.requires_grad)
+
+
 def check_close(found, expected, compares_values):
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         if not isinstance(theirs, torch.Tensor):
@@ -138,7 +146,8 @@ def run_entry(name, dtype, most_samples):
 
     def check(form, given):
         is_random = UNSET.match(name) or given[1].get("dropout_p") or "multi_head" in name
-        return check_sample(form, entry, given, not is_random)
+        again = tree_map(halved, given)  # which takes the shortcuts that the first call leaves
+        return sum(check_sample(form, entry, each, not is_random) for each in (given, again)) > 0
 
     try:
         ran = [check(with_gradients, given) for given in samples]

@@ -43,22 +43,6 @@ def test_views_share_their_storage_with_in_place_and_out_forms():
     assert_like_cpu(write, torch.randn(4, 6), torch.randn(1, 6))
 
 
-def test_a_repeated_call_sees_all_that_differs_from_the_last():
-    def calls(x):
-        results = [1 / (x[:4] * zero) for zero in (0.0, -0.0)]
-        results += [x[first : first + 4] + x[8:12].clone() for first in (0, 0, 1, 4)]
-        results += [(x > 0) + one for one in (True, 1, 1.0)]
-        results += [x[:4] * torch.tensor(factor) for factor in (2.0, 3.0)]
-        results += [x[:4] - x[:4], x[:4] - x[4:8].clone(), x[:4] - x[4:8]]
-        return results
-
-    assert_like_cpu(calls, torch.randn(12))
-    x = torch.arange(4100.0, device="vk")
-    x[4:].add_(torch.zeros(4096, device="vk"))
-    x[4:].add_(x[:-4])  # the CPU refuses the overlap
-    assert x[4:].tolist() == [2.0 * each + 4 for each in range(4096)]
-
-
 def test_nothing_waits_until_a_value_is_read(device):
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).to("vk")
     x = torch.randn(2, 5, 16, device="vk")

@@ -20,6 +20,7 @@ from vkgemm._engine.launch import Request
 from vkgemm._engine.profile import Profile
 from vkgemm._engine.program import Program
 from vkgemm._engine.stand_ins import StandIns
+from vkgemm._engine.trace import forbid_repeats
 from vkgemm._plan.plan import Plan
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class Device:
             raise
         self._lock = threading.RLock()
         self._executor = Executor(context)
-        self._programs: dict[tuple[object, ...], Program] = {}  # by request, and some by operation and layouts too
+        # By request, and some by operation and layouts too. Replace it to empty it, so that routines can tell.
+        self._programs: dict[tuple[object, ...], Program] = {}
         self._stand_ins = StandIns()
         # A CPU driver has no spare cores to compile on.
         self._repeatable = repeatable or os.environ.get("VKGEMM_REPEATABLE") == "1" or self._caps.kind == "cpu"
@@ -129,6 +131,8 @@ class Device:
             raise VkgemmError(self._unusable)
         if self._executor.context.stream.lost:
             raise DeviceLostError(f"{self._caps.name} was lost; open a new Device")
+        if uncapturable:
+            forbid_repeats()
         if uncapturable and self._executor.capture():
             raise VkgemmError(
                 f"{uncapturable} is not possible during capture, where nothing runs yet: put inputs on the device "

@@ -2,13 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vkgemm._core.errors import CacheFullError
+from vkgemm._engine import trace
 from vkgemm._engine.program import Program, Step
 from vkgemm._plan.layout import Layout
 from vkgemm._runtime.blocks import Arena, Buffer, Watch
@@ -25,16 +26,6 @@ MOST_DERIVED = 256  # for one buffer; its views each have their own
 EVERY_THREAD = 0  # the key of a device's one profile
 
 Result = tuple[Buffer, Layout]
-
-
-class Operand(Protocol):
-    """A place in a buffer. With no buffer, `_offset` is 64 bits that reach the kernel in place of an address."""
-
-    @property
-    def _buffer(self) -> Buffer | None: ...
-
-    @property
-    def _offset(self) -> int: ...
 
 
 class Derived:
@@ -137,30 +128,30 @@ class Executor:
         return buffer
 
     def clear(self, buffer: Buffer) -> None:
+        trace.note(None, [buffer], [0])
         self.recorder().fill(buffer.block, 0)
         buffer.version += 1
         if capture := self.capture():
             buffer.volatile = True
             capture.keep(buffer)
 
-    def run(self, program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
-        """Only `launch.py` calls this."""
+    def run(self, program: Program, buffers: list[Any], offsets: list[int], poison: bool) -> list[Result]:
+        """Only `launch` and routines call this. It adds the program's own buffers to the lists."""
         capture = self.capture() if self.captures else None
         recorder = capture.recording if capture else self._eager() if self.timelines else self.context.stream
         # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
-        buffers: list[Any] = []
         blocks: list[Any] = []
-        offsets, results = [], []
-        for operand in operands:
-            buffers.append(buffer := None if operand is None else operand._buffer)
+        results, given = [], len(buffers)
+        for buffer in buffers:
             blocks.append(buffer and buffer.block)
-            offsets.append(0 if operand is None else operand._offset)
-        for size, layout in program.allocations[len(operands) - program.inputs :]:
+        for size, layout in program.allocations[given - program.inputs :]:
             buffers.append(buffer := self.allocate(size, poison))
             blocks.append(buffer.block)
             offsets.append(0)
             if layout:
                 results.append((buffer, layout))
+        if trace.thread.log is not None:
+            trace.note(program, buffers[: given + len(results)], offsets)
         if program.table:
             program.table_buffer = program.table_buffer or self._upload_table(program.table)
             buffers.append(program.table_buffer)

@@ -84,7 +84,7 @@ def _record(device: "Device", kernel: str, fault: str | None) -> None:
         device._caps = dataclasses.replace(device.caps, failed_kernels=verdicts.failures(known))
         device._verdicts = known
         if fault:
-            device._programs.clear()  # some may date from when the check had no room to run
+            device._programs = {}  # some may date from when the check had no room to run
     verdicts.save(device.caps, kernel, not fault)
     if fault:
         warn(

@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from vkgemm._engine.executor import Operand, Result
+from vkgemm._engine.executor import Result
 from vkgemm._engine.program import Program
+from vkgemm._engine.trace import forbid_repeats
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import Restriction, restriction, tuning
+from vkgemm._runtime.blocks import Buffer
 
 if TYPE_CHECKING:
     from vkgemm._engine.device import Device
 
 MOST_PROGRAMS = 4096
+
+
+class Operand(Protocol):
+    """A place in a buffer. With no buffer, `_offset` is 64 bits that reach the kernel in place of an address."""
+
+    @property
+    def _buffer(self) -> Buffer | None: ...
+
+    @property
+    def _offset(self) -> int: ...
 
 
 class Request(NamedTuple):
@@ -47,8 +59,12 @@ def launch_by_key(device: "Device", key: tuple[object, ...], inputs: tuple[Opera
 
 
 def _run(device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
+    buffers, offsets = [], []
+    for operand in operands:
+        buffers.append(None if operand is None else operand._buffer)
+        offsets.append(0 if operand is None else operand._offset)
     with device._lock:
-        return device._ready().run(program, operands, poison or device._poison)
+        return device._ready().run(program, buffers, offsets, poison or device._poison)
 
 
 def prepare(device: "Device", request: Request) -> Program:
@@ -66,11 +82,12 @@ def prepare(device: "Device", request: Request) -> Program:
     if not (must_wait or executor.capture() or executor.timelines) and (
         ready := device._stand_ins.program_for(device, request)
     ):
+        forbid_repeats()  # or it would stand in for good
         return ready
     plan = plan_of(device, request) if request.on_trial else device._checked_plan(request)
     program = Program(plan, device._executor.context.pipelines)
     if len(device._programs) >= MOST_PROGRAMS:
-        device._programs.clear()
+        device._programs = {}
     device._programs[request] = program
     return program
 

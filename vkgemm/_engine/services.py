@@ -23,7 +23,7 @@ def alarm_of(device: Device) -> Array:
 
 def adopt_tuned_choice(device: Device, key: str, candidate: str) -> None:
     device._tuned[key] = candidate
-    device._programs.clear()
+    device._programs = {}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Pieces of device memory, and who owns them."""
 
+import itertools
 from collections import defaultdict, deque
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ if TYPE_CHECKING:
     from vkgemm._runtime.heaps import Allocation
 
 ALIGNMENT = 256
+serials = itertools.count()  # of buffers, in the order of their making
 
 
 @lru_cache(maxsize=1024)
@@ -56,10 +58,10 @@ class Watch:
 class Buffer:
     """Owns a block until the last array that views it is gone."""
 
-    __slots__ = ("_version", "arena", "block", "derived", "volatile", "watch")
+    __slots__ = ("_version", "arena", "block", "derived", "serial", "volatile", "watch")
 
     def __init__(self, block: Block, arena: Arena) -> None:
-        self.block, self.arena = block, arena
+        self.block, self.arena, self.serial = block, arena, next(serials)
         self._version = 0
         self.watch: Watch | None = None  # set once something is derived from it
         self.volatile = False  # a graph writes it, uncounted

@@ -8,13 +8,13 @@ import vkgemm as vg
 from vkgemm.torch._internals import allows_fused_attention
 from vkgemm.torch._native import operand_of
 from vkgemm.torch._own_operators import define
-from vkgemm.torch._tensors import as_array, as_tensor
+from vkgemm.torch._shortcuts import needs_no_record, run_shortcut
+from vkgemm.torch._tensors import are_computable_together, as_array, as_tensor
 
 MOST_HEAD_SIZE = 256  # which every device's shared memory holds
 
 
-def _options(q: Any, mask: Any, is_causal: bool, scale: float | None) -> dict[str, Any]:
-    is_exact = q.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+def _options(mask: Any, is_causal: bool, scale: float | None, is_exact: bool) -> dict[str, Any]:
     causal = "upper_left" if is_causal else False
     return {"mask": operand_of(mask), "causal": causal, "scale": scale, "path": "plain" if is_exact else None}
 
@@ -27,17 +27,17 @@ def _blank_results(q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
 
 def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
     out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
-    _, lse = vg.attention(*operand_of((q, k, v)), return_lse=True, out=as_array(out), **_options(q, *options))
+    _, lse = vg.attention(*operand_of((q, k, v)), return_lse=True, out=as_array(out), **_options(*options))
     return out, as_tensor(lse)
 
 
 def _backward(dy: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
-    return tuple(map(as_tensor, vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **_options(q, *options))))
+    return tuple(map(as_tensor, vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **_options(*options))))
 
 
 _attend = define(
     "attention",
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale",
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, bool is_exact",
     _forward,
     _blank_results,
     _backward,
@@ -56,11 +56,20 @@ def attention(
     enable_gqa: bool = False,
 ) -> Any:
     """NotImplemented for what the kernel does not take, and for mistakes, which PyTorch then names."""
-    if dropout_p or not allows_fused_attention() or not _fit(q, k, v, enable_gqa):
+    if dropout_p or not allows_fused_attention():
+        return NotImplemented
+    # `set_float32_matmul_precision` sets this too, but its own getter raises once this has been set directly.
+    is_exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    args = (enable_gqa, q, k, v, mask, is_causal, scale, is_exact)
+    return run_shortcut(_checked, _checked, *args) if needs_no_record(q, k, v, mask) else _checked(*args)
+
+
+def _checked(enable_gqa: bool, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, *options: Any) -> Any:
+    if not (are_computable_together(q, k, v, mask) and _fit(q, k, v, enable_gqa)):
         return NotImplemented
     if mask is not None and (is_causal or not _is_plain_mask(mask, q, k)):
         return NotImplemented
-    return _attend(q, k, v, mask, is_causal, scale)[0]
+    return _attend(q, k, v, mask, is_causal, *options)[0]
 
 
 def _fit(q: Any, k: Any, v: Any, enable_gqa: bool) -> bool:

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import vkgemm as vg
+from vkgemm._engine.trace import forbid_repeats
 from vkgemm._ops.general.expression import defer
 
 _unread: set[vg.Device] = set()  # those whose flags may have been raised
@@ -24,6 +25,7 @@ def checked(indices: Any, size: int, wraps: bool = False) -> Any:
 
 
 def expect_checks(device: vg.Device) -> None:
+    forbid_repeats()
     _unread.add(device)
 
 

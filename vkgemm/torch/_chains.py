@@ -11,7 +11,6 @@ from vkgemm._ops.general.expression import Deferred, defer
 from vkgemm.torch._expected import expected_of
 from vkgemm.torch._internals import Kernel, promoted_dtype
 from vkgemm.torch._native import operand_of, operands_of, targets_of
-from vkgemm.torch._shortcuts import remember
 from vkgemm.torch._signatures import Signature
 from vkgemm.torch._tensors import as_array, converted
 
@@ -64,8 +63,5 @@ def _promoted_by_default(default: Any, *kinds: Any) -> Any:
 def run_pointwise(rule: Pointwise, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     expected = expected_of(signature, args, kwargs, sees_floats=False)
     (result,) = targets_of(signature, expected, args, kwargs) or [expected[0].new()]
-    call = converted(rule.chain(rule.working_dtype(args), args, kwargs), result.dtype).call(as_array(result))
-    call.run()
-    if not signature.outs:
-        remember(signature, args, kwargs, call, None if signature.is_in_place else expected[0])
+    converted(rule.chain(rule.working_dtype(args), args, kwargs), result.dtype).call(as_array(result)).run()
     return result

@@ -8,7 +8,7 @@ import torch
 import vkgemm as vg
 from vkgemm.torch._bounds import checked
 from vkgemm.torch._own_operators import define
-from vkgemm.torch._tensors import as_array, as_tensor
+from vkgemm.torch._tensors import are_computable_together, as_array, as_tensor
 
 MOST_EXPONENTIALS = 1 << 24  # that exist at once
 NO_REDUCTION, MEAN = 0, 1  # and then the sum
@@ -60,6 +60,7 @@ def cross_entropy(
 ) -> Any:
     """NotImplemented for any but the plain case of one class a row."""
     is_plain = logits.ndim == 2 and logits.is_floating_point() and weight is None and not smoothing
+    is_plain = is_plain and are_computable_together(logits, target)
     if not (is_plain and target.dtype == torch.int64 and target.shape == logits.shape[:1] and logits.numel()):
         return NotImplemented
     losses, _ = _row_losses(logits, target, ignored)

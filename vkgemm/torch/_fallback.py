@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vkgemm._core.warn import warn
+from vkgemm._engine.trace import forbid_repeats
 from vkgemm.torch._internals import NAME, map_tree
 from vkgemm.torch._signatures import Signature, device_of
 from vkgemm.torch._tensors import check_writable, empty_strided, is_ours, to_host, write_from_host
@@ -21,6 +22,7 @@ def fallbacks() -> Counter[str]:
 
 
 def run_on_cpu(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    forbid_repeats()
     device = device_of(args, kwargs)
     copies: dict[int, tuple[Any, Any]] = {}  # by the identity of each tensor of ours: it, and its copy
 

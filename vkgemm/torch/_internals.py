@@ -162,6 +162,11 @@ def allows_fused_attention() -> bool:
     return bool(torch._C._get_overrideable_sdp_enabled() or torch._C._get_flash_sdp_enabled())
 
 
+def has_modes() -> bool:
+    """Whether a `TorchDispatchMode` is watching, as in `make_fx` or a count of FLOPs."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def is_transformed() -> bool:
     """Whether `vmap`, `jvp` or the like is at work. They need operators for which PyTorch has rules."""
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)

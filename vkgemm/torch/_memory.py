@@ -11,7 +11,7 @@ from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.layout import contiguous_strides
 from vkgemm.torch._chains import CAST, run_pointwise
 from vkgemm.torch._internals import Kernel, composite, operator, without_data
-from vkgemm.torch._shortcuts import remember, run_shortcut
+from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._signatures import Signature
 from vkgemm.torch._storages import new_storage
 from vkgemm.torch._tensors import (
@@ -79,9 +79,7 @@ def _fill(tensor: Any, value: Any) -> Any:
         write_from_host(_without_repeats(tensor), converted_value)
     elif tensor.numel():
         target = as_array(_without_repeats(tensor))
-        call = filled(target.shape, converted_value.item(), target.dtype).call(target)
-        call.run()
-        remember(_fill, (tensor, value), {}, call, None)
+        filled(target.shape, converted_value.item(), target.dtype).call(target).run()
     return tensor
 
 
@@ -111,7 +109,7 @@ OPERATORS: dict[str, Kernel] = {
     "set_": lambda tensor: _set_whole(tensor, new_storage(0, tensor.get_device())),
     "set_.source_Storage": _set_whole,
     "set_.source_Storage_storage_offset": set_storage,
-    "_copy_from": _copy,
+    "_copy_from": partial(run_shortcut, _copy, _copy),
     "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
     "_to_copy": partial(run_shortcut, _TO_COPY, _to_copy),
     "fill_.Scalar": partial(run_shortcut, _fill, _fill),

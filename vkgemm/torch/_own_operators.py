@@ -1,11 +1,13 @@
 """Defines an operator of ours with its backward pass, which autograd and the compiler then know."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 import vkgemm as vg
 from vkgemm.torch._internals import Kernel
+from vkgemm.torch._shortcuts import run_shortcut
 
 _library = torch.library.Library("vkgemm", "DEF")
 
@@ -51,5 +53,5 @@ def _define(name: str, schema: str, kernel: Kernel, blanks: Kernel) -> None:
             raise torch.OutOfMemoryError(str(error)) from None
 
     _library.define(name + schema)
-    _library.impl(name, run, "PrivateUse1")
+    _library.impl(name, partial(run_shortcut, name, run), "PrivateUse1")
     torch.library.register_fake(f"vkgemm::{name}", blanks, lib=_library)

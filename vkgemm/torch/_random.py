@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import vkgemm as vg
+from vkgemm._engine.trace import forbid_repeats
 from vkgemm.torch._internals import Kernel
 
 _lock = threading.Lock()
@@ -31,6 +32,7 @@ def set_rng_state(state: Any, device: Any = None) -> None:
 
 def _stream(x: Any, generator: Any) -> vg.random.Generator:
     """PyTorch cannot make a generator for this device, so one of the CPU's serves as a source of seeds."""
+    forbid_repeats()
     if generator is not None:
         return vg.random.Generator(torch.randint(2**62, (), generator=generator, device="cpu").item(), device=x.device)
     with _lock:

@@ -22,7 +22,7 @@ from vkgemm.torch._random import DRAWS
 from vkgemm.torch._recurrent import CELLS
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._signatures import Signature, flattened
-from vkgemm.torch._tensors import DTYPES
+from vkgemm.torch._tensors import DTYPES, is_ours
 from vkgemm.torch._whole import WHOLE, run_whole
 from vkgemm.torch._windows import WINDOWED
 
@@ -47,10 +47,7 @@ def register_operators() -> None:
     for op in dict.fromkeys((*_internals.backend_operators(), *map(operator, (*_IN_STEPS, *_CHECK_THEIR_DEVICE)))):
         signature = Signature(op)
         if signature.name not in _memory.OPERATORS and not op.is_view:
-            kernel = partial(_dispatch, signature, _way_of(signature))
-            if signature.family in POINTWISE:
-                kernel = partial(run_shortcut, signature, kernel)
-            _library.impl(signature.name, kernel, "PrivateUse1")
+            _library.impl(signature.name, _kernel_of(signature), "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         for name, function in WHOLE.items():
             _library.impl(name, partial(run_whole, function, _internals.composite(operator(name))), key)
@@ -70,7 +67,22 @@ def is_in_a_table(op: Any) -> bool:
     return signature.name in (*DRAWS, *_IN_STEPS) or any(signature.family in table for table, _ in _TABLES)
 
 
-def _way_of(signature: Signature) -> Kernel | None:
+def _kernel_of(signature: Signature) -> Kernel:
+    way = _way_of(signature)
+    kernel = partial(_dispatch, signature, way)
+    if not way or signature.name in OPTIMIZERS or torch.Tag.nondeterministic_seeded in signature.op.tags:
+        return kernel  # no call would be like an earlier one
+    return partial(run_shortcut if way.func is not _decompose else _with_storages, signature, kernel)
+
+
+def _with_storages(signature: Signature, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """A decomposition may look at a view's whole storage, as that of `as_strided_scatter` does."""
+    tensors = filter(is_ours, flattened(args, kwargs))
+    name = signature, *[(each.storage_offset(), each.untyped_storage().nbytes()) for each in tensors]
+    return run_shortcut(name, kernel, *args, **kwargs)
+
+
+def _way_of(signature: Signature) -> partial[Any] | None:
     """It takes the arguments as a tuple and a dict."""
     family = signature.family
     if signature.name in DRAWS:
@@ -80,7 +92,7 @@ def _way_of(signature: Signature) -> Kernel | None:
             way = partial(run, table[family], signature)
             return partial(_with_integer_indices, way) if family in ("index", "_index_put_impl") else way
     steps = _IN_STEPS.get(signature.name) or _internals.decomposition_of(signature.op)
-    return steps and partial(_decompose, steps, signature)
+    return partial(_decompose, steps, signature) if steps else None
 
 
 def _with_integer_indices(way: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,7 +116,8 @@ def _decompose(steps: Kernel, signature: Signature, args: tuple[Any, ...], kwarg
         raise NotImplementedError
     try:
         running.add(signature)
-        return steps(*args, **kwargs)
+        with _internals.without_autocast():  # the operator has had its own casts, if it is to have any
+            return steps(*args, **kwargs)
     finally:
         running.discard(signature)
 

@@ -1,86 +1,144 @@
-"""Remembers the one launch that a call came to, so that a like call goes straight there.
+"""Remembers the dispatches that a call came to, so that a like call goes straight to them.
 
 Most of an eager operator's time on the host is in checks and planning, which depend only on what the key holds.
+A function that reads any other state must take it as an argument, or call `forbid_repeats`.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 import vkgemm as vg
-from vkgemm._engine.launch import Request, launch
-from vkgemm._ops.call import Call
+from vkgemm._engine.routine import ForeignBufferError, Routine, Start
+from vkgemm._engine.trace import Trace, traced
 from vkgemm._plan.layout import VECTOR_BYTES
-from vkgemm.torch._expected import MOST_REMEMBERED, Expected
-from vkgemm.torch._internals import Kernel
+from vkgemm.torch._internals import Kernel, blank_tensor, has_modes
+from vkgemm.torch._storages import storage_over
+from vkgemm.torch._tensors import is_ours, set_storage
+
+MOST_STEPS = 1 << 14  # in all the shortcuts together, each counting one more
+_Tensor = torch.Tensor
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_BY_TEXT = {bool, float, complex}  # 0.0 equals -0.0, and 1 equals True
 
 
-class _Place:
-    """All that a launch needs of an array."""
+class _Arguments:
+    """A call's tensors, where each starts, and a key for all that its work depends on."""
 
-    __slots__ = ("_buffer", "_offset")
+    __slots__ = ("_firsts", "key", "starts", "tensors")
 
-    def __init__(self, tensor: Any) -> None:
-        whole = tensor.untyped_storage().array
-        self._buffer, self._offset = whole._buffer, whole._offset + tensor.storage_offset() * tensor.itemsize
+    def __init__(self, name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tensors: list[Any] = []
+        self.starts: list[Start] = []
+        self._firsts: dict[object, int] = {}  # for each buffer, the first tensor in it
+        key = [name, torch.get_default_dtype(), *kwargs]
+        self.key = tuple(key) if self._add((*args, *kwargs.values()) if kwargs else args, key) else None
+
+    def _add(self, values: Iterable[Any], key: list[Any]) -> bool:
+        """False if the call can have no shortcut."""
+        for value in values:
+            if isinstance(value, _Tensor):
+                whole = getattr(value.untyped_storage(), "array", None)
+                if whole is None or value.is_neg():
+                    return False
+                dtype, buffer = value.dtype, whole._buffer
+                start = whole._offset + value.storage_offset() * dtype.itemsize
+                key += value.size(), value.stride(), dtype, start % VECTOR_BYTES, whole.device
+                place = len(self.starts)
+                if (first := self._firsts.setdefault(buffer, place)) != place:  # they may overlap
+                    key.append((first, start - self.starts[first][1]))
+                self.tensors.append(value)
+                self.starts.append((buffer, start))
+            elif isinstance(value, list | tuple):
+                key.append((len(value),))
+                if not self._add(value, key):
+                    return False
+            else:
+                key.append(repr(value) if type(value) in _BY_TEXT else value)
+        return True
+
+
+class _NewTensor(NamedTuple):
+    dtype: Any
+    device_index: int
+    nbytes: int  # of its storage
+    view: tuple[Any, ...]  # its offset, size and stride
 
 
 class _Shortcut(NamedTuple):
-    device: vg.Device
-    request: Request
-    sources: tuple[Any, ...]  # for each operand its place among the arguments, or else itself: a number, or None
-    expected: Expected | None  # None if the first argument is the result
+    routine: Routine
+    results: list[_NewTensor | int | None]  # a number is a place among the arguments' tensors
+    container: Any  # None for a single result
+
+    def run(self, given: _Arguments) -> Any:
+        try:
+            arrays = self.routine.run(given.starts)
+        except vg.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(str(error)) from None
+        results = []
+        for each in self.results:
+            if isinstance(each, _NewTensor):
+                dtype, index, nbytes, view = each
+                storage = storage_over(arrays.pop(0), nbytes, index)
+                results.append(set_storage(blank_tensor(dtype, index), storage, *view))
+            else:
+                results.append(None if each is None else given.tensors[each])
+        return self.container(results) if self.container else results[0]
 
 
 _known: dict[Hashable, _Shortcut] = {}
+_steps_known = 0
 
 
-def _key(name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """None if the call can have no shortcut."""
-    key = [name, torch.get_default_dtype(), *kwargs]
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, torch.Tensor):
-            whole = getattr(value.untyped_storage(), "array", None)
-            if whole is None or value.is_neg():
-                return None
-            alignment = (whole._offset + value.storage_offset() * value.itemsize) % VECTOR_BYTES
-            key += value.size(), value.stride(), value.dtype, alignment, whole.device
-        else:  # 0.0 equals -0.0, and 1 equals True
-            key.append(
-                tuple(value) if type(value) is list else repr(value) if isinstance(value, int | float) else value
-            )
-    return tuple(key)
-
-
-def remember(name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call, new: Expected | None) -> None:
-    """`call` is all the work of the operator, and its result is a new tensor or else the first argument."""
-    key = _key(name, args, kwargs)
-    tensors = {place: each for place, each in enumerate(args) if isinstance(each, torch.Tensor)}
-    if key is None or call.on_host or not all(each.numel() for each in tensors.values()):
-        return
-    places = {_Place(each)._buffer: place for place, each in tensors.items()}
-    sources = [places.get(each._buffer, each) if isinstance(each, vg.Array) else each for each in call.inputs]
-    if len(places) == len(tensors) and not any(isinstance(each, vg.Array) for each in sources):
-        if len(_known) >= MOST_REMEMBERED:
-            _known.clear()
-        _known[key] = _Shortcut(call.device, call.request, tuple(sources), new)
-
-
-def run_shortcut(name: Hashable, otherwise: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    shortcut = _known.get(_key(name, args, kwargs))
-    if shortcut is None:
-        return otherwise(*args, **kwargs)
-    device, request, sources, expected = shortcut
-    operands = [_Place(args[each]) if type(each) is int else each for each in sources]
-    result = expected.new() if expected else args[0]
-    target = _Place(result)
-    if not expected and any(
-        each != 0 and found._buffer is target._buffer for each, found in zip(sources, operands, strict=True)
-    ):
-        return otherwise(*args, **kwargs)  # they may overlap
-    try:
-        launch(device, request, (*operands, target))
-    except vg.OutOfMemoryError as error:
-        raise torch.OutOfMemoryError(str(error)) from None
+def run_shortcut(name: Hashable, function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`. It may write its arguments' elements, and give those or new tensors."""
+    given = _Arguments(name, args, kwargs)
+    shortcut = _known.get(given.key)
+    if shortcut and shortcut.routine.is_current:
+        return shortcut.run(given)
+    if given.key is None:
+        return function(*args, **kwargs)
+    result, trace = traced(lambda: function(*args, **kwargs))
+    after = _Arguments(name, args, kwargs)  # an `out` may have been resized
+    if trace and trace.events and (after.key, after.starts) == (given.key, given.starts):
+        with suppress(ForeignBufferError):
+            _remember(given, trace, result)
     return result
+
+
+def needs_no_record(*values: Any) -> bool:
+    """Autograd, a subclass and a mode must each see an operator's steps, so a shortcut above them would hide those."""
+    has_gradients = torch.is_grad_enabled()
+    for each in values:
+        if isinstance(each, _Tensor) and (type(each) not in _PLAIN or (has_gradients and each.requires_grad)):
+            return False
+    return not has_modes()
+
+
+def _remember(given: _Arguments, trace: Trace, result: Any) -> None:
+    global _steps_known
+    container = type(result) if type(result) in (tuple, list) else None
+    places = {id(each): place for place, each in enumerate(given.tensors)}
+    results: list[_NewTensor | int | None] = []
+    arrays = []
+    for each in result if container else [result]:
+        if each is None or id(each) in places:
+            results.append(places.get(id(each)))
+        elif is_ours(each) and not each.is_neg() and hasattr(storage := each.untyped_storage(), "array"):
+            view = each.storage_offset(), tuple(each.shape), each.stride()
+            results.append(_NewTensor(each.dtype, each.get_device(), storage.nbytes(), view))
+            arrays.append(storage.array)
+        else:
+            return
+    buffers = {each._buffer for each in arrays}
+    devices = {each.device for each in (*arrays, *(each.untyped_storage().array for each in given.tensors))}
+    if len(devices) != 1 or len(buffers) < len(arrays) or any(buffer in buffers for buffer, _ in given.starts):
+        return  # a view needs the very storage that it views
+    routine = Routine(devices.pop(), trace, given.starts, arrays)
+    if _steps_known > MOST_STEPS:
+        _known.clear()
+        _steps_known = 0
+    _steps_known += len(routine.steps) + 1
+    _known[given.key] = _Shortcut(routine, results, container)

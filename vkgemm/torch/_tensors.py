@@ -32,6 +32,12 @@ def is_ours(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_cpu and value.device.type == NAME
 
 
+def are_computable_together(*values: Any) -> bool:
+    """The tensors among them have our dtypes, and are on one device."""
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    return all(each.dtype in DTYPES and each.device == tensors[0].device for each in tensors)
+
+
 def tensor_over(storage: Any, dtype: Any) -> Any:
     """All of it, on one axis."""
     blank = blank_tensor(dtype, storage.device.index)

@@ -12,6 +12,7 @@ from vkgemm.torch._expected import expected_of
 from vkgemm.torch._internals import schema_of
 from vkgemm.torch._native import REFUSALS
 from vkgemm.torch._pointwise import POINTWISE
+from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._tensors import DTYPES, as_array, converted, is_ours
 
 
@@ -57,6 +58,9 @@ class _Chain:
             self._steps.append((copies[node], rule, rule.working_dtype(map_arg(node.args, value_of)), dtype))
 
     def run(self, *inputs: Any) -> Any:
+        return run_shortcut(self, self._plan_and_run, *inputs)
+
+    def _plan_and_run(self, *inputs: Any) -> Any:
         result = expected_of(self, inputs, {})[0].new()
         operands = [defer(as_array(each)) if isinstance(each, torch.Tensor) else each for each in inputs]
         values = dict(zip(self._inputs, operands, strict=True))
