@@ -135,15 +135,14 @@ class Executor:
             buffer.volatile = True
             capture.keep(buffer)
 
-    def run(self, program: Program, buffers: list[Any], offsets: list[int], poison: bool) -> list[Result]:
-        """Only `launch` and routines call this. It adds the program's own buffers to the lists."""
+    def run(
+        self, program: Program, buffers: list[Any], blocks: list[Any], offsets: list[int], poison: bool
+    ) -> list[Result]:
+        """For `launch` and routines alone. The lists have an entry for each operand, and it adds the program's own."""
         capture = self.capture() if self.captures else None
         recorder = capture.recording if capture else self._eager() if self.timelines else self.context.stream
         # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
-        blocks: list[Any] = []
         results, given = [], len(buffers)
-        for buffer in buffers:
-            blocks.append(buffer and buffer.block)
         for size, layout in program.allocations[given - program.inputs :]:
             buffers.append(buffer := self.allocate(size, poison))
             blocks.append(buffer.block)

@@ -59,12 +59,13 @@ def launch_by_key(device: "Device", key: tuple[object, ...], inputs: tuple[Opera
 
 
 def _run(device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
-    buffers, offsets = [], []
+    buffers, blocks, offsets = [], [], []
     for operand in operands:
-        buffers.append(None if operand is None else operand._buffer)
+        buffers.append(buffer := None if operand is None else operand._buffer)
+        blocks.append(buffer and buffer.block)
         offsets.append(0 if operand is None else operand._offset)
     with device._lock:
-        return device._ready().run(program, buffers, offsets, poison or device._poison)
+        return device._ready().run(program, buffers, blocks, offsets, poison or device._poison)
 
 
 def prepare(device: "Device", request: Request) -> Program:

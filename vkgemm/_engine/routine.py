@@ -79,15 +79,16 @@ class Routine:
             for program, places, new, done in self.steps:
                 for slot, size in new:
                     buffers[slot] = executor.allocate(size, poison)
-                operands, offsets = [], []
+                operands, blocks, offsets = [], [], []
                 for slot, offset in places:
                     operands.append(buffers[slot])
+                    blocks.append(buffers[slot] and buffers[slot].block)
                     offsets.append(starts[slot] + offset)
                 if program:
-                    executor.run(program, operands, offsets, poison)
+                    executor.run(program, operands, blocks, offsets, poison)
                 else:
                     executor.clear(operands[0])
-                operands.clear()
+                operands.clear()  # it holds the step's scratch
                 for slot in done:
                     buffers[slot] = None
             for slot, size in self._unwritten:

@@ -22,7 +22,7 @@ from vkgemm.torch._random import DRAWS
 from vkgemm.torch._recurrent import CELLS
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._signatures import Signature, flattened
-from vkgemm.torch._tensors import DTYPES, is_ours
+from vkgemm.torch._tensors import DTYPES
 from vkgemm.torch._whole import WHOLE, run_whole
 from vkgemm.torch._windows import WINDOWED
 
@@ -72,17 +72,10 @@ def _kernel_of(signature: Signature) -> Kernel:
     kernel = partial(_dispatch, signature, way)
     if not way or signature.name in OPTIMIZERS or torch.Tag.nondeterministic_seeded in signature.op.tags:
         return kernel  # no call would be like an earlier one
-    return partial(run_shortcut if way.func is not _decompose else _with_storages, signature, kernel)
+    return partial(run_shortcut, signature, kernel)
 
 
-def _with_storages(signature: Signature, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """A decomposition may look at a view's whole storage, as that of `as_strided_scatter` does."""
-    tensors = filter(is_ours, flattened(args, kwargs))
-    name = signature, *[(each.storage_offset(), each.untyped_storage().nbytes()) for each in tensors]
-    return run_shortcut(name, kernel, *args, **kwargs)
-
-
-def _way_of(signature: Signature) -> partial[Any] | None:
+def _way_of(signature: Signature) -> Kernel | None:
     """It takes the arguments as a tuple and a dict."""
     family = signature.family
     if signature.name in DRAWS:
@@ -92,7 +85,7 @@ def _way_of(signature: Signature) -> partial[Any] | None:
             way = partial(run, table[family], signature)
             return partial(_with_integer_indices, way) if family in ("index", "_index_put_impl") else way
     steps = _IN_STEPS.get(signature.name) or _internals.decomposition_of(signature.op)
-    return partial(_decompose, steps, signature) if steps else None
+    return steps and partial(_decompose, steps, signature)
 
 
 def _with_integer_indices(way: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

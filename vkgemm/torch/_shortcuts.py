@@ -1,7 +1,8 @@
 """Remembers the dispatches that a call came to, so that a like call goes straight to them.
 
 Most of an eager operator's time on the host is in checks and planning, which depend only on what the key holds.
-A function that reads any other state must take it as an argument, or call `forbid_repeats`.
+A function that reads any other state must take it as an argument, or call `forbid_repeats`. The key leaves out where a
+view lies in its storage, so that a loop over rows needs one shortcut.
 """
 
 from collections.abc import Hashable, Iterable
