@@ -2,9 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,16 @@ MOST_DERIVED = 256  # for one buffer; its views each have their own
 EVERY_THREAD = 0  # the key of a device's one profile
 
 Result = tuple[Buffer, Layout]
+
+
+class Operand(Protocol):
+    """A place in a buffer. With no buffer, `_offset` is 64 bits that reach the kernel in place of an address."""
+
+    @property
+    def _buffer(self) -> Buffer | None: ...
+
+    @property
+    def _offset(self) -> int: ...
 
 
 class Derived:
@@ -135,22 +145,26 @@ class Executor:
             buffer.volatile = True
             capture.keep(buffer)
 
-    def run(
-        self, program: Program, buffers: list[Any], blocks: list[Any], offsets: list[int], poison: bool
-    ) -> list[Result]:
-        """For `launch` and routines alone. The lists have an entry for each operand, and it adds the program's own."""
+    def run(self, program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
+        """Only `launch.py` calls this."""
         capture = self.capture() if self.captures else None
         recorder = capture.recording if capture else self._eager() if self.timelines else self.context.stream
         # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
-        results, given = [], len(buffers)
-        for size, layout in program.allocations[given - program.inputs :]:
+        buffers: list[Any] = []
+        blocks: list[Any] = []
+        offsets, results = [], []
+        for operand in operands:
+            buffers.append(buffer := None if operand is None else operand._buffer)
+            blocks.append(buffer and buffer.block)
+            offsets.append(0 if operand is None else operand._offset)
+        for size, layout in program.allocations[len(operands) - program.inputs :]:
             buffers.append(buffer := self.allocate(size, poison))
             blocks.append(buffer.block)
             offsets.append(0)
             if layout:
                 results.append((buffer, layout))
         if trace.thread.log is not None:
-            trace.note(program, buffers[: given + len(results)], offsets)
+            trace.note(program, buffers[: len(operands) + len(results)], offsets)
         if program.table:
             program.table_buffer = program.table_buffer or self._upload_table(program.table)
             buffers.append(program.table_buffer)

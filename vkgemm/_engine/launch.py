@@ -2,29 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vkgemm._engine.executor import Result
+from vkgemm._engine.executor import Operand, Result
 from vkgemm._engine.program import Program
 from vkgemm._engine.trace import forbid_repeats
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import Restriction, restriction, tuning
-from vkgemm._runtime.blocks import Buffer
 
 if TYPE_CHECKING:
     from vkgemm._engine.device import Device
 
 MOST_PROGRAMS = 4096
-
-
-class Operand(Protocol):
-    """A place in a buffer. With no buffer, `_offset` is 64 bits that reach the kernel in place of an address."""
-
-    @property
-    def _buffer(self) -> Buffer | None: ...
-
-    @property
-    def _offset(self) -> int: ...
 
 
 class Request(NamedTuple):
@@ -43,7 +32,7 @@ def launch(
 
     `operands` are its inputs and then any of its first outputs. The other outputs are allocated and returned.
     """
-    return _run(device, prepare(device, request), operands, poison)
+    return run_program(device, prepare(device, request), operands, poison)
 
 
 def add_key(device: "Device", key: tuple[object, ...], request: Request) -> None:
@@ -55,17 +44,12 @@ def add_key(device: "Device", key: tuple[object, ...], request: Request) -> None
 def launch_by_key(device: "Device", key: tuple[object, ...], inputs: tuple[Operand, ...]) -> list[Result] | None:
     """None if no program has that name. Its further inputs are absent."""
     program = device._programs.get(key)
-    return _run(device, program, inputs + (None,) * (program.inputs - len(inputs)), False) if program else None
+    return run_program(device, program, inputs + (None,) * (program.inputs - len(inputs)), False) if program else None
 
 
-def _run(device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
-    buffers, blocks, offsets = [], [], []
-    for operand in operands:
-        buffers.append(buffer := None if operand is None else operand._buffer)
-        blocks.append(buffer and buffer.block)
-        offsets.append(0 if operand is None else operand._offset)
+def run_program(device: "Device", program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
     with device._lock:
-        return device._ready().run(program, buffers, blocks, offsets, poison or device._poison)
+        return device._ready().run(program, operands, poison or device._poison)
 
 
 def prepare(device: "Device", request: Request) -> Program:

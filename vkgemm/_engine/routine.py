@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vkgemm._engine.array import Array
 from vkgemm._engine.device import Device
+from vkgemm._engine.launch import run_program
 from vkgemm._engine.program import Program
 from vkgemm._engine.trace import Place, Trace, place_of
 from vkgemm._runtime.blocks import Buffer
@@ -19,6 +20,13 @@ Start = tuple[Buffer, int]
 
 class ForeignBufferError(Exception):
     """The work used a buffer that was neither an input nor its own."""
+
+
+class _Operand:
+    __slots__ = ("_buffer", "_offset")
+
+    def __init__(self, buffer: Buffer | None, offset: int) -> None:
+        self._buffer, self._offset = buffer, offset
 
 
 class _Step(NamedTuple):
@@ -79,16 +87,14 @@ class Routine:
             for program, places, new, done in self.steps:
                 for slot, size in new:
                     buffers[slot] = executor.allocate(size, poison)
-                operands, blocks, offsets = [], [], []
+                operands = []
                 for slot, offset in places:
-                    operands.append(buffers[slot])
-                    blocks.append(buffers[slot] and buffers[slot].block)
-                    offsets.append(starts[slot] + offset)
+                    operands.append(_Operand(buffers[slot], starts[slot] + offset))
                 if program:
-                    executor.run(program, operands, blocks, offsets, poison)
+                    run_program(device, program, operands, poison)
                 else:
-                    executor.clear(operands[0])
-                operands.clear()  # it holds the step's scratch
+                    executor.clear(buffers[places[0][0]])
+                del operands  # or it would hold the temporaries through the next allocation
                 for slot in done:
                     buffers[slot] = None
             for slot, size in self._unwritten:
