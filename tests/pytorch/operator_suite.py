@@ -31,23 +31,22 @@ OTHER_FORM_SAMPLES = 2
 REFUSED = re.compile("sparse|Sparse|quantized")
 
 
+def with_storage_changed(tensor, change):
+    """The same view of all the storage, since some operators look outside a view."""
+    whole = change(torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()))
+    view = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return (view.conj() if tensor.is_conj() else view).requires_grad_(tensor.requires_grad)
+
+
 def on_device(value):
     if isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu"):
         return "vk"
-    if not isinstance(value, torch.Tensor):
-        return value
-    # With its whole storage, since some operators look outside a view.
-    whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to("vk")
-    tensor = whole.as_strided(value.shape, value.stride(), value.storage_offset())
-    return (tensor.conj() if value.is_conj() else tensor).requires_grad_(value.requires_grad)
+    return with_storage_changed(value, lambda whole: whole.to("vk")) if isinstance(value, torch.Tensor) else value
 
 
 def halved(value):
-    """Other values in the same layout."""
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-        return value
-    whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()) / 2
-    return whole.as_strided(value.shape, value.stride(), value.storage_offset()).requires_grad_(value.requires_grad)
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return with_storage_changed(value, lambda whole: whole / 2) if is_float else value
 
 
 def check_close(found, expected, compares_values):

@@ -179,7 +179,7 @@ def test_a_shortcut_frees_its_temporaries_as_it_goes(planned):
     before = torch.vk.memory_allocated()
     for _ in range(3):
         torch.vk.reset_peak_memory_stats()
-        assert _shortcuts.run_shortcut("chain", long_chain, x)[0].item() == 12
+        assert _shortcuts.run_shortcut(long_chain, x)[0].item() == 12
         peaks.append(torch.vk.max_memory_allocated() - before)
     assert max(peaks) < 4 * x.nbytes
     assert torch.vk.memory_allocated() == before

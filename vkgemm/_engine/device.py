@@ -131,9 +131,10 @@ class Device:
             raise VkgemmError(self._unusable)
         if self._executor.context.stream.lost:
             raise DeviceLostError(f"{self._caps.name} was lost; open a new Device")
-        if uncapturable:
-            forbid_repeats()
-        if uncapturable and self._executor.capture():
+        if not uncapturable:
+            return self._executor
+        forbid_repeats()
+        if self._executor.capture():
             raise VkgemmError(
                 f"{uncapturable} is not possible during capture, where nothing runs yet: put inputs on the device "
                 "with asarray before it, and read results after replay()"

@@ -43,14 +43,14 @@ class Routine:
         slots: dict[int | None, tuple[int, int]] = {None: (_NO_BUFFER, 0)}
         for slot, (buffer, start) in enumerate(inputs, 1):
             slots.setdefault(buffer.serial, (slot, start))
-        self._made: list[None] = []
+        self._own_count = 0  # its own buffers' slots follow the inputs'
 
         def slot_of(place: Place, new: list[tuple[int, int]]) -> tuple[int, int]:
             if place.serial is not None and place.serial not in slots:
                 if place.serial < trace.first_serial:
                     raise ForeignBufferError
-                self._made.append(None)
-                slots[place.serial] = len(inputs) + len(self._made), 0
+                self._own_count += 1
+                slots[place.serial] = len(inputs) + self._own_count, 0
                 new.append((slots[place.serial][0], place.size))
             slot, start = slots[place.serial]
             return slot, place.offset - start
@@ -80,8 +80,8 @@ class Routine:
         for buffer, start in inputs:
             buffers.append(buffer)
             starts.append(start)
-        buffers += self._made
-        starts += [0] * len(self._made)
+        buffers += [None] * self._own_count
+        starts += [0] * self._own_count
         with device._lock:
             executor, poison = device._ready(), device._poison
             for program, places, new, done in self.steps:

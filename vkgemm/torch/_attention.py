@@ -61,7 +61,7 @@ def attention(
     # `set_float32_matmul_precision` sets this too, but its own getter raises once this has been set directly.
     is_exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     args = (enable_gqa, q, k, v, mask, is_causal, scale, is_exact)
-    return run_shortcut(_checked, _checked, *args) if needs_no_record(q, k, v, mask) else _checked(*args)
+    return run_shortcut(_checked, *args) if needs_no_record(q, k, v, mask) else _checked(*args)
 
 
 def _checked(enable_gqa: bool, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, *options: Any) -> Any:

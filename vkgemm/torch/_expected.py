@@ -51,9 +51,9 @@ def expected_of(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sees
         results = leaves(callee.call(map_tree(_on_meta, args), map_tree(_on_meta, {**kwargs, **meta})))
         if len(_remembered) >= MOST_REMEMBERED:
             _remembered.clear()
-        found = _remembered[key] = [None if each is None else described(each, index) for each in results]
+        found = _remembered[key] = [None if each is None else _described(each, index) for each in results]
     return found
 
 
-def described(tensor: Any, index: int) -> Expected:
+def _described(tensor: Any, index: int) -> Expected:
     return Expected(tuple(tensor.shape), tensor.stride(), tensor.dtype, span_of(tensor.shape, tensor.stride()), index)

@@ -109,11 +109,11 @@ OPERATORS: dict[str, Kernel] = {
     "set_": lambda tensor: _set_whole(tensor, new_storage(0, tensor.get_device())),
     "set_.source_Storage": _set_whole,
     "set_.source_Storage_storage_offset": set_storage,
-    "_copy_from": partial(run_shortcut, _copy, _copy),
+    "_copy_from": partial(run_shortcut, _copy),
     "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
-    "_to_copy": partial(run_shortcut, _TO_COPY, _to_copy),
-    "fill_.Scalar": partial(run_shortcut, _fill, _fill),
-    "zero_": lambda tensor: run_shortcut(_fill, _fill, tensor, 0),
+    "_to_copy": partial(run_shortcut, _to_copy),
+    "fill_.Scalar": partial(run_shortcut, _fill),
+    "zero_": lambda tensor: run_shortcut(_fill, tensor, 0),
     "record_stream": lambda tensor, stream: None,  # there is one queue
     "_local_scalar_dense": lambda tensor: to_host(tensor).item(),
 }

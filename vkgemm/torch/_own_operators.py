@@ -53,5 +53,5 @@ def _define(name: str, schema: str, kernel: Kernel, blanks: Kernel) -> None:
             raise torch.OutOfMemoryError(str(error)) from None
 
     _library.define(name + schema)
-    _library.impl(name, partial(run_shortcut, name, run), "PrivateUse1")
+    _library.impl(name, partial(run_shortcut, run), "PrivateUse1")
     torch.library.register_fake(f"vkgemm::{name}", blanks, lib=_library)

@@ -72,7 +72,7 @@ def _kernel_of(signature: Signature) -> Kernel:
     kernel = partial(_dispatch, signature, way)
     if not way or signature.name in OPTIMIZERS or torch.Tag.nondeterministic_seeded in signature.op.tags:
         return kernel  # no call would be like an earlier one
-    return partial(run_shortcut, signature, kernel)
+    return partial(run_shortcut, kernel)
 
 
 def _way_of(signature: Signature) -> Kernel | None:

@@ -30,11 +30,11 @@ class _Arguments:
 
     __slots__ = ("_firsts", "key", "starts", "tensors")
 
-    def __init__(self, name: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Any] = []
         self.starts: list[Start] = []
         self._firsts: dict[object, int] = {}  # for each buffer, the first tensor in it
-        key = [name, torch.get_default_dtype(), *kwargs]
+        key = [function, torch.get_default_dtype(), *kwargs]
         self.key = tuple(key) if self._add((*args, *kwargs.values()) if kwargs else args, key) else None
 
     def _add(self, values: Iterable[Any], key: list[Any]) -> bool:
@@ -93,17 +93,22 @@ _known: dict[Hashable, _Shortcut] = {}
 _steps_known = 0
 
 
-def run_shortcut(name: Hashable, function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """`function(*args, **kwargs)`. It may write its arguments' elements, and give those or new tensors."""
-    given = _Arguments(name, args, kwargs)
+def run_shortcut(function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`. It may write its arguments' elements, and give those or new tensors.
+
+    The function is part of the key, so it must not be made anew for each call.
+    """
+    given = _Arguments(function, args, kwargs)
     shortcut = _known.get(given.key)
     if shortcut and shortcut.routine.is_current:
         return shortcut.run(given)
     if given.key is None:
         return function(*args, **kwargs)
     result, trace = traced(lambda: function(*args, **kwargs))
-    after = _Arguments(name, args, kwargs)  # an `out` may have been resized
-    if trace and trace.events and (after.key, after.starts) == (given.key, given.starts):
+    if not (trace and trace.events):
+        return result
+    after = _Arguments(function, args, kwargs)  # an `out` may have been resized
+    if (after.key, after.starts) == (given.key, given.starts):
         with suppress(ForeignBufferError):
             _remember(given, trace, result)
     return result

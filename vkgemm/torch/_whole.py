@@ -21,7 +21,7 @@ def run_whole(function: Kernel, in_steps: Kernel, /, *args: Any, **kwargs: Any) 
 
 
 def _without_gradients(function: Kernel, /, *args: Any) -> Any:
-    return run_shortcut(function, partial(_run, function), *args) if needs_no_record(*args) else NotImplemented
+    return run_shortcut(_run, function, *args) if needs_no_record(*args) else NotImplemented
 
 
 def _run(function: Kernel, *args: Any) -> Any:

@@ -58,7 +58,7 @@ class _Chain:
             self._steps.append((copies[node], rule, rule.working_dtype(map_arg(node.args, value_of)), dtype))
 
     def run(self, *inputs: Any) -> Any:
-        return run_shortcut(self, self._plan_and_run, *inputs)
+        return run_shortcut(self._plan_and_run, *inputs)
 
     def _plan_and_run(self, *inputs: Any) -> Any:
         result = expected_of(self, inputs, {})[0].new()
