@@ -6,6 +6,8 @@
 layout(constant_id = 1) const uint PARAM_TYPE = F32;
 layout(constant_id = 2) const uint GRAD_TYPE = F32;
 layout(constant_id = 3) const bool STEP_ON_DEVICE = false;
+layout(constant_id = 4) const uint M_TYPE = F32;
+layout(constant_id = 5) const uint V_TYPE = F32;
 
 // From `step` on, the addresses are numbers in disguise, which change from call to call: two floats each.
 layout(push_constant) uniform Arguments {
@@ -73,7 +75,7 @@ void main() {
     uint piece = groupIndex() * THREADS + gl_LocalInvocationIndex;
     if (piece > p.pieces) return;
     Eight params = readPiece(p.params, piece, PARAM_TYPE), grads = readPiece(p.grads, piece, GRAD_TYPE);
-    Eight m = readPiece(p.m, piece, F32), v = readPiece(p.v, piece, F32);
+    Eight m = readPiece(p.m, piece, M_TYPE), v = readPiece(p.v, piece, V_TYPE);
     uint stepNumber = STEP_ON_DEVICE ? uint(max(int(Words(p.step).at[0]), 1)) : uint(p.step);
     corrections = oneLessExp(float(stepNumber) * floats(p.betaLogs));
     UNROLL for (uint i = 0; i < 2; i++) update(params[i], grads[i], m[i], v[i]);
@@ -87,6 +89,6 @@ void main() {
         }
     }
     writePiece(p.params, piece, PARAM_TYPE, params);
-    writePiece(p.m, piece, F32, m);
-    writePiece(p.v, piece, F32, v);
+    writePiece(p.m, piece, M_TYPE, m);
+    writePiece(p.v, piece, V_TYPE, v);
 }

@@ -47,8 +47,18 @@ Share fetchShare(Row row, uint step, uint quad) {
 
 #ifdef HALF_MATH
 #define Decoded uvec4
+// A branch for subnormals would cost the product a third of its speed. In a row that is under 2^-98, each bfloat16 is
+// also a float16 that is 2^112 times as large, three bits to the left. In other rows the subnormals are too small to count.
+uvec4 narrowedBfloats(uvec4 words, float gain) {
+    uvec4 shifted = (words << 3 & 0x7FF87FF8u) | (words & 0x80008000u);
+    float16_t restOfGain = float16_t(gain * powerOfTwo(-112));
+    UNROLL for (uint i = 0; i < 4; i++) shifted[i] = packFloat2x16(unpackFloat2x16(shifted[i]) * restOfGain);
+    return mix(packEight(widenEight(Piece(words, words), BF16) * gain), shifted, bvec4(gain >= gainOf(28)));
+}
+
 Decoded decodePiece(Piece bits, uint piece, float gain) {
     if (!WEIGHTS_SCALED) return bits.front;
+    if (W_TYPE == BF16) return narrowedBfloats(bits.front, gain);
     return packEight(W_TYPE == F16 ? widenEight(bits, F16) * gain : amplified(widenEight(bits, W_TYPE), gain));
 }
 #else

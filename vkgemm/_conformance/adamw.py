@@ -35,6 +35,8 @@ def cases() -> Iterator[Case]:
             rare = (format, grads) != ("BF16", "F32") or name in ("contiguous", "stepped")
             yield update(format, grads, name, (3, 5, 41), rare=rare, layout=layout)
     yield update("F32", "BF16", "unlike-views", (5, 64), grads_layout=LAYOUTS["transposed"])
+    yield update("BF16", "BF16", "bf16-moments", (7,), (4099,), layout=CONTIGUOUS, moments=(BF16, BF16))
+    yield update("F32", "F32", "mixed-moments", (3, 5, 41), moments=(BF16, F32))
     for step in (1, 2, 1000, 2**31 - 1):
         options = {"step": step, "lr": 0.5}
         yield update("F32", "F32", f"step-{step}", (999,), layout=CONTIGUOUS, options=options)
@@ -54,12 +56,14 @@ def _updates(
     grads_layout: Layout | None = None,
     options: dict[str, Any] = _OPTIONS,
     device_step: bool = False,
+    moments: tuple[np.dtype[Any], np.dtype[Any]] = (F32, F32),
 ) -> float:
     errors = []
     step = vg.asarray([options["step"]], device=device) if device_step else options["step"]
     for shape in shapes:
         params, grads, m, v = generator(f"{shape}").standard_normal((4, *shape)).astype(F32)
-        params, grads, v = params.astype(dtype), grads.astype(grads_dtype), v * v
+        params, grads = params.astype(dtype), grads.astype(grads_dtype)
+        m, v = m.astype(moments[0]), (v * v).astype(moments[1])
         state = [Output(device, shape, values.dtype, layout, values) for values in (params, m, v)]
         gradients = upload(device, grads, grads_layout or layout)
         vg.adamw_step(state[0].view, gradients, state[1].view, state[2].view, **{**options, "step": step})
@@ -69,7 +73,7 @@ def _updates(
                 _expect_neighbours(output.read(), expected)
             else:
                 errors.append(expect_close(output.read(), expected, F32, tolerances.SMALL_OPERATION))
-    return max(errors)
+    return max(errors, default=0.0)
 
 
 def _expect_neighbours(actual: NDArray[Any], expected: NDArray[Any]) -> None:

@@ -8,7 +8,7 @@ from vkgemm._plan.layout import IMMEDIATE, Layout
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, Pointer, ceil_div
 from vkgemm._plan.rates import rates_of
 
-ARRAYS = {"params": ("F32", "BF16"), "grads": ("F32", "BF16"), "m": ("F32",), "v": ("F32",)}
+ARRAYS = {"params": "PARAM_TYPE", "grads": "GRAD_TYPE", "m": "M_TYPE", "v": "V_TYPE"}
 NUMBERS = ("step", "seed", "rates", "betaGaps", "betaLogs", "eps")  # the inputs after the arrays
 
 
@@ -18,9 +18,8 @@ def plan_adamw(caps: Caps, params: Layout, grads: Layout, m: Layout, v: Layout, 
         for slot, (name, layout) in enumerate(zip(ARRAYS, (params, grads, m, v), strict=True))
     }
     for name, (_, layout, _) in given.items():
-        if layout.type not in ARRAYS[name]:
-            wanted = " or ".join(map(type_name, ARRAYS[name]))
-            raise TypeError(f"adamw_step: {name} must be {wanted}, not {type_name(layout.type)}")
+        if layout.type not in ("F32", "BF16"):
+            raise TypeError(f"adamw_step: {name} must be float32 or bfloat16, not {type_name(layout.type)}")
         if layout.shape != params.shape:
             raise ValueError(f"adamw_step: {name} {layout.shape} must have the shape of params, {params.shape}")
     if step != IMMEDIATE:
@@ -38,11 +37,8 @@ def plan_adamw(caps: Caps, params: Layout, grads: Layout, m: Layout, v: Layout, 
     pointers = {name: each.read() if name == "grads" else each.write() for name, each in flat.items()}
     pointers |= {name: Pointer(slot) for slot, name in enumerate(NUMBERS, len(ARRAYS))}
     pieces, tail = divmod(params.size, PIECE)
-    constants = {
-        "PARAM_TYPE": SHADER_TYPES[params.type],
-        "GRAD_TYPE": SHADER_TYPES[grads.type],
-        "STEP_ON_DEVICE": step != IMMEDIATE,
-    }
+    constants = {ARRAYS[name]: SHADER_TYPES[each.layout.type] for name, each in given.items()}
+    constants["STEP_ON_DEVICE"] = step != IMMEDIATE
     estimate = LAUNCH_US + 28 * params.size / rates_of(caps).memory_bytes
     arguments = {**pointers, "pieces": pieces, "tail": tail}
     builder.dispatch("adamw", THREADS, ceil_div(pieces + 1, THREADS), constants, arguments, estimate)

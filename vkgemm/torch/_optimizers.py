@@ -20,10 +20,9 @@ def _fused_adamw(*lists: list[Any], grad_scale: Any = None, found_inf: Any = Non
     for seed, param, grad, m, v, step in zip(itertools.count(), params, grads, ms, vs, steps):
         if grad_scale is not None:
             grad.div_(grad_scale)
-        # The kernel's moments are float32, where PyTorch's have the parameter's type, and it takes no float16.
         kept = (param, -grad if options["maximize"] else grad, m, v)
-        wide = [each if each.dtype == torch.bfloat16 and i < 2 else each.float() for i, each in enumerate(kept)]
-        count = as_array(step).astype(vg.int32).reshape(1)
+        wide = [each.float() if each.dtype == torch.float16 else each for each in kept]  # the kernel takes no float16
+        count = as_array(step.int()).reshape(1)
         vg.adamw_step(
             *map(as_array, wide), step=count, betas=(options["beta1"], options["beta2"]), seed=seed, **numbers
         )
