@@ -38,7 +38,7 @@ class Workloads:
         self.backend = {"backend": "vkgemm", "mode": None} if device == "vk" else {}
 
     def bert(self) -> Iterator[Row]:
-        model, x = self._model("Bert", "BertModel", torch.float16), self._ids(32, 128)
+        model, x = self._model("Bert", "AutoModel", torch.float16), self._ids(32, 128)
         yield Row("BERT-base float16", 9, partial(model, x))
         yield Row("BERT-base float16, compiled", 5.5, partial(torch.compile(model, **self.backend), x))
         yield Row("BERT-base float32", 16, partial(model.float(), x))
@@ -70,12 +70,12 @@ class Workloads:
     def _llama(self, width: int, inner: int, layers: int, is_tied: bool) -> Any:
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": 128256}
         sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": is_tied}
-        return self._model("Llama", "LlamaForCausalLM", torch.bfloat16, **sizes)
+        return self._model("Llama", "AutoModelForCausalLM", torch.bfloat16, **sizes)
 
     def _model(self, family: str, kind: str, dtype: Any, **sizes: Any) -> Any:
         config = getattr(transformers, f"{family}Config")(**sizes | (SMALL if self.is_small else {}))
         with torch.device(self.device):
-            return getattr(transformers, kind)(config).to(dtype).eval()
+            return getattr(transformers, kind).from_config(config, dtype=dtype).eval()
 
     def _ids(self, batch: int, length: int) -> Any:
         return torch.randint(100, (1, 8) if self.is_small else (batch, length), device=self.device)

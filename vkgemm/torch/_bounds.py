@@ -1,18 +1,16 @@
 """Indices out of range. Only the device can see them, so the error comes with the next value that is read."""
 
-from functools import cache
 from typing import Any
 
 import vkgemm as vg
-from vkgemm._engine.trace import forbid_repeats
 from vkgemm._ops.general.expression import defer
+from vkgemm.torch._fixtures import fixture
 
 _unread: set[vg.Device] = set()  # those whose flags may have been raised
 
 
-@cache
 def _flag(device: vg.Device) -> vg.Array:
-    return vg.asarray(False, device=device)  # a graph would clear one from `zeros` at each replay
+    return fixture(device, False)
 
 
 def checked(indices: Any, size: int, wraps: bool = False) -> Any:
@@ -25,7 +23,6 @@ def checked(indices: Any, size: int, wraps: bool = False) -> Any:
 
 
 def expect_checks(device: vg.Device) -> None:
-    forbid_repeats()
     _unread.add(device)
 
 

@@ -91,9 +91,12 @@ def blank_tensor(dtype: Any, index: int) -> Any:
     return without_data(operator("as_strided"))(stencil, (0,), (1,), 0)
 
 
+_device = functools.cache(functools.partial(torch.device, NAME))
+
+
 def storage_at(address: int, nbytes: int, index: int) -> Any:
     """PyTorch never follows the address."""
-    return torch._C._construct_storage_from_data_pointer(address, torch.device(NAME, index), nbytes)
+    return torch._C._construct_storage_from_data_pointer(address, _device(index), nbytes)
 
 
 def is_dense(tensor: Any) -> bool:

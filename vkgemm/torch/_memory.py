@@ -103,6 +103,11 @@ def _to_copy(tensor: Any, **options: Any) -> Any:
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
 OPERATORS: dict[str, Kernel] = {
     **{name: without_data(operator(name)) for name in (*_VIEWS, "set_.source_Tensor")},
+    # PyTorch's own steps resize their result, which keeps them from having shortcuts of their own.
+    **{
+        name: partial(run_shortcut, composite(operator(name)))
+        for name in ("arange", "arange.start", "arange.start_step")
+    },
     "empty_strided": empty_strided,
     "empty.memory_format": _empty,
     "resize_": _resize,

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-import vkgemm as vg
 from vkgemm.torch._internals import Kernel
 from vkgemm.torch._shortcuts import run_shortcut
 
@@ -46,12 +45,6 @@ def define(name: str, parameters: str, forward: Kernel, blanks: Kernel, backward
 
 
 def _define(name: str, schema: str, kernel: Kernel, blanks: Kernel) -> None:
-    def run(*args: Any) -> Any:
-        try:
-            return kernel(*args)
-        except vg.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(str(error)) from None
-
     _library.define(name + schema)
-    _library.impl(name, partial(run_shortcut, run), "PrivateUse1")
+    _library.impl(name, partial(run_shortcut, kernel), "PrivateUse1")
     torch.library.register_fake(f"vkgemm::{name}", blanks, lib=_library)

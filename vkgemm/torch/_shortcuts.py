@@ -15,6 +15,8 @@ import vkgemm as vg
 from vkgemm._engine.routine import ForeignBufferError, Routine, Start
 from vkgemm._engine.trace import Trace, traced
 from vkgemm._plan.layout import VECTOR_BYTES
+from vkgemm.torch import _bounds
+from vkgemm.torch._fixtures import FIXTURES
 from vkgemm.torch._internals import Kernel, blank_tensor, has_modes
 from vkgemm.torch._storages import storage_over
 from vkgemm.torch._tensors import is_ours, set_storage
@@ -46,7 +48,7 @@ class _Arguments:
                     return False
                 dtype, buffer = value.dtype, whole._buffer
                 start = whole._offset + value.storage_offset() * dtype.itemsize
-                key += value.size(), value.stride(), dtype, start % VECTOR_BYTES, whole.device
+                key += value.size(), value.stride(), dtype, start % VECTOR_BYTES, whole._device
                 place = len(self.starts)
                 if (first := self._firsts.setdefault(buffer, place)) != place:  # they may overlap
                     key.append((first, start - self.starts[first][1]))
@@ -72,12 +74,12 @@ class _Shortcut(NamedTuple):
     routine: Routine
     results: list[_NewTensor | int | None]  # a number is a place among the arguments' tensors
     container: Any  # None for a single result
+    fixtures: list[Start]
 
     def run(self, given: _Arguments) -> Any:
-        try:
-            arrays = self.routine.run(given.starts)
-        except vg.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(str(error)) from None
+        arrays = self.routine.run(given.starts + self.fixtures)
+        if self.fixtures:  # one may be the flag of an index out of range
+            _bounds.expect_checks(self.routine.device)
         results = []
         for each in self.results:
             if isinstance(each, _NewTensor):
@@ -100,11 +102,14 @@ def run_shortcut(function: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     """
     given = _Arguments(function, args, kwargs)
     shortcut = _known.get(given.key)
-    if shortcut and shortcut.routine.is_current:
-        return shortcut.run(given)
-    if given.key is None:
-        return function(*args, **kwargs)
-    result, trace = traced(lambda: function(*args, **kwargs))
+    try:
+        if shortcut and shortcut.routine.is_current:
+            return shortcut.run(given)
+        if given.key is None:
+            return function(*args, **kwargs)
+        result, trace = traced(lambda: function(*args, **kwargs))
+    except vg.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(str(error)) from None
     if not (trace and trace.events):
         return result
     after = _Arguments(function, args, kwargs)  # an `out` may have been resized
@@ -142,9 +147,11 @@ def _remember(given: _Arguments, trace: Trace, result: Any) -> None:
     devices = {each.device for each in (*arrays, *(each.untyped_storage().array for each in given.tensors))}
     if len(devices) != 1 or len(buffers) < len(arrays) or any(buffer in buffers for buffer, _ in given.starts):
         return  # a view needs the very storage that it views
-    routine = Routine(devices.pop(), trace, given.starts, arrays)
+    used = {place.serial for event in trace.events for place in event.places}
+    fixtures = [(each._buffer, each._offset) for each in list(FIXTURES.values()) if each._buffer.serial in used]
+    routine = Routine(devices.pop(), trace, given.starts + fixtures, arrays)
     if _steps_known > MOST_STEPS:
         _known.clear()
         _steps_known = 0
     _steps_known += len(routine.steps) + 1
-    _known[given.key] = _Shortcut(routine, results, container)
+    _known[given.key] = _Shortcut(routine, results, container, fixtures)

@@ -17,7 +17,9 @@ from vkgemm.torch._internals import NAME, storage_at
 _SPACING = 1 << 38
 _ADDRESSES = range(1 << 62, 1 << 63, _SPACING)
 _made = itertools.count()
-_by_address: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Swept now and then. A `WeakValueDictionary` would add a tenth to an eager operator's cost.
+_by_address: dict[int, weakref.ref[Any]] = {}
+_SWEEP_EVERY = 1 << 14
 
 
 @functools.lru_cache(1024)
@@ -34,9 +36,13 @@ def new_storage(nbytes: int, index: int) -> Any:
 
 
 def storage_over(array: vg.Array, nbytes: int, index: int) -> Any:
-    while (address := _ADDRESSES[next(_made) % len(_ADDRESSES)]) in _by_address:
+    while (address := _ADDRESSES[(number := next(_made)) % len(_ADDRESSES)]) in _by_address:
         pass
-    storage = _by_address[address] = storage_at(address, nbytes, index)
+    if not number % _SWEEP_EVERY:
+        for dead in [each for each, storage in _by_address.copy().items() if storage() is None]:
+            _by_address.pop(dead, None)
+    storage = storage_at(address, nbytes, index)
+    _by_address[address] = weakref.ref(storage)
     storage.array = array  # PyTorch keeps the attribute for as long as the storage lives
     return storage
 
@@ -46,7 +52,7 @@ def memory_of(storage: Any) -> vg.Array:
     array: vg.Array | None = getattr(storage, "array", None)
     if array is None:  # PyTorch has wrapped the address of another, as `pickle` and DLPack do
         offset = storage.data_ptr() % _SPACING
-        owner = _by_address[storage.data_ptr() - offset]
+        owner: Any = _by_address[storage.data_ptr() - offset]()
         owner.must_stay = storage.must_stay = True
         whole = owner.array
         array = storage.array = vg.Array(whole.device, whole._buffer, whole._layout, whole._offset + offset)

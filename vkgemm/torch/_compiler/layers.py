@@ -1,6 +1,5 @@
 """Finds the layers that models write out in steps, and gives each to one kernel."""
 
-import functools
 from operator import getitem
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 import vkgemm as vg
 from vkgemm._ops.general.expression import defer
 from vkgemm.torch._compiler.graphs import CAST, RESHAPES, are_floats, aten, is_same, matched, replace, value_of
+from vkgemm.torch._fixtures import fixture
 from vkgemm.torch._tensors import DTYPES, as_array, as_tensor
 
 ADD, MULTIPLY = aten.add.Tensor, aten.mul.Tensor
@@ -24,6 +24,7 @@ _HALVES = [
     (aten.neg.default, (aten.slice.Tensor, "x", "axis", "half", "end")),
     (aten.slice.Tensor, "x", "axis", 0, "half"),
 ]
+_SIGNS = ((-1.0,), (1.0,))
 _ROTATION = (ADD, (MULTIPLY, "x", "cos"), (MULTIPLY, (aten.cat.default, _HALVES, -1), "sin"))
 
 _COPIES = (aten.clone.default, (aten.expand.default, (aten.unsqueeze.default, "heads", 2), "expanded"))
@@ -68,16 +69,11 @@ def _join_rotations(graph: Any) -> None:
                 replace(node, _rotated, *operands, value_of(node).dim_order(), value_of(node).dtype)
 
 
-@functools.cache
-def _signs(device: vg.Device) -> vg.Array:
-    return vg.asarray([[-1.0], [1.0]], device=device)
-
-
 def _rotated(x: Any, cos: Any, sin: Any, order: tuple[int, ...], dtype: Any) -> Any:
     result = torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
     out, x, cos, sin = (as_array(each.expand(x.shape).unflatten(-1, (2, -1))) for each in (result, x, cos, sin))
     straight, crossed = (defer(each).astype(np.float32) for each in (x, x[..., ::-1, :]))
-    turned = straight * defer(cos) + crossed * defer(_signs(x.device)) * defer(sin)
+    turned = straight * defer(cos) + crossed * defer(fixture(x.device, _SIGNS)) * defer(sin)
     turned.astype(out.dtype).call(out).run()
     return result
 

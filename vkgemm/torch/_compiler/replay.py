@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import vkgemm as vg
 from vkgemm.torch import _bounds
 from vkgemm.torch._devices import device_at
 from vkgemm.torch._internals import leaves
+from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._tensors import empty_strided, is_ours, span_of, tensor_over
 
 MOST_SIZES = 8  # of one graph, each with the memory of its own temporaries
@@ -111,7 +113,9 @@ def _key_of(value: Any) -> Any:
 
 class Replayer:
     def __init__(self, module: Any) -> None:
-        self._module, self._lock, self._can_capture = module, threading.Lock(), True
+        # So a new cache, which needs a new recording, needs no planning.
+        self._module = partial(run_shortcut, module)
+        self._lock, self._can_capture = threading.Lock(), True
         copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         inputs = module.graph.find_nodes(op="placeholder")
         self._written = {inputs.index(each.args[0]) for each in copies if each.args[0] in inputs}
@@ -143,7 +147,7 @@ class Replayer:
         try:
             device = device_at(inputs[tensors[0]].get_device())
             seen.recording = _Recording(self._module, inputs, sorted({*tensors} - {*unmoved}), device)
-        except vg.VkgemmError:  # a step reads a value back or uploads one, and a capture has run nothing
+        except (vg.VkgemmError, torch.OutOfMemoryError):  # as when a step reads a value. A capture has run nothing
             self._can_capture = False
         seen.was_recorded = True
         return seen.recording
