@@ -1,0 +1,1 @@
+"""Checkpoints as ordinary transformers models on "vk". docs/models.md describes it."""
