@@ -123,6 +123,7 @@ from vkgemm._tuning.tune import tune
 from vkgemm._weights.gguf import load_gguf
 from vkgemm._weights.groups import from_groups
 from vkgemm._weights.quantized import Quantized, from_blocks, quantize
+from vkgemm._weights.safetensors import load_safetensors
 
 bool = bool_
 
@@ -212,6 +213,7 @@ __all__ = [
     "less_equal",
     "linear",
     "load_gguf",
+    "load_safetensors",
     "log",
     "log1p",
     "log2",
