@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from vkgemm._weights.encoders.groups import Floats, divide, dot
+from vkgemm._weights.encoders.groups import Bytes, Floats, divide, dot, fused, look_up, namespace, reusing
 
 
 class Grid:
@@ -17,20 +16,26 @@ class Grid:
         self.lowest = lowest
         self.highest = highest
 
-    def nearest(self, positions: Floats) -> Floats:
-        """The nearest levels. Overwrites `positions`."""
-        np.rint(positions, out=positions)
-        return positions.clip(self.lowest, self.highest, out=positions)
+    def nearest(self, groups: Floats, factor: Floats | float, shift: float = 0) -> Floats:
+        """The levels nearest to `groups * factor - shift`."""
+        return self._round(factor, shift, groups)
 
-    def codes(self, positions: Floats) -> NDArray[np.uint8]:
-        """The indices of the nearest levels. Overwrites `positions`."""
-        return (self.nearest(positions) - self.lowest).astype(np.uint8)
+    def codes(self, groups: Floats, scales: Floats) -> Bytes:
+        """The indices of the nearest levels."""
+        return (self.nearest(groups, divide(1, scales)) - self.lowest).astype(np.uint8)
 
     def squared_error(self, groups: Floats, scales: Floats) -> Floats:
-        residuals = self.nearest(groups * divide(1, scales))
+        residuals = self.nearest(groups, divide(1, scales))
         residuals *= scales
         residuals -= groups
         return dot(residuals, residuals)
+
+    @fused
+    def _round(self, factor: Floats | float, shift: float, groups: Floats) -> Floats:
+        xp, positions = namespace(groups), groups * factor
+        if shift:
+            positions = xp.subtract(positions, shift, **reusing(positions))
+        return xp.clip(xp.round(positions, **reusing(positions)), self.lowest, self.highest, **reusing(positions))
 
 
 class Codebook(Grid):
@@ -40,17 +45,18 @@ class Codebook(Grid):
         super().__init__(levels[0], levels[-1])
         # The boundaries between integers are multiples of a half, so a table of half-unit cells rounds exactly.
         centres = np.arange(self.lowest + 0.25, self.highest + 0.5, 0.5)
-        self._cell_codes: NDArray[np.uint8] = np.abs(centres[:, None] - levels).argmin(axis=1).astype(np.uint8)
-        self._cell_levels: Floats = np.array(levels, np.float32)[self._cell_codes]
+        self._cell_codes = np.abs(centres[:, None] - levels).argmin(axis=1).astype(np.uint8)
+        self._cell_levels = np.array(levels, np.float32)[self._cell_codes]
 
-    def nearest(self, positions: Floats) -> Floats:
-        return self._cell_levels.take(self._cells(positions), mode="wrap")
+    def nearest(self, groups: Floats, factor: Floats | float, shift: float = 0) -> Floats:
+        return look_up(self._cell_levels, self._cells(factor, shift, groups))
 
-    def codes(self, positions: Floats) -> NDArray[np.uint8]:
-        return self._cell_codes.take(self._cells(positions))
+    def codes(self, groups: Floats, scales: Floats) -> Bytes:
+        return look_up(self._cell_codes, self._cells(divide(1, scales), 0, groups))
 
-    def _cells(self, positions: Floats) -> NDArray[np.int32]:
-        positions.clip(self.lowest, self.highest, out=positions)
-        positions -= self.lowest
-        positions *= 2
-        return positions.astype(np.int32)
+    @fused
+    def _cells(self, factor: Floats | float, shift: float, groups: Floats) -> Floats:
+        xp, positions = namespace(groups), groups * factor
+        positions = xp.clip(positions, self.lowest + shift, self.highest + shift, **reusing(positions))
+        positions = xp.subtract(positions, self.lowest + shift, **reusing(positions))
+        return xp.multiply(positions, 2, **reusing(positions)).astype(np.int32)
