@@ -44,6 +44,7 @@ MORE_KEYS = {
 
 
 def config_of(path: Path) -> Any:
+    """Its `rope_parameters` state the file's `rope_*.weight` tensors too, so the model's rope needs no mending."""
     file = load_gguf(path)
     try:
         return AutoConfig.for_model(**_settings(file))

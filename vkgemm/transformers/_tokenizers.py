@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from vkgemm._weights.gguf.messages import quote
 from vkgemm._weights.gguf.model import load_gguf
 from vkgemm._weights.gguf.vocabulary import build_tokenizer
 
@@ -14,8 +15,11 @@ REMEDY = "`tokenizer=` can name a Hugging Face one"
 def tokenizer_of(source: str | Path, **hub_options: Any) -> Any:
     if Path(source).suffix.lower() == ".gguf" or Path(source).is_file():
         return build_tokenizer(load_gguf(source).metadata, REMEDY)
-    tokenizer = AutoTokenizer.from_pretrained(source, **hub_options)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False, **hub_options})
+    except ValueError as error:
+        raise ValueError(f"{str(source)!r} holds no usable tokenizer ({quote(str(error))}); {REMEDY}") from error
     # Where the files are missing, transformers makes a tokenizer with no words, and says nothing.
     if tokenizer.vocab_size <= len(tokenizer.all_special_tokens) + 1:
-        raise ValueError(f"{str(source)!r} holds no tokenizer; {REMEDY}")
+        raise ValueError(f"{str(source)!r} holds no usable tokenizer (its vocabulary is missing); {REMEDY}")
     return tokenizer
