@@ -29,7 +29,7 @@ def reference_logits(checkpoint: Checkpoint, ids: list[int]) -> Floats:
     frequencies = c.rope_base ** (-np.arange(0, c.head_dim, 2) / c.head_dim)
     if "rope_freqs.weight" in tensors:
         frequencies = frequencies / weight("rope_freqs.weight")
-    turn = np.exp(1j * np.outer(np.arange(tokens), frequencies)).astype(np.complex64)
+    turn = np.exp(1j * np.outer(np.arange(tokens), frequencies)).astype(np.complex64) * c.rope_gain
     half = c.head_dim // 2
     real, imaginary = (np.s_[::2], np.s_[1::2]) if c.rope_style == "adjacent" else (np.s_[:half], np.s_[half:])
 
@@ -43,10 +43,12 @@ def reference_logits(checkpoint: Checkpoint, ids: list[int]) -> Floats:
         return y.repeat(c.heads // len(y), axis=0)
 
     x = weight("token_embd.weight")[ids]
-    for block in (f"blk.{i}" for i in range(c.layers)):
+    for i in range(c.layers):
+        block, window = f"blk.{i}", c.window if c.window and i not in c.full_layers else tokens
+        seen = np.tri(tokens, dtype=bool) & ~np.tri(tokens, k=-window, dtype=bool)
         h = norm(x, f"{block}.attn_norm")
         q, k, v = (heads(h, f"{block}.attn_{part}", rotate=part != "v") for part in "qkv")
-        scores = np.where(np.tri(tokens, dtype=bool), q @ k.swapaxes(1, 2) * c.head_dim**-0.5, -np.inf)
+        scores = np.where(seen, q @ k.swapaxes(1, 2) * c.head_dim**-0.5, -np.inf)
         attended = np.exp(log_softmax(scores)) @ v
         x = x + linear(attended.swapaxes(0, 1).reshape(tokens, -1), f"{block}.attn_output")
         h = norm(x, f"{block}.ffn_norm")

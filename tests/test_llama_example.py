@@ -48,9 +48,9 @@ HUGGING_FACE_NAMES = {
 }
 
 
-def random_weights(architecture, tied=False):
+def random_weights(architecture, tied=False, c=CONFIG):
     """Under GGUF's names but in Hugging Face's row order, and exact in bfloat16."""
-    c, rng = CONFIG, np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
     layer = {"attn_q": (q, c.width), "attn_k": (kv, c.width), "attn_v": (kv, c.width), "attn_output": (c.width, q)}
     layer |= {"ffn_gate": (c.ffn_width, c.width), "ffn_up": (c.ffn_width, c.width), "ffn_down": (c.width, c.ffn_width)}
@@ -73,8 +73,8 @@ def encoded(weights, format_of):
     return {name: vg.quantize(w, format_of(name)) if w.ndim == 2 else w for name, w in weights.items()}
 
 
-def write_gguf(path, tensors, architecture="llama", **strings):
-    c, writer = CONFIG, gguf.GGUFWriter(path, architecture)
+def write_gguf(path, tensors, architecture="llama", c=CONFIG, **keys):
+    writer = gguf.GGUFWriter(path, architecture)
     model_bench.add_sizes(writer, c)
     writer.add_key_length(c.head_dim)
     writer.add_token_list(TOKENS)
@@ -83,8 +83,8 @@ def write_gguf(path, tensors, architecture="llama", **strings):
     writer.add_bos_token_id(BOS)
     writer.add_eos_token_id(EOS)
     writer.add_chat_template(TEMPLATE)
-    for key, value in {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "llama-bpe", **strings}.items():
-        writer.add_string(key, value)
+    for key, value in {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "llama-bpe", **keys}.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, w in tensors.items():
         if not isinstance(w, vg.Quantized):
             writer.add_tensor(name, w)
@@ -100,8 +100,8 @@ def write_gguf(path, tensors, architecture="llama", **strings):
     return path
 
 
-def write_folder(folder, weights, architecture, shards=1, **changes):
-    c, renamed = CONFIG, {}
+def write_folder(folder, weights, architecture, shards=1, c=CONFIG, **changes):
+    renamed = {}
     for name, w in weights.items():
         for pattern, replacement in HUGGING_FACE_NAMES.items():
             name = re.sub(pattern, replacement, name)
@@ -114,6 +114,7 @@ def write_folder(folder, weights, architecture, shards=1, **changes):
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     settings = {
         "model_type": architecture,
+        "vocab_size": len(TOKENS),
         "num_hidden_layers": c.layers,
         "hidden_size": c.width,
         "intermediate_size": c.ffn_width,
@@ -129,8 +130,8 @@ def write_folder(folder, weights, architecture, shards=1, **changes):
     return str(folder)
 
 
-def assert_matches_reference(model, tensors):
-    expected = reference_logits(Checkpoint(CONFIG, tensors), IDS)
+def assert_matches_reference(model, tensors, c=CONFIG):
+    expected = reference_logits(Checkpoint(c, tensors), IDS)
     assert kl_divergence(expected, np.roll(expected, 1, axis=0)).mean() > 0.5, "the model is too flat to show a fault"
     assert kl_divergence(expected, prefill_logits(model, IDS)).mean() < 1e-3
     assert kl_divergence(expected[-1:], model.logits.numpy()).mean() < 1e-3
@@ -253,7 +254,8 @@ def test_command_line(device, file, codec):
 def test_command_line_on_a_folder(device, tmp_path, codec, capsys):
     folder = write_folder(tmp_path, random_weights("llama"), "llama")
     codec.tokenizer.save(str(tmp_path / "tokenizer.json"))
-    settings = {"chat_template": TEMPLATE, "bos_token": {"content": "<s>"}, "eos_token": "<|im_end|>"}
+    bos = {"__type": "AddedToken", "content": "<s>"}
+    settings = {"chat_template": TEMPLATE, "bos_token": bos, "eos_token": "<|im_end|>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert cli.main(["hi", "--model", folder, "--context", "6"]) == 0
     assert re.search("prompt: 4 tokens .* answer: 3 tokens.*; the context is full", capsys.readouterr().err)
@@ -281,11 +283,10 @@ def refusal(capsys, model, *options, prompt="hi"):
     ("changes", "message"),
     [
         ({"model_type": "gemma"}, "architecture 'gemma' is not supported"),
-        ({"rope_scaling": {"type": "yarn"}}, "rope scaling 'yarn' is not supported"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "lacks 'original_max_position_embeddings'"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope scaling 'dynamic' is not supported"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"num_attention_heads": 0}, "num_attention_heads must be a positive integer"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads must be a positive integer"),
         ({"num_hidden_layers": 3}, "lacks the tensor blk.2."),
         ({"num_hidden_layers": 1}, "cannot use: blk.1."),
         ({"intermediate_size": 128}, "has shape (96, 64)"),
@@ -300,17 +301,17 @@ def test_missing_and_damaged_shards(tmp_path, capsys):
     write_folder(tmp_path, random_weights("llama"), "llama", shards=2)
     shard = tmp_path / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
-    assert f"{shard.name} cannot be read" in refusal(capsys, tmp_path)
+    assert re.search(f"{shard.name}.*cut off", refusal(capsys, tmp_path))
     shard.unlink()
-    assert f"lacks {shard.name}" in refusal(capsys, tmp_path)
+    assert shard.name in refusal(capsys, tmp_path)
 
 
 def test_refused_files_and_prompts(tmp_path, file, tensors, capsys):
     def written(name, more=None, **strings):
         return write_gguf(tmp_path / f"{name}.gguf", tensors | (more or {}), **strings)
 
-    assert "'linear' is not supported" in refusal(capsys, written("a", **{"llama.rope.scaling.type": "linear"}))
-    assert "--tokenizer" in refusal(capsys, written("b", **{"tokenizer.ggml.model": "llama"}))
+    assert "'longrope' is not" in refusal(capsys, written("a", **{"llama.rope.scaling.type": "longrope"}))
+    assert "--tokenizer" in refusal(capsys, written("b", **{"tokenizer.ggml.pre": "new"}))
     assert "cannot use: [2Jx" in refusal(capsys, written("c", {"\x1b[2Jx": np.ones(4, np.float32)}))
     assert "missing.gguf" in refusal(capsys, tmp_path / "missing.gguf")
     assert "neither a folder nor" in refusal(capsys, tmp_path / "missing")

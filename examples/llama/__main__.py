@@ -1,6 +1,9 @@
 """`python -m examples.llama "prompt"`."""
 
+import os
 import sys
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns that torch is missing
 
 try:
     from examples.llama.cli import main

@@ -10,7 +10,7 @@ import vkgemm as vg
 
 Tensor = vg.Quantized | NDArray[Any]
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Config:
     eps: float
     rope_base: float
     rope_style: Literal["adjacent", "neox"]
+    rope_gain: float = 1.0  # of q and of k
+    window: int | None = None  # the most keys that a query sees, its own among them
+    full_layers: tuple[int, ...] = ()  # those that have no window
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Checkpoint:
         """A tensor that the model would ignore means another architecture, whose output would be silently wrong."""
         if "token_embd.weight" not in self.tensors:
             raise ValueError("the model lacks the tensor token_embd.weight")
+        if self.config.layers > len(self.tensors):
+            raise ValueError(f"the model's {len(self.tensors)} tensors are too few for {self.config.layers} layers")
         shapes = self._shapes()
         for name in self.tensors:
             if name not in shapes:

@@ -1,4 +1,4 @@
-"""Answer a prompt with a Llama, SmolLM2, Qwen2 or Qwen3 model."""
+"""Answer a prompt with a Llama, Mistral, SmolLM2, Qwen2 or Qwen3 model."""
 
 import argparse
 import errno
@@ -25,7 +25,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         type=str.upper,
         choices=from_hugging_face.FORMATS,
-        help=f"for a Hugging Face model's weights (default: {from_hugging_face.DEFAULT_FORMAT})",
+        help=f"for a Hugging Face model's dense weights (default: {from_hugging_face.DEFAULT_FORMAT})",
     )
 
 

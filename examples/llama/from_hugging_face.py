@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
 
 import vkgemm as vg
 from examples.llama.checkpoint import Checkpoint, Config, Tensor, positive_size, require_architecture
+from examples.llama.rope import scaling
 
 DEFAULT_FORMAT = "Q8_0"
 DENSE = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -20,6 +20,7 @@ DENSE = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 FORMATS = (*DENSE, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", *FALLBACKS)
 
+TABLE, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -63,76 +64,63 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def load(name: str, format: str = DEFAULT_FORMAT) -> Checkpoint:
+    """`format` is for the dense matrices. Those that the checkpoint has quantized stay as they are."""
     # The settings come first, so that a model which cannot run is refused before gigabytes are fetched.
-    settings = read_json(locate(name, ["config.json"]) / "config.json")
-    require_architecture(settings.get("model_type"))
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    stated = read_json(locate(name, ["config.json"]) / "config.json")
+    require_architecture(stated.get("model_type"))
     try:
-        config = _config(settings, rope)
-        tensors: dict[str, Tensor] = dict(_rope_factors(config, rope))
-    except KeyError as error:
-        raise ValueError(f"the config.json of {name} lacks {error}") from None
-    for key, w in _read(locate(name, ["model*.safetensors", "model.safetensors.index.json"])):
-        is_tied_copy = key == "lm_head.weight" and settings.get("tie_word_embeddings")
-        if not is_tied_copy and not key.endswith("rotary_emb.inv_freq"):
-            tensors[_gguf_name(key)] = _encode(w, format, is_table=".layers." not in key)
-    if "output.weight" not in tensors and not settings.get("tie_word_embeddings"):
-        raise ValueError(f"{name} has neither lm_head.weight nor tied embeddings")
+        settings = AutoConfig.for_model(**stated)
+    except Exception as error:  # a config's checks raise classes of the hub's
+        raise ValueError(f"the config.json of {name} cannot be used: {error}") from None
+    config, divisors = _config(settings)
+    tensors: dict[str, Tensor] = {} if divisors is None else {"rope_freqs.weight": divisors}
+    file = vg.load_safetensors(locate(name, ["model*.safetensors", "model.safetensors.index.json", "quant*.json"]))
+    names = {key: _gguf_name(key) for key in file if not key.endswith("rotary_emb.inv_freq")}
+    if not settings.tie_word_embeddings:
+        if OUTPUT not in file:
+            raise ValueError(f"{name} has neither {OUTPUT} nor tied embeddings")
+    elif OUTPUT in file:  # transformers ties the two only where one is missing, or they are equal
+        if TABLE not in file:
+            names[OUTPUT] = "token_embd.weight"
+        elif np.array_equal(file[TABLE], file[OUTPUT]):
+            del names[OUTPUT]
+    tensors |= {new: _encode(file[key], format, is_table=".layers." not in key) for key, new in names.items()}
     return Checkpoint(config, tensors)
 
 
-def _config(settings: dict[str, Any], rope: dict[str, Any]) -> Config:
-    for key in "quantization_config", "use_sliding_window":
-        if settings.get(key):
-            raise ValueError(f"a model with {key} is not supported")
-    for key, usual in ("hidden_act", "silu"), ("partial_rotary_factor", 1):
-        if (value := settings.get(key, rope.get(key, usual))) != usual:
-            raise ValueError(f"a model with {key} = {value!r} is not supported")
+def _config(settings: Any) -> tuple[Config, NDArray[np.float32] | None]:
+    """With the divisors of the rope's frequencies."""
+    rope = settings.rope_parameters
+    if settings.hidden_act != "silu":
+        raise ValueError(f"a model with hidden_act = {settings.hidden_act!r} is not supported")
+    if (part := rope.get("partial_rotary_factor", 1)) != 1:
+        raise ValueError(f"a model with partial_rotary_factor = {part!r} is not supported")
 
     def size(key: str, default: int | None = None) -> int:
-        return positive_size(key, default if settings.get(key) is None else settings[key])
+        return positive_size(key, getattr(settings, key, default))
 
     width, heads = size("hidden_size"), size("num_attention_heads")
-    return Config(
+    head_dim = size("head_dim", width // heads)
+    divisors, gain = scaling(rope, head_dim)
+    # transformers' Llama has no window, whatever its config.json says.
+    slides = settings.model_type != "llama" and settings.sliding_window is not None
+    kinds = settings.layer_types if slides and settings.model_type != "mistral" else []
+    config = Config(
         layers=size("num_hidden_layers"),
         width=width,
         ffn_width=size("intermediate_size"),
         heads=heads,
-        kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", width // heads),
+        kv_heads=size("num_key_value_heads"),
+        head_dim=head_dim,
         context=size("max_position_embeddings"),
-        eps=settings["rms_norm_eps"],
-        rope_base=rope.get("rope_theta", settings.get("rope_theta", 10000.0)),
+        eps=settings.rms_norm_eps,
+        rope_base=rope["rope_theta"],
         rope_style="neox",
+        rope_gain=gain,
+        window=size("sliding_window") if slides else None,
+        full_layers=tuple(i for i, kind in enumerate(kinds) if kind == "full_attention"),
     )
-
-
-def _rope_factors(config: Config, rope: dict[str, Any]) -> dict[str, NDArray[Any]]:
-    """Llama 3 slows the long waves by `factor`, keeps the short ones, and blends between them."""
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return {}
-    if kind != "llama3":
-        raise ValueError(f"the rope scaling {kind!r} is not supported; only Llama 3's is")
-    frequencies = config.rope_base ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
-
-
-def _read(folder: Path) -> Iterator[tuple[str, NDArray[Any]]]:
-    index = folder / "model.safetensors.index.json"
-    shards = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else ["model.safetensors"]
-    paths = [folder / Path(shard).name for shard in shards]
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
-    for path in paths:
-        try:
-            with safe_open(path, framework="numpy") as file:
-                for key in file.offset_keys():
-                    yield key, file.get_tensor(key)
-        except SafetensorError as error:
-            raise ValueError(f"{path} cannot be read: {error}") from None
+    return config, divisors
 
 
 def _gguf_name(key: str) -> str:
@@ -142,7 +130,9 @@ def _gguf_name(key: str) -> str:
     return f"{GGUF_NAMES.get(stem, stem)}.{kind}"
 
 
-def _encode(w: NDArray[Any], format: str, is_table: bool) -> Tensor:
+def _encode(w: Tensor, format: str, is_table: bool) -> Tensor:
+    if isinstance(w, vg.Quantized):
+        return w
     if w.ndim != 2:
         return w.astype(np.float32)
     if format in DENSE:

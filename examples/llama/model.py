@@ -12,6 +12,10 @@ import vkgemm as vg
 from examples.llama.checkpoint import Checkpoint
 
 CHUNK = 512  # tokens of a prompt in one pass, which bounds the memory for activations
+# Float16 moves a score by about 4e-4 of its size. Qwen2's biases alone make scores in the thousands.
+MOST_FLOAT16_SCORE = 32
+
+Dtype = type[np.float16] | type[np.float32]
 
 
 class Joined:
@@ -41,7 +45,9 @@ class Joined:
 class Layer:
     """One layer's weights and cache."""
 
-    def __init__(self, checkpoint: Checkpoint, index: int, context: int, device: vg.Device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, index: int, context: int, device: vg.Device, dtype: Dtype = np.float16
+    ) -> None:
         c, tensors, prefix = checkpoint.config, checkpoint.tensors, f"blk.{index}."
         self.attn_norm, self.attn_output, self.ffn_norm, self.ffn_down = (
             vg.asarray(tensors[f"{prefix}{name}.weight"], device=device)
@@ -53,17 +59,32 @@ class Layer:
         if f"{prefix}attn_q_norm.weight" in tensors:  # Qwen3. With a row for each head, one call does q and k.
             rows = np.stack([np.asarray(tensors[f"{prefix}attn_{part}_norm.weight"]) for part in "qk"])
             self.qk_norm = vg.asarray(rows.repeat([c.heads, c.kv_heads], axis=0)[:, None], device=device)
-        self.cache = vg.KVCache(1, c.kv_heads, context, c.head_dim, device=device)
+        self.options: dict[str, Any] = {"scale": c.rope_gain**2 / c.head_dim**0.5}  # of attention
+        if c.window and c.window < context and index not in c.full_layers:
+            self.options["window"] = (c.window - 1, 0)
+        q, k = (
+            np.linalg.norm(np.reshape(tensors.get(name, np.zeros(c.head_dim)), (-1, c.head_dim)), axis=1).max()
+            for name in (f"{prefix}attn_q.bias", f"{prefix}attn_k.bias")
+        )
+        self._cache_shape, self._device = (1, c.kv_heads, context, c.head_dim), device
+        self.set_dtype(np.float32 if q * k * self.options["scale"] > MOST_FLOAT16_SCORE else dtype)
+
+    def set_dtype(self, dtype: Dtype) -> None:
+        """Of the activations and the cache, which starts empty."""
+        self.dtype, format = dtype, "f32" if dtype is np.float32 else "f16"
+        self.cache = vg.KVCache(*self._cache_shape, k_format=format, v_format=format, device=self._device)
+        if dtype is np.float32:
+            self.options["path"] = "plain"  # the others round q and k to float16
 
 
 class Activations:
-    """The float16 buffers of one pass, which all layers share, and the views of them that the operations take."""
+    """The buffers of one pass, which all layers of one dtype share, and the views of them that the operations take."""
 
-    def __init__(self, model: "Model", tokens: int) -> None:
+    def __init__(self, model: "Model", tokens: int, dtype: Dtype = np.float16) -> None:
         c = model.config
 
         def buffer(width: int) -> vg.Array:
-            return vg.empty((tokens, width), np.float16, device=model.device)
+            return vg.empty((tokens, width), dtype, device=model.device)
 
         def by_head(x: vg.Array) -> vg.Array:
             return x.reshape(1, tokens, -1, c.head_dim).transpose(0, 2, 1, 3)
@@ -79,9 +100,14 @@ class Activations:
 
 
 class Model:
-    """One sequence of up to `context` tokens. `logits` and `token`, their argmax, predict what follows it."""
+    """One sequence of up to `context` tokens. `logits` and `token`, their argmax, predict what follows it.
 
-    def __init__(self, checkpoint: Checkpoint, context: int, device: vg.Device | None = None) -> None:
+    `dtype` is that of the activations and the cache. Where float16 overflows, the logits are NaN.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, context: int, device: vg.Device | None = None, dtype: Dtype = np.float16
+    ) -> None:
         self.config, self.context, self.length = checkpoint.config, context, 0
         self.device = device = device or vg.default_device()
 
@@ -91,7 +117,7 @@ class Model:
         self.table, self.output_norm = upload("token_embd"), upload("output_norm")
         self.output = upload("output") if "output.weight" in checkpoint.tensors else self.table
         self.rope_factors = upload("rope_freqs") if "rope_freqs.weight" in checkpoint.tensors else None
-        self.layers = [Layer(checkpoint, i, context, device) for i in range(self.config.layers)]
+        self.layers = [Layer(checkpoint, i, context, device, dtype) for i in range(self.config.layers)]
         self.logits = vg.zeros((1, checkpoint.vocabulary), device=device)
         self.token = vg.zeros((1,), np.int32, device=device)
 
@@ -101,13 +127,18 @@ class Model:
         layer.qkv(x, layer.attn_norm, c.eps, out=a.qkv)
         if layer.qk_norm is not None:
             vg.rms_norm(a.qk, layer.qk_norm, c.eps, out=a.qk)
-        rope: dict[str, Any] = {"rope_base": c.rope_base, "rope_style": c.rope_style, "rope_factors": self.rope_factors}
-        if positions is None:
-            cache.attend(a.q, a.k, a.v, out=a.attended_heads, **rope)
+        rope: dict[str, Any] = {"base": c.rope_base, "style": c.rope_style, "factors": self.rope_factors}
+        cache_rope = {f"rope_{name}": value for name, value in rope.items()}
+        options = {"out": a.attended_heads, **layer.options}
+        if c.head_dim % 16:  # which the cache cannot turn in every style
+            vg.rope(a.qk, cache.lengths if positions is None else positions, **rope, out=a.qk)
+            cache.attend(a.q, a.k, a.v, **options)
+        elif positions is None:
+            cache.attend(a.q, a.k, a.v, **cache_rope, **options)
         else:
-            q = vg.rope(a.q, positions, base=c.rope_base, style=c.rope_style, factors=self.rope_factors)
-            cache.append(a.k, a.v, **rope)
-            vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=a.attended_heads)
+            q = vg.rope(a.q, positions, **rope)
+            cache.append(a.k, a.v, **cache_rope)
+            vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, **options)
         vg.linear(a.attended, layer.attn_output, residual=x, out=x)
 
         layer.gate_up(x, layer.ffn_norm, c.eps, out=a.gate_up)
@@ -116,9 +147,9 @@ class Model:
     def forward(self, ids: vg.Array, positions: vg.Array | None = None) -> vg.Array:
         """The residual stream `[tokens, width]` after the last layer. With no positions, the caches count them."""
         x: vg.Array = vg.embedding(self.table, ids, out_dtype=np.float32)
-        activations = Activations(self, len(ids))
+        activations = {dtype: Activations(self, len(ids), dtype) for dtype in {layer.dtype for layer in self.layers}}
         for layer in self.layers:
-            self.run_layer(layer, x, positions, activations)
+            self.run_layer(layer, x, positions, activations[layer.dtype])
         return x
 
     def head(self, x: vg.Array, out: vg.Array) -> None:
@@ -169,11 +200,32 @@ class Model:
 
     def generate(self, ids: Sequence[int]) -> Iterator[int]:
         """The likeliest token after `ids`, and after that, until the context is full."""
+        sequence = list(ids)
         self.prefill(ids)
-        yield int(self.token.numpy()[0])
-        while self.length < self.context:
+        while True:
+            token = int(self.token.numpy()[0])
+            # An overflow makes every logit NaN, and argmax then gives the first, so only 0 needs a second look.
+            if token == 0 and not np.isfinite(self.logits.numpy()).all():
+                self._repeat_in_float32(sequence)
+                continue
+            yield token
+            if self.length == self.context:
+                return
+            sequence.append(token)
             self.step()
-            yield int(self.token.numpy()[0])
+
+    def _repeat_in_float32(self, sequence: list[int]) -> None:
+        """Models that were trained in bfloat16 can pass float16's 65,504."""
+        if all(layer.dtype is np.float32 for layer in self.layers):
+            raise ValueError("the logits are not finite even in float32, so the model's weights are damaged")
+        if len(sequence) != self.length:
+            raise ValueError("the activations pass float16's 65,504; make the Model with dtype=np.float32")
+        if capturing := vars(self).pop("_capturing", None):
+            capturing.result()  # its thread reads the layers
+        for layer in self.layers:
+            layer.set_dtype(np.float32)
+        self.length = 0
+        self.prefill(sequence)
 
     def reset(self) -> None:
         self.length = 0
