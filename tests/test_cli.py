@@ -43,7 +43,7 @@ def cli(device, capsys, monkeypatch):
 
 def test_version_and_help(cli):
     assert cli("--version") == (0, f"vkgemm {__version__}\n", "")
-    for command in ("info", "bench", "check"):
+    for command in ("info", "bench", "check", "chat"):
         status, out, _ = cli(command, "--help")
         assert status == 0
         assert "--json" in out
@@ -65,12 +65,30 @@ def test_version_and_help(cli):
         (("bench", "--shapes", "64x-32"), "positive whole number"),
         (("bench", "--json", "--shapes", "64"), "linear takes NxK"),
         (("bench", "attention", "--shapes", "64x64"), "attention takes HQxHKVxLKxD"),
+        (("chat", "model", " "), "the prompt is empty"),
+        (("chat", "model", "\udcff"), "not valid text"),
+        (("chat", "model", "hi", "--temperature", "nan"), "number from 0 to 100"),
+        (("chat", "model", "hi", "--top-k", "1.5"), "whole number"),
     ],
 )
 def test_bad_arguments_give_one_line(cli, argv, expected):
     status, out, err = cli(*argv)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert expected in err
+
+
+def test_only_chat_needs_torch():
+    code = """
+import sys
+from vkgemm._cli import main
+assert main(["--help"]) == main(["chat", "--help"]) == main(["info"]) == 0
+assert not {"torch", "transformers"} & set(sys.modules)
+sys.modules["torch"] = None
+sys.exit(main(["chat", "model", "hi"]))
+"""
+    result = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "pip install 'vkgemm[torch]'" in result.stderr
 
 
 def test_unknown_device_gives_one_line(cli):

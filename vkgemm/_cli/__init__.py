@@ -1,7 +1,7 @@
 """The `vkgemm` command.
 
 A subcommand is a module with `add_arguments(parser)` and `run(options, device) -> int`. The first line of its docstring
-is its help. Each gets `--json` and `--device` from here.
+is its help. Each gets `--json` and `--device` from here. `chat` gets no device, since PyTorch opens its own.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import vkgemm as vg
-from vkgemm._cli import bench, check, info, report, tune
+from vkgemm._cli import bench, chat, check, info, report, tune
 from vkgemm._cli.output import print_message, write
 from vkgemm._core.version import __version__
 
-_SUBCOMMANDS = {"info": info, "bench": bench, "check": check, "report": report, "tune": tune}
+_SUBCOMMANDS = {"chat": chat, "info": info, "bench": bench, "check": check, "report": report, "tune": tune}
 
 _FAILED = 1
 _BAD_ARGUMENTS = 2
@@ -65,6 +65,8 @@ def _run(argv: Sequence[str] | None) -> int:
         return 0
     if options.command is None:
         parser.error(f"choose a command: {', '.join(_SUBCOMMANDS)} (see --help)")
+    if options.command == "chat":
+        return chat.run(options)
     try:
         device = vg.Device(options.device, repeatable=True)
     except vg.NoDeviceError:

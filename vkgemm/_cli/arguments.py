@@ -1,10 +1,11 @@
-"""Argument types for argparse. Each takes a comma-separated list, and drops repeats."""
+"""Argument types for argparse. Those with plural names take a comma-separated list, and drop repeats."""
 
 from __future__ import annotations
 
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 
 def names_from(choices: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
@@ -23,19 +24,29 @@ def names_from(choices: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
 
 
 def sizes(text: str) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(_size(word) for word in _words(text)))
+    return tuple(dict.fromkeys(size(word) for word in _words(text)))
 
 
 def shapes(text: str) -> tuple[tuple[int, ...], ...]:
     """Sizes joined by x, such as 4096x14336."""
-    return tuple(dict.fromkeys(tuple(map(_size, re.split("[xX×]", word))) for word in _words(text)))
+    return tuple(dict.fromkeys(tuple(map(size, re.split("[xX×]", word))) for word in _words(text)))
+
+
+def number_in(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if least <= (value := kind(text)) <= most:
+                return value
+        raise ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {least} to {most}")
+
+    return parse
 
 
 def _words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",")]
 
 
-def _size(word: str) -> int:
+def size(word: str) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,12}\s*", word) or int(word) == 0:
         raise ArgumentTypeError(f"{word!r} is not a positive whole number of at most 12 digits")
     return int(word)

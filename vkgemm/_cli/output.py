@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import errno
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+# All but tab and newline, and those that reorder text. Joiners stay, since emoji and some scripts need them.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def without_controls(prose: str) -> str:
+    return _CONTROLS.sub("", prose)
 
 
 def printable(text: object) -> str:

@@ -1,0 +1,162 @@
+"""Talk to a language model, or answer one prompt."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import secrets
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import vkgemm as vg
+from vkgemm._cli.arguments import number_in, size
+from vkgemm._cli.output import print_json, print_message, printable, without_controls, write
+
+if TYPE_CHECKING:
+    from vkgemm._cli.conversation import Answer, Conversation
+
+_RESTART = "/new"
+_CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "the answer filled the context"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Sampling options that are not given come from the model's generation config."
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a GGUF file, or a Hugging Face name or folder")
+    # With nargs="?", argparse before Python 3.13 would refuse a prompt that follows a flag.
+    add("prompt", metavar="[PROMPT]", help="answer this and exit (default: stdin, if that is a pipe)").required = False
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-tokens", type=size, metavar="N", help="of each answer (default: what the context has room for)")
+    add("--context", type=size, metavar="N", help="the most tokens in the conversation (default: the model's)")
+    add("--temperature", type=number_in(float, 0, 100), metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=number_in(int, 0, 2**31), metavar="K", help="sample from the K likeliest tokens; 0 is all")
+    add("--top-p", type=number_in(float, 0, 1), metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--min-p", type=number_in(float, 0, 1), metavar="P", help="drop tokens under P times the likeliest's chance")
+    add("--repetition-penalty", type=number_in(float, 0.01, 100), metavar="R", help="1 is none")
+    add("--seed", type=number_in(int, 0, 2**63), metavar="N", help="for sampling (default: a new one each run)")
+    add("--format", help="quantize a dense model's weights, as in Q4_K")
+    add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder (default: the model's own)")
+    add("--kv-format", default="f16", metavar="FORMAT", help="of the KV cache, as in q8_0 (default: f16)")
+
+
+def run(options: argparse.Namespace) -> int:
+    prompt = _one_prompt(options)
+    try:
+        conversation = _open(options)
+        if prompt is None:
+            return _converse(conversation)
+        answer = _answer(conversation, prompt, options.json)
+    except (BrokenPipeError, vg.VkgemmError):
+        raise
+    except Exception as error:  # transformers, the hub, torch and a chat template each have classes of their own
+        is_explained = isinstance(error, OSError | ValueError | RuntimeError) and str(error)
+        raise vg.VkgemmError(str(error) if is_explained else f"{type(error).__name__}: {error}") from error
+    if answer.stop == "interrupt":
+        raise KeyboardInterrupt
+    return 0
+
+
+def _one_prompt(options: argparse.Namespace) -> str | None:
+    """None for a conversation at the terminal."""
+    prompt: str | None = options.prompt
+    try:
+        if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+            prompt = sys.stdin.read().rstrip("\r\n") if sys.stdin else ""
+        f"{prompt}{options.system}".encode()  # bytes that could not be decoded are surrogates by now
+    except UnicodeError:
+        raise argparse.ArgumentError(None, "the prompt is not valid text in the locale's encoding") from None
+    if prompt is None and options.json:
+        raise argparse.ArgumentError(None, "--json needs a prompt or a pipe")
+    if prompt is not None and not prompt.strip():
+        raise argparse.ArgumentError(None, "the prompt is empty")
+    return prompt
+
+
+def _open(options: argparse.Namespace) -> Conversation:
+    if options.device is not None:
+        os.environ["VKGEMM_DEVICE"] = options.device  # PyTorch's "vk" is the default device
+    _note(f"Loading {options.model} on {vg.default_device().caps.name}")
+    try:
+        import torch
+        import transformers
+
+        from vkgemm._cli.conversation import Conversation
+        from vkgemm.transformers import load
+    except ImportError as error:
+        raise vg.VkgemmError(f"chat needs PyTorch and transformers: pip install 'vkgemm[torch]' ({error})") from None
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    model, tokenizer = load(
+        options.model, format=options.format, tokenizer=options.tokenizer, kv_format=options.kv_format
+    )
+    own_context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if own_context and options.context and options.context > own_context:
+        print_message("warning", f"--context is past the {own_context:,} tokens that this model was made for")
+    if not tokenizer.chat_template:
+        print_message("warning", "this model has no chat template, so it continues the text")
+    torch.manual_seed(secrets.randbits(63) if options.seed is None else options.seed)
+    context = options.context or own_context
+    return Conversation(model, tokenizer, options.system, context, options.max_tokens, **_sampling(options))
+
+
+def _sampling(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given:
+        given = {"do_sample": False} if options.temperature == 0 else {"do_sample": True, **given}
+    return given | ({"repetition_penalty": options.repetition_penalty} if options.repetition_penalty else {})
+
+
+def _converse(conversation: Conversation) -> int:
+    from vkgemm._cli.conversation import TooLongError
+
+    with suppress(ImportError):  # Windows' console edits lines itself
+        import readline  # noqa: F401
+    _note(f"Ctrl-C stops an answer, {_RESTART} starts a new conversation, and Ctrl-D leaves.")
+    while True:
+        try:
+            prompt = input("> ")
+            if prompt.strip() == _RESTART:
+                conversation.restart()
+            elif prompt.strip():
+                _answer(conversation, prompt.encode().decode(), as_json=False)
+        except TooLongError as error:
+            print_message("error", f"{error}; {_RESTART} starts a new conversation")
+        except UnicodeError:
+            print_message("error", "the line is not valid text in the locale's encoding")
+        except KeyboardInterrupt:  # perhaps meant for an answer that had just ended
+            write("\n")
+            _note("Ctrl-D leaves.")
+        except EOFError:
+            write("\n")
+            return 0
+
+
+def _answer(conversation: Conversation, prompt: str, as_json: bool) -> Answer:
+    is_line_open = False
+
+    def show(text: str) -> None:
+        nonlocal is_line_open
+        if not as_json and (text := without_controls(text)):
+            write(text)
+            is_line_open = not text.endswith("\n")
+
+    try:
+        answer = conversation.answer(prompt, show)
+    finally:
+        write("\n" * is_line_open)
+    if as_json:
+        print_json(answer._asdict())
+    elif answer.stop in _CUT_SHORT:
+        print_message("warning", _CUT_SHORT[answer.stop])
+    if answer.answer_tokens > 1:
+        prompt_part = f"{answer.prompt_tokens - answer.cached_tokens:,} tokens read in {answer.prompt_seconds:.2f} s"
+        rate = (answer.answer_tokens - 1) / answer.answer_seconds
+        _note(f"[{prompt_part}; {answer.answer_tokens:,} written at {rate:.1f} a second]")
+    return answer
+
+
+def _note(text: str) -> None:
+    if sys.stderr.isatty():
+        print(printable(text), file=sys.stderr)
