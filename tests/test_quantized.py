@@ -200,8 +200,8 @@ def test_a_version_1_pickle_still_loads():
 
 
 def test_a_newer_pickle_asks_for_an_upgrade(experts, monkeypatch):
-    monkeypatch.setattr(Quantized, "__getstate__", lambda _: {"version": 2})
-    with pytest.raises(ValueError, match=r"version 2.*upgrade vkgemm"):
+    monkeypatch.setattr(Quantized, "__getstate__", lambda _: {"version": 3})
+    with pytest.raises(ValueError, match=r"version 3.*upgrade vkgemm"):
         pickle.loads(pickle.dumps(experts))
 
 

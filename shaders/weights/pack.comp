@@ -25,7 +25,7 @@ Chunk readChunk(uint row, uint chunk) {
 #if SIDE_BYTES > 0 || defined(HAS_ZERO)
     bits.side = ggufSide(block, chunk % BLOCK_CHUNKS);
 #endif
-#if defined(HAS_ZERO) || BLOCK_BYTES > 0
+#if !defined(BLOCK_BYTES) || BLOCK_BYTES > 0  // without the define, it is a specialization constant
     bits.block = ggufBlock(block);
 #endif
     return bits;

@@ -1,4 +1,4 @@
-"""`linear` on weights from `from_groups`, with the zeros that checkpoints really have."""
+"""`linear` on weights in groups, with the zeros and the orders that checkpoints really have."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import Case
-from vkgemm._conformance.expect import expect
+from vkgemm._conformance.expect import F16, F32, expect
 from vkgemm._conformance.layouts import Shape
-from vkgemm._conformance.products import Linear, M, N, is_rare
+from vkgemm._conformance.products import Linear, M, N, is_rare, typical_weights
 from vkgemm._weights.formats import GROUP_FORMATS
 from vkgemm._weights.group_blocks import header_dtype
 
@@ -23,7 +23,7 @@ _MakeCodes = Callable[[Rng, Shape, int], tuple[NDArray[Any], NDArray[Any]]]
 
 
 def cases() -> Iterator[Case]:
-    for group in (_large, _zeros, _whole_rows):
+    for group in (_large, _zeros, _whole_rows, _act_order):
         for problem in group():
             yield from problem.cases()
 
@@ -34,6 +34,10 @@ def _large() -> Iterator[Linear]:
     yield Linear("large-ragged", "INT2_ROW", m=1031, n=2051, k=800, large=True)
     yield Linear("large-few-rows", "INT4_G64", m=16, n=4096, k=4096, large=True)
     yield Linear("large-one-row", "INT4_G128", m=1, n=1024, k=14336, large=True)
+    for format in ("INT3_G128", "FP8_G128", "NF4_G64", "NVFP4_ROW"):
+        yield Linear("large-ragged", format, m=1031, n=2051, k=896, large=True)
+        yield Linear("large-one-row", format, m=1, n=1024, k=14336, large=True)
+    yield Linear("large-act-order", "INT4_G128", m=515, n=4096, k=4096, make_w=_reordered, large=True)
 
 
 def _zeros() -> Iterator[Linear]:
@@ -53,7 +57,21 @@ def _whole_rows() -> Iterator[Linear]:
         for m, k in ((M, 32), (M, 160), (M, 2912), (1, 2912)):
             yield Linear(f"m{m}-k{k}", f"INT{bits}_ROW", m, k=k, rare=True)
         yield Linear("k2912-split", f"INT{bits}_ROW", k=2912, splits=2, rare=True)
+    yield Linear("k160", "FP8_ROW", k=160, rare=True)
+    yield Linear("k192", "NVFP4_ROW", k=192, rare=True)
     yield Linear("k0", "INT2_ROW", k=0)
+
+
+def _act_order() -> Iterator[Linear]:
+    problem = functools.partial(Linear, format="INT4_G128", make_w=_reordered)
+    yield problem("act-order")
+    yield problem("act-order-norm", m=1, n=128, norm=F32, bias=F32, residual=F32, rare=True)
+    yield problem("act-order-gate", x_dtype=F16, gate=F16, activation="silu", rare=True)
+
+
+def _reordered(format: str, rng: Rng, shape: Shape) -> vg.Quantized:
+    w: Any = typical_weights(format, rng, shape)
+    return vg.Quantized(w.blocks, format, shape[-1], order=rng.permutation(shape[-1]).astype(np.int32))
 
 
 def _whole_zeros(rng: Rng, shape: Shape, top: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -118,7 +118,7 @@ def _overflows() -> Iterator[Linear]:
 
 def _weight_range(format: str) -> tuple[float, float]:
     """Sizes near the least and the greatest that the format can hold."""
-    if format in ("F32", "BF16", "MXFP4") or format.endswith(("_F32", "_ROW")):
+    if format in ("F32", "BF16", "MXFP4") or format.endswith(("_F32", "_ROW")) or format.startswith(("FP8", "NF4")):
         return 1e-30, 1e30
     if format == "F16":
         return 1e-6, 1e4

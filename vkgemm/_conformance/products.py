@@ -19,7 +19,7 @@ from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
 from vkgemm._conformance.routes import BYTE_ROUTE, SPLIT_ROUTE, STRIDED_ROUTE, following, routes_of
 from vkgemm._oracle import reference, small, tolerances
 from vkgemm._plan.paths import FLOAT16_PATHS, PATHS
-from vkgemm._weights.formats import DENSE_FORMATS, GROUP_FORMATS
+from vkgemm._weights.formats import DENSE_FORMATS, OWN_FORMATS
 from vkgemm._weights.samples import random_weights
 
 Weights = vg.Quantized | NDArray[Any]
@@ -37,8 +37,9 @@ def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "floa
 
 
 def is_rare(format: str) -> bool:
-    """One group format of each width stands for the others, which differ only in constants."""
-    return format in GROUP_FORMATS and format not in ("INT2_ROW", "INT4_G128", "INT8_G128_F32")
+    """One of our own formats stands for the others of its source, which differ only in constants."""
+    usual = ("INT2_ROW", "INT3_G128", "INT4_G128", "INT8_G128_F32", "FP8_G128", "NF4_G64")
+    return format in OWN_FORMATS and format not in usual
 
 
 def routes_for(format: str, tolerance: float) -> tuple[Route, ...]:

@@ -14,6 +14,7 @@ from vkgemm._engine.host import HostData
 from vkgemm._engine.launch import Request, launch
 from vkgemm._engine.operators import FUNCTIONS, Operators, along_axis
 from vkgemm._plan.checks import broadcasts_to
+from vkgemm._plan.column_order import ORDER_BYTES, order_offset
 from vkgemm._plan.copy import plan_copy
 from vkgemm._plan.layout import Layout, Shape, as_shape, contiguous, holds_arrays
 from vkgemm._plan.pack import plan_pack
@@ -270,6 +271,9 @@ def upload(device: Device, host: HostData) -> Array:
         array._write(host.as_bytes())
     elif host.layout.size:
         _pack_rows(array, host.data.reshape(-1, host.data.shape[-1]))
+    if host.order is not None:
+        orders = np.array([host.order, np.argsort(host.order)], np.int32).reshape(-1).view(np.uint8)
+        Array(device, array._buffer, contiguous("U8", orders.shape), order_offset(host.layout))._write(orders)
     return array
 
 
@@ -313,6 +317,8 @@ def _pack_rows(weights: Array, blocks: NDArray[np.uint8]) -> None:
 
 
 def stored_bytes(layout: Layout) -> int:
+    if layout.reordered:
+        return order_offset(layout) + ORDER_BYTES * layout.shape[layout.packed_axis]
     if layout.quantized:
         return FORMATS[layout.type].device_bytes(layout.stored_rows, layout.shape[layout.packed_axis])
     return layout.nbytes

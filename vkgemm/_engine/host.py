@@ -19,14 +19,18 @@ _TORCH_TYPES = {f"torch.{ELEMENT_TYPES[name]}": ELEMENT_TYPES[name] for name in 
 class HostData:
     """`data` is the elements or the GGUF blocks; `layout` is how they will lie on the device."""
 
+    order: NDArray[np.int32] | None = None  # of the blocks' columns
+
     def __init__(self, op: str, value: Any, dtype: Any = None) -> None:
         if isinstance(value, Quantized) and value.format not in DENSE_DTYPES:
             if value.format not in FORMATS:
                 raise UnsupportedError(
                     f"{op}: no kernel decodes {value.format}; they decode {', '.join(FORMATS)}. dequantize it first"
                 )
-            self.data: NDArray[Any] = value.blocks
+            self.data: NDArray[Any] = value._blocks
             stored = contiguous(value.format, (value.T if value._transposed else value).shape)
+            if value._order is not None:
+                self.order, stored = value._order, stored._replace(reordered=True)
             self.layout: Layout = stored.swapped() if value._transposed else stored
             return
         array = as_ndarray(op, value)

@@ -5,6 +5,7 @@ import math
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import FLOAT_TYPES, ITEM_SIZES, SHADER_TYPES
+from vkgemm._plan.column_order import restore_order
 from vkgemm._plan.general.chain import convert
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, merged_axes
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
@@ -162,10 +163,13 @@ def unpack_rows(builder: Builder, w: Operand, target: Operand, table_rows: int, 
     """Decode w's first `table_rows` rows, or those of them that `ids` names, into contiguous rows."""
     format, k = FORMATS[w.layout.type], target.layout.shape[-1]
     rows = ids.layout.size if ids else table_rows
-    pointers = {"w": w.read(), "y": target.write(), "ids": ids.read() if ids else 0}
+    decoded = builder.scratch(target.layout.type, (rows, k)) if w.layout.reordered else target
+    pointers = {"w": w.read(), "y": decoded.write(), "ids": ids.read() if ids else 0}
     arguments = pointers | {"firstRow": w.layout.first_row, "rows": rows, "k": k, "tableRows": table_rows}
     constants = format.constants | {"Y_TYPE": SHADER_TYPES[target.layout.type], "GATHERED": ids is not None}
     builder.dispatch(f"unpack.{format.source}", THREADS, ceil_div(rows * k // PIECE, THREADS), constants, arguments)
+    if w.layout.reordered:
+        restore_order(builder, w, decoded, target.viewed(decoded.layout))
 
 
 def _unpack(builder: Builder, source: Operand, target: Operand | None) -> Operand:

@@ -25,9 +25,10 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape
     misalignment: int = 0  # of the first element, in bytes
-    first_row: int = 0  # these three are for quantized arrays
+    first_row: int = 0  # these four are for quantized arrays
     stored_rows: int = 0
     transposed: bool = False  # the packed axis is the last but one
+    reordered: bool = False  # see column_order.py
 
     @property
     def quantized(self) -> bool:

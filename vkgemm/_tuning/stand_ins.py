@@ -14,8 +14,8 @@ ROW_ELEMENTS = 4096
 
 
 def can_be_random(layout: Layout) -> bool:
-    """Integers and booleans are ids, lengths and masks, whose values decide what work there is."""
-    return layout.size > 0 and layout.type in (*FLOAT_TYPES, *BLOCK_FORMATS)
+    """Integers and booleans are ids, lengths and masks, whose values decide what work there is. So is an order."""
+    return layout.size > 0 and not layout.reordered and layout.type in (*FLOAT_TYPES, *BLOCK_FORMATS)
 
 
 def random_like(device: Device, layout: Layout, seed: int) -> Array:

@@ -43,6 +43,11 @@ class Format:
         return {}
 
     @property
+    def bits(self) -> int:
+        """Of a code."""
+        return (self.low_bytes + self.high_bytes) // 4
+
+    @property
     def k_multiple(self) -> int:
         return CHUNK_WEIGHTS if self.block_weights == WHOLE_ROW else self.block_weights
 
@@ -51,7 +56,9 @@ class Format:
 
     def row_bytes(self, k: int) -> int:
         """The size of a row on the host."""
-        return self.blocks(k) * self.gguf_bytes
+        if self.block_weights != WHOLE_ROW:
+            return self.blocks(k) * self.gguf_bytes
+        return self.blocks(k) * self.block_bytes + k * (self.gguf_bytes - self.block_bytes) // WHOLE_ROW
 
     def band_bytes(self, k: int) -> int:
         chunks = k // CHUNK_WEIGHTS * (self.low_bytes + self.high_bytes + self.side_bytes)
@@ -66,11 +73,7 @@ class Format:
 
 
 class GroupFormat(Format):
-    """Weights from `from_groups`. A host block is a scale and a zero of one float type, then codes, low bits first."""
-
-    @property
-    def bits(self) -> int:
-        return (self.low_bytes + self.high_bytes) // 4
+    """Integers in groups. A host block is a scale and a zero of one float type, then codes, low bits first."""
 
     @property
     def source(self) -> str:
@@ -80,16 +83,48 @@ class GroupFormat(Format):
     def constants(self) -> dict[str, int]:
         return {"BLOCK_WEIGHTS": self.block_weights, "BLOCK_BYTES": self.block_bytes}
 
-    def row_bytes(self, k: int) -> int:
-        return self.blocks(k) * self.block_bytes + k * self.bits // 8
+
+class ScaledFormat(Format):
+    """A host block is a float32 scale, then codes that each stand for a level, low bits first."""
+
+    @property
+    def family(self) -> str:
+        return self.name.partition("_")[0]
+
+    @property
+    def source(self) -> str:
+        return "nf4" if self.family == "FP4" else self.family.lower()
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"BLOCK_WEIGHTS": self.block_weights} | ({"IS_FP4": self.family == "FP4"} if self.bits == 4 else {})
+
+
+class Nvfp4Format(Format):
+    @property
+    def source(self) -> str:
+        return "nvfp4"
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"BLOCK_WEIGHTS": self.block_weights, "BLOCK_BYTES": self.block_bytes}
+
+    @property
+    def k_multiple(self) -> int:
+        return 64
+
+
+class Nvfp4RowFormat(Nvfp4Format, ScaledFormat):
+    """After the scale comes a row of NVFP4 blocks."""
 
 
 def _group_formats(bits: int) -> Iterator[GroupFormat]:
     """Scales and zeros are float16 where that loses nothing. For a whole row their size does not matter."""
     groups = [(f"G{size}{wide}", size, 8 if wide else 4) for size in (32, 64, 128) for wide in ("", "_F32")]
-    low, high = min(4 * bits, 16), max(4 * bits - 16, 0)
+    low, high = {2: (8, 0), 3: (8, 4), 4: (16, 0), 8: (16, 16)}[bits]
+    cost = 3.2 if bits == 3 else 2.2
     for name, size, header in (*groups, ("ROW", WHOLE_ROW, 8)):
-        yield GroupFormat(f"INT{bits}_{name}", size, header + size * bits // 8, low, high, 0, header, decode_cost=2.2)
+        yield GroupFormat(f"INT{bits}_{name}", size, header + size * bits // 8, low, high, 0, header, decode_cost=cost)
 
 
 # shaders/formats/common/iq1_levels.glsl and signed_grids.glsl read these layouts.
@@ -120,7 +155,7 @@ GGUF_FORMATS = {
         Format("IQ4_NL", 32, 18, 16, 0, 2, table_words=256, decode_cost=4.0),
         Format("IQ4_XS", 256, 136, 16, 0, 1, 2, table_words=256, decode_cost=4.0),
         Format("MXFP4", 32, 17, 16, 0, 1, decode_cost=3.0),
-        Format("NVFP4", 64, 36, 16, 0, 2, decode_cost=3.2),
+        Nvfp4Format("NVFP4", 64, 36, 16, 0, 2, decode_cost=3.2),
         Format("IQ1_S", 256, 50, 4, 2, 0, 2, table_words=1024, decode_cost=2.9, codebook=_IQ1_CODEBOOK),
         Format("IQ1_M", 256, 56, 4, 2, 1, 2, table_words=1024, decode_cost=3.3, codebook=_IQ1_CODEBOOK),
         Format("IQ2_XXS", 256, 66, 4, 4, 0, 2, table_words=256, decode_cost=3.7, codebook=_iq2_codebook("IQ2_XXS")),
@@ -135,7 +170,26 @@ GGUF_FORMATS = {
     )
 }
 GROUP_FORMATS = {row.name: row for bits in (2, 4, 8) for row in _group_formats(bits)}
-FORMATS: dict[str, Format] = {**GGUF_FORMATS, **GROUP_FORMATS}
-# The group formats share their code, so a few stand for them all in tests and benchmarks.
-TYPICAL_FORMATS = (*GGUF_FORMATS, "INT2_G64", "INT4_G32", "INT4_G128", "INT8_G128_F32", "INT2_ROW")
+# Those that only `load_safetensors` makes.
+CHECKPOINT_FORMATS: dict[str, Format] = {
+    row.name: row
+    for row in (
+        *(row for row in _group_formats(3) if not row.name.endswith("_F32")),
+        ScaledFormat("FP8_G32", 32, 36, 16, 16, 0, 4, decode_cost=3.0),
+        ScaledFormat("FP8_G128", 128, 132, 16, 16, 0, 4, decode_cost=3.0),
+        ScaledFormat("FP8_ROW", WHOLE_ROW, 4 + WHOLE_ROW, 16, 16, 0, 4, decode_cost=3.0),
+        ScaledFormat("NF4_G32", 32, 20, 16, 0, 0, 4, table_words=16, decode_cost=4.0),
+        ScaledFormat("NF4_G64", 64, 36, 16, 0, 0, 4, table_words=16, decode_cost=4.0),
+        ScaledFormat("FP4_G64", 64, 36, 16, 0, 0, 4, table_words=16, decode_cost=4.0),
+        Nvfp4RowFormat("NVFP4_ROW", WHOLE_ROW, 4 + WHOLE_ROW // 64 * 36, 16, 0, 2, 4, decode_cost=3.3),
+    )
+}
+OWN_FORMATS: dict[str, Format] = {**GROUP_FORMATS, **CHECKPOINT_FORMATS}  # GGUF has none of them
+FORMATS: dict[str, Format] = {**GGUF_FORMATS, **OWN_FORMATS}
+# Our own formats share their code, so a few stand for them all in tests and benchmarks.
+TYPICAL_FORMATS = (
+    *GGUF_FORMATS,
+    *("INT2_G64", "INT4_G32", "INT4_G128", "INT8_G128_F32", "INT2_ROW"),
+    *("INT3_G128", "FP8_G128", "NF4_G64", "NVFP4_ROW"),
+)
 DENSE_FORMATS = ("F32", "F16", "BF16")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkgemm._weights import bit_fields
 from vkgemm._weights.formats import GroupFormat
 
 
@@ -15,18 +16,13 @@ def header_dtype(format: GroupFormat) -> np.dtype[Any]:
 
 def pack(format: GroupFormat, codes: NDArray[Any], scales: NDArray[Any], zeros: NDArray[Any]) -> NDArray[np.uint8]:
     """Blocks `[..., bytes]` from codes `[..., group]` that are in range, and their scales and zeros `[...]`."""
-    per_byte = 8 // format.bits
     header = np.empty((*codes.shape[:-1], 2), header_dtype(format))
     header[..., 0], header[..., 1] = scales, zeros
-    packed = codes[..., ::per_byte].astype(np.uint8)
-    for place in range(1, per_byte):
-        packed |= codes[..., place::per_byte].astype(np.uint8) << np.uint8(place * format.bits)
-    return np.concatenate([header.view(np.uint8), packed], axis=-1)
+    return np.concatenate([header.view(np.uint8), bit_fields.pack(codes.astype(np.uint8), format.bits)], axis=-1)
 
 
 def decode(format: GroupFormat, blocks: NDArray[np.uint8]) -> NDArray[np.float64]:
     """The weights `[..., group]` of blocks `[..., bytes]`."""
     header = np.ascontiguousarray(blocks[..., : format.block_bytes]).view(header_dtype(format)).astype(np.float64)
-    shifts = np.arange(0, 8, format.bits, dtype=np.uint8)
-    codes = (blocks[..., format.block_bytes :, None] >> shifts) & np.uint8(2**format.bits - 1)
-    return np.asarray((codes.reshape(*blocks.shape[:-1], -1) - header[..., 1:]) * header[..., :1])
+    codes = bit_fields.unpack(blocks[..., format.block_bytes :], format.bits)
+    return np.asarray((codes - header[..., 1:]) * header[..., :1])

@@ -12,12 +12,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from vkgemm._weights import group_blocks
+from vkgemm._weights import group_blocks, scaled_blocks
 from vkgemm._weights.encoders import ENCODERS
-from vkgemm._weights.formats import GROUP_FORMATS, WHOLE_ROW
+from vkgemm._weights.formats import CHECKPOINT_FORMATS, GROUP_FORMATS, OWN_FORMATS, WHOLE_ROW, GroupFormat, ScaledFormat
 from vkgemm._weights.gguf_types import LOW_BIT_LEVELS, decode_low_bits, encode_low_bits, gguf_types
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2  # which added the order of the columns
 
 # The GGUF formats whose "block" is one ordinary number.
 DENSE_DTYPES: dict[str, np.dtype[Any]] = {
@@ -43,13 +43,24 @@ class Quantized:
     # Pickles record this name, so they outlive any move of the private module.
     __module__ = "vkgemm"
 
-    def __init__(self, blocks: NDArray[np.uint8], format: str, k: int, transposed: bool = False) -> None:
-        """Not public, and checks nothing: `from_blocks` is the checked way in."""
+    def __init__(
+        self,
+        blocks: NDArray[np.uint8],
+        format: str,
+        k: int,
+        transposed: bool = False,
+        order: NDArray[np.int32] | None = None,
+    ) -> None:
+        """Not public, and checks nothing: `from_blocks` is the checked way in.
+
+        `order` names the column at each place in the blocks, if they are not in their own order.
+        """
         self._blocks = blocks.view()
         self._blocks.flags.writeable = False
         self._format = format
         self._k = k
         self._transposed = transposed
+        self._order = order
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +75,7 @@ class Quantized:
 
     @property
     def format(self) -> str:
-        """The GGUF name, such as "Q4_K", or one from `from_groups`, such as "INT4_G128"."""
+        """The GGUF name, such as "Q4_K", or one of vkgemm's own, such as "INT4_G128"."""
         return self._format
 
     @property
@@ -74,6 +85,8 @@ class Quantized:
     @property
     def blocks(self) -> NDArray[np.uint8]:
         """The packed bytes, `[..., n, row_bytes]`. A transposed tensor has the blocks of the original."""
+        if self._order is not None:
+            raise ValueError(f"the blocks of {self!r} are not the weights without their order; use it whole")
         return self._blocks
 
     @property
@@ -81,7 +94,7 @@ class Quantized:
         """A view with the last two axes swapped."""
         if self.ndim < 2:
             return self
-        flipped = Quantized(self._blocks, self._format, self._k, not self._transposed)
+        flipped = Quantized(self._blocks, self._format, self._k, not self._transposed, self._order)
         flipped._blocks = self._blocks
         return flipped
 
@@ -96,13 +109,13 @@ class Quantized:
         if not isinstance(keys[-1], slice) or keys[-1].indices(self._k) != (0, self._k, 1):
             raise IndexError(f"the axis of length {self._k} in {self!r} is packed in blocks; dequantize to index it")
         transposed = self._transposed and isinstance(keys[-2], slice)
-        return Quantized(self._blocks[tuple(keys[:-1])], self._format, self._k, transposed)
+        return Quantized(self._blocks[tuple(keys[:-1])], self._format, self._k, transposed, self._order)
 
     def __eq__(self, other: object) -> bool:
         """Whether both have one format and shape, and the same bytes."""
         if isinstance(other, Quantized):
             is_alike = (self._format, self._k, self._transposed) == (other._format, other._k, other._transposed)
-            return is_alike and np.array_equal(self._blocks, other._blocks)
+            return is_alike and _share_order(self, other) and np.array_equal(self._blocks, other._blocks)
         if isinstance(other, Number | list | tuple) or hasattr(other, "__array__"):
             raise TypeError(f"{self!r} cannot be compared with numbers; decode it with vkgemm.dequantize()")
         return NotImplemented
@@ -114,18 +127,19 @@ class Quantized:
         raise TypeError(f"{self!r} is not an array of numbers; decode it with vkgemm.dequantize()")
 
     def __repr__(self) -> str:
-        suffix = ", transposed" if self._transposed else ""
+        suffix = ", transposed" * self._transposed + ", act-order" * (self._order is not None)
         return f"Quantized({self._format}, shape={self.shape}, nbytes={self.nbytes}{suffix})"
 
     def __getstate__(self) -> dict[str, Any]:
         # Built-in types only: a pickled ndarray would name NumPy's private modules.
-        return {
-            "version": PICKLE_VERSION,
+        state = {
+            "version": 1,  # so that earlier releases read all that they can
             "format": self._format,
             "shape": (*self._blocks.shape[:-1], self._k),
             "transposed": self._transposed,
             "blocks": self._blocks.tobytes(),
         }
+        return state if self._order is None else state | {"version": 2, "order": self._order.astype("<i4").tobytes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
@@ -134,6 +148,7 @@ class Quantized:
                 f"version {PICKLE_VERSION}; upgrade vkgemm"
             )
         stored = from_blocks(state["blocks"], state["format"], state["shape"])
+        stored._order = np.frombuffer(state["order"], "<i4") if "order" in state else None
         vars(self).update(vars(stored.T if state["transposed"] else stored))
 
 
@@ -181,7 +196,14 @@ def join_rows(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArra
         return np.concatenate(parts, axis=-2)
     if any(part._transposed for part in parts):
         raise ValueError("concatenate: the rows of transposed weights are not whole blocks; drop the .T")
-    return Quantized(np.concatenate([part.blocks for part in parts], axis=-2), parts[0].format, shapes[0][-1])
+    if not all(_share_order(part, parts[0]) for part in parts):
+        raise ValueError("concatenate: these act-order weights group their columns differently; multiply by each")
+    blocks = np.concatenate([part._blocks for part in parts], axis=-2)
+    return Quantized(blocks, parts[0].format, shapes[0][-1], order=parts[0]._order)
+
+
+def _share_order(a: Quantized, b: Quantized) -> bool:
+    return a._order is b._order if a._order is None or b._order is None else np.array_equal(a._order, b._order)
 
 
 def quantize(w: ArrayLike, format: str) -> Quantized:
@@ -225,9 +247,13 @@ def dequantize(w: Quantized | ArrayLike, dtype: DTypeLike = np.float32) -> NDArr
         return dequantize(w.T, dtype).swapaxes(-1, -2)
     weights = np.empty(w.shape, dtype)
     block_weights, block_bytes = _block_size(w.format, w.shape[-1])
-    source, target = _split_rows(w.blocks, block_bytes), _split_rows(weights, block_weights)
+    source, target = _split_rows(w._blocks, block_bytes), _split_rows(weights, block_weights)
     for chunk in _chunks(target.shape):
         target[chunk] = _decode(source[chunk], w.format).reshape(target[chunk].shape)
+    if w._order is not None:
+        places = np.argsort(w._order)
+        for chunk in _chunks(weights.shape):
+            weights[chunk] = np.take(weights[chunk], places, axis=-1)
     return weights
 
 
@@ -248,8 +274,10 @@ def _encode(values: NDArray[np.float32], format: str) -> NDArray[np.uint8] | Non
 def _decode(blocks: NDArray[np.uint8], format: str) -> NDArray[Any]:
     import gguf
 
-    if format in GROUP_FORMATS:
-        return group_blocks.decode(GROUP_FORMATS[format], blocks)
+    if isinstance(own := OWN_FORMATS.get(format), GroupFormat):
+        return group_blocks.decode(own, blocks)
+    if isinstance(own, ScaledFormat):
+        return scaled_blocks.decode(own, blocks)
     row = np.ascontiguousarray(blocks).reshape(1, -1)
     if format in DENSE_DTYPES:
         return row.view(DENSE_DTYPES[format])
@@ -265,18 +293,19 @@ def _format_name(op: str, format: object) -> str:
     if not isinstance(format, str):
         raise TypeError(f'{op}: format must be a name such as "Q4_0", not {format!r}')
     names = list(gguf_types())
-    if format.upper() not in (*names, *GROUP_FORMATS):
+    if format.upper() not in (*names, *OWN_FORMATS):
         raise ValueError(
             f"{op}: unknown format {format!r}; the GGUF formats are {', '.join(sorted(names))}, "
-            f"and those of from_groups are {', '.join(GROUP_FORMATS)}"
+            f"those of from_groups are {', '.join(GROUP_FORMATS)}, and load_safetensors adds "
+            f"{', '.join(CHECKPOINT_FORMATS)}"
         )
     return format.upper()
 
 
 def _block_size(format: str, k: int = 0) -> tuple[int, int]:
     """The weights and the bytes in one block. Only a block that is a whole row depends on k, and is never empty."""
-    if format in GROUP_FORMATS:
-        row = GROUP_FORMATS[format]
+    if format in OWN_FORMATS:
+        row = OWN_FORMATS[format]
         weights = max(k, row.k_multiple) if row.block_weights == WHOLE_ROW else row.block_weights
         return weights, row.row_bytes(weights)
     return gguf_types()[format][1:]

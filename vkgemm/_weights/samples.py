@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from vkgemm._weights import group_blocks
-from vkgemm._weights.formats import DENSE_FORMATS, GROUP_FORMATS, GroupFormat
+from vkgemm._weights.formats import DENSE_FORMATS, OWN_FORMATS, GroupFormat
 from vkgemm._weights.quantized import (
     DENSE_DTYPES,
     Quantized,
@@ -32,7 +32,7 @@ _SCALE_AT = {
 }
 # A float16 offset follows the scale in these. This multiple of the scale centres the weights on zero.
 _OFFSET_PER_SCALE = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
-BLOCK_FORMATS = (*_SCALE_AT, "IQ1_M", "MXFP4", "NVFP4", *GROUP_FORMATS)
+BLOCK_FORMATS = (*_SCALE_AT, "IQ1_M", "MXFP4", "NVFP4", *OWN_FORMATS)
 
 _POOL_WEIGHTS = 1 << 21
 
@@ -62,12 +62,12 @@ def random_weights(format: str, shape: Sequence[int], seed: int = 0, *, size: fl
 
 def _random_blocks(format: str, count: int, length: int, size: float, rng: np.random.Generator) -> NDArray[np.uint8]:
     """`count` blocks of `length` weights."""
-    if format in GROUP_FORMATS:
-        return _random_groups(GROUP_FORMATS[format], count, length, size, rng)
+    if isinstance(own := OWN_FORMATS.get(format), GroupFormat):
+        return _random_groups(own, count, length, size, rng)
     if format in DENSE_FORMATS:
         return _as_bytes(rng.standard_normal(count, np.float32) * np.float32(size), DENSE_DTYPES[format])
     scales = size / _size_at_unit_scale(format) * rng.uniform(0.5, 1.5, count) * rng.choice((-1, 1), count)
-    return _scaled_blocks(format, scales, rng)
+    return _scaled_blocks(format, length, scales, rng)
 
 
 def _random_groups(
@@ -83,15 +83,17 @@ def _random_groups(
 
 @functools.cache
 def _size_at_unit_scale(format: str) -> float:
-    blocks = _scaled_blocks(format, np.ones(64), np.random.default_rng(0))
+    blocks = _scaled_blocks(format, _block_size(format)[0], np.ones(64), np.random.default_rng(0))
     weights = dequantize(from_blocks(blocks, format, (len(blocks), _block_size(format)[0])), np.float64)
     return math.sqrt(np.mean(weights**2))
 
 
-def _scaled_blocks(format: str, scales: NDArray[Any], rng: np.random.Generator) -> NDArray[np.uint8]:
+def _scaled_blocks(format: str, length: int, scales: NDArray[Any], rng: np.random.Generator) -> NDArray[np.uint8]:
     """One block of random bits for each of `scales`."""
-    blocks = rng.integers(0, 256, (len(scales), _block_size(format)[1]), np.uint8)
-    if format == "MXFP4":
+    blocks = rng.integers(0, 256, (len(scales), _block_size(format, length)[1]), np.uint8)
+    if format in OWN_FORMATS:
+        blocks[:, :4] = _as_bytes(scales, np.float32)
+    elif format == "MXFP4":
         blocks[:, 0] = np.clip(np.frexp(scales)[1] + 127, 0, 252)  # above 252, the largest level overflows float32
     elif format == "NVFP4":
         four_scales = np.abs(scales)[:, None] * rng.uniform(0.5, 1.5, (len(scales), 4))

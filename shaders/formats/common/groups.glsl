@@ -8,7 +8,12 @@ layout(constant_id = 13) const uint BLOCK_BYTES = 4;
 #define GGUF_BYTES (BLOCK_BYTES + min(BLOCK_WEIGHTS, p.k) / 8 * CODE_BITS)
 
 uint ggufCode(Bytes block, uint i) {
+#if LOW_BYTES + HIGH_BYTES == 12
+    uint bytes = byteAt(block, BLOCK_BYTES + i * 3 / 8) | byteAt(block, BLOCK_BYTES + (i * 3 + 2) / 8) << 8;
+    return bitsOf(bytes, i * 3 % 8, 3);
+#else
     return bitsOf(byteAt(block, BLOCK_BYTES + i / (8 / CODE_BITS)), i * CODE_BITS % 8, CODE_BITS);
+#endif
 }
 
 // On the device, the second word of a block's field takes the place of the side field.

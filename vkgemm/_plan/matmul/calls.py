@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from vkgemm._core.caps import Caps
 from vkgemm._plan.checks import broadcast_shapes, broadcasts_to, check_floats, result_layout
+from vkgemm._plan.column_order import in_stored_order, restore_order
 from vkgemm._plan.copy import as_rows, deliver, packed_copy, padded_copy, rows_are_aligned
 from vkgemm._plan.layout import Layout, contiguous
-from vkgemm._plan.matmul.lowering import Epilogue, multiply
+from vkgemm._plan.matmul.lowering import Epilogue, multiply, sum_splits
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.prologue import Prologue, prologue_of
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
@@ -74,7 +75,9 @@ def plan_linear(
             options.activation,
         )
         source = Operand(0, x.broadcast(x.shape if len(x.shape) > 1 else (1, k)))
-        if prologue and not (k and prologue.suits_a_kernel(source.layout) and view_as_rows(source, 1, rows)):
+        if prologue and (
+            w.reordered or not (k and prologue.suits_a_kernel(source.layout) and view_as_rows(source, 1, rows))
+        ):
             source, prologue = prologue.applied(builder, source), None
         _product(builder, source, Operand(1, w), epilogue, options, prologue)
         deliver(builder, staged, result)
@@ -121,7 +124,13 @@ def _product(
             f"{builder.operation}: the rows of this {stored.type} view are not neighbours in memory; "
             "take the slice on the host and upload it, or dequantize it"
         )
-    _batched_product(builder, x, w, epilogue, options, prologue)
+    if w.layout.reordered and w.layout.transposed:
+        sums, ordered = (builder.scratch("F32", epilogue.y.layout.shape) for _ in range(2))
+        _batched_product(builder, x, w, Epilogue(sums), options)
+        restore_order(builder, w, sums, ordered)
+        sum_splits(builder, ordered, 1, epilogue)
+    else:
+        _batched_product(builder, in_stored_order(builder, w, x), w, epilogue, options, prologue)
 
 
 def _batched_product(

@@ -5,6 +5,7 @@ import math
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.checks import check_floats, check_integers, result_layout
+from vkgemm._plan.column_order import in_stored_order
 from vkgemm._plan.copy import contiguous_as, deliver, padded_copy, rows_are_aligned
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.loops import check_turns
@@ -48,7 +49,7 @@ def plan_moe(
         routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, routes)
         if shared := _shared_problem(problem, experts, caps):
             problem, routing = shared, routing._replace(mode=Mode.SORTED)
-        x_rows = _rows(builder, Operand(0, x), math.prod(x.shape[:-1]), 1)
+        x_rows = _rows(builder, in_stored_order(builder, Operand(1, w), Operand(0, x)), math.prod(x.shape[:-1]), 1)
         w_rows = _rows(builder, Operand(1, w), experts, n)._replace(batches=experts)
         multiply(builder, problem, x_rows, w_rows, Epilogue(products), options.path, routing)
     if weights:

@@ -68,7 +68,7 @@ def multiply(
     caps = builder.caps
     candidate, problem, x = _settle_kernel(builder, problem, x, w, epilogue.y, path)
     if problem.k == 0:
-        _sum_splits(builder, epilogue.y, 0, epilogue)
+        sum_splits(builder, epilogue.y, 0, epilogue)
         return
 
     tiling, layers = candidate.tiling, candidate.layers(problem)
@@ -106,7 +106,7 @@ def multiply(
         constants = _operand_constants(problem, x, w) | epilogue.constants() | {"ONE_LAYER": True}
         builder.dispatch(module, SUM_THREADS, groups, constants, declared)
     elif layers > 1:
-        _sum_splits(builder, target.y, layers, epilogue)
+        sum_splits(builder, target.y, layers, epilogue)
 
 
 def _settle_kernel(
@@ -265,7 +265,7 @@ def _known_shape(problem: Problem, candidate: Candidate, w: Rows) -> dict[str, i
     }
 
 
-def _sum_splits(builder: Builder, partials: Operand, splits: int, epilogue: Epilogue) -> None:
+def sum_splits(builder: Builder, partials: Operand, splits: int, epilogue: Epilogue) -> None:
     rows, n = epilogue.y.layout.shape
     arguments = epilogue.arguments() | {"partials": partials.read(), "rows": rows, "n": n, "splits": splits}
     groups = ceil_div(rows * ceil_div(n, 4), SUM_THREADS)

@@ -8,7 +8,7 @@ from vkgemm._plan.matmul.direct_tiling import Direct
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, SharedTiling, Tiling, Work, chunk_loading, shared_tile_bytes
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
-from vkgemm._weights.formats import FORMATS, GROUP_FORMATS
+from vkgemm._weights.formats import FORMATS, GroupFormat
 
 __all__ = ["Direct", "Staged", "Tensor", "Workgroup"]  # pickled plans name `Direct` here
 
@@ -123,7 +123,7 @@ class Tensor(Tiling):
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         row = FORMATS.get(problem.w_type)
-        chunk_bytes = (32 if row.name in GROUP_FORMATS else 24) + 16 * bool(row.high_bytes) if row else 0
+        chunk_bytes = (32 if isinstance(row, GroupFormat) else 24) + 16 * bool(row.high_bytes) if row else 0
         staged = self.tile_n * self.tile_k * self.unrolled // 32 * chunk_bytes + 16
         return caps.coopmat2_reserved_shared_memory + staged + 4 * self.tile_n + self._shift_bytes
 

@@ -1,17 +1,18 @@
 """One safetensors file: checking it, and reading its tensors."""
 
 import json
-import math
+import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from vkgemm._weights.gguf.messages import SNIFF_BYTES, quote
+from vkgemm._weights.gguf.messages import SNIFF_BYTES, BadFileError, quote
 
 _DTYPES: dict[str, Any] = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
@@ -34,26 +35,42 @@ class Stored:
     """A tensor in a file. It is read, not mapped, so that a model's pages do not pile up in the process."""
 
     path: Path
+    version: tuple[int, int]  # of the file
     name: str
     type: str
     shape: tuple[int, ...]
     start: int
     nbytes: int
 
-    def read(self, rows: slice | None = None) -> NDArray[Any]:
-        """All of it, or a run of its rows, with the leading axes flattened."""
+    def read(self) -> NDArray[Any]:
         if self.type not in _DTYPES:
-            raise ValueError(about(self.path, f"tensor {quote(self.name)} has the type {self.type}, which NumPy lacks"))
-        dtype, shape, skipped = np.dtype(_DTYPES[self.type]), self.shape, 0
-        if rows is not None:
-            first, end, _ = rows.indices(math.prod(shape[:-1]))
-            shape, skipped = (end - first, shape[-1]), first * shape[-1] * dtype.itemsize
-        array = np.empty(shape, dtype)
+            raise BadFileError(f"NumPy has no type like its {self.type}")
+        return np.ndarray(self.shape, _DTYPES[self.type], self._read_bytes(0, self.nbytes))
+
+    def row_reader(self, rows: int) -> Callable[[slice], NDArray[np.uint8]]:
+        """Takes its bytes as so many rows, and gives what reads a run of them."""
+        size = self.nbytes // rows
+
+        def read_rows(band: slice) -> NDArray[np.uint8]:
+            first, end, _ = band.indices(rows)
+            return self._read_bytes(first * size, (end - first) * size).reshape(-1, size)
+
+        return read_rows
+
+    def _read_bytes(self, first: int, count: int) -> NDArray[np.uint8]:
+        data = np.empty(count, np.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.start + skipped)
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-                raise ValueError(about(self.path, f"the file was cut off inside {quote(self.name)} after it was opened"))
-        return array
+            if _version_of(file) != self.version:
+                raise BadFileError(f"{quote(self.path.name)} has changed since it was opened; load it again")
+            file.seek(self.start + first)
+            if file.readinto(data.data) != count:
+                raise BadFileError(f"{quote(self.path.name)} is cut off")
+        return data
+
+
+def _version_of(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:
@@ -71,13 +88,13 @@ def list_tensors(path: Path) -> dict[str, Stored]:
         except safetensors.SafetensorError as error:
             raise ValueError(about(path, _describe_bad_file(start, error))) from None
         header = json.loads(file.read(int.from_bytes(start[:_LENGTH_BYTES], "little")))
-        data_start = file.tell()
+        data_at, version = file.tell(), _version_of(file)
     header.pop("__metadata__", None)
-    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items())
-    return {
-        name: Stored(path, name, header[name]["dtype"], tuple(header[name]["shape"]), data_start + first, end - first)
-        for first, end, name in spans
-    }
+    tensors = {}
+    for name, entry in header.items():
+        first, end = entry["data_offsets"]
+        tensors[name] = Stored(path, version, name, entry["dtype"], tuple(entry["shape"]), data_at + first, end - first)
+    return tensors
 
 
 def _describe_bad_file(start: bytes, error: Exception) -> str:

@@ -1,38 +1,78 @@
 """`load_safetensors`, and the mapping that it returns."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from vkgemm._weights.gguf.messages import BadFileError, quote
 from vkgemm._weights.quantized import Quantized
+from vkgemm._weights.safetensors import makers
+from vkgemm._weights.safetensors.file import Stored, about
 from vkgemm._weights.safetensors.folder import find_tensors
+from vkgemm._weights.safetensors.layer import FLOATS, Layer, Parts
 
 
 class SafetensorsModel(Mapping[str, Quantized | NDArray[Any]]):
     """A model's tensors by name. Each look-up reads one from disk; `shapes` and `nbytes` read none."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._tensors = path, find_tensors(path)
-        self.shapes: Mapping[str, tuple[int, ...]] = {name: each.shape for name, each in self._tensors.items()}
-        self.nbytes: int = sum(each.nbytes for each in self._tensors.values())
+        self._path, tensors = path, find_tensors(path)
+        try:
+            with self._naming("the model"):
+                self._entries = self._entries_of(tensors, path if path.is_dir() else path.parent)
+        except (AttributeError, KeyError, TypeError, re.error) as error:
+            raise ValueError(about(path, f"its quantization config is malformed ({quote(error)})")) from error
+        self.shapes: Mapping[str, tuple[int, ...]] = {name: entry.shape for name, entry in self._entries.items()}
+        self.nbytes: int = sum(entry.nbytes for entry in self._entries.values())
 
     def __getitem__(self, name: str) -> Quantized | NDArray[Any]:
-        return self._tensors[name].read()
+        with self._naming(quote(name)):
+            return self._entries[name].read()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tensors  # Mapping's own test would read the tensor
+        return name in self._entries  # Mapping's own test would read the tensor
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return len(self._entries)
 
     def __repr__(self) -> str:
         return f"<safetensors model {str(self._path)!r}: {len(self)} tensors, {self.nbytes:,} bytes>"
+
+    def _entries_of(self, tensors: dict[str, Stored], folder: Path) -> dict[str, Stored | Layer]:
+        config = makers.read_config(folder)
+        # A file of plain floats, such as an adapter, may lie beside any model.
+        if config and (self._path == folder or any(tensor.type not in FLOATS for tensor in tensors.values())):
+            makers.check_config(config)
+        layers, rest = dict[str, Layer](), dict(tensors)
+        for name, stem, reader in makers.find_layers(tensors, config):
+            with self._naming(quote(name)):
+                layers[name] = reader(parts := Parts(tensors, stem))
+                for part in parts.taken:
+                    rest.pop(part, None)
+                if name in rest:
+                    raise BadFileError("it is stored both quantized and dense")
+        if layers or config:
+            rest = {name: tensor for name, tensor in rest.items() if not makers.ACTIVATION_SCALES.search(name)}
+        modules = {name.removesuffix(".weight") for name in layers}
+        for tensor in rest.values():
+            makers.check_left_over(tensor, modules, config)
+        entries: dict[str, Stored | Layer] = {**rest, **layers}
+        return dict(sorted(entries.items()))
+
+    @contextmanager
+    def _naming(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except BadFileError as cause:
+            raise ValueError(about(self._path, f"cannot decode {subject}: {cause}")) from None
 
 
 def load_safetensors(path: str | os.PathLike[str]) -> SafetensorsModel:
