@@ -2,9 +2,10 @@
 
 from vkgemm.torch import _autocast, _backend, _compiler, _registry
 from vkgemm.torch._fallback import fallbacks
+from vkgemm.torch._quantize import quantize_
 from vkgemm.torch._sharing import as_array, as_tensor
 
-__all__ = ["as_array", "as_tensor", "fallbacks"]
+__all__ = ["as_array", "as_tensor", "fallbacks", "quantize_"]
 
 _backend.claim()
 _registry.register_operators()

@@ -17,11 +17,12 @@ if torch.__version__ < OLDEST:  # which compares as a version
 from torch import _decomp, _prims_common, _tensor_str  # noqa: E402
 from torch._dynamo import register_backend  # noqa: E402
 from torch._dynamo.backends.common import aot_autograd  # noqa: E402
-from torch.utils import _pytree, backend_registration  # noqa: E402
+from torch.utils import _python_dispatch, _pytree, backend_registration  # noqa: E402
 
 NAME = "vk"
 Kernel = Callable[..., Any]
 map_tree, leaves = _pytree.tree_map, _pytree.tree_leaves
+DispatchMode, without_modes = _python_dispatch.TorchDispatchMode, _python_dispatch._disable_current_modes
 _KEYS = torch._C.DispatchKey
 
 
@@ -75,11 +76,17 @@ def offer_compiler(name: str, lower: Kernel, lower_for_inference: Kernel, decomp
     register_backend(backend, name)
 
 
-class _Stencil(torch.Tensor):  # type: ignore[misc]
-    """A tensor with no memory, which can claim any device."""
+class Wrapper(torch.Tensor):  # type: ignore[misc]
+    """A tensor with no memory, which can claim any device. A subclass says what operators do with it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+    def like(cls, other: Any, device: Any) -> Any:
+        return cls._make_wrapper_subclass(cls, other.shape, other.stride(), dtype=other.dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return NotImplemented
 
 
@@ -87,7 +94,7 @@ def blank_tensor(dtype: Any, index: int) -> Any:
     if not index:
         return torch._C._acc.create_empty_tensor((0,), dtype)
     torch._C._set_multithreading_enabled(False)  # autograd has a thread for vk:0 alone
-    stencil = torch.Tensor._make_wrapper_subclass(_Stencil, (0,), dtype=dtype, device=torch.device(NAME, index))
+    stencil = torch.Tensor._make_wrapper_subclass(Wrapper, (0,), dtype=dtype, device=torch.device(NAME, index))
     return without_data(operator("as_strided"))(stencil, (0,), (1,), 0)
 
 

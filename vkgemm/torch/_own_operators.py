@@ -17,10 +17,9 @@ def define(name: str, parameters: str, forward: Kernel, blanks: Kernel, backward
     `backward` takes the result's gradient, both of those, and the arguments. It gives contiguous gradients of the first
     few arguments, as many as `differentiable`.
     """
-    _define(name, f"({parameters}) -> (Tensor, Tensor)", forward, blanks)
-    _define(
-        f"{name}_backward",
-        f"(Tensor dy, Tensor result, Tensor statistics, {parameters}) -> Tensor[]",
+    operator = define_without_gradient(f"{name}({parameters}) -> (Tensor, Tensor)", forward, blanks)
+    backward_operator = define_without_gradient(
+        f"{name}_backward(Tensor dy, Tensor result, Tensor statistics, {parameters}) -> Tensor[]",
         backward,
         lambda dy, result, statistics, *args: [each.new_empty(each.shape) for each in args[:differentiable]],
     )
@@ -33,7 +32,7 @@ def define(name: str, parameters: str, forward: Kernel, blanks: Kernel, backward
 
     def gradients(ctx: Any, dy: Any, _: Any) -> tuple[Any, ...]:
         saved = [other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        found = [] if dy is None else getattr(torch.ops.vkgemm, f"{name}_backward").default(dy, *saved)
+        found = [] if dy is None else backward_operator(dy, *saved)
         return *found, *[None] * (len(saved) - 2 - len(found))
 
     def refuse(ctx: Any, *_: Any) -> None:
@@ -41,10 +40,11 @@ def define(name: str, parameters: str, forward: Kernel, blanks: Kernel, backward
 
     torch.library.register_autograd(f"vkgemm::{name}", gradients, setup_context=save, lib=_library)
     torch.library.register_autograd(f"vkgemm::{name}_backward", refuse, lib=_library)
-    return getattr(torch.ops.vkgemm, name).default
+    return operator
 
 
-def _define(name: str, schema: str, kernel: Kernel, blanks: Kernel) -> None:
-    _library.define(name + schema)
+def define_without_gradient(schema: str, kernel: Kernel, blanks: Kernel) -> Any:
+    name = _library.define(schema)
     _library.impl(name, partial(run_shortcut, kernel), "PrivateUse1")
     torch.library.register_fake(f"vkgemm::{name}", blanks, lib=_library)
+    return getattr(torch.ops.vkgemm, name).default

@@ -8,7 +8,9 @@ import torch
 
 import vkgemm as vg
 from vkgemm._engine.services import may_replace
+from vkgemm._ops.join_weights import joined_weights
 from vkgemm.torch import _tensors
+from vkgemm.torch._quantized import place_weights, weights_of
 
 
 def as_array(tensor: Any) -> vg.Array:
@@ -37,6 +39,24 @@ def side_by_side(parameters: list[Any]) -> Any:
     first = parameters[0]
     shape = (sum(map(len, parameters)), *first.shape[1:])
     return _tensors.as_tensor(_tensors.array_from(first, shape, (math.prod(shape[1:]), 1)[: len(shape)]))
+
+
+def weights_side_by_side(handles: list[Any]) -> vg.Array | None:
+    """The same for the handles of quantized weights."""
+    parts = list(map(weights_of, handles))
+    if any(type(each) is not vg.Array for each in parts) or len({id(each) for each in parts}) < len(parts):
+        return None
+    are_apart = len({each._buffer for each in parts}) > 1
+    if are_apart and not all(map(may_replace, parts)):
+        return None
+    try:
+        whole = joined_weights(parts)
+    except vg.OutOfMemoryError:
+        return None
+    if whole is not None and whole._buffer is not parts[0]._buffer:
+        for handle, part, end in zip(handles, parts, itertools.accumulate(map(len, parts)), strict=True):
+            place_weights(handle.untyped_storage(), whole[end - len(part) : end])
+    return whole
 
 
 def _are_neighbours(parameters: list[Any]) -> bool:

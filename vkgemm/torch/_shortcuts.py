@@ -43,12 +43,13 @@ class _Arguments:
         """False if the call can have no shortcut."""
         for value in values:
             if isinstance(value, _Tensor):
-                whole = getattr(value.untyped_storage(), "array", None)
+                facts = vars(value.untyped_storage())
+                whole = facts.get("array")
                 if whole is None or value.is_neg():
                     return False
                 dtype, buffer = value.dtype, whole._buffer
                 start = whole._offset + value.storage_offset() * dtype.itemsize
-                key += value.size(), value.stride(), dtype, start % VECTOR_BYTES, whole._device
+                key += value.size(), value.stride(), dtype, start % VECTOR_BYTES, whole._device, facts.get("layout")
                 place = len(self.starts)
                 if (first := self._firsts.setdefault(buffer, place)) != place:  # they may overlap
                     key.append((first, start - self.starts[first][1]))

@@ -11,6 +11,7 @@ from vkgemm.torch._attention import attention
 from vkgemm.torch._cross_entropy import cross_entropy
 from vkgemm.torch._internals import Kernel, is_transformed
 from vkgemm.torch._native import REFUSALS, operand_of
+from vkgemm.torch._quantized import QuantizedTensor
 from vkgemm.torch._shortcuts import needs_no_record, run_shortcut
 from vkgemm.torch._tensors import are_computable_together, as_tensor
 
@@ -52,10 +53,16 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return vg.linear(x, weight, bias)
 
 
+def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    if type(weight) is QuantizedTensor and needs_no_record(x, bias):
+        return weight.times(x, bias, flips=True)
+    return _without_gradients(_linear, x, weight, bias)
+
+
 WHOLE: dict[str, Kernel] = {
     "scaled_dot_product_attention": attention,
     "cross_entropy_loss": cross_entropy,
     "layer_norm": partial(_without_gradients, _layer_norm),
     "rms_norm": partial(_without_gradients, _rms_norm),
-    "linear": partial(_without_gradients, _linear),
+    "linear": _any_linear,
 }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkgemm.torch._compiler import chains, in_place, layers, products
+from vkgemm.torch._compiler.fusion import fuse
 from vkgemm.torch._compiler.replay import Replayer, is_repeatable
 from vkgemm.torch._internals import Kernel, core_decompositions, offer_compiler
 from vkgemm.torch._registry import is_in_a_table
@@ -17,21 +17,13 @@ def _decompositions() -> dict[Any, Kernel]:
     return {op: steps for op, steps in core_decompositions().items() if not op.is_view and not is_in_a_table(op)}
 
 
-def _fuse(module: Any) -> None:
-    for rewrite in (*layers.REWRITES, *products.REWRITES, chains.join_chains):
-        rewrite(module.graph)
-        module.graph.eliminate_dead_code()
-    in_place.write_in_place(module.graph)  # last, since the others may move a step
-    module.recompile()
-
-
 def _lowered(module: Any) -> Kernel:
     """A training graph is not replayed, since that would keep a second copy of all that it saves."""
-    _fuse(module)
+    fuse(module)
     return lambda inputs: module(*inputs)
 
 
 def _lowered_for_inference(module: Any) -> Kernel:
     run = Replayer(module) if is_repeatable(module.graph) else lambda inputs: module(*inputs)
-    _fuse(module)
+    fuse(module)
     return run

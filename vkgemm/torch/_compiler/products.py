@@ -19,7 +19,9 @@ from vkgemm.torch._compiler.graphs import (
 )
 from vkgemm.torch._compiler.layers import rms_norm
 from vkgemm.torch._native import operands_of
-from vkgemm.torch._sharing import side_by_side
+from vkgemm.torch._quantized import product as quantized_product
+from vkgemm.torch._quantized import weights_of
+from vkgemm.torch._sharing import side_by_side, weights_side_by_side
 from vkgemm.torch._tensors import DTYPES, as_array, as_tensor
 
 MOST_JOINED = 4  # so that a joined result is never many times the size of those that the model asked for
@@ -27,22 +29,32 @@ _ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.
 _GATED = (aten.mul.Tensor, (aten.silu.default, "gate"), "up")
 
 
-def _linear(x: Any, weight: Any, bias: Any, size: Any = None, **options: Any) -> Any:
-    """The weight is `[k, n]`. x, the gate and the residual may have any shape with the right elements."""
-    depth, columns = weight.shape
-    widths = {"gate": depth, "residual": columns}
-    options |= {name: options[name].reshape(-1, width) for name, width in widths.items() if name in options}
-    x, bias = as_array(x.reshape(-1, depth)), None if bias is None else as_array(bias)
-    y = as_tensor(vg.linear(x, as_array(weight).T, bias, out_dtype=DTYPES[weight.dtype], **operands_of(options)))
+def _linear(x: Any, weight: Any, bias: Any, size: Any = None, *, dtype: Any, **options: Any) -> Any:
+    """The weight is `[k, n]`, or the handle of quantized ones."""
+    y = _multiplied(x, weights_of(weight) if weight.ndim == 1 else as_array(weight).T, bias, dtype, options)
     return y if size is None else y.view(size)
 
 
-def _joined_linear(x: Any, weights: list[Any], biases: list[Any], **options: Any) -> Any:
-    """The weights are `[n, k]`."""
-    weight, bias = side_by_side(weights), side_by_side(biases) if biases else None
-    if weight is None or (biases and bias is None):
-        return [_linear(x, each.T, bias, **options) for each, bias in itertools.zip_longest(weights, biases)]
-    return _linear(x, weight.T, bias, **options).split([len(each) for each in weights], 1)
+def _multiplied(x: Any, weights: vg.Array, bias: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    """x, the gate and the residual may have any shape with the right elements."""
+    columns, depth = weights.shape
+    widths = {"gate": depth, "residual": columns}
+    options = options | {name: options[name].reshape(-1, width) for name, width in widths.items() if name in options}
+    x, bias = as_array(x.reshape(-1, depth)), None if bias is None else as_array(bias)
+    return as_tensor(vg.linear(x, weights, bias, out_dtype=DTYPES[dtype], **operands_of(options)))
+
+
+def _joined_linear(x: Any, weights: list[Any], biases: list[Any], *, dtype: Any, **options: Any) -> Any:
+    """The weights are `[n, k]`, or handles."""
+    if weights[0].ndim == 1:
+        whole, parts = weights_side_by_side(weights), list(map(weights_of, weights))
+    else:
+        dense = side_by_side(weights)
+        whole, parts = None if dense is None else as_array(dense), list(map(as_array, weights))
+    bias = side_by_side(biases) if biases else None
+    if whole is None or (biases and bias is None):
+        return [_multiplied(x, each, bias, dtype, options) for each, bias in itertools.zip_longest(parts, biases)]
+    return _multiplied(x, whole, bias, dtype, options).split(list(map(len, parts)), 1)
 
 
 def _find_products(graph: Any) -> None:
@@ -50,23 +62,30 @@ def _find_products(graph: Any) -> None:
         *bias, x, weight = node.args
         is_plain = not node.kwargs and all(is_same(value_of(each).shape, value_of(node).shape[1:]) for each in bias)
         if is_plain and are_floats(node, *node.args) and len({value_of(each).dtype for each in node.args}) == 1:
-            replace(node, _linear, x, weight, bias[0] if bias else None)
+            replace(node, _linear, x, weight, bias[0] if bias else None, dtype=value_of(node).dtype)
+    for node in graph.find_nodes(op="call_function", target=quantized_product):
+        x, handle, bias, _, is_linear, format = node.args
+        if is_linear and value_of(x).ndim == 2 and are_floats(node, x):
+            replace(node, _linear, x, handle, bias, dtype=value_of(node).dtype).meta["format"] = format
 
 
 def _join_siblings(graph: Any) -> None:
     """Such as q, k and v. Each result then has gaps between its rows, which the trace did not foresee."""
     if any("as_strided" in str(node.target) for node in graph.nodes):
         return
-    families: dict[Any, list[Any]] = {}
+    families: dict[Any, dict[Any, Any]] = {}
     for node in graph.find_nodes(op="call_function", target=_linear):
         x, weight, bias = node.args
-        are_inputs = all(each.op == "placeholder" for each in (*weight.all_input_nodes, bias) if each)
-        if weight.target is aten.t.default and are_inputs and not is_given_out(node):
-            families.setdefault((before_reshapes(x), str(value_of(x).shape[1]), bias is None), []).append(node)
-    for nodes in [each for each in families.values() if 1 < len(each) <= MOST_JOINED]:
-        weights, biases = [each.args[1].args[0] for each in nodes], [each.args[2] for each in nodes if each.args[2]]
+        stored = weight.args[0] if weight.target is aten.t.default else "format" in node.meta and weight
+        if stored and all(each.op == "placeholder" for each in (stored, bias) if each) and not is_given_out(node):
+            likeness = (before_reshapes(x), str(value_of(x).shape[1]), bias is None, node.meta.get("format"))
+            families.setdefault(likeness, {})[node] = stored
+    for family in [each for each in families.values() if 1 < len(each) <= MOST_JOINED]:
+        nodes, biases = list(family), [each.args[2] for each in family if each.args[2]]
         with graph.inserting_before(nodes[0]):
-            joined = graph.call_function(_joined_linear, (nodes[0].args[0], weights, biases))
+            joined = graph.call_function(
+                _joined_linear, (nodes[0].args[0], [*family.values()], biases), nodes[0].kwargs
+            )
         for place, node in enumerate(nodes):
             replace(node, getitem, joined, place)
     for node in graph.nodes:
@@ -85,9 +104,9 @@ def _join_earlier_steps(graph: Any) -> None:
             continue
         if source.target is rms_norm and is_same(value_of(source).shape[-1], value_of(steps[0]).shape[1]):
             x, weight, eps, _ = source.args
-            product.args, product.kwargs = (x, *product.args[1:]), {"norm": weight, "norm_eps": eps}
+            product.args, product.kwargs = (x, *product.args[1:]), {**product.kwargs, "norm": weight, "norm_eps": eps}
         elif (found := matched(source, _GATED)) and all(_is_like(each, source) for each in found.values()):
-            product.args, product.kwargs = (found["up"], *product.args[1:]), {"gate": found["gate"]}
+            product.args, product.kwargs = (found["up"], *product.args[1:]), {**product.kwargs, "gate": found["gate"]}
 
 
 def _join_later_steps(graph: Any) -> None:

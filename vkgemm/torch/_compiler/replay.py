@@ -12,6 +12,7 @@ import vkgemm as vg
 from vkgemm.torch import _bounds
 from vkgemm.torch._devices import device_at
 from vkgemm.torch._internals import leaves
+from vkgemm.torch._quantized import is_handle
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._tensors import empty_strided, is_ours, span_of, tensor_over
 
@@ -106,7 +107,7 @@ def _filled(inputs: list[Any]) -> list[int]:
 
 def _key_of(value: Any) -> Any:
     """Layers that are compiled one by one share a graph, and must not take turns through copies of their weights."""
-    if type(value) is torch.nn.Parameter:
+    if type(value) is torch.nn.Parameter or is_handle(value):
         return id(value)  # PyTorch traces again if its shape changes
     return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
 

@@ -1,0 +1,142 @@
+"""`load`: transformers builds the model, and we fill it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from transformers.integrations.gguf.utils import is_gguf_arch_supported
+
+import vkgemm as vg
+from vkgemm._ops.kv_cache import _kv_type
+from vkgemm.torch._internals import NAME
+from vkgemm.torch._quantize import checked_format
+from vkgemm.transformers import _layers
+from vkgemm.transformers._gguf_config import config_of
+from vkgemm.transformers._gguf_tensors import as_stored, tensors_for
+from vkgemm.transformers._quantizer import Abandoned, Storage
+from vkgemm.transformers._room import check_room, size_in
+from vkgemm.transformers._steps import Stepper
+from vkgemm.transformers._tokenizers import tokenizer_of
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+_SIXTEEN_BITS = {torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+class _Unread:
+    """transformers takes `[...]` of each tensor just when it needs it."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+
+    def __getitem__(self, _: Any) -> Any:
+        return self._read()
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    kv_format: str = "f16",
+    **options: Any,
+) -> tuple[Any, Any]:
+    """A model on "vk", and its tokenizer, from a GGUF file, a folder or a hub name. `options` go to `from_pretrained`.
+
+    Quantized weights stay so, and `format` encodes the others. `tokenizer` names one to use in place of the model's.
+    """
+    format = None if format is None else checked_format(format)
+    _kv_type("kv_format", kv_format, 32)
+    source, hub = os.fspath(name_or_path), {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    if file_name := options.pop("gguf_file", None):
+        source = transformers.utils.cached_file(source, file_name, **hub)
+    is_gguf = Path(source).is_file() or source.lower().endswith(".gguf")
+    file = vg.load_gguf(source) if is_gguf else None
+    trust = {"trust_remote_code": options.get("trust_remote_code", False)}
+    config = options.pop("config", None) or (
+        config_of(Path(source)) if is_gguf else transformers.AutoConfig.from_pretrained(source, **hub, **trust)
+    )
+    config.update({name: options.pop(name) for name in list(options) if name != "dtype" and hasattr(config, name)})
+    text_codec = (
+        tokenizer_of(source, **hub, **trust) if tokenizer is None else tokenizer_of(os.fspath(tokenizer), **trust)
+    )
+    model = _loaded(source, file, config, format, hub, options)
+    model.name_or_path = model.config.name_or_path = source
+    Stepper.install(model, kv_format)
+    return model, text_codec
+
+
+def _loaded(source: str, file: Any, config: Any, format: str | None, hub: Any, options: dict[str, Any]) -> Any:
+    device, dtype = _device_in(options), options.pop("dtype", options.pop("torch_dtype", None))
+    is_quantized = any([vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())])  # noqa: C419
+    is_trainable = dtype is not None and not (file or is_quantized or format)
+    stored_format = _SIXTEEN_BITS.get(config.dtype)
+    if dtype == "auto":
+        dtype = config.dtype
+    family = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        empty = family.from_config(
+            config, dtype=dtype or torch.float32, trust_remote_code=options.get("trust_remote_code", False)
+        )
+    if format or not (file or is_quantized):  # before a download
+        check_room(empty, size_in(empty, None if is_trainable else format or stored_format), device)
+    defaults = {"dtype": empty.dtype, "config": empty.config, "device_map": {"": device}, "use_kernels": False}
+    defaults |= _layers.implementations_for(empty)
+    readers, gguf_names = _readers(source, file, empty, format, hub, device)
+    if not is_trainable:
+        defaults["quantization_config"] = Storage(
+            format=format or (stored_format if readers is None else None), gguf_names=gguf_names
+        )
+    if readers is not None and not is_trainable:
+        defaults["generation_config"] = _generation_config(None if file else source, empty.config, hub)
+        defaults["state_dict"] = {name: _Unread(read) for name, read in readers.items()}
+    try:
+        origin = None if "state_dict" in defaults else source
+        model, report = type(empty).from_pretrained(origin, **hub, **defaults | options, output_loading_info=True)
+    except Abandoned as carrier:
+        raise carrier.args[0] from None
+    # transformers would go on with random weights, or without some.
+    for kind, problem in {"missing_keys": "lacks", **({"unexpected_keys": "has no use for"} if file else {})}.items():
+        if names := sorted(report[kind]):
+            raise ValueError(f"{source!r}: as a {type(model).__name__}, it {problem} {len(names)} tensors: {names[:3]}")
+    return model
+
+
+def _readers(source: str, file: Any, model: Any, format: str | None, hub: Any, device: Any) -> tuple[Any, str | None]:
+    """None for a checkpoint that is not in safetensors. Then any GGUF architecture that transformers renames itself."""
+    if file is None:
+        folder = Path(source)
+        if not folder.is_dir():
+            folder = Path(
+                huggingface_hub.snapshot_download(source, allow_patterns=["*.json", "model*.safetensors"], **hub)
+            )
+        if not any(folder.glob("*.safetensors*")):
+            return None, None
+        tensors = vg.load_safetensors(folder)
+        check_room(model, 0 if format else tensors.nbytes, device)
+        return as_stored(tensors, device), None
+    check_room(model, 0 if format else sum(each.nbytes for each in file.values()), device)
+    architecture = file.metadata["general.architecture"]
+    if is_gguf_arch_supported(architecture):
+        return as_stored(file, device), architecture
+    return tensors_for(model, file, device), None
+
+
+def _device_in(options: dict[str, Any]) -> Any:
+    place = options.pop("device_map", None) or NAME
+    place = place.get("", place) if isinstance(place, dict) and len(place) == 1 else place
+    if isinstance(place, int) or place == "auto":
+        return torch.device(NAME, 0 if place == "auto" else place)
+    if not str(place).startswith(NAME):
+        raise ValueError(f"load: device_map must be one device, such as '{NAME}:1', not {place!r}")
+    return torch.device(NAME, torch.device(place).index or 0)
+
+
+def _generation_config(source: str | None, config: Any, hub: Any) -> Any:
+    name, kind = transformers.utils.GENERATION_CONFIG_NAME, transformers.GenerationConfig
+    if source and transformers.utils.cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub):
+        return kind.from_pretrained(source, **hub)
+    return kind.from_model_config(config)
