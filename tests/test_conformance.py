@@ -16,7 +16,7 @@ from vkgemm._conformance.layouts import LAYOUTS, Output
 from vkgemm._conformance.products import ROUTES
 from vkgemm._oracle.reference import row_error
 from vkgemm._plan.paths import PATHS, path_rejection
-from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
+from vkgemm._weights.formats import CHECKPOINT_FORMATS, DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
 from vkgemm._weights.samples import BLOCK_FORMATS, random_weights
 
 # Cases of one format share pipelines. Side by side they go to one worker, so two do not compile the same one at once.
@@ -57,7 +57,9 @@ def test_the_cases_of_ci_take_every_format_through_every_path_of_linear():
         for case in CASES
         if case.operation == "linear" and is_thorough(case) and not case.large
     }
-    assert taken == {(format, route.path) for format in (*FORMATS, *DENSE_FORMATS) for route in ROUTES}
+    # Of the checkpoints' formats, one stands for each shader. test_safetensors.py decodes the others on the device.
+    formats = {*FORMATS, *DENSE_FORMATS} - ({*CHECKPOINT_FORMATS} - {*TYPICAL_FORMATS})
+    assert taken == {(format, route.path) for format in formats for route in ROUTES}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from vkgemm._conformance.case import Case
 from vkgemm._conformance.expect import BF16, F16, F32
 from vkgemm._conformance.layouts import CONTIGUOUS, LAYOUTS, TRANSPOSED, Shape
 from vkgemm._conformance.products import Linear, normal
-from vkgemm._weights.formats import DENSE_FORMATS, FORMATS, OWN_FORMATS, TYPICAL_FORMATS
+from vkgemm._weights.formats import CHECKPOINT_FORMATS, DENSE_FORMATS, FORMATS, OWN_FORMATS, TYPICAL_FORMATS
 
 
 def cases() -> Iterator[Case]:
@@ -23,7 +23,7 @@ def cases() -> Iterator[Case]:
 
 def _formats() -> Iterator[Linear]:
     for format in (*DENSE_FORMATS, *FORMATS):
-        yield Linear("ragged", format)
+        yield Linear("ragged", format, rare=format in CHECKPOINT_FORMATS and format not in TYPICAL_FORMATS)
         yield Linear("one-row", format, m=1, n=128, rare=format in OWN_FORMATS)
 
 

@@ -37,9 +37,8 @@ def tolerance(format: str, x_dtype: np.dtype[Any] = F32, accumulate: str = "floa
 
 
 def is_rare(format: str) -> bool:
-    """One of our own formats stands for the others of its source, which differ only in constants."""
-    usual = ("INT2_ROW", "INT3_G128", "INT4_G128", "INT8_G128_F32", "FP8_G128", "NF4_G64")
-    return format in OWN_FORMATS and format not in usual
+    """A few of our own formats stand for the others, which share their code."""
+    return format in OWN_FORMATS and format not in ("INT2_ROW", "INT4_G128", "INT8_G128_F32", "FP8_G128", "NF4_G64")
 
 
 def routes_for(format: str, tolerance: float) -> tuple[Route, ...]:

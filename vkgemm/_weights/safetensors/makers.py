@@ -18,7 +18,7 @@ METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "b
 # Activations and the KV cache stay floats here, so their scales have no use.
 ACTIVATION_SCALES = re.compile(r"[._](input|output|activation|q|k|v|kv|prob)_(global_)?(scale(_ub)?|zero_point)$")
 _SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_PARTS = re.compile(r"\.(qzeros|g_idx|weight_(scale|scale_inv|zero_point|shape|g_idx)|weight\.(absmax|quant_map))$")
+_PARTS = re.compile(r"(\.(qzeros|g_idx|weight_(scale|zero_point|shape|g_idx)|weight\.(absmax|quant_map))|_scale_inv)$")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def find_layers(tensors: Mapping[str, Stored], config: Config) -> Iterator[tuple
             yield name[:-7], name[:-7], partial(reader, config=config)
         elif method == "compressed-tensors" and has_scales and len(tensor.shape) > 1:
             yield name, name, partial(compressed_tensors.compressed_layer, config=config)
-        elif tensor.type.startswith(("F8_E4", "F8_E5")) and (has_scales or (config and last == "weight")):
+        elif tensor.type.startswith(("F8_E4", "F8_E5")) and (has_scales or (config and len(tensor.shape) > 1)):
             yield name, name, partial(floats.fp8_layer, config=config)
         elif name.endswith(("_blocks", ".blocks")) and (method == "mxfp4" or tensor.shape[2:][-1:] == (16,)):
             if tensor.type == "U8":
@@ -84,7 +84,8 @@ def check_left_over(tensor: Stored, modules: set[str], config: Config) -> None:
     module, _, last = tensor.name.rpartition(".")
     if module in modules and last != "bias":
         raise BadFileError(f"{quote(tensor.name)} belongs to a quantized layer, and its meaning is unknown")
-    if config and (_PARTS.search(tensor.name) or (last == "weight" and tensor.type not in FLOATS)):
+    holds_codes = tensor.type not in FLOATS and (last == "weight" or last.endswith("scales"))
+    if config and (holds_codes or _PARTS.search(tensor.name)):
         raise BadFileError(
             f"{quote(tensor.name)} is part of a quantized layer whose other parts are missing or of an unknown kind; "
             "if they are in another shard, pass the model's folder"
