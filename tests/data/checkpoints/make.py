@@ -1,6 +1,6 @@
 """Writes this folder: seeded random weights, packed and then decoded by each format's own package, on a CPU.
 
-    python make.py MAKER    # one of MAKERS, in an environment with that package; ../README.md lists the versions
+    python make.py MAKER    # one of MAKERS, in an environment with that package; docs/safetensors.md has the versions
 
 Each NAME/ is a model's folder. `decoded.npz` in it has the maker's own decoding of each layer.
 """

@@ -63,7 +63,7 @@ def find_layers(tensors: Mapping[str, Stored], config: Config) -> Iterator[tuple
             yield name[:-7], name[:-7], partial(reader, config=config)
         elif method == "compressed-tensors" and has_scales and len(tensor.shape) > 1:
             yield name, name, partial(compressed_tensors.compressed_layer, config=config)
-        elif tensor.type.startswith(("F8_E4", "F8_E5")) and (has_scales or (config and len(tensor.shape) > 1)):
+        elif tensor.type.startswith(("F8_E4", "F8_E5")) and has_scales:
             yield name, name, partial(floats.fp8_layer, config=config)
         elif name.endswith(("_blocks", ".blocks")) and (method == "mxfp4" or tensor.shape[2:][-1:] == (16,)):
             if tensor.type == "U8":
@@ -84,7 +84,7 @@ def check_left_over(tensor: Stored, modules: set[str], config: Config) -> None:
     module, _, last = tensor.name.rpartition(".")
     if module in modules and last != "bias":
         raise BadFileError(f"{quote(tensor.name)} belongs to a quantized layer, and its meaning is unknown")
-    holds_codes = tensor.type not in FLOATS and (last == "weight" or last.endswith("scales"))
+    holds_codes = tensor.type.startswith("F8") or (tensor.type not in FLOATS and last.endswith(("weight", "scales")))
     if config and (holds_codes or _PARTS.search(tensor.name)):
         raise BadFileError(
             f"{quote(tensor.name)} is part of a quantized layer whose other parts are missing or of an unknown kind; "
