@@ -95,6 +95,7 @@ def answers(out):
     return [each.rstrip("\n") for each in out.split("> ")[1:-1]]
 
 
+@pytest.mark.rare
 def test_a_saved_model_converses_on_the_device(chat, tmp_path):
     chat.tokenizer.chat_template = FORGETFUL
     chat.model.save_pretrained(tmp_path)

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     except (BrokenPipeError, vg.VkgemmError):
         raise
     except Exception as error:  # transformers, the hub, torch and a chat template each have classes of their own
-        is_explained = isinstance(error, OSError | ValueError | RuntimeError) and str(error)
+        is_explained = isinstance(error, OSError | ValueError | RuntimeError | FloatingPointError) and str(error)
         raise vg.VkgemmError(str(error) if is_explained else f"{type(error).__name__}: {error}") from error
     if answer.stop == "interrupt":
         raise KeyboardInterrupt
