@@ -77,6 +77,17 @@ def test_the_file_decides_on_bos_and_gains_no_token(built):
     assert len(tokenizer) == len(BPE["tokens"])
 
 
+def test_an_ordinary_token_that_pads_still_merges(built):
+    assert pieces(built(BPE | {"pre": "gpt-2", "padding_token_id": WORDS.index("1")}), "12") == "12"
+
+
+def test_a_saved_tokenizer_loads_as_it_was(built, tmp_path):
+    built(BPE | {"pre": "llama-bpe"}).save_pretrained(tmp_path / "saved")
+    tokenizer = tokenizer_of(tmp_path / "saved")
+    assert pieces(tokenizer, "1234\nxyz<think>") == "<s> 123 4 Ċ xyz <think>"
+    assert (tokenizer.bos_token, tokenizer.chat_template) == ("<s>", "{{ messages[0].content }}")
+
+
 def sentencepiece(text):
     """Join the neighbours that make the piece with the best score, the leftmost of equals, until none do."""
     parts = list(("▁" + text).replace(" ", "▁"))

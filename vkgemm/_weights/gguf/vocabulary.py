@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
 from transformers import TokenizersBackend
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS as KNOWN
 from transformers.tokenization_utils_base import generate_merges
+
+from vkgemm._weights.gguf.messages import quote
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BLOOM = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
@@ -38,13 +41,17 @@ SPLITS = {name: [pattern] for name, pattern in KNOWN.items()} | {
     for name in names.split()
 }
 # These begin a text with BOS unless the file says otherwise, and take a word that is a token whole, with no merging.
-_LIKE_LLAMA_3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "tekken", "pixtral"}
+_LIKE_LLAMA_3 = (
+    *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "jina-v5-nano"),
+    *("tekken", "pixtral"),
+)
 # Many files name only one of the tokens that end a turn.
 END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>"),
     *("<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<EOT>"),
 )
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # where the file states none
 
 
 def build_tokenizer(metadata: Mapping[str, Any], remedy: str) -> Any:
@@ -54,51 +61,47 @@ def build_tokenizer(metadata: Mapping[str, Any], remedy: str) -> Any:
     if model in ("none", "no_vocab"):
         raise ValueError(f"the GGUF file holds no tokenizer; {remedy}")
     if model not in ("gpt2", "llama", "gemma4"):
-        raise ValueError(f"the GGUF file's tokenizer is of the unsupported kind {model!r}; {remedy}")
+        raise ValueError(f"the GGUF file's tokenizer is of the unsupported kind {quote(model)}; {remedy}")
     if model == "gpt2" and pre == "default":
         raise ValueError(f"the GGUF file does not say which pre-tokenizer its vocabulary needs; {remedy}")
     if model == "gpt2" and str(pre) not in SPLITS:
-        raise ValueError(f"the GGUF file's pre-tokenizer {pre!r} is not supported; {remedy}")
+        raise ValueError(f"the GGUF file's pre-tokenizer {quote(pre)} is not supported; {remedy}")
     try:
         return _build(keys, model, pre)
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise ValueError(f"the GGUF file's vocabulary is damaged ({error!r}); {remedy}") from None
+        raise ValueError(f"the GGUF file's vocabulary is damaged ({quote(error)}); {remedy}") from None
 
 
 def _build(keys: Mapping[str, Any], model: str, pre: str) -> Any:
     tokens = keys["tokens"]
+    # It starts empty, because transformers would take seconds to copy what it is given.
+    tokenizer = TokenizersBackend(
+        tokenizer_object=Tokenizer(BPE()), chat_template=keys.get("tokenizer.chat_template"), padding_side="left"
+    )
+    backend = tokenizer.backend_tokenizer
     ids = {token: id for id, token in enumerate(tokens)}
     if model == "llama":
         merges = generate_merges(ids, dict(zip(tokens, keys.get("scores", [0] * len(tokens)), strict=True)))
     else:
         merges = [(merge[: (space := merge.index(" ", 1))], merge[space + 1 :]) for merge in keys["merges"]]
-    named: dict[str, Any] = {f"{role}_token": None for role in _ROLES}
-    if model == "llama":
-        keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **keys}
-    for role, key in _ROLES.items():
-        if 0 <= (id := keys.get(f"{key}_token_id", -1)) < len(tokens):
-            named[f"{role}_token"] = tokens[id]
-    tokenizer = TokenizersBackend(
-        vocab=ids,
-        merges=merges,
-        chat_template=keys.get("tokenizer.chat_template"),
-        add_bos_token=model == "gemma4" or keys.get("add_bos_token", model == "llama" or pre in _LIKE_LLAMA_3),
-        add_eos_token=keys.get("add_eos_token", False),
-        padding_side="left",
-        **named,
-    )
-    backend = tokenizer.backend_tokenizer
     if model == "gpt2":
+        backend.model = BPE(ids, merges, ignore_merges=pre in _LIKE_LLAMA_3 or pre == "glm4")
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[pre]]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
-        backend.model.ignore_merges = pre in _LIKE_LLAMA_3 or pre == "glm4"
     else:
+        backend.model = BPE(ids, merges, byte_fallback=True)
         prefix = int(keys.get("add_space_prefix", model == "llama"))
         backend.normalizer = normalizers.Sequence([*[normalizers.Prepend(" ")] * prefix, normalizers.Replace(" ", "▁")])
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", prefix)]
-        backend.decoder, backend.model.byte_fallback = decoders.Sequence(steps), True
+        backend.decoder = decoders.Sequence(steps)
     backend.add_tokens(_whole_tokens(tokens, keys))
+    for role, key in _ROLES.items():
+        id = keys.get(f"{key}_token_id", _SENTENCEPIECE_IDS.get(role, -1) if model == "llama" else -1)
+        if 0 <= id < len(tokens):
+            setattr(tokenizer, f"{role}_token", tokens[id])
+    tokenizer.add_bos_token = model == "gemma4" or keys.get("add_bos_token", model == "llama" or pre in _LIKE_LLAMA_3)
+    tokenizer.add_eos_token = keys.get("add_eos_token", False)
     return tokenizer
 
 
@@ -108,7 +111,7 @@ def _whole_tokens(tokens: Sequence[str], keys: Mapping[str, Any]) -> list[AddedT
     special = {
         token: kinds[kind] for token, kind in zip(tokens, keys.get("token_type", ()), strict=False) if kind in kinds
     }
-    special |= dict.fromkeys(set(END_TOKENS).intersection(tokens), True)
+    special |= dict.fromkeys(sorted(set(END_TOKENS).intersection(tokens)), True)
     # Phi-3's swallow the spaces that follow them, which the file does not record.
     is_phi_3 = "phi3" in keys.get("general.name", "").lower().replace("-", "")
     return [
@@ -125,9 +128,7 @@ def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
     found = set(END_TOKENS).intersection(tokens)
     if "<|return|>" in found:  # gpt-oss, whose <|end|> comes between its reasoning and its answer
         found.discard("<|end|>")
-    eos = 2 if metadata.get("tokenizer.ggml.model") == "llama" else None
-    stated = [
-        metadata.get(f"tokenizer.ggml.{role}_token_id", eos if role == "eos" else None)
-        for role in ("eos", "eot", "eom")
-    ]
+    stated = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+    if stated[0] is None and metadata.get("tokenizer.ggml.model") == "llama":
+        stated[0] = _SENTENCEPIECE_IDS["eos"]
     return list(dict.fromkeys(id for id in (*stated, *sorted(map(tokens.index, found))) if id is not None))
