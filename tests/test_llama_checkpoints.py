@@ -1,11 +1,14 @@
 """Checkpoints that the Llama example once ran wrongly or refused. tests/pytorch compares it with transformers."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from test_llama_example import (
     CONFIG,
+    HUGGING_FACE_NAMES,
     IDS,
     TEMPLATE,
     TOKENS,
@@ -116,7 +119,9 @@ def test_activations_past_float16_give_the_right_tokens(device):
         weights[f"blk.1.{larger}.weight"] *= 2.0**16
         weights[f"blk.1.{smaller}.weight"] /= 2.0**12
     tensors = in_q8_0(weights)
-    answer = list(Model(Checkpoint(CONFIG, tensors), len(IDS), device).generate(prompt))
+    model = Model(Checkpoint(CONFIG, tensors), len(IDS), device)
+    answer = list(model.generate(prompt))
+    assert model.layers[1].dtype is np.float32
     expected = reference_logits(Checkpoint(CONFIG, tensors), prompt + answer[:-1])[11:]
     np.testing.assert_allclose(expected[np.arange(13), answer], expected.max(axis=1), atol=0.05)
 
@@ -135,6 +140,39 @@ def test_logits_that_are_never_finite_are_an_error(device, tmp_path, tensors, ca
     damaged = tensors | {"output_norm.weight": np.full(CONFIG.width, np.nan, np.float32)}
     file = write_gguf(tmp_path / "m.gguf", damaged)
     assert "not finite even in float32" in refusal(capsys, file, "--context", "24", prompt="x" * 9)
+
+
+def nibbles(codes, order=range(8)):
+    """Each eight along the last axis in a word. `order` says which of them is lowest, and so on."""
+    eights = codes.reshape(len(codes), -1, 8)[..., list(order)].astype(np.uint32)
+    return np.bitwise_or.reduce(eights << np.arange(0, 32, 4, dtype=np.uint32), axis=-1).view(np.int32)
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_gptq_with_act_order_and_awq(device, tmp_path, method):
+    c, rng = replace(CONFIG, layers=1), np.random.default_rng(2)
+    weights = random_weights("llama", c=c)
+    settings = {"quant_method": method, "bits": 4, "group_size": 32, "desc_act": method == "gptq", "sym": False}
+    folder = write_folder(tmp_path, weights, "llama", c=c, quantization_config=settings)
+    stored = load_file(tmp_path / "model.safetensors")
+    for name in [name for name, w in weights.items() if name.startswith("blk") and w.ndim == 2]:
+        stem, (n, k) = name.removesuffix("weight"), weights[name].shape
+        for pattern, replacement in HUGGING_FACE_NAMES.items():
+            stem = re.sub(pattern, replacement, stem)
+        codes, zeros = rng.integers(0, 16, (k, n)), rng.integers(7, 10, (k // 32, n))
+        scales, groups = rng.uniform(0.03, 0.05, zeros.shape).astype(np.float16), np.arange(k, dtype=np.int32) // 32
+        if method == "gptq":
+            groups = rng.permutation(groups)
+            parts = {"qweight": nibbles(codes.T).T, "qzeros": nibbles(zeros - 1), "g_idx": groups}
+            parts["bias"] = np.zeros(n, np.float16)
+        else:
+            parts = {key: nibbles(x, [0, 2, 4, 6, 1, 3, 5, 7]) for key, x in (("qweight", codes), ("qzeros", zeros))}
+        del stored[f"{stem}weight"]
+        stored |= {stem + key: np.ascontiguousarray(x) for key, x in (parts | {"scales": scales}).items()}
+        weights[name] = ((codes - zeros[groups]) * scales[groups]).T.astype(np.float32)
+    save_file(stored, tmp_path / "model.safetensors")
+    tables = in_q8_0({name: weights[name] for name in ("token_embd.weight", "output.weight")})
+    assert_matches_reference(Model(from_hugging_face.load(folder), len(IDS), device), weights | tables, c)
 
 
 def test_an_ordinary_layer_decodes_by_four_products_and_one_step_of_attention(device, tensors):

@@ -11,7 +11,6 @@ from examples.llama.rope import scaling
 
 # Keys after `rope.scaling.`, and transformers' names for them.
 YARN_KEYS = {
-    "original_context_length": "original_max_position_embeddings",
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
@@ -45,7 +44,7 @@ def load(path: Path) -> Checkpoint:
         "rope_type": "default" if kind == "none" else kind,
         "rope_theta": get("rope.freq_base", 10000.0),
         "factor": get("rope.scaling.factor", get("rope.scale_linear", 0)) or 1.0,
-        "original_max_position_embeddings": size("context_length"),
+        "original_max_position_embeddings": get("rope.scaling.original_context_length", 0) or size("context_length"),
     }
     rope |= {name: value for key, name in YARN_KEYS.items() if (value := get(f"rope.scaling.{key}", "")) != ""}
     divisors, gain = scaling(rope, head_dim)

@@ -85,6 +85,8 @@ def load(name: str, format: str = DEFAULT_FORMAT) -> Checkpoint:
         elif np.array_equal(file[TABLE], file[OUTPUT]):
             del names[OUTPUT]
     tensors |= {new: _encode(file[key], format, is_table=".layers." not in key) for key, new in names.items()}
+    for idle in [name for name, w in tensors.items() if re.search(r"(output|ffn_\w+)\.bias", name) and not np.any(w)]:
+        del tensors[idle]  # AutoGPTQ gives every layer a bias, of zeros
     return Checkpoint(config, tensors)
 
 

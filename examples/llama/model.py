@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import vkgemm as vg
-from examples.llama.checkpoint import Checkpoint
+from examples.llama.checkpoint import Checkpoint, Tensor
 
 CHUNK = 512  # tokens of a prompt in one pass, which bounds the memory for activations
 # Float16 moves a score by about 4e-4 of its size. Qwen2's biases alone make scores in the thousands.
@@ -28,10 +28,16 @@ class Joined:
             w = tensors[f"{name}.weight"]
             return w.format if isinstance(w, vg.Quantized) else w.dtype.name
 
+        def join(run: list[str]) -> Iterator[tuple[list[str], Tensor]]:
+            try:
+                yield run, vg.concatenate([tensors[f"{name}.weight"] for name in run])
+            except ValueError:  # GPTQ's act-order can give each its own order of columns
+                yield from (([name], tensors[f"{name}.weight"]) for name in run)
+
         self.parts: list[tuple[vg.Array, vg.Array | None, slice]] = []
         start = 0
-        for run in (list(group) for _, group in groupby(names, storage)):
-            w = vg.asarray(vg.concatenate([tensors[f"{name}.weight"] for name in run]), device=device)
+        for run, joined in (part for _, group in groupby(names, storage) for part in join(list(group))):
+            w = vg.asarray(joined, device=device)
             biases = [tensors[f"{name}.bias"] for name in run if f"{name}.bias" in tensors]
             bias = vg.asarray(vg.concatenate(biases), device=device) if biases else None
             self.parts.append((w, bias, slice(start, start + len(w))))
