@@ -80,6 +80,7 @@ def _converted(name, values, names, architecture):
         halves = (values[:, ::2], values[:, 1::2]) if is_oss else np.split(values, 2, 1)
         parts = {"down": values} if kind == "down" else dict(zip(("gate", "up"), halves, strict=True))
         return [(f"blk.{block}.ffn_{part}_exps.{'bias' if bias else 'weight'}", each) for part, each in parts.items()]
+    name = name.removeprefix("transformer.") if architecture == "bloom" else name
     stored_name = names.get_name(name + ".weight" * name.endswith("sinks"), try_suffixes=(".weight", ".bias"))
     if architecture == "gpt2" and ".c_" in name:
         return [(stored_name, values.T)]

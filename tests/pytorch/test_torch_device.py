@@ -99,7 +99,10 @@ def test_saving_and_copying_keep_values_and_sharing(tmp_path):
         assert whole[1].tolist() == [0] * 4
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()), map_location="cpu")[0], base)
     safetensors.torch.save_file({"a": ours, "b": ours.bfloat16()}, tmp_path / "weights")
-    assert_close(safetensors.torch.load_file(tmp_path / "weights"), {"a": base, "b": base.bfloat16()})
+    for device in ("cpu", "vk"):
+        loaded = safetensors.torch.load_file(tmp_path / "weights", device)
+        assert_close(loaded, {"a": base, "b": base.bfloat16()})
+        assert loaded["a"].device.type == device
 
 
 def test_pickle_and_a_bare_storage_reach_the_same_memory():

@@ -109,7 +109,9 @@ def storage_at(address: int, nbytes: int, index: int) -> Any:
 def is_dense(tensor: Any) -> bool:
     """It asks nothing of the tensor itself, since a lazy module's parameter would refuse."""
     keys = torch._C._dispatch_keys(tensor)
-    return any(map(keys.has, (_KEYS.CPU, _KEYS.CUDA, _KEYS.XPU, _KEYS.MPS, _KEYS.PrivateUse1)))
+    return not isinstance(tensor, Wrapper) and any(
+        map(keys.has, (_KEYS.CPU, _KEYS.CUDA, _KEYS.XPU, _KEYS.MPS, _KEYS.PrivateUse1))
+    )
 
 
 def without_data(op: Any) -> Kernel:

@@ -121,7 +121,7 @@ class QuantizedTensor(Wrapper):
         if not isinstance(other, QuantizedTensor):
             raise RuntimeError(READ_ONLY)
         torch.Tensor.data.__set__(self, other)
-        vars(self).update(vars(other))
+        self.__dict__.update(vars(other))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["handle"], (self.format, self.stored_shape, self.is_transposed, self.dtype)

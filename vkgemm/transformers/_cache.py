@@ -26,11 +26,11 @@ class Lease:
 def _tensor_property(name: str) -> property:
     def read(layer: "SlotLayer") -> Any:
         layer.leave_slots()
-        return vars(layer)[name]
+        return layer.__dict__[name]
 
     def write(layer: "SlotLayer", value: Any) -> None:
         layer.leave_slots()
-        vars(layer)[name] = value
+        layer.__dict__[name] = value
 
     return property(read, write)
 
@@ -51,15 +51,15 @@ class SlotLayer(DynamicLayer):  # type: ignore[misc]
             if keys.shape != values.shape:
                 raise Unrecordable("its keys and values differ in size")
             lease.slots.of_layer(self.index, keys, format).append(keys, values)
-        vars(self).update(lease=lease, length=length, keys=None, values=None, is_initialized=True)
+        self.__dict__.update(lease=lease, length=length, keys=None, values=None, is_initialized=True)
 
     def leave_slots(self) -> None:
         if self.lease and self.length:
             stored, dtype = self.lease.slots.layers[self.index], DTYPES[self.lease.dtype]
             keys, values = (as_tensor(each[:, :, : self.length].astype(dtype)) for each in (stored.k, stored.v))
-            vars(self).update(lease=None, keys=keys, values=values, device=keys.device)
+            self.__dict__.update(lease=None, keys=keys, values=values, device=keys.device)
         elif self.lease:
-            vars(self).update(lease=None, is_initialized=False)
+            self.__dict__.update(lease=None, is_initialized=False)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         self.leave_slots()
@@ -76,7 +76,7 @@ class SlotLayer(DynamicLayer):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         self.leave_slots()
-        return vars(self)
+        return self.__dict__
 
 
 def adopt(cache: Any) -> bool:

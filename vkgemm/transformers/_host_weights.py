@@ -1,4 +1,4 @@
-"""Weights on their way from a file to the device. They stay in blocks while transformers stacks and reorders their rows."""
+"""Weights on their way to the device. They stay in blocks while transformers stacks and reorders their rows."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _BY_ROWS |= set(map(operator, ("split.Tensor", "split_with_sizes", "unbind.int",
 
 
 def tensor_of(stored: Any, device: Any) -> Any:
-    """Of what `load_gguf` or `load_safetensors` gives. 16-bit matrices count as blocks too, so they are never widened."""
+    """Of what `load_gguf` or `load_safetensors` gives. 16-bit matrices count as blocks, so are never widened."""
     if isinstance(stored, vg.Quantized):
         return HostWeights.over(stored, device)
     if stored.dtype.name in DENSE_FORMATS and stored.ndim > 1 and stored.size:

@@ -29,7 +29,7 @@ def _mask(*, q_offset: Any = 0, **options: Any) -> Any:
     window, config = options.get("local_size"), options["config"]
     is_window = window and window == getattr(config, "sliding_window", None) and not options.get("use_vmap")
     if not (options["mask_function"] is causal_mask_function or is_window) or getattr(
-        config, "attention_chunk_size", 0
+        config, "attention_chunk_size", None
     ):
         raise NotImplementedError("the mask is neither causal nor a sliding window")
     return Reach(window)

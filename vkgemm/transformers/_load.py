@@ -1,6 +1,7 @@
 """`load`: transformers builds the model, and we fill it."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,8 @@ def load(
     if file_name := options.pop("gguf_file", None):
         source = transformers.utils.cached_file(source, file_name, **hub)
     is_gguf = Path(source).is_file() or source.lower().endswith(".gguf")
+    if not (is_gguf or Path(source).is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)):
+        raise FileNotFoundError(f"there is no file or folder {source!r}, and it is not a hub name")
     file = vg.load_gguf(source) if is_gguf else None
     trust = {"trust_remote_code": options.get("trust_remote_code", False)}
     config = options.pop("config", None) or (
@@ -66,6 +69,7 @@ def load(
     model = _loaded(source, file, config, format, hub, options)
     model.name_or_path = model.config.name_or_path = source
     Stepper.install(model, kv_format)
+    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(model.device))  # or `Trainer` would move it to the CPU
     return model, text_codec
 
 

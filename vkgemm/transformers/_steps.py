@@ -26,7 +26,7 @@ _ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "cache", "use_cache
 
 
 class _Graph:
-    """One size of step on one set of slots. Its first run makes the slots and joins the weights; a capture could not."""
+    """One size of step on one set of slots. A capture could not make slots or join weights, so a run comes first."""
 
     def __init__(self, batch: int, tokens: int, device: Any) -> None:
         self.inputs = [torch.zeros((batch, tokens), dtype=torch.int64, device=device) for _ in range(2)]
@@ -139,7 +139,7 @@ class Stepper:
             run_shortcut(_fill, *graph.inputs, *chosen)
             slots.length = None
             step = self._steps.get((batch, size))
-            hidden = graph.run(step, slots) if step else self._record(base, *graph.inputs, slots)
+            hidden = graph.run(step, slots) if step else self._record(base, graph.inputs, slots)
             slots.length = start + first + size
             parts.append(hidden if first + size <= count else hidden[:, : count - first])
         _bounds.expect_checks(as_array(graph.inputs[0]).device)
@@ -165,7 +165,7 @@ class Stepper:
         slots.length = layers[0].length
         return slots
 
-    def _record(self, base: Any, ids: Any, positions: Any, slots: Slots) -> Any:
+    def _record(self, base: Any, inputs: list[Any], slots: Slots) -> Any:
         cache = RecordedCache(slots, self._formats)
 
         def forward(ids: Any, positions: Any, _: Slots) -> Any:
@@ -177,12 +177,12 @@ class Stepper:
 
         try:
             with torch.inference_mode(False), torch.no_grad():
-                hidden, step = record(forward, ids, positions, slots)
+                hidden, step = record(forward, *inputs, slots)
         except (NotImplementedError, TypeError, AttributeError) as error:  # as when it takes an `Arrival` for a tensor
             raise Unrecordable(error) from None
         if len(self._steps) >= MOST_RECORDINGS:
             del self._steps[next(iter(self._steps))]
-        self._steps[ids.shape[0], ids.shape[1]] = step
+        self._steps[inputs[0].shape] = step
         return hidden
 
 
@@ -190,7 +190,7 @@ def _padded(tokens: int) -> int:
     return tokens if tokens == 1 else max(next_power_of_two(tokens), FEWEST_PADDED)
 
 
-def _is_plain(base: Any, given: dict[str, Any]) -> bool:
+def _is_plain(base: Any, given: Any) -> bool:
     ids, positions, mask = (given.get(name) for name in ("input_ids", "position_ids", "attention_mask"))
     if any(each is not None and each is not False for name, each in given.items() if name not in _ARGUMENTS):
         return False
