@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from unittest import mock
 
 import peft
 import pytest
@@ -167,3 +168,15 @@ def test_activations_past_float16_are_right_or_an_error(tmp_path):
     with pytest.raises(FloatingPointError, match="kv_format"):
         loaded(tmp_path, cpu)[0].generate(random_ids(1, 4).to("vk"), max_new_tokens=2)
     assert_same_model(*loaded(tmp_path, cpu, kv_format="bf16"), 1e-3)
+
+
+@pytest.mark.parametrize("place", [0, 1, 3, 5])
+def test_the_step_that_is_queued_past_the_end_leaves_no_trace(pair, place):
+    (model, cpu), ids = pair, random_ids(1, 6)
+    end = cpu.generate(ids, max_new_tokens=6)[0, 6 + place].item()
+    options = {"max_new_tokens": 6, "eos_token_id": end, "return_dict_in_generate": True, "output_scores": True}
+    streamer, expected = mock.Mock(), cpu.generate(ids, **options)
+    ours = model.generate(ids.to("vk"), streamer=streamer, **options)
+    assert torch.equal(ours.sequences.cpu(), expected.sequences)
+    assert torch.equal(torch.cat([call.args[0].flatten() for call in streamer.put.mock_calls]), expected.sequences[0])
+    assert (len(ours.scores), ours.cache.get_seq_length()) == (len(expected.scores), expected.cache.get_seq_length())

@@ -2,10 +2,12 @@
 
 import gc
 import json
+import re
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from checkpoints import (
     EXPERTS,
     assert_same_model,
@@ -15,6 +17,7 @@ from checkpoints import (
     write_gguf,
     write_tokenizer,
 )
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from vkgemm.torch._quantized import QuantizedTensor
 from vkgemm.transformers import load
@@ -127,9 +130,97 @@ def test_a_dtype_gives_a_dense_model_ordinary_parameters(tmp_path):
 def edit(folder, change, **config):
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     change(tensors)
-    safetensors.torch.save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    safetensors.torch.save_file(
+        {name: each.clone().contiguous() for name, each in tensors.items()}, folder / "model.safetensors"
+    )
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
     return folder
+
+
+def nibbles(codes, order=range(8)):
+    """Eight of the last axis in each int32."""
+    return sum(codes[..., place::8] << 4 * nibble for nibble, place in enumerate(order)).int()
+
+
+def in_groups(method, act_order):
+    def pack(n, k):
+        codes, zeros = torch.randint(16, (k, n)), torch.randint(7, 10, (k // 32, n))
+        scales, groups = (torch.rand(zeros.shape) * 0.01 + 0.02).half(), torch.arange(k) // 32
+        groups = groups[torch.randperm(k)] if act_order else groups
+        if method == "gptq":
+            parts = {"qweight": nibbles(codes.T).T, "qzeros": nibbles(zeros - 1), "g_idx": groups.int()}
+        else:
+            parts = {"qweight": nibbles(codes, AWQ_ORDER), "qzeros": nibbles(zeros, AWQ_ORDER)}
+        return parts | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T
+
+    return {"quant_method": method, "bits": 4, "group_size": 32, "desc_act": act_order, "sym": False}, pack
+
+
+def in_float8(n, k):
+    codes, scale = torch.randn(n, k).to(torch.float8_e4m3fn), torch.rand(1, 1) * 0.05 + 0.1
+    return {"weight": codes, "weight_scale_inv": scale}, codes.float() * scale
+
+
+def packed_pair(folder, model, settings, pack):
+    """The folder with its layers packed, and a second one with their decoded weights."""
+    decoded = {}
+
+    def replace(tensors):
+        for name in [name for name in tensors if re.search(r"(_proj|w\d)\.weight", name)]:
+            parts, decoded[name] = pack(*tensors.pop(name).shape)
+            tensors |= {name.removesuffix("weight") + part: each.contiguous() for part, each in parts.items()}
+
+    packed = edit(write_folder(folder / "packed", model), replace, quantization_config=settings)
+    plain = edit(write_folder(folder / "plain", model), lambda tensors: tensors.update(decoded))
+    return packed, transformers.AutoModelForCausalLM.from_pretrained(plain)
+
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "pack", "format"),
+    [
+        pytest.param("llama", *in_groups("gptq", True), "INT4_G32", marks=pytest.mark.thorough),
+        rare("qwen2", *in_groups("awq", False), "INT4_G32"),
+        rare("mixtral", *in_groups("gptq", False), "INT4_G32"),
+        rare("qwen3_moe", FP8, in_float8, "FP8_ROW"),
+    ],
+)
+def test_a_quantized_folder_gives_its_model_and_stays_quantized(tmp_path, model_type, settings, pack, format):
+    folder, cpu = packed_pair(tmp_path, random_model(model_type, **EXPERTS), settings, pack)
+    model, _ = load(folder)
+    projections = [name for name, each in model.named_parameters() if "_proj" in name and each.ndim > 1]
+    assert formats(model) == dict.fromkeys(projections, format)
+    assert_same_model(model, cpu)
+
+
+def test_experts_in_act_order_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="act-order"):
+        load(packed_pair(tmp_path, random_model("mixtral", **EXPERTS), *in_groups("gptq", True))[0])
+
+
+@pytest.mark.rare
+def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
+    cpu = random_model("gpt_oss", **EXPERTS, intermediate_size=64)  # so that `down_proj` fits either way round
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, k, n = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 123, blocks.shape[:3], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            cpu.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+
+    model, _ = load(edit(write_folder(tmp_path, cpu), pack, quantization_config={"quant_method": "mxfp4"}))
+    assert set(formats(model).values()) == {"MXFP4"}
+    assert_same_model(model, cpu)
+
+
+def test_a_path_that_is_missing_is_named():
+    with pytest.raises(FileNotFoundError, match="no file or folder '/no/such/model'"):
+        load("/no/such/model")
 
 
 def test_a_head_of_its_own_is_used_though_the_config_says_tied(tmp_path):

@@ -141,6 +141,8 @@ def test_seeds_and_states_repeat_draws_of_the_right_distribution():
     assert not torch.equal(first, second)
     assert torch.equal(*(draws(generator=torch.Generator().manual_seed(1)) for _ in range(2)))
     normal, uniform = first.chunk(2)
+    with pytest.raises(RuntimeError, match="probability"):
+        torch.tensor([1.0, -1], device="vk").multinomial(1).item()
     picks = torch.tensor([1.0, 0, 3], device="vk").expand(4096, 3).multinomial(1).float()
     found = torch.stack([normal.mean(), normal.std(), uniform.mean(), picks.mean().cpu()])
     assert_close(found, torch.tensor([0, 1, 0.5, 1.5]), atol=0.06, rtol=0)  # four standard errors

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import signal
 import time
@@ -143,8 +142,8 @@ class _Streamer(transformers.TextStreamer):  # type: ignore[misc]
 
 class _FiniteLogits(transformers.LogitsProcessor):  # type: ignore[misc]
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        if not math.isfinite(scores.max().item()):
-            raise ValueError("the model's logits are NaN or infinite: its weights are damaged, or its values overflow")
+        cause = "the model's logits are NaN or infinite: its weights are damaged, or its values overflow"
+        torch._assert_async(scores.max().isfinite(), cause)  # raised before the token is read, with no wait of its own
         return scores
 
 

@@ -1,8 +1,11 @@
 """What the layers above need of a `Device` beside `launch` and its public methods."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vkgemm._engine.array import Array
 from vkgemm._engine.device import Device
@@ -19,6 +22,21 @@ def alarm_of(device: Device) -> Array:
     """Where an append says which sequence had no room. The next readback or synchronization raises it."""
     with device._lock:
         return Array(device, device._ready().context.alarm.buffer(), contiguous("I32", (2,)))
+
+
+def read_later(array: Array) -> Callable[[], NDArray[Any]]:
+    """For a small, contiguous array. The function gives its present contents, and waits for no later work."""
+    device, result = array.device, np.empty(array.shape, array.dtype)
+    with device._lock:
+        staging = device._ready("reading an Array back").context.staging
+        ticket = staging.start_download(array._buffer.block, array._offset, result.reshape(-1).view(np.uint8))
+
+    def read() -> NDArray[Any]:
+        with device._lock:
+            device._ready().context.staging.finish_downloads(ticket)
+        return result
+
+    return read
 
 
 def adopt_tuned_choice(device: Device, key: str, candidate: str) -> None:

@@ -106,8 +106,11 @@ class Stream(Recorder):
             if result == lib.VK_SUCCESS:
                 self._finished_ticket = ticket
 
+    def wait_eagerly(self, ticket: int) -> None:
+        self.wait(ticket, time.perf_counter() + self._poll_s)
+
     def synchronize(self) -> None:
-        self.wait(self.flush(), time.perf_counter() + self._poll_s)
+        self.wait_eagerly(self.flush())
 
     def begin(self, flags: int) -> Handle:
         self.wait(self.last_ticket - MOST_IN_FLIGHT + 1)  # so that the oldest command buffer can be used again

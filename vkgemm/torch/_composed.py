@@ -7,6 +7,7 @@ import torch
 
 import vkgemm as vg
 from vkgemm._ops.general.creation import positions
+from vkgemm.torch._bounds import flag_any
 from vkgemm.torch._internals import Kernel
 from vkgemm.torch._tensors import as_array, as_tensor, converted
 
@@ -98,16 +99,22 @@ def _signbit(x: Any) -> Any:
     return (x.float().view(torch.int32) if x.is_floating_point() else x) < 0
 
 
+def _assert_later(condition: Any, message: str = "Expected Tensor with single nonzero value, but got zero") -> None:
+    if condition.numel() != 1:
+        raise NotImplementedError
+    flag_any(as_array(condition), lambda each: each == 0, (RuntimeError, message))
+
+
 def _multinomial(weights: Any, count: int, replacement: bool = False, generator: Any = None) -> Any:
     """The largest of the weights, each divided by an exponential number, is a fair draw."""
     if (replacement and count > 1) or weights.ndim not in (1, 2) or not 0 < count <= weights.shape[-1]:
         raise NotImplementedError
     if not weights.is_floating_point():
         raise NotImplementedError
-    if not (weights.isfinite().all() & (weights >= 0).all() & (weights.sum(-1) > 0).all()):
-        raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0, or its sum is 0")
+    are_chances = weights.isfinite().all() & (weights >= 0).all() & (weights.sum(-1) > 0).all()
+    _assert_later(are_chances, "probability tensor contains either `inf`, `nan` or element < 0, or its sum is 0")
     race = weights.float() / torch.empty_like(weights, dtype=torch.float32).exponential_(generator=generator)
-    return race.topk(count).indices
+    return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
 
 
 def _dropout(x: Any, p: float, train: bool | None) -> Any:
@@ -118,6 +125,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
 
 
 COMPOSED: dict[str, Kernel] = {
+    **dict.fromkeys(("_assert_async", "_assert_async.msg"), _assert_later),
     "arange.start_out": _arange,
     "arange.out": lambda end, out: _arange(0, end, out=out),
     "nonzero": _nonzero,

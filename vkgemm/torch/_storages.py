@@ -36,8 +36,10 @@ def new_storage(nbytes: int, index: int) -> Any:
 
 
 def storage_over(array: vg.Array, nbytes: int, index: int) -> Any:
-    while (address := _ADDRESSES[(number := next(_made)) % len(_ADDRESSES)]) in _by_address:
-        pass
+    while True:
+        address = _ADDRESSES[(number := next(_made)) % len(_ADDRESSES)]
+        if (holder := _by_address.get(address)) is None or holder() is None:
+            break
     if not number % _SWEEP_EVERY:
         for dead in [each for each, storage in _by_address.copy().items() if storage() is None]:
             _by_address.pop(dead, None)

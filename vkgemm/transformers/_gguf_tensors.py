@@ -15,7 +15,13 @@ from vkgemm.transformers._host_weights import tensor_of
 IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # transformers keeps a layer's experts in one tensor, or two, where the `gguf` package knows them one by one.
 _EXPERTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
-_OTHER_NAMES = {"e_score_correction_bias": "exp_probs_b.bias", "sinks": "attn_sinks.weight"}
+_OTHER_NAMES = {
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "sinks": "attn_sinks.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "per_expert_scale": "ffn_down_exps.scale",
+    "scale": "ffn_gate_inp.scale",
+}
 
 
 def tensors_for(model: Any, file: Any, device: Any) -> dict[str, Callable[[], Any]]:
@@ -23,9 +29,7 @@ def tensors_for(model: Any, file: Any, device: Any) -> dict[str, Callable[[], An
     architecture = file.metadata["general.architecture"]
     code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(code, file.metadata[f"{architecture}.block_count"])
-    sizes = {name: getattr(model.config, name, None) for name in ("num_attention_heads", "num_key_value_heads")}
-    sizes |= {"n_head": sizes["num_attention_heads"], "hidden_size": getattr(model.config, "hidden_size", None)}
-    processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config=sizes)
+    processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config=model.config.to_dict())
     transposed = {name for name, matrix in matrices_of(model) if matrix.is_transposed}
 
     def read(name: str, sources: list[str]) -> Any:
@@ -37,16 +41,18 @@ def tensors_for(model: Any, file: Any, device: Any) -> dict[str, Callable[[], An
 
     readers, unused = {}, set(file) - set(IN_THE_CONFIG)
     for name in model.state_dict():
-        sources = _sources_of(name, names)
+        sources = _sources_of(name, names, file)
         if sources and unused.issuperset(sources):
             readers[name] = partial(read, name, sources)
             unused.difference_update(sources)
     return readers | {name: partial(tensor_of, file[name], device) for name in unused}
 
 
-def _sources_of(name: str, names: Any) -> list[str]:
+def _sources_of(name: str, names: Any, file: Any) -> list[str]:
     module, _, leaf = name.rpartition(".")
     block = next((f"blk.{part}." for part in name.split(".") if part.isdigit()), "")
+    if leaf == "gate_up_proj" and (joined := f"{block}ffn_gate_up_exps.weight") in file:
+        return [joined]
     if module.endswith("experts") and (parts := _EXPERTS.get(leaf.removesuffix("_bias"))):
         return [f"{block}ffn_{part}_exps.{'bias' if leaf.endswith('_bias') else 'weight'}" for part in parts]
     if leaf in _OTHER_NAMES:

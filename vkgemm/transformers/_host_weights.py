@@ -14,6 +14,10 @@ _BY_ROWS = set(map(operator, ("cat", "stack", "index_select", "index.Tensor", "s
 _BY_ROWS |= set(map(operator, ("split.Tensor", "split_with_sizes", "unbind.int", "unsqueeze")))
 
 
+class Abandoned(BaseException):
+    """Carries an error past transformers, which would log it, load all the rest, and raise one with no cause."""
+
+
 def tensor_of(stored: Any, device: Any) -> Any:
     """Of what `load_gguf` or `load_safetensors` gives. 16-bit matrices count as blocks, so are never widened."""
     if isinstance(stored, vg.Quantized):
@@ -81,8 +85,8 @@ def _by_rows(op: Any, args: Any, kwargs: Any) -> Any:
     try:
         rows = [_regrouped(each.weights, (count,)) for each, count in zip(parts, counts, strict=True)]
         whole = rows[0] if len(rows) == 1 else vg.concatenate(rows)
-    except ValueError:  # in act-order, each has its own order of columns
-        return None
+    except ValueError:
+        raise Abandoned(ValueError("experts in act-order cannot be stacked, since each has its own order")) from None
 
     def taken(place: Any) -> Any:
         chosen = whole[place[..., 0].flatten().numpy() // 2]

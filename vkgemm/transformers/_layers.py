@@ -24,15 +24,13 @@ def implementations_for(model: Any) -> dict[str, str]:
 
 
 def _mask(*, q_offset: Any = 0, **options: Any) -> Any:
+    """An odd mask fails a recording only where a layer uses it."""
     if q_offset is not ON_DEVICE:
         return sdpa_mask(q_offset=q_offset, **options)
     window, config = options.get("local_size"), options["config"]
     is_window = window and window == getattr(config, "sliding_window", None) and not options.get("use_vmap")
-    if not (options["mask_function"] is causal_mask_function or is_window) or getattr(
-        config, "attention_chunk_size", None
-    ):
-        raise NotImplementedError("the mask is neither causal nor a sliding window")
-    return Reach(window)
+    is_causal = options["mask_function"] is causal_mask_function or is_window
+    return Reach(window) if is_causal and not getattr(config, "attention_chunk_size", None) else ON_DEVICE
 
 
 def _attention(module: Any, q: Any, k: Any, v: Any, attention_mask: Any, **options: Any) -> tuple[Any, None]:

@@ -18,7 +18,8 @@ from vkgemm.torch._quantize import checked_format
 from vkgemm.transformers import _layers
 from vkgemm.transformers._gguf_config import config_of
 from vkgemm.transformers._gguf_tensors import as_stored, tensors_for
-from vkgemm.transformers._quantizer import Abandoned, Storage
+from vkgemm.transformers._host_weights import Abandoned
+from vkgemm.transformers._quantizer import Storage
 from vkgemm.transformers._room import check_room, size_in
 from vkgemm.transformers._steps import Stepper
 from vkgemm.transformers._tokenizers import tokenizer_of
@@ -102,9 +103,10 @@ def _loaded(source: str, file: Any, config: Any, format: str | None, hub: Any, o
         model, report = type(empty).from_pretrained(origin, **hub, **defaults | options, output_loading_info=True)
     except Abandoned as carrier:
         raise carrier.args[0] from None
-    # transformers would go on with random weights, or without some.
-    for kind, problem in {"missing_keys": "lacks", **({"unexpected_keys": "has no use for"} if file else {})}.items():
-        if names := sorted(report[kind]):
+    # transformers would go on with random weights, or without some. AWQ may scale a layer's activations.
+    unused = [name for name in report["unexpected_keys"] if file or name.endswith(".act.scales")]
+    for problem, names in (("lacks", sorted(report["missing_keys"])), ("has no use for", sorted(unused))):
+        if names:
             raise ValueError(f"{source!r}: as a {type(model).__name__}, it {problem} {len(names)} tensors: {names[:3]}")
     return model
 

@@ -12,13 +12,9 @@ import vkgemm as vg
 from vkgemm.torch._devices import device_at, index_of
 from vkgemm.torch._quantize import DENSE, Matrix, encoded, matrices_of
 from vkgemm.torch._quantized import QuantizedTensor
-from vkgemm.transformers._host_weights import HostWeights
+from vkgemm.transformers._host_weights import Abandoned, HostWeights
 
 METHOD = "vkgemm"
-
-
-class Abandoned(BaseException):
-    """Carries an error past transformers, which would log it, load all the rest, and raise one with no cause."""
 
 
 @register_quantization_config(METHOD)

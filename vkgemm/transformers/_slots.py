@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from transformers import Cache, DynamicLayer
 
 import vkgemm as vg
+from vkgemm._plan.plan import round_up
 from vkgemm.torch._compiler.recording import whole_step
 from vkgemm.torch._tensors import as_array
 
@@ -25,8 +26,10 @@ class Reach(NamedTuple):
 class Slots:
     """Room for `capacity` tokens of each sequence in every layer, and the graphs that hold its addresses."""
 
-    def __init__(self, batch: int, capacity: int) -> None:
+    def __init__(self, layers: int, batch: int, capacity: int, device: vg.Device) -> None:
         self.batch, self.capacity = batch, capacity
+        # In one array, so that one dispatch sets them all. Each layer's start on 16 bytes.
+        self._lengths = vg.zeros((layers, round_up(batch, 4)), vg.int32, device=device)
         self.layers: dict[int, vg.KVCache] = {}
         self.graphs: dict[int, Any] = {}  # by their tokens
         self.length: int | None = 0  # that the device has, if that is known
@@ -36,13 +39,13 @@ class Slots:
             _, heads, _, size = keys.shape
             formats = {"k_format": format, "v_format": format}
             self.layers[index] = vg.KVCache(self.batch, heads, self.capacity, size, device=keys.device, **formats)
+            self.layers[index]._lengths = self._lengths[index, : self.batch]
         return self.layers[index]
 
     def set_length(self, length: int) -> None:
         if length != self.length:
             self.length = None
-            for each in self.layers.values():
-                each.lengths[...] = length
+            self._lengths[...] = length
             self.length = length
 
 

@@ -22,6 +22,10 @@ MOST_TOKENS = 512  # in one step, which bounds the memory for activations
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
 LEAST_CAPACITY = 1024  # of all sequences together
 MOST_RECORDINGS = 32
+_NOT_FINITE = (
+    "the model's activations are NaN or infinite. If they passed float16's 65,504, load it with "
+    'kv_format="bf16" and no float16 dtype. Otherwise its weights are damaged'
+)
 _ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "cache", "use_cache", "return_dict"}
 
 
@@ -53,7 +57,8 @@ def _fill(ids_buffer: Any, positions_buffer: Any, ids: Any, positions: Any) -> N
 
 
 def _check_finite(hidden: Any) -> None:
-    _bounds.check_finite(as_array(hidden)[:, -1, 0])  # the last norm spreads a NaN along its row
+    """The last norm spreads a NaN along its row."""
+    _bounds.flag_any(as_array(hidden)[:, -1, 0], lambda each: ~vg.isfinite(each), (FloatingPointError, _NOT_FINITE))
 
 
 class Stepper:
@@ -131,7 +136,7 @@ class Stepper:
         batch, count = ids.shape
         most = max(MOST_TOKENS // next_power_of_two(batch), FEWEST_PADDED)
         sizes = {first: _padded(min(count - first, most)) for first in range(0, count, most)}
-        slots, parts = self._slots_for(base, layers, batch, start + sum(sizes.values())), []
+        slots, parts = self._slots_for(base, layers, ids, start + sum(sizes.values())), []
         for first, size in sizes.items():
             slots.set_length(start + first)
             graph = slots.graphs.get(size) or slots.graphs.setdefault(size, _Graph(batch, size, ids.device))
@@ -145,8 +150,8 @@ class Stepper:
         _bounds.expect_checks(as_array(graph.inputs[0]).device)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _slots_for(self, base: Any, layers: list[Any], batch: int, needed: int) -> Slots:
-        lease = layers[0].lease
+    def _slots_for(self, base: Any, layers: list[Any], ids: Any, needed: int) -> Slots:
+        lease, batch = layers[0].lease, len(ids)
         is_current = lease and lease.spare is self._spare and all(each.lease is lease for each in layers)
         if is_current and lease.slots.batch == batch and lease.slots.capacity >= needed:
             slots: Slots = lease.slots
@@ -157,7 +162,7 @@ class Stepper:
             slots = self._spare.pop()
         else:
             self._spare.clear()
-            slots = Slots(batch, capacity)
+            slots = Slots(len(layers), batch, capacity, as_array(ids).device)
         slots.set_length(0)
         new, slots.length = Lease(slots, self._spare, base.dtype), None
         for layer in layers:

@@ -1,0 +1,72 @@
+"""Lets `generate` queue a step while the last one runs, by learning one step late whether to stop.
+
+transformers does so for CUDA and MPS, and undoes the extra step itself. It has no hook for another device, so this
+takes the place of its class, and leaves those devices to it.
+"""
+
+from typing import Any
+
+import torch
+from transformers.generation import utils
+
+import vkgemm as vg
+from vkgemm._engine.services import read_later
+from vkgemm.torch import _bounds
+from vkgemm.torch._shortcuts import run_shortcut
+from vkgemm.torch._tensors import as_array, as_tensor, is_ours
+from vkgemm.transformers._cache import is_in_slots
+
+
+def _packet(unfinished: Any, tokens: Any) -> Any:
+    """All that the host needs of a step: any fault, whether to go on, and the tokens."""
+    flag = _bounds.flag_of(as_array(tokens).device)
+    parts = flag, as_array(unfinished).any(), as_array(tokens)
+    return as_tensor(vg.concat([each.astype(vg.int64).reshape(-1) for each in parts]))
+
+
+class _LateCheck:
+    def __init__(self, input_ids: Any, max_length: int | None, cache: Any, is_returned: bool, streamer: Any = None):
+        self._max_length, self._cache, self._streamer = max_length, cache, streamer
+        self._device = as_array(input_ids).device
+        self._read_last: Any = None
+        self._is_first, self._extra_steps = True, 0
+
+    def __call__(self, unfinished: Any, tokens: Any, length: int) -> bool:
+        read = read_later(as_array(run_shortcut(_packet, unfinished, tokens)))
+        if self._read_last and self._has_ended(self._read_last):
+            self._extra_steps = 1
+            return True
+        is_last = self._max_length is not None and length >= self._max_length
+        if self._is_first or is_last:  # the first word should not wait for the second
+            self._is_first = False
+            return self._has_ended(read) or is_last
+        self._read_last = read
+        return False
+
+    def _has_ended(self, read: Any) -> bool:
+        packet = read()
+        if packet[0]:
+            _bounds.expect_checks(self._device)
+            _bounds.raise_if_broken(self._device)
+        if self._streamer is not None:
+            self._streamer.put(torch.from_numpy(packet[2:]))
+        return not packet[1]
+
+    def finish(self) -> int:
+        self._cache.crop(-self._extra_steps)
+        return self._extra_steps
+
+
+class _AnyLateCheck(utils.DeferredStopCheck):  # type: ignore[misc]
+    def __new__(cls, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        return _LateCheck(input_ids, *args, **kwargs) if is_ours(input_ids) else super().__new__(cls)
+
+    @classmethod
+    def is_supported(cls, device: Any, cache: Any, *args: Any, is_assistant: bool, **kwargs: Any) -> bool:
+        if is_in_slots(cache):
+            return not is_assistant
+        return bool(super().is_supported(device, cache, *args, is_assistant=is_assistant, **kwargs))
+
+
+def overlap_steps() -> None:
+    utils.DeferredStopCheck = _AnyLateCheck
