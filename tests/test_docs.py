@@ -114,7 +114,8 @@ def commands():
 @pytest.mark.parametrize("command", sorted(set(commands()) - {"--version"}))
 def test_commands_parse(command):
     words = shlex.split(command)
-    assert _cli._parser().parse_args(words).command == words[0]
+    named = ["MODEL"] if words in (["chat"], ["serve"]) else []  # prose may name a command alone
+    assert _cli._parser().parse_args(words + named).command == words[0]
 
 
 def anchors(path):

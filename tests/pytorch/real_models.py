@@ -8,6 +8,8 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
+from vkgemm.transformers import load
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "Translate English to German: The house is wonderful, and the garden too."]
 TOLERANCE = 1e-4  # relative, in L2
@@ -115,3 +117,21 @@ def test_a_lora_step():
         results.append([loss, *(torch.cat([x.flatten() for x in xs]) for xs in (trained, [x.grad for x in trained]))])
     for found, expected in zip(*results, strict=True):
         assert_close(found, expected, 10 * TOLERANCE)  # thirty layers, there and back
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("format", [None, "Q8_0", "Q4_K"])
+def test_a_loaded_model_is_float32_on_its_decoded_weights(format):
+    (ours, tokenizer), cpu = load(SMOL, format=format), transformers.AutoModelForCausalLM.from_pretrained(SMOL).float()
+    cpu.load_state_dict({name: each.cpu() for name, each in ours.state_dict().items()})
+    messages = [{"role": "user", "content": "Why is the sky blue?"}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = cpu.generate(**inputs, max_new_tokens=32, do_sample=False)
+    expected, start = cpu(ids).logits[0].double().log_softmax(1), inputs["input_ids"].shape[1]
+    cache = ours(ids[:, :start].to("vk")).cache
+    steps = torch.cat([ours(each, cache=cache).logits[0] for each in ids[:, start:].to("vk").split(1, 1)])
+    for way, logits in (("a prompt", ours(ids.to("vk")).logits[0]), ("token by token", steps)):
+        right = expected[-len(logits) :]
+        divergence = (right.exp() * (right - logits.cpu().double().log_softmax(1))).sum(1).mean().item()
+        print(f"{format}, {way}: KL {divergence:.1e}")
+        assert divergence < 1e-4
