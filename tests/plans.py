@@ -5,7 +5,8 @@ import math
 from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.arguments import parse_options
-from vkgemm._plan.attention.calls import plan_attention, plan_merge
+from vkgemm._plan.attention.calls import plan_attention
+from vkgemm._plan.attention.merge import plan_merge
 from vkgemm._plan.attention.step import plan_step, stepping_for
 from vkgemm._plan.copy import plan_copy
 from vkgemm._plan.general.chain import Step, plan_chain
@@ -23,6 +24,7 @@ from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swigl
 from vkgemm._plan.rowwise.embedding import plan_embedding
 from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
 from vkgemm._plan.rowwise.rope import Rotation, plan_rope
+from vkgemm._plan.rowwise.sampling import plan_sample
 
 DEFAULTS = Options(None, "float32", None)
 EXTRAS = (None, "norm", "gate", "epilogue")
@@ -73,7 +75,16 @@ def attention(caps, format, queries, keys, d, dv=None, heads=32, kv_heads=8, q_t
     k, v = (contiguous(format, (1, kv_heads, keys, width)) for width in (d, dv or d))
     extras = (floats(queries, keys), integers(1), floats(heads), floats(heads)) if every_option else (None,) * 4
     options = parse_options(None, 30.0 if every_option else None, True, None, every_option, None)
-    return plan_attention(caps, q, k, v, *extras, None, False, options)
+    return plan_attention(caps, q, k, v, *extras, None, None, None, False, options)
+
+
+def paged_attention(caps, format, sequences, queries, keys, d, is_ragged=False, page=16):
+    q = contiguous("F16", (1, 32, sequences * queries, d) if is_ragged else (sequences, 32, queries, d))
+    pages, table = contiguous(format, (4096, 8, page, d)), integers(sequences, keys // page)
+    batch = (None, integers(sequences), None, None, table, integers(sequences + 1) if is_ragged else None)
+    return plan_attention(
+        caps, q, pages, pages, *batch, None, False, parse_options(None, None, True, None, False, None)
+    )
 
 
 def append(caps, format, batch, heads, tokens, d, style=None):
@@ -107,9 +118,10 @@ def small_operations(caps, rows, width, type="F32"):
     yield plan_swiglu(caps, x, x, None, False, None)
     yield plan_argmax(caps, x, None, False, None)
     yield plan_topk_softmax(caps, x, None, False, min(width, 8))
+    yield plan_sample(caps, x, integers(rows, 9), *[IMMEDIATE] * 9, None, False, None)
     yield plan_merge(caps, x, floats(rows), x, floats(rows))
     yield plan_copy(caps, x.swapped(), None, False, "F16")
-    yield plan_adamw(caps, *[floats(rows, width)] * 4, IMMEDIATE)
+    yield plan_adamw(caps, *[floats(rows, width)] * 4, *[IMMEDIATE] * 3)
     if width <= 1024:  # a head's size, for each pair of which the planner computes an angle
         yield plan_rope(caps, even, integers(rows), None, None, False, (Rotation(1e4, "neox"), None))
 

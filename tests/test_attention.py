@@ -32,7 +32,7 @@ def operands(queries, keys, d=32, batch=2, seed=0):
 def h100_plan(queries, keys, path, format="F16"):
     q, kv = contiguous("F16", (1, 32, queries, 128)), contiguous(format, (1, 8, keys, 128))
     options = parse_options(None, None, True, None, True, path)
-    return plan_attention(H100, q, kv, kv, None, None, None, None, None, False, options)
+    return plan_attention(H100, q, kv, kv, *[None] * 7, False, options)
 
 
 def pipelines(plans):

@@ -195,7 +195,7 @@ def test_the_small_operations(record):
             first = plan._dispatches[0]
             elements_each = {"rope": 16, "merge_two": 1, "transpose": 64}.get(first.module, 8)
             for_a_row = first.constants["ROW_THREADS"] if first.module == "rms_norm" else width / elements_each
-            assert invocations(first) >= rows * for_a_row, first
+            assert invocations(first) >= rows * (first.threads if first.module == "penalize" else for_a_row), first
         format = random.choice(WEIGHT_FORMATS)
         for plan in plans.weight_passes(caps, format, rows, stored_length(format, width)):
             check_fits(plan, caps)

@@ -116,7 +116,9 @@ from vkgemm._ops.general.reductions import sum as sum
 from vkgemm._ops.kv_cache import KVCache
 from vkgemm._ops.matmul import linear, matmul, scaled_mm
 from vkgemm._ops.own_kernel import Kernel
+from vkgemm._ops.paged_cache import PagedKVCache
 from vkgemm._ops.rowwise import add, embedding, rms_norm, rope, swiglu, topk_softmax
+from vkgemm._ops.sampling import sample
 from vkgemm._ops.training import adamw_step
 from vkgemm._plan.plan import Plan
 from vkgemm._tuning.tune import tune
@@ -140,6 +142,7 @@ __all__ = [
     "Kernel",
     "NoDeviceError",
     "OutOfMemoryError",
+    "PagedKVCache",
     "Plan",
     "Profile",
     "Quantized",
@@ -243,6 +246,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rsqrt",
+    "sample",
     "scaled_mm",
     "sigmoid",
     "sign",

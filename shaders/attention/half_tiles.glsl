@@ -27,7 +27,7 @@ bool inTile(uvec2 place, uint rowLoads) { return TILE_KEYS * rowLoads % THREADS 
 
 Loaded fetchLoad(Head head, uint key, uint at, uint width, uint type) {
     if (!isQuantized(type)) return Loaded(fetchKv(head, key, at, width, type), 0);
-    KvChunk chunk = findChunk(head.start, head.firstRow + lastIfPast(key), min(at, width / 32 - 1), width, type);
+    KvChunk chunk = findChunk(head.start, quantizedRow(head, key), min(at, width / 32 - 1), width, type);
     DensePiece bits =
         DensePiece(loadField(chunk.low, chunk.slot, 16), loadField(chunk.high, chunk.slot, highBytes(type)));
     return Loaded(bits, loadField(chunk.side, chunk.slot, sideBytes(type)).x);
@@ -38,15 +38,19 @@ DensePiece pieceOf(Loaded loaded, uint i, uint type) {
     return isQuantized(type) ? DensePiece(words, uvec4(0)) : loaded.bits;
 }
 
+// Loads that name the same key share one look at the block table. Rows past the tile are fetched, but never staged.
+uint grainOf(uint firstKey, uint row) { return firstKey + (GRAIN == TILE_KEYS ? 0 : row / GRAIN * GRAIN); }
+
 void fetchKeyLoad(uint firstKey, uint load) {
     uvec2 place = placeOf(load, K_ROW_LOADS, K_TYPE);
-    nextKeys[load] = fetchLoad(tile.k, firstKey + place.x, place.y, D, K_TYPE);
+    nextKeys[load] = fetchLoad(keysAt(grainOf(firstKey, place.x)), firstKey + place.x, place.y, D, K_TYPE);
 }
 
 void fetchValueLoad(uint firstKey, uint load) {
     uvec2 place = placeOf(load, V_ROW_LOADS, V_TYPE);
     uint first = DV > V_PART ? tile.column / V_PART * V_ROW_LOADS : 0;
-    nextValues[load] = fetchLoad(tile.v, firstKey + place.x, first + place.y, DV, V_TYPE);
+    nextValues[load] =
+        fetchLoad(valuesAt(grainOf(firstKey, place.x)), firstKey + place.x, first + place.y, DV, V_TYPE);
 }
 
 // Only for a workgroup that has some keys.

@@ -2,6 +2,7 @@
 // Writes new keys and values after each sequence's last, in the cache's format. An invocation does a chunk:
 // 32 elements if either cache is quantized, and otherwise 8.
 // A sequence with too little room is left as it was. Unless this kernel ADVANCES, kv_advance.comp follows it.
+// If SLOTTED, the cache's batches are pages, and `lengths` gives each new token's slot among all of theirs.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
@@ -13,6 +14,7 @@ layout(constant_id = 3) const uint V_SOURCE_TYPE = F32;
 layout(constant_id = 4) const uint V_CACHE_TYPE = F16;
 layout(constant_id = 5) const bool ADVANCES = false;  // a workgroup holds a whole sequence, and so can do that too
 layout(constant_id = 6) const bool ROTATES = false;   // keys turn by their positions; HALVES must be whole pieces
+layout(constant_id = 7) const bool SLOTTED = false;
 
 const uint CHUNK_PIECES = K_CACHE_TYPE >= Q8_0 || V_CACHE_TYPE >= Q8_0 ? 4 : 1;
 
@@ -113,11 +115,11 @@ void main() {
     head = takeDigit(index, p.heads);
     bool isKey = takeDigit(index, 2) == 0, isSpare = ADVANCES && index > 0;
     batch = ADVANCES ? groupIndex() : index;
-    if (batch >= p.batches) return;
-    uint filled = lengthOf(batch);
-    position = filled + token;
-    row = (batch * p.heads + head) * p.capacity + position;
-    if (hasRoom(filled) && !isSpare) {
+    if (batch >= (SLOTTED ? 1 : p.batches)) return;
+    uint filled = lengthOf(SLOTTED ? token : batch), page = SLOTTED ? filled / p.capacity : batch;
+    position = SLOTTED ? filled % p.capacity : filled + token;
+    row = (page * p.heads + head) * p.capacity + position;
+    if ((SLOTTED ? page < p.batches : hasRoom(filled)) && !isSpare) {
         uvec3 kStrides = uvec3(p.kBatchStride, p.kHeadStride, p.kTokenStride);
         uvec3 vStrides = uvec3(p.vBatchStride, p.vHeadStride, p.vTokenStride);
         if (isKey) appendChunk(p.k, kStrides, K_SOURCE_TYPE, p.kCache, p.kExponents, K_CACHE_TYPE, ROTATES);

@@ -8,26 +8,25 @@ void loadIq4Table() {
         iq4Table[gl_LocalInvocationIndex] = packHalf2x16(vec2(iq4Level(gl_LocalInvocationIndex), 0));
 }
 
-// A cache may hold anything after the tile's last key, so later keys repeat that one; they get no weight.
-uint lastIfPast(uint key) { return min(key, tile.keyEnd - 1); }
+uint quantizedRow(Head head, uint key) { return head.firstRow + rowOfKey(key) * (PAGE > 0 ? head.rowStep : 1); }
 
 // Zeros past the row's end.
 DensePiece fetchKv(Head head, uint key, uint piece, uint width, uint type) {
     if (piece >= width / 8) return ZERO_PIECE;
     if (!isQuantized(type)) {
         Address column = head.start + piece * 8 * sizeOf(type);
-        return fetchDense(column + uint64_t(lastIfPast(key)) * head.rowBytes, 0, type);
+        return fetchDense(column + uint64_t(rowOfKey(key)) * head.rowStep, 0, type);
     }
-    KvChunk chunk = findChunk(head.start, head.firstRow + lastIfPast(key), piece / 4, width, type);
+    KvChunk chunk = findChunk(head.start, quantizedRow(head, key), piece / 4, width, type);
     return DensePiece(uvec4(loadWordOfPiece(chunk.low, chunk.slot, piece % 4, 16),
                             loadWordOfPiece(chunk.high, chunk.slot, piece % 4, highBytes(type)),
                             loadField(chunk.side, chunk.slot, sideBytes(type)).x, 0), uvec4(0));
 }
 
-DensePiece fetchKey(uint key, uint piece) { return fetchKv(tile.k, key, piece, D, K_TYPE); }
+DensePiece fetchKey(uint key, uint piece) { return fetchKv(keysAt(key), key, piece, D, K_TYPE); }
 
 // `piece` counts from the start of this workgroup's part of the values.
-DensePiece fetchValue(uint key, uint piece) { return fetchKv(tile.v, key, tile.column / 8 + piece, DV, V_TYPE); }
+DensePiece fetchValue(uint key, uint piece) { return fetchKv(valuesAt(key), key, tile.column / 8 + piece, DV, V_TYPE); }
 
 // Codes are centred on zero, and the offset moved to match.
 Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain) {

@@ -17,6 +17,8 @@ layout(constant_id = 32) const bool HAS_LENGTHS = false;
 layout(constant_id = 33) const bool HAS_SINKS = false;
 layout(constant_id = 35) const bool HAS_RANGES = false;  // from mask_ranges.comp
 layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp finishes the rows
+layout(constant_id = 36) const bool SCHEDULED = false;  // attention_schedule.comp has shared out the work
+layout(constant_id = 37) const uint PAGE = 0;  // in keys; 0 if there is no block table
 
 const uint V_PARTS = (DV + V_PART - 1) / V_PART;
 
@@ -28,25 +30,31 @@ layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer T
     int reachLeft, reachRight;  // how far from its own position a query sees
     uint upperLeft;             // positions count from the first key, not back from the last
     float scale, softcap;
+    uint pages, tableStride, items;
 };
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, result, lse, mask, ranges, lengths, slopes, sinks, table;
+    Address q, k, v, result, lse, mask, ranges, lengths, slopes, sinks, blockTable, schedule, parts, softmaxes, table;
 } p;
 #define t Table(p.table)
 
 #include "attention/kv_formats.glsl"
+#include "attention/schedule.glsl"
 #include "attention/softmax.glsl"
 
-struct Head { Address start; uint rowBytes, firstRow; };
+struct Head { Address start; uint rowStep, firstRow, pageStride; };  // a step counts bytes, or quantized rows
+struct Pages { Address row, zeros; uint count; };  // the row is this sequence's, of the block table
 
 struct Tile {
-    uint batch, kvHead, firstRow, rows, column, split;
-    int keys, shift;        // this sequence's length, and a query's position less its index
+    uint batch, kvHead, firstRow, rows, column, split, splits;
+    uint firstQuery, firstPart;  // of this sequence, among all
+    int keyStart, keys;     // this sequence's keys are [keyStart, keys)
+    int shift;              // a query's position less its place in the sequence
     uint keyFirst, keyEnd;  // this split's keys
     int plainFirst, plainEnd;  // every row sees these keys
     float scale;
     Head k, v;
+    Pages pages;
 };
 Tile tile;
 
@@ -59,8 +67,8 @@ struct Query {
 Query queryOf(uint row) {
     row = tile.firstRow + min(row, tile.rows - 1);
     int position = int(row / GROUP) + tile.shift;
-    return Query(tile.kvHead * GROUP + row % GROUP, row / GROUP, position, max(position - t.reachLeft, 0),
-                 max(min(position + t.reachRight + 1, tile.keys), 0));
+    return Query(tile.kvHead * GROUP + row % GROUP, tile.firstQuery + row / GROUP, position,
+                 max(position - t.reachLeft, tile.keyStart), max(min(position + t.reachRight + 1, tile.keys), 0));
 }
 
 uint64_t offsetOf(uvec4 strides, uint head, uint row) {
@@ -68,9 +76,41 @@ uint64_t offsetOf(uvec4 strides, uint head, uint row) {
 }
 
 Head findHead(Address array, uvec4 strides, uint firstRow, uint type) {
-    uint64_t offset = offsetOf(strides, tile.kvHead, 0);
-    if (isQuantized(type)) return Head(array, 0, firstRow + uint(offset));
-    return Head(array + offset * sizeOf(type), strides.z * sizeOf(type), 0);
+    uint64_t offset = PAGE > 0 ? uint64_t(tile.kvHead) * strides.y : offsetOf(strides, tile.kvHead, 0);
+    if (isQuantized(type)) return Head(array, 1, firstRow + uint(offset), strides.x);
+    return Head(array + offset * sizeOf(type), strides.z * sizeOf(type), 0, strides.x);
+}
+
+#include "attention/pages.glsl"
+
+// Every sequence has the same queries and splits.
+bool takeEvenShare(uint index, uint rowTiles) {
+    tile.splits = t.splits;
+    tile.split = takeDigit(index, t.splits);
+    // Under a causal mask the last rows have the most keys, so they start first.
+    tile.firstRow = (rowTiles - 1 - takeDigit(index, rowTiles)) * TILE_ROWS;
+    tile.batch = min(index, t.batches - 1);
+    tile.rows = min(TILE_ROWS, t.queries * GROUP - tile.firstRow);
+    tile.firstQuery = tile.firstPart = tile.keyStart = 0;
+    tile.keys = HAS_LENGTHS ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
+    tile.shift = t.upperLeft != 0 ? 0 : tile.keys - int(t.queries);
+    return index < t.batches;
+}
+
+bool takeItem(uint index) {
+    Item item = Items(p.schedule).at[min(index, t.items - 1)];
+    uint rows = item.queries * GROUP;
+    tile.splits = item.splits;
+    tile.split = takeDigit(item.number, item.splits);
+    tile.firstRow = (ceilDiv(rows, TILE_ROWS) - 1 - item.number) * TILE_ROWS;
+    tile.batch = min(item.batch, t.batches - 1);
+    tile.rows = min(TILE_ROWS, rows - tile.firstRow);
+    tile.firstQuery = item.firstQuery;
+    tile.firstPart = item.firstPart;
+    tile.keyStart = int(item.keyStart);
+    tile.keys = int(item.keyEnd);
+    tile.shift = t.upperLeft != 0 ? tile.keyStart : tile.keys - int(item.queries);
+    return index < t.items && item.batch != NO_SEQUENCE;
 }
 
 // False for a workgroup past the end. It sets every field even then: NVIDIA's driver 580 can lose a spilled value
@@ -79,14 +119,9 @@ bool findTile() {
     uint index = groupIndex(), rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
     tile.column = takeDigit(index, V_PARTS) * V_PART;
     tile.kvHead = takeDigit(index, t.kvHeads);
-    tile.split = takeDigit(index, t.splits);
-    // Under a causal mask the last rows have the most keys, so they start first.
-    tile.firstRow = (rowTiles - 1 - takeDigit(index, rowTiles)) * TILE_ROWS;
-    tile.batch = min(index, t.batches - 1);
-    tile.rows = min(TILE_ROWS, t.queries * GROUP - tile.firstRow);
-    tile.keys = HAS_LENGTHS ? clamp(int(Words(p.lengths).at[tile.batch]), 0, int(t.keys)) : int(t.keys);
-    tile.shift = t.upperLeft != 0 ? 0 : tile.keys - int(t.queries);
+    bool hasWork = SCHEDULED ? takeItem(index) : takeEvenShare(index, rowTiles);
     tile.scale = t.scale;
+    tile.pages = findPages();
     tile.k = findHead(p.k, t.kStrides, t.kFirstRow, K_TYPE);
     tile.v = findHead(p.v, t.vStrides, t.vFirstRow, V_TYPE);
 
@@ -100,12 +135,13 @@ bool findTile() {
         bottom.first = max(bottom.first, ranges.z);
         top.end = min(top.end, ranges.w);
     }
-    uint share = ceilDiv(ceilDiv(uint(max(bottom.end - top.first, 0)), TILE_KEYS), t.splits) * TILE_KEYS;
+    if (PAGE > 0) top.first -= top.first % int(GRAIN);
+    uint share = ceilDiv(ceilDiv(uint(max(bottom.end - top.first, 0)), TILE_KEYS), tile.splits) * TILE_KEYS;
     tile.keyFirst = top.first + tile.split * share;
     tile.keyEnd = min(tile.keyFirst + share, uint(bottom.end));
     tile.plainFirst = bottom.first;
     tile.plainEnd = top.end;
-    return index < t.batches;
+    return hasWork;
 }
 
 Address queryAddress(uint row) {
@@ -117,7 +153,7 @@ Address queryAddress(uint row) {
 
 // Whether `adjustScore` would change any score of these keys.
 bool needsAdjusting(uint firstKey, uint count) {
-    return (MASK_TYPE != ABSENT && !HAS_RANGES) || HAS_SOFTCAP || HAS_ALIBI
+    return (MASK_TYPE != ABSENT && !HAS_RANGES) || HAS_SOFTCAP || HAS_ALIBI || lacksPages(firstKey, count)
            || int(firstKey) < tile.plainFirst || int(firstKey + count) > tile.plainEnd;
 }
 
@@ -127,7 +163,7 @@ float preciseTanh(float x) {
 }
 
 float adjustScore(float score, Query query, uint key) {
-    if (int(key) < query.first || int(key) >= query.end) return MINUS_INFINITY;
+    if (int(key) < query.first || int(key) >= query.end || lacksPages(key, 1)) return MINUS_INFINITY;
     if (HAS_SOFTCAP) score = t.softcap * preciseTanh(score / t.softcap);
     if (HAS_ALIBI)
         score -= loadOne(p.slopes, tile.batch * t.slopeStride + query.head, F32) * abs(query.position - int(key));
@@ -139,19 +175,23 @@ float adjustScore(float score, Query query, uint key) {
 
 // Where a row's values go, and the factor that turns its weighted sums into them.
 struct RowEnd { Address values; float factor; };
-const uint RESULT_TYPE = PARTIAL ? F32 : Q_TYPE;
+
+// A schedule splits the keys of only some sequences.
+bool isPartial() { return PARTIAL && (!SCHEDULED || tile.splits * SLICES > 1); }
 
 // One invocation of each row must be its `writer`.
 RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
     Query query = queryOf(row);
-    uint64_t flatRow = (uint64_t(tile.batch) * t.kvHeads * GROUP + query.head) * t.queries + query.index;
+    uint heads = t.kvHeads * GROUP, plane = SCHEDULED && t.outStrides.x == 0 ? 0 : tile.batch;
+    uint64_t flatRow = (uint64_t(plane) * heads + query.head) * t.queries + query.index;
     writer = writer && row < tile.rows;
     if (LATE_SCALE && softmax.top != LOWEST) softmax.top *= scoreUnit();
-    if (PARTIAL) {
-        uint64_t part = (flatRow * t.splits + tile.split) * SLICES + slice;
+    if (isPartial()) {
+        uint64_t partRow = SCHEDULED ? uint64_t(query.index - tile.firstQuery) * heads + query.head : flatRow;
+        uint64_t part = uint64_t(tile.firstPart) * heads + (partRow * tile.splits + tile.split) * SLICES + slice;
         vec4 facts = vec4(softmax.top, softmax.sum, shiftOf(vExponent), 0);
-        if (writer) Words4Out(p.lse + part * V_PARTS * 16).at[tile.column / V_PART] = floatBitsToUint(facts);
-        return RowEnd(p.result + part * DV * 4, shareOf(softmax.top, softmax));
+        if (writer) Words4Out(p.softmaxes + part * V_PARTS * 16).at[tile.column / V_PART] = floatBitsToUint(facts);
+        return RowEnd(p.parts + part * DV * 4, shareOf(softmax.top, softmax));
     }
     Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
     if (writer && tile.column == 0 && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
@@ -162,12 +202,13 @@ RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
 // A part stays scaled, for attention_merge.comp.
 float finalValue(float sum, float factor) {
     precise float mean = sum * factor;
-    return V_SCALED && !PARTIAL ? unscaleResult(mean, shiftOf(vExponent)) : mean;
+    return V_SCALED && !isPartial() ? unscaleResult(mean, shiftOf(vExponent)) : mean;
 }
 
 void storeSum(RowEnd end, uint row, uint column, float sum) {
-    if (row < tile.rows && column < V_PART && tile.column + column < DV)
-        storeOne(end.values, tile.column + column, RESULT_TYPE, finalValue(sum, end.factor));
+    if (row >= tile.rows || column >= V_PART || tile.column + column >= DV) return;
+    if (isPartial()) storeOne(end.values, tile.column + column, F32, finalValue(sum, end.factor));
+    else storeOne(end.values, tile.column + column, Q_TYPE, finalValue(sum, end.factor));
 }
 
 // `column` is even, and counts within this workgroup's part.
@@ -175,8 +216,8 @@ void storeSums(RowEnd end, uint row, uint column, vec2 sums) {
     if (row >= tile.rows || column >= V_PART || tile.column + column >= DV) return;
     uint at = (tile.column + column) / 2;
     vec2 values = vec2(finalValue(sums.x, end.factor), finalValue(sums.y, end.factor));
-    if (RESULT_TYPE == F32) Words2Out(end.values).at[at] = floatBitsToUint(values);
-    else WordsOut(end.values).at[at] = narrowTwo(values, RESULT_TYPE);
+    if (isPartial() || Q_TYPE == F32) Words2Out(end.values).at[at] = floatBitsToUint(values);
+    else WordsOut(end.values).at[at] = narrowTwo(values, Q_TYPE);
 }
 
 #include "attention/kv_reads.glsl"

@@ -2,25 +2,27 @@
 // One step of AdamW, in place, on contiguous and aligned arrays. An invocation does one piece.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "lib/scramble.glsl"
 
 layout(constant_id = 1) const uint PARAM_TYPE = F32;
 layout(constant_id = 2) const uint GRAD_TYPE = F32;
 layout(constant_id = 3) const bool STEP_ON_DEVICE = false;
 layout(constant_id = 4) const uint M_TYPE = F32;
 layout(constant_id = 5) const uint V_TYPE = F32;
+layout(constant_id = 6) const bool LR_ON_DEVICE = false;
 
 // From `step` on, the addresses are numbers in disguise, which change from call to call: two floats each.
 layout(push_constant) uniform Arguments {
     Address params, grads, m, v;
     Address step, seed;
-    Address rates;      // lr, and 1 - lr * weight_decay
+    Address rates;      // lr, and 1 - lr * weight_decay; or the address of lr
     Address betaGaps;   // 1 - beta
     Address betaLogs;
-    Address eps;
+    Address eps;        // and weight_decay
     uint pieces, tail;  // whole pieces, and the elements after them
 } p;
 
-vec2 corrections;  // 1 - beta^step
+vec2 rates, corrections;  // the second is 1 - beta^step
 
 vec2 floats(Address bits) { return uintBitsToFloat(unpackUint2x32(bits)); }
 
@@ -31,13 +33,6 @@ vec2 oneLessExp(vec2 x) {
     return mix(1 - exp(x), -x * series, greaterThan(x, vec2(-0.5)));
 }
 
-// The finalizer of MurmurHash3.
-uint scrambled(uint bits) {
-    bits = (bits ^ bits >> 16) * 0x85EBCA6Bu;
-    bits = (bits ^ bits >> 13) * 0xC2B2AE35u;
-    return bits ^ bits >> 16;
-}
-
 // To bfloat16, upwards with the chance that keeps the mean. The result is exact in it.
 float roundedAtRandom(float value, uint random) {
     uint bits = floatBitsToUint(value);
@@ -45,7 +40,7 @@ float roundedAtRandom(float value, uint random) {
 }
 
 void update(inout vec4 params, vec4 grads, inout vec4 m, inout vec4 v) {
-    vec2 gaps = floats(p.betaGaps), rates = floats(p.rates);
+    vec2 gaps = floats(p.betaGaps);
     m += gaps.x * (grads - m);
     v = (1 - gaps.y) * v + gaps.y * grads * grads;
     vec4 sizes = sqrt(v) * inversesqrt(corrections.y) + floats(p.eps).x;
@@ -77,6 +72,8 @@ void main() {
     Eight params = readPiece(p.params, piece, PARAM_TYPE), grads = readPiece(p.grads, piece, GRAD_TYPE);
     Eight m = readPiece(p.m, piece, M_TYPE), v = readPiece(p.v, piece, V_TYPE);
     uint stepNumber = STEP_ON_DEVICE ? uint(max(int(Words(p.step).at[0]), 1)) : uint(p.step);
+    rates = floats(p.rates);
+    if (LR_ON_DEVICE) rates = vec2(0, 1) + loadOne(p.rates, 0, F32) * vec2(1, -floats(p.eps).y);
     corrections = oneLessExp(float(stepNumber) * floats(p.betaLogs));
     UNROLL for (uint i = 0; i < 2; i++) update(params[i], grads[i], m[i], v[i]);
 

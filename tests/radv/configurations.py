@@ -78,6 +78,8 @@ def _plans(caps, every_format):
         for (d, dv), queries in product(((256, 256), (128, 128), (576, 512)), (1, 2048)):
             plan = plans.attention(caps, format, queries, 8192, d, dv, q_type="F32", every_option=True)
             yield f"{format} d={d}", plan
+        for queries in (1, 512):
+            yield f"{format} paged", plans.paged_attention(caps, format, 8, queries, 8192, 128, is_ragged=True)
         yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
     yield from (("", plan) for plan in plans.small_operations(caps, 512, 1024))
     yield from (("", plan) for plan in plans.general_operations(caps, 512, 1024))

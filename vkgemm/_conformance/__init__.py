@@ -18,8 +18,10 @@ from vkgemm._conformance import (
     linear_ranges,
     matmul,
     merge_attention,
+    paged,
     rms_norm,
     rope,
+    sampling,
     scaled_mm,
     selection,
 )
@@ -30,8 +32,8 @@ from vkgemm._conformance.runner import default_jobs, run_cases
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
-_ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache, kv_steps)
-_SMALL = (rms_norm, rope, elementwise, embedding, selection, adamw)
+_ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache, kv_steps, paged)
+_SMALL = (rms_norm, rope, elementwise, embedding, selection, sampling, adamw)
 _FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, *_SMALL, chains, lines, indexing, arrays)
 
 

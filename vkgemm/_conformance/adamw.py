@@ -40,9 +40,12 @@ def cases() -> Iterator[Case]:
     for step in (1, 2, 1000, 2**31 - 1):
         options = {"step": step, "lr": 0.5}
         yield update("F32", "F32", f"step-{step}", (999,), layout=CONTIGUOUS, options=options)
-        yield update("F32", "F32", f"device-step-{step}", (999,), layout=CONTIGUOUS, options=options, device_step=True)
+        yield update(
+            "F32", "F32", f"device-step-{step}", (999,), layout=CONTIGUOUS, options=options, on_device=("step",)
+        )
     no_memory = {"step": 1, "lr": 0.5, "betas": (0.0, 0.0)}
-    yield update("F32", "F32", "zero-betas", (999,), layout=CONTIGUOUS, options=no_memory, device_step=True)
+    yield update("F32", "F32", "zero-betas", (999,), layout=CONTIGUOUS, options=no_memory, on_device=("step",))
+    yield update("F32", "F32", "device-lr", (999,), layout=CONTIGUOUS, on_device=("step", "lr"))
     yield Case("adamw_step", "BF16", "unbiased", _unbiased)
     yield Case("adamw_step", "BF16", "seeded", _seeded)
 
@@ -55,18 +58,18 @@ def _updates(
     layout: Layout = ALIGNED,
     grads_layout: Layout | None = None,
     options: dict[str, Any] = _OPTIONS,
-    device_step: bool = False,
+    on_device: tuple[str, ...] = (),
     moments: tuple[np.dtype[Any], np.dtype[Any]] = (F32, F32),
 ) -> float:
     errors = []
-    step = vg.asarray([options["step"]], device=device) if device_step else options["step"]
+    counted: dict[str, Any] = {name: vg.asarray([options[name]], device=device) for name in on_device}
     for shape in shapes:
         params, grads, m, v = generator(f"{shape}").standard_normal((4, *shape)).astype(F32)
         params, grads = params.astype(dtype), grads.astype(grads_dtype)
         m, v = m.astype(moments[0]), (v * v).astype(moments[1])
         state = [Output(device, shape, values.dtype, layout, values) for values in (params, m, v)]
         gradients = upload(device, grads, grads_layout or layout)
-        vg.adamw_step(state[0].view, gradients, state[1].view, state[2].view, **{**options, "step": step})
+        vg.adamw_step(state[0].view, gradients, state[1].view, state[2].view, **options | counted)
         expect_equal(gradients.numpy(), grads, "the gradient")
         for output, expected in zip(state, reference.adamw_step(params, grads, m, v, **options), strict=True):
             if output.view.dtype == BF16:

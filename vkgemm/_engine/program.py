@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vkgemm._core import modules
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.layout import VECTOR_BYTES, Layout
-from vkgemm._plan.plan import Dispatch, Plan, Pointer
+from vkgemm._plan.plan import TRAILING_ZEROS, Dispatch, Plan, Pointer
 from vkgemm._runtime.blocks import Block, Buffer
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ TABLE_SLOT = -1  # after the plan's own: the arguments that push constants canno
 
 
 def _packed(layout: Mapping[str, tuple[int, str]], values: Mapping[str, Any]) -> bytes:
-    assert set(layout) == set(values), set(layout) ^ set(values)
+    assert set(layout) == set(values) - {TRAILING_ZEROS}, set(layout) ^ set(values)
     packed = bytearray(max(offset + struct.calcsize(code) for offset, code in layout.values()))
     for name, (offset, code) in layout.items():
         value = values[name]
@@ -29,7 +29,7 @@ def _packed(layout: Mapping[str, tuple[int, str]], values: Mapping[str, Any]) ->
             struct.pack_into(code, packed, offset, *(value if isinstance(value, tuple) else (value,)))
         except struct.error:
             raise UnsupportedError(f"{name} = {value} is past the kernels' 32 bits; split the arrays") from None
-    return bytes(packed)
+    return bytes(packed) + bytes(values.get(TRAILING_ZEROS, 0))
 
 
 def _parts(dispatch: Dispatch) -> list[tuple[int, ...]]:

@@ -65,7 +65,7 @@ def _attention(scale: int) -> Question:
     v = k[:, :, ::-1].copy()
     v[..., ::4] *= 3 * SUBNORMAL
     options = parse_options(None, None, True, None, False, None)
-    inputs = (q, k, v, *[None] * 4)
+    inputs = (q, k, v, *[None] * 6)
     return Question(plan_attention, inputs, options, lambda: reference.attention(q, k, v, causal=True)[0])
 
 

@@ -18,6 +18,10 @@ def require_no_capture(device: Device, action: str) -> None:
     device._ready(action)
 
 
+def is_capturing(device: Device) -> bool:
+    return bool(device._executor.capture())
+
+
 def alarm_of(device: Device) -> Array:
     """Where an append says which sequence had no room. The next readback or synchronization raises it."""
     with device._lock:

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from vkgemm._engine.host import HostData
-from vkgemm._ops.call import Call, as_indices, operation, require, shape_of
-from vkgemm._plan.attention.arguments import parse_options
-from vkgemm._plan.attention.calls import plan_attention, plan_merge
+from vkgemm._ops.call import Call, as_indices, operation, require
+from vkgemm._plan.attention.arguments import check_operands, parse_options
+from vkgemm._plan.attention.calls import plan_attention
+from vkgemm._plan.attention.merge import plan_merge
 
 
 @operation
@@ -22,6 +25,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    block_table: Any = None,
+    q_offsets: Any = None,
     return_lse: bool = False,
     out: Any = None,
     path: str | None = None,
@@ -29,16 +34,31 @@ def attention(
     """`softmax(q @ k.T * scale) @ v` for q `[b, hq, lq, d]`, k `[b, hkv, lk, d]` and v `[b, hkv, lk, dv]`.
 
     The scores are never stored. With `return_lse`, the result is a pair: the output, and its log-sum-exp.
+    With a `block_table`, k and v are pages. With `q_offsets`, the sequences' queries are packed end to end.
     """
     require("attention", q=q, k=k, v=v)
     options = parse_options(scale, softcap, causal, window, return_lse, path)
-    kv_lengths = as_indices("attention", kv_lengths)
-    call = Call("attention", plan_attention, (q, k, v, mask, kv_lengths, alibi_slopes, sinks), out, options)
-    _, keys, _, _, lengths, *_ = call.inputs
-    shape = shape_of(keys)
-    if isinstance(lengths, HostData) and len(shape) == 4 and ((lengths.data < 0) | (lengths.data > shape[2])).any():
-        raise ValueError(f"attention: kv_lengths must lie in 0..{shape[2]} for k {shape}, not {lengths.data}")
+    kv_lengths, block_table, q_offsets = (
+        as_indices("attention", each) for each in (kv_lengths, block_table, q_offsets)
+    )
+    inputs = (q, k, v, mask, kv_lengths, alibi_slopes, sinks, block_table, q_offsets)
+    call = Call("attention", plan_attention, inputs, out, options)
+    if call.on_host:
+        _check_host_counts(call)
     return call
+
+
+def _check_host_counts(call: Call) -> None:
+    layouts, lengths, offsets = call.request.arguments[: len(call.inputs)], call.inputs[4], call.inputs[8]
+    batch, queries = check_operands(*layouts), layouts[0].shape[2]
+    if isinstance(lengths, HostData) and lengths.data.size:
+        data, keys = lengths.data.astype(np.int64), f"0..{batch.keys} for k {layouts[1].shape}"
+        if data.min() < 0 or (data.sum() if batch.has_packed_keys else data.max()) > batch.keys:
+            raise ValueError(
+                f"attention: kv_lengths{' and their sum' * batch.has_packed_keys} must lie in {keys}, not {data}"
+            )
+    if isinstance(offsets, HostData) and (np.diff(offsets.data.astype(np.int64), prepend=0, append=queries) < 0).any():
+        raise ValueError(f"attention: q_offsets must rise from 0 to at most q's {queries} tokens, not {offsets.data}")
 
 
 @operation

@@ -53,7 +53,8 @@ def attention_backward(
     options |= {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks, "path": path}
     forward = describe(OP, attention, (q, k, v), options)
     forward.plan()  # refuses what `attention` refuses
-    inputs = [each if isinstance(each, Array) else HostData(OP, each) for each in (grad_out, out, lse)] + forward.inputs
+    inputs = [each if isinstance(each, Array) else HostData(OP, each) for each in (grad_out, out, lse)]
+    inputs += forward.inputs[:7]  # it takes no block table or offsets
     _check(inputs, forward.device, path)
     arrays = [upload(forward.device, each) if isinstance(each, HostData) else each for each in inputs]
     dq, dk, dv = _Backward(forward.request.arguments[-1], *arrays).gradients()

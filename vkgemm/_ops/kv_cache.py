@@ -39,7 +39,7 @@ class KVCache:
         shape = as_shape("KVCache", (batch, kv_heads, capacity, head_dim))
         if min(shape) < 1:
             raise ValueError(f"KVCache: batch, kv_heads, capacity and head_dim must be positive, not {shape}")
-        types = [_kv_type(name, format, shape[3]) for name, format in (("k_format", k_format), ("v_format", v_format))]
+        types = [kv_type(name, format, shape[3]) for name, format in (("k_format", k_format), ("v_format", v_format))]
         device = device_or_default("KVCache", device)
         require_no_capture(device, "making a KVCache")
         self._lengths = cleared(device, contiguous("I32", shape[:1]))
@@ -157,7 +157,7 @@ def _rotation(op: str, base: float | None, style: str, factors: Any) -> Rotation
     return None if base is None else Rotation(real_number(op, "rope_base", base, 1), style)
 
 
-def _kv_type(name: str, format: object, head_dim: int) -> str:
+def kv_type(name: str, format: object, head_dim: int) -> str:
     type = format.upper() if isinstance(format, str) else None
     if type is None or type not in KV_TYPES:
         raise ValueError(f"KVCache: {name} must be one of {', '.join(KV_TYPES)}, not {format!r}")

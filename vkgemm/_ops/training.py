@@ -40,7 +40,7 @@ def adamw_step(
     v: Any,
     *,
     step: Any,
-    lr: float,
+    lr: Any,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.0,
@@ -48,7 +48,7 @@ def adamw_step(
 ) -> Call:
     """Update `params` and the moments `m` and `v` in place, as PyTorch's AdamW does. `step` counts from 1.
 
-    bfloat16 parameters are rounded stochastically, by `seed` and `step`. In a graph, pass `step` as an int32 `Array`.
+    bfloat16 parameters are rounded stochastically, by `seed` and `step`. In a graph, `step` and `lr` may be `Array`s.
     """
     op, arrays = "adamw_step", {"params": params, "grads": grads, "m": m, "v": v}
     require(op, **arrays)
@@ -56,14 +56,15 @@ def adamw_step(
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"{op}: betas must be a pair of numbers, not {betas!r}")
     both = [real_number(op, "each beta", beta, 0, 1) for beta in betas]
-    rate, decay = real_number(op, "lr", lr, 0, 1e19), real_number(op, "weight_decay", weight_decay, 0, 1e19)
+    rate = 0 if isinstance(lr, Array) else real_number(op, "lr", lr, 0, 1e19)
+    decay = real_number(op, "weight_decay", weight_decay, 0, 1e19)
     numbers = (
         step if isinstance(step, Array) else Immediate(op, "I", whole_number(op, "step", step, 1, 2**31 - 1)),
         Immediate(op, "Q", whole_number(op, "seed", seed, 0, 2**64 - 1)),
-        Immediate(op, "2f", rate, 1 - rate * decay),
+        lr if isinstance(lr, Array) else Immediate(op, "2f", rate, 1 - rate * decay),
         Immediate(op, "2f", *(1 - beta for beta in both)),
         Immediate(op, "2f", *(math.log(beta) if beta else LOG_OF_ZERO for beta in both)),
-        Immediate(op, "f", real_number(op, "eps", eps, 0)),
+        Immediate(op, "2f", real_number(op, "eps", eps, 0), decay),
     )
     call = _Update(op, plan_adamw, (*arrays.values(), *numbers), None, None)
     call.originals = tuple(arrays.values())

@@ -84,3 +84,30 @@ def adamw_step(
     v = betas[1] * _wide(v) + (1 - betas[1]) * grads * grads
     change = lr / (1 - betas[0] ** step) * m / (np.sqrt(v / (1 - betas[1] ** step)) + eps)
     return _wide(params) * (1 - lr * weight_decay) - change, m, v
+
+
+def sampling_odds(
+    logits: ArrayLike,
+    *,
+    temperature: float = 1,
+    top_k: int = 0,
+    top_p: float = 1,
+    min_p: float = 0,
+    history: ArrayLike = (),
+    repetition_penalty: float = 1,
+    frequency_penalty: float = 0,
+    presence_penalty: float = 0,
+) -> NDArray[np.float64]:
+    """Each token's chance, for one row and a temperature above 0."""
+    x, seen = np.asarray(logits, np.float64), np.asarray(history, int)
+    counts = np.bincount(seen[(seen >= 0) & (seen < len(x))], minlength=len(x))
+    lowered = np.where(x > 0, x / repetition_penalty, x * repetition_penalty)
+    x = np.where(counts, lowered - counts * frequency_penalty - presence_penalty, x)
+    weights = np.exp((x - x.max()) / temperature)
+    if 0 < top_k < len(x):
+        weights *= x >= np.sort(x)[-top_k]
+    if top_p < 1:
+        falling = np.sort(weights)[::-1]
+        weights *= weights >= falling[np.searchsorted(falling.cumsum(), top_p * falling.sum())]
+    weights *= weights >= min_p
+    return np.asarray(weights / weights.sum())

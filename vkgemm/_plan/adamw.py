@@ -12,7 +12,17 @@ ARRAYS = {"params": "PARAM_TYPE", "grads": "GRAD_TYPE", "m": "M_TYPE", "v": "V_T
 NUMBERS = ("step", "seed", "rates", "betaGaps", "betaLogs", "eps")  # the inputs after the arrays
 
 
-def plan_adamw(caps: Caps, params: Layout, grads: Layout, m: Layout, v: Layout, step: Layout, *unused: object) -> Plan:
+def plan_adamw(
+    caps: Caps,
+    params: Layout,
+    grads: Layout,
+    m: Layout,
+    v: Layout,
+    step: Layout,
+    seed: Layout,
+    lr: Layout,
+    *unused: object,
+) -> Plan:
     given = {
         name: Operand(slot, layout)
         for slot, (name, layout) in enumerate(zip(ARRAYS, (params, grads, m, v), strict=True))
@@ -26,6 +36,8 @@ def plan_adamw(caps: Caps, params: Layout, grads: Layout, m: Layout, v: Layout, 
         check_integers("adamw_step", step=step)
         if step.size != 1:
             raise ValueError(f"adamw_step: step must be one number, not an array of shape {step.shape}")
+    if lr != IMMEDIATE and (lr.type, lr.size) != ("F32", 1):
+        raise ValueError(f"adamw_step: an lr on the device must be one float32, not {type_name(lr.type)} {lr.shape}")
     builder = Builder("adamw_step", caps, inputs=len(ARRAYS) + len(NUMBERS))
     if not params.size:
         return builder.plan
@@ -38,7 +50,7 @@ def plan_adamw(caps: Caps, params: Layout, grads: Layout, m: Layout, v: Layout, 
     pointers |= {name: Pointer(slot) for slot, name in enumerate(NUMBERS, len(ARRAYS))}
     pieces, tail = divmod(params.size, PIECE)
     constants = {ARRAYS[name]: SHADER_TYPES[each.layout.type] for name, each in given.items()}
-    constants["STEP_ON_DEVICE"] = step != IMMEDIATE
+    constants |= {"STEP_ON_DEVICE": step != IMMEDIATE, "LR_ON_DEVICE": lr != IMMEDIATE}
     estimate = LAUNCH_US + 28 * params.size / rates_of(caps).memory_bytes
     arguments = {**pointers, "pieces": pieces, "tail": tail}
     builder.dispatch("adamw", THREADS, ceil_div(pieces + 1, THREADS), constants, arguments, estimate)

@@ -1,31 +1,37 @@
 """`AdamW(fused=True)`, and the unscaling of `GradScaler`."""
 
-import itertools
 from typing import Any
 
 import torch
 
 import vkgemm as vg
 from vkgemm.torch._internals import Kernel
+from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._tensors import as_array
 
 
 def _fused_adamw(*lists: list[Any], grad_scale: Any = None, found_inf: Any = None, **options: Any) -> None:
     params, grads, ms, vs, _, steps = lists
-    if options["amsgrad"] or not all(each.is_floating_point() and not each.is_cpu for each in (*params, *steps)):
+    if options.pop("amsgrad") or not all(each.is_floating_point() and not each.is_cpu for each in (*params, *steps)):
         raise NotImplementedError
-    if found_inf is not None and found_inf.item():
-        return
-    numbers = {"lr": float(options["lr"]), "eps": options["eps"], "weight_decay": options["weight_decay"]}
-    for seed, param, grad, m, v, step in zip(itertools.count(), params, grads, ms, vs, steps):
+    if params and not (found_inf is not None and found_inf.item()):
+        # On the device, so that a schedule's steps all share one shortcut.
+        lr = options.pop("lr")
+        rate = lr if torch.is_tensor(lr) else torch.tensor(lr, device="cpu", dtype=torch.float32)
+        run_shortcut(
+            _update, params, grads, ms, vs, steps, rate.to(params[0].device, torch.float32), grad_scale, **options
+        )
+
+
+def _update(*lists: Any, beta1: float, beta2: float, maximize: bool, **numbers: Any) -> None:
+    *tensors, rate, grad_scale = lists
+    for seed, (param, grad, m, v, step) in enumerate(zip(*tensors, strict=True)):
         if grad_scale is not None:
             grad.div_(grad_scale)
-        kept = (param, -grad if options["maximize"] else grad, m, v)
+        kept = (param, -grad if maximize else grad, m, v)
         wide = [each.float() if each.dtype == torch.float16 else each for each in kept]  # the kernel takes no float16
-        count = as_array(step.int()).reshape(1)
-        vg.adamw_step(
-            *map(as_array, wide), step=count, betas=(options["beta1"], options["beta2"]), seed=seed, **numbers
-        )
+        count, arrays = as_array(step.int()), map(as_array, wide)
+        vg.adamw_step(*arrays, step=count, lr=as_array(rate), betas=(beta1, beta2), seed=seed, **numbers)
         for place in (0, 2, 3):
             if wide[place] is not kept[place]:
                 kept[place].copy_(wide[place])

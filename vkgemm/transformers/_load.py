@@ -12,7 +12,7 @@ import transformers
 from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
 import vkgemm as vg
-from vkgemm._ops.kv_cache import _kv_type
+from vkgemm._ops.kv_cache import kv_type
 from vkgemm.torch._internals import NAME
 from vkgemm.torch._quantize import checked_format
 from vkgemm.transformers import _layers
@@ -51,7 +51,7 @@ def load(
     Quantized weights stay so, and `format` encodes the others. `tokenizer` names one to use in place of the model's.
     """
     format = None if format is None else checked_format(format)
-    _kv_type("kv_format", kv_format, 32)
+    kv_type("kv_format", kv_format, 32)
     source, hub = os.fspath(name_or_path), {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     if file_name := options.pop("gguf_file", None):
         source = transformers.utils.cached_file(source, file_name, **hub)

@@ -39,6 +39,10 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         architecture = self.quantization_config.gguf_names
         return get_gguf_conversion_mapping(architecture, model.config) if architecture else conversions
 
+    def param_element_size(self, *_: Any, **__: Any) -> float:
+        """Or transformers would first allocate the whole model's size in floats, to warm CUDA's allocator."""
+        return 0
+
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return bool(model.get_parameter_or_buffer(param_name).is_floating_point())
 

@@ -1,4 +1,4 @@
-"""`KVCache.append` as dispatches."""
+"""Writes to a cache, as dispatches: after each sequence's last token, or to chosen slots of pages."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._core.errors import CacheFullError, UnsupportedError
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.checks import check_floats
-from vkgemm._plan.copy import PIECE, aligned_rows
+from vkgemm._plan.checks import check_floats, check_integers
+from vkgemm._plan.copy import PIECE, aligned_rows, contiguous_as
 from vkgemm._plan.layout import Layout
 from vkgemm._plan.loops import check_turns
-from vkgemm._plan.plan import Builder, Operand, Plan, Pointer, ceil_div, next_power_of_two, round_up
+from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Plan, Pointer, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
@@ -35,7 +35,7 @@ def plan_append(
     batch, heads, capacity, size = k_cache.shape
     if k.shape != v.shape or len(k.shape) != 4 or k.shape[:2] + k.shape[3:] != (batch, heads, size):
         raise ValueError(f"KVCache.append: k {k.shape} and v {v.shape} must both be ({batch}, {heads}, tokens, {size})")
-    tokens, width = k.shape[2], round_up(size, PIECE)
+    tokens = k.shape[2]
     if tokens > capacity:
         raise CacheFullError(f"KVCache.append: {tokens} tokens are more than the cache's capacity of {capacity}")
     if rotation:
@@ -54,7 +54,53 @@ def plan_append(
     angles = None
     if rotation:
         constants, arguments, angles = rotation.lowered(builder, size, factors and Operand(FACTORS_SLOT, factors))
-    arguments |= shared | {"heads": heads, "width": width}
+    arguments |= shared
+    chunks = _add_operands(builder, k_cache, v_cache, k, v, constants, arguments)
+    advances = chunks <= min(MOST_THREADS, caps.max_threads) and not builder.for_any_size
+    threads = max(next_power_of_two(chunks), THREADS) if advances else THREADS
+    groups = batch if advances else ceil_div(batch * chunks, THREADS)
+    constants |= {"ADVANCES": advances, "ROTATES": rotation is not None}
+    builder.dispatch("kv_append", threads, groups, constants, arguments, table=angles)
+    if not advances:
+        builder.dispatch("kv_advance", THREADS, ceil_div(batch, THREADS), {}, shared)
+    return builder.plan
+
+
+def plan_write(
+    caps: Caps, k_pages: Layout, v_pages: Layout, k: Layout, v: Layout, slots: Layout, out: None, _: bool, op: str
+) -> Plan:
+    check_floats(op, k=k, v=v)
+    check_integers(op, slots=slots)
+    pages, heads, page, size = k_pages.shape
+    if len(slots.shape) != 1 or not k.shape == v.shape == (1, heads, slots.size, size):
+        raise ValueError(
+            f"{op}: k {k.shape} and v {v.shape} must both be (1, {heads}, tokens, {size}), for slots {slots.shape}"
+        )
+    if pages * heads * page >= INDEXED_BYTES:
+        raise UnsupportedError(f"{op}: pages {k_pages.shape} have more rows than the kernels' 32 bits can count")
+    builder = Builder(op, caps, inputs=LENGTHS_SLOT + 1)
+    if slots.size:
+        constants: dict[str, int] = {"SLOTTED": True}
+        arguments: dict[str, Any] = dict.fromkeys(("overflowed", "factors", "table", "pairs"), 0)
+        arguments |= {"batches": pages, "tokens": slots.size, "capacity": page}
+        arguments["lengths"] = contiguous_as(builder, Operand(LENGTHS_SLOT, slots), "I32").read()
+        chunks = _add_operands(builder, k_pages, v_pages, k, v, constants, arguments)
+        builder.dispatch("kv_append", THREADS, ceil_div(chunks, THREADS), constants, arguments)
+    return builder.plan
+
+
+def _add_operands(
+    builder: Builder,
+    k_cache: Layout,
+    v_cache: Layout,
+    k: Layout,
+    v: Layout,
+    constants: dict[str, int],
+    arguments: dict[str, Any],
+) -> int:
+    """Gives the chunks of one sequence."""
+    (_, heads, tokens, size), width = k.shape, round_up(k.shape[3], PIECE)
+    arguments |= {"heads": heads, "width": width}
     for slot, (name, cache, new) in enumerate((("k", k_cache, k), ("v", v_cache, v))):
         source = aligned_rows(builder, Operand(2 + slot, new))
         exponents = FORMATS[cache.type].exponents_offset(cache.stored_rows, width) if cache.quantized else 0
@@ -72,12 +118,4 @@ def plan_append(
     if k_cache.quantized or v_cache.quantized:
         check_turns(builder, 2 * width // PIECE, f"head_dim = {size:,}")
     chunk = CHUNK_WEIGHTS if k_cache.quantized or v_cache.quantized else PIECE
-    chunks = 2 * heads * tokens * ceil_div(width, chunk)  # of one sequence
-    advances = chunks <= min(MOST_THREADS, caps.max_threads) and not builder.for_any_size
-    threads = max(next_power_of_two(chunks), THREADS) if advances else THREADS
-    groups = batch if advances else ceil_div(batch * chunks, THREADS)
-    constants |= {"ADVANCES": advances, "ROTATES": rotation is not None}
-    builder.dispatch("kv_append", threads, groups, constants, arguments, table=angles)
-    if not advances:
-        builder.dispatch("kv_advance", THREADS, ceil_div(batch, THREADS), {}, shared)
-    return builder.plan
+    return 2 * heads * tokens * ceil_div(width, chunk)

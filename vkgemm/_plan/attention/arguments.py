@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from vkgemm._core.dtypes import FLOAT_TYPES, type_name
 from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.attention.batch import Batch, batch_of
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.checks import broadcasts_to, check_floats
 from vkgemm._plan.layout import Layout
@@ -49,7 +50,9 @@ def check_operands(
     lengths: Layout | None,
     slopes: Layout | None,
     sinks: Layout | None,
-) -> None:
+    block_table: Layout | None,
+    offsets: Layout | None,
+) -> Batch:
     check_floats("attention", q=q, alibi_slopes=slopes, sinks=sinks)
     for name, layout in (("k", k), ("v", v)):
         if layout.type not in KV_TYPES:
@@ -62,8 +65,10 @@ def check_operands(
         raise ValueError(
             f"attention: {shapes} must each be [batch, heads, length, size]; add a missing axis with [None]"
         )
-    (batch, heads, queries, d), (kv_heads, keys) = q.shape, k.shape[1:3]
-    if k.shape[:3] != v.shape[:3] or k.shape[0] != batch or k.shape[3] != d or not d * v.shape[3] * kv_heads:
+    batch = batch_of(q, k, lengths, block_table, offsets)
+    (planes, heads, queries, d), kv_heads, keys = q.shape, k.shape[1], batch.keys
+    has_entries = batch.page or batch.has_packed_keys or k.shape[0] == batch.sequences
+    if k.shape[:3] != v.shape[:3] or not has_entries or k.shape[3] != d or not d * v.shape[3] * kv_heads:
         raise ValueError(
             f"attention: {shapes} must be [b, hq, lq, d], [b, hkv, lk, d] and [b, hkv, lk, dv], "
             "with hkv, d and dv at least 1"
@@ -77,21 +82,22 @@ def check_operands(
         raise UnsupportedError(f"attention: {shapes} are too long; split them and use merge_attention")
     if mask and mask.type not in (*FLOAT_TYPES, "BOOL"):
         raise TypeError(f"attention: mask must be boolean (True keeps) or floats to add, not {type_name(mask.type)}")
-    if mask and not broadcasts_to(mask.shape, (batch, heads, queries, keys)):
+    if mask and not broadcasts_to(mask.shape, (planes, heads, queries, keys)):
         raise ValueError(
-            f"attention: mask {mask.shape} does not broadcast to [b, hq, lq, lk] = {(batch, heads, queries, keys)}"
+            f"attention: mask {mask.shape} does not broadcast to [b, hq, lq, lk] = {(planes, heads, queries, keys)}"
         )
     if lengths and lengths.type != "I32":
         raise TypeError(f"attention: kv_lengths must be int32 or int64, not {type_name(lengths.type)}")
     for name, given, allowed in (
-        ("kv_lengths", lengths, [(batch,)]),
-        ("alibi_slopes", slopes, [(heads,), (batch, heads)]),
+        ("kv_lengths", lengths, [(batch.sequences,)]),
+        ("alibi_slopes", slopes, [(heads,), (batch.sequences, heads)]),
         ("sinks", sinks, [(heads,)]),
     ):
         if given and given.shape not in allowed:
             raise ValueError(
                 f"attention: {name} must have shape {' or '.join(map(str, allowed))} for q {q.shape}, not {given.shape}"
             )
+    return batch
 
 
 def _is_reach(side: Any) -> bool:

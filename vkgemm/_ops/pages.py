@@ -1,0 +1,58 @@
+"""One layer's pages of keys and values. Who has which is the caller's business."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vkgemm._engine.array import Array, asarray, cleared, zeros
+from vkgemm._engine.device import Device
+from vkgemm._ops.call import Call, as_indices, require
+from vkgemm._ops.kv_cache import kv_type
+from vkgemm._plan.attention.append import plan_write
+from vkgemm._plan.copy import PIECE
+from vkgemm._plan.layout import Shape, contiguous
+from vkgemm._plan.plan import round_up
+from vkgemm._weights.formats import FORMATS
+
+
+class Pages:
+    def __init__(self, device: Device, shape: Shape, k_format: str, v_format: str) -> None:
+        types = kv_type("k_format", k_format, shape[3]), kv_type("v_format", v_format, shape[3])
+        stored = (*shape[:3], round_up(shape[3], PIECE))  # so that an odd head size still allows vector stores
+        self.k, self.v = (cleared(device, contiguous(type, stored))[..., : shape[3]] for type in types)
+
+    def writing(self, op: str, k: Any, v: Any, slots: Any) -> Call:
+        """A slot is a page's number times its size, plus a place in it."""
+        require(op, k=k, v=v)
+        return Call(op, plan_write, (self.k, self.v, self.apart(k), self.apart(v), as_indices(op, slots)), None, op)
+
+    def apart(self, source: Any) -> Any:
+        """A copy of a view of these pages, which a write might otherwise change before it is read."""
+        is_own = isinstance(source, Array) and source._buffer in (self.k._buffer, self.v._buffer)
+        return source.astype(source.dtype) if is_own else source
+
+    def copy_page(self, source: int, target: int) -> None:
+        for each in (*_parts_by_page(self.k), *_parts_by_page(self.v)):
+            each[target] = each[source]
+
+    @staticmethod
+    def clear(layers: Sequence["Pages"], pages: Sequence[int]) -> None:
+        (_, heads, size, head_dim), device = layers[0].k.shape, layers[0].k.device
+        slots = asarray((np.array(pages)[:, None] * size + np.arange(size)).reshape(-1), device=device)
+        row = zeros(round_up(head_dim, PIECE), device=device)[:head_dim]
+        blank = row._view(row._layout.broadcast((1, heads, len(slots), head_dim)))
+        for each in layers:
+            each.writing("PagedKVCache.free", blank, blank, slots).run()
+
+
+def _parts_by_page(pages: Array) -> list[Array]:
+    """Dense arrays with a page in each entry. A quantized page is whole bands, and its rows' exponents lie apart."""
+    layout = pages._layout
+    if not layout.quantized:
+        return [pages]
+    count, ends = layout.shape[0], FORMATS[layout.type].exponents_offset(layout.stored_rows, layout.shape[3])
+    spans = ((0, ends), (ends, layout.stored_rows))
+    return [
+        Array(pages.device, pages._buffer, contiguous("I32", (count, size // count // 4)), at) for at, size in spans
+    ]
