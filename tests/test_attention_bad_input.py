@@ -19,7 +19,7 @@ def idle(device, monkeypatch):
     """Call it to make any later use of device memory a failure."""
 
     def forbid():
-        for method in ("allocate", "run"):
+        for method in ("allocate", "run_on"):
             monkeypatch.setattr(device._executor, method, lambda *args: pytest.fail("the device was used"))
 
     return forbid

@@ -8,6 +8,7 @@ import torch
 from beside_cpu import assert_close, assert_like_cpu, learnable, moved, with_gradients
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.llama import modeling_llama as llama
 
 
 def dispatches(device, function):
@@ -143,3 +144,24 @@ def test_training_takes_no_more_memory_as_it_goes(steps):
         gc.collect()
         used.append((torch.vk.memory_allocated(), torch.vk.memory_reserved()))
     assert used[0] == used[1]
+
+
+def test_transformers_norm_and_rope_are_one_dispatch_each_and_have_true_derivatives(device):
+    norm, attention = llama.LlamaRMSNorm(8), llama.LlamaAttention(llama.LlamaConfig(hidden_size=32), 0)
+    torch.nn.Sequential(norm, attention)
+
+    def layers(q, k, weight, cos, sin):
+        return llama.apply_rotary_pos_emb(torch.func.functional_call(norm, {"weight": weight}, q), k, cos, sin)
+
+    def loss(*args):
+        return torch.cat(layers(*args), 1).sin()
+
+    def penalty(q, *others):
+        return torch.autograd.grad(loss(q, *others).sum(), q, create_graph=True)[0]
+
+    args = (learnable(2, 4, 3, 8), learnable(2, 2, 3, 8), learnable(8), *torch.randn(2, 1, 3, 8))
+    for function in (loss, penalty):
+        assert_like_cpu(with_gradients(function), *args)
+    ours = moved(args)
+    layers(*ours)
+    assert len(dispatches(device, lambda: layers(*ours))) == 3

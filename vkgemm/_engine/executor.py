@@ -147,24 +147,29 @@ class Executor:
 
     def run(self, program: Program, operands: Sequence[Operand | None], poison: bool) -> list[Result]:
         """Only `launch.py` calls this."""
+        # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
+        buffers, offsets = [], []
+        for operand in operands:
+            buffers.append(None if operand is None else operand._buffer)
+            offsets.append(0 if operand is None else operand._offset)
+        return self.run_on(program, buffers, offsets, poison)
+
+    def run_on(self, program: Program, buffers: list[Any], offsets: list[int], poison: bool) -> list[Result]:
+        """It adds the program's own buffers to the lists."""
         capture = self.capture() if self.captures else None
         recorder = capture.recording if capture else self._eager() if self.timelines else self.context.stream
-        # Plain loops, since this is most of an eager call's cost, and a comprehension is a call of its own.
-        buffers: list[Any] = []
         blocks: list[Any] = []
-        offsets, results = [], []
-        for operand in operands:
-            buffers.append(buffer := None if operand is None else operand._buffer)
+        given, results = len(buffers), []
+        for buffer in buffers:
             blocks.append(buffer and buffer.block)
-            offsets.append(0 if operand is None else operand._offset)
-        for size, layout in program.allocations[len(operands) - program.inputs :]:
+        for size, layout in program.allocations[given - program.inputs :]:
             buffers.append(buffer := self.allocate(size, poison))
             blocks.append(buffer.block)
             offsets.append(0)
             if layout:
                 results.append((buffer, layout))
         if trace.thread.log is not None:
-            trace.note(program, buffers[: len(operands) + len(results)], offsets)
+            trace.note(program, buffers[: given + len(results)], offsets)
         if program.table:
             program.table_buffer = program.table_buffer or self._upload_table(program.table)
             buffers.append(program.table_buffer)

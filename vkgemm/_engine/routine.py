@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from vkgemm._engine.array import Array
 from vkgemm._engine.device import Device
-from vkgemm._engine.launch import run_program
 from vkgemm._engine.program import Program
 from vkgemm._engine.trace import Place, Trace, place_of
 from vkgemm._runtime.blocks import Buffer
@@ -20,13 +19,6 @@ Start = tuple[Buffer, int]
 
 class ForeignBufferError(Exception):
     """The work used a buffer that was neither an input nor its own."""
-
-
-class _Operand:
-    __slots__ = ("_buffer", "_offset")
-
-    def __init__(self, buffer: Buffer | None, offset: int) -> None:
-        self._buffer, self._offset = buffer, offset
 
 
 class _Step(NamedTuple):
@@ -87,14 +79,15 @@ class Routine:
             for program, places, new, done in self.steps:
                 for slot, size in new:
                     buffers[slot] = executor.allocate(size, poison)
-                operands = []
+                used, offsets = [], []
                 for slot, offset in places:
-                    operands.append(_Operand(buffers[slot], starts[slot] + offset))
+                    used.append(buffers[slot])
+                    offsets.append(starts[slot] + offset)
                 if program:
-                    run_program(device, program, operands, poison)
+                    executor.run_on(program, used, offsets, poison)
                 else:
-                    executor.clear(buffers[places[0][0]])
-                del operands  # or it would hold the temporaries through the next allocation
+                    executor.clear(used[0])
+                del used  # or it would hold the temporaries through the next allocation
                 for slot in done:
                     buffers[slot] = None
             for slot, size in self._unwritten:

@@ -1,4 +1,4 @@
-"""Layer normalization and softmax as autograd uses them, in a few passes each."""
+"""Norms and softmax as autograd uses them, in a few passes each."""
 
 import math
 from typing import Any
@@ -22,6 +22,7 @@ def _line(x: Any) -> Any:
 
 _squared_deviation = vg.fuse(lambda x, mean: vg.square(x - mean))
 _wide_product = vg.fuse(lambda a, b: a.astype(np.float32) * b)
+_weighed_product = vg.fuse(lambda a, b, c: a.astype(np.float32) * b * c)
 
 
 def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
@@ -41,6 +42,15 @@ def _layer_norm_backward(dy: Any, x: Any, shape: list[int], *saved: Any) -> Any:
         combine = vg.fuse(lambda scaled, normed, rstd, a, b: ((scaled - a - normed * b) * rstd).astype(x.dtype))
         dx = combine(scaled, normed, rstd, *means)
     return dx, (dy * normed).sum(0) if wants_weight else None, dy.sum(0) if wants_bias else None
+
+
+def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float, wants_weight: bool) -> tuple[Any, Any]:
+    dy, x = _rows(dy, weight.shape), _rows(x, weight.shape)
+    scale = vg.fuse(lambda mean: vg.rsqrt(mean + eps))(_wide_product(x, x).mean(1, keepdims=True))
+    along = _weighed_product(dy, x, weight).mean(1, keepdims=True)
+    across = vg.fuse(lambda dy, x, w, r, a: ((dy.astype(np.float32) * w - x * r * (a * r)) * r).astype(dy.dtype))
+    dw = _weighed_product(dy, x, scale).sum(0).astype(dy.dtype) if wants_weight else None
+    return across(dy, x, weight, scale, along), dw
 
 
 def _softmax_backward(dy: Any, y: Any, dim: int, input_dtype: Any) -> Any:

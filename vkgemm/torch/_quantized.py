@@ -102,14 +102,19 @@ class QuantizedTensor(Wrapper):
         dense = _decode(self.handle, self.stored_shape, self.dtype)
         return dense.mT if self.is_transposed else dense
 
+    def fits(self, x: Any, bias: Any, flips: bool) -> bool:
+        *_, depth, columns = self.stored_shape[:: -1 if self.is_transposed != flips else 1]
+        for each in [x] if bias is None else [x, bias]:
+            if not is_ours(each) or each.dtype != self.dtype or type(each) is type(self):
+                return False
+        return bool(self.ndim == 2 and x.ndim and x.shape[-1] == depth and (bias is None or bias.shape == (columns,)))
+
     def times(self, x: Any, bias: Any = None, flips: bool = False) -> Any:
         """`x @ self + bias`, or with `flips` its transpose. NotImplemented for mistakes, which PyTorch then names."""
+        if not self.fits(x, bias, flips):
+            return NotImplemented
         is_linear = self.is_transposed != flips
-        *_, depth, columns = self.stored_shape[:: -1 if is_linear else 1]
-        given = [x] if bias is None else [x, bias]
-        are_alike = all(is_ours(each) and each.dtype == self.dtype and type(each) is not type(self) for each in given)
-        fit = self.ndim == 2 and x.ndim and x.shape[-1] == depth and (bias is None or bias.shape == (columns,))
-        return product(x, self.handle, bias, columns, is_linear, self.format) if are_alike and fit else NotImplemented
+        return product(x, self.handle, bias, self.stored_shape[-2 if is_linear else -1], is_linear, self.format)
 
     @property
     def data(self) -> Any:

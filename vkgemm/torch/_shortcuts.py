@@ -17,7 +17,7 @@ from vkgemm._engine.trace import Trace, traced
 from vkgemm._plan.layout import VECTOR_BYTES
 from vkgemm.torch import _bounds
 from vkgemm.torch._fixtures import FIXTURES
-from vkgemm.torch._internals import Kernel, blank_tensor, has_modes
+from vkgemm.torch._internals import Kernel, blank_tensor, has_modes, is_transformed
 from vkgemm.torch._storages import storage_over
 from vkgemm.torch._tensors import is_ours, set_storage
 
@@ -127,6 +127,11 @@ def needs_no_record(*values: Any) -> bool:
         if isinstance(each, _Tensor) and (type(each) not in _PLAIN or (has_gradients and each.requires_grad)):
             return False
     return not has_modes()
+
+
+def is_unwatched(*tensors: Any) -> bool:
+    """Whether nothing but autograd need see an operator's steps."""
+    return all(type(each) in _PLAIN for each in tensors) and not (has_modes() or is_transformed())
 
 
 def _remember(given: _Arguments, trace: Trace, result: Any) -> None:

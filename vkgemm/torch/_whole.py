@@ -11,8 +11,9 @@ from vkgemm.torch._attention import attention
 from vkgemm.torch._cross_entropy import cross_entropy
 from vkgemm.torch._internals import Kernel, is_transformed
 from vkgemm.torch._native import REFUSALS, operand_of
+from vkgemm.torch._norms import rms_norm_backward
 from vkgemm.torch._quantized import QuantizedTensor
-from vkgemm.torch._shortcuts import needs_no_record, run_shortcut
+from vkgemm.torch._shortcuts import is_unwatched, needs_no_record, run_shortcut
 from vkgemm.torch._tensors import are_computable_together, as_tensor
 
 
@@ -25,10 +26,14 @@ def _without_gradients(function: Kernel, /, *args: Any) -> Any:
     return run_shortcut(_run, function, *args) if needs_no_record(*args) else NotImplemented
 
 
-def _run(function: Kernel, *args: Any) -> Any:
-    x, tensors = args[0], [each for each in args if isinstance(each, torch.Tensor)]
+def _are_uniform(x: Any, *others: Any) -> bool:
+    tensors = [each for each in (x, *others) if isinstance(each, torch.Tensor)]
     is_uniform = x.is_floating_point() and all(each.dtype == x.dtype and each.numel() for each in tensors)
-    if is_uniform and are_computable_together(*tensors):
+    return bool(is_uniform and are_computable_together(*tensors))
+
+
+def _run(function: Kernel, *args: Any) -> Any:
+    if _are_uniform(*args):
         with suppress(vg.OutOfMemoryError, *REFUSALS):
             return as_tensor(function(*operand_of(args)))
     return NotImplemented
@@ -47,6 +52,50 @@ def _rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = 
     return vg.rms_norm(x, weight, eps)
 
 
+def _rms_norm_gradients(dy: Any, x: Any, *others: Any) -> tuple[Any, Any]:
+    dx, dw = rms_norm_backward(*operand_of((dy, x, *others)))
+    return as_tensor(dx.reshape(x.shape)), None if dw is None else as_tensor(dw)
+
+
+class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, eps: float) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return torch.rms_norm(x, weight.shape, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        x, weight = ctx.saved_tensors
+        if needs_no_record(dy, x, weight) and not is_transformed():
+            return *run_shortcut(_rms_norm_gradients, dy, x, weight, ctx.eps, ctx.needs_input_grad[1]), None
+        wide, scaled = x.float(), dy.float() * weight  # in steps, which have derivatives of their own
+        scale = (wide.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+        normed = wide * scale
+        dx = (scaled - normed * (scaled * normed).mean(-1, keepdim=True)) * scale
+        return dx, (dy * normed).reshape(-1, len(weight)).sum(0), None
+
+
+def _any_rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
+    if needs_no_record(x, weight):
+        return run_shortcut(_run, _rms_norm, x, shape, weight, eps)
+    is_plain = eps and is_unwatched(x, weight) and weight.shape == tuple(shape) == x.shape[-1:]
+    return _RmsNorm.apply(x, weight, eps) if is_plain and _are_uniform(x, weight) else NotImplemented
+
+
+class _FrozenProduct(torch.autograd.Function):  # type: ignore[misc]
+    """PyTorch's own steps would enter Python three more times."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, bias: Any, weight: Any) -> Any:
+        ctx.weight = weight
+        return weight.times(x, bias, flips=True)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        return ctx.weight.times(dy) if needs_no_record(dy) and not is_transformed() else dy @ ctx.weight, None, None
+
+
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     if weight.ndim != 2:
         raise NotImplementedError
@@ -56,6 +105,9 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
 def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     if type(weight) is QuantizedTensor and needs_no_record(x, bias):
         return weight.times(x, bias, flips=True)
+    is_frozen = type(weight) is QuantizedTensor and not weight.requires_grad and needs_no_record(bias)
+    if is_frozen and is_unwatched(x) and weight.fits(x, bias, flips=True):
+        return _FrozenProduct.apply(x, bias, weight)
     return _without_gradients(_linear, x, weight, bias)
 
 
@@ -63,6 +115,6 @@ WHOLE: dict[str, Kernel] = {
     "scaled_dot_product_attention": attention,
     "cross_entropy_loss": cross_entropy,
     "layer_norm": partial(_without_gradients, _layer_norm),
-    "rms_norm": partial(_without_gradients, _rms_norm),
+    "rms_norm": _any_rms_norm,
     "linear": _any_linear,
 }

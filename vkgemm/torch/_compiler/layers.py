@@ -66,10 +66,10 @@ def _join_rotations(graph: Any) -> None:
             )
             has_halves = found["axis"] in (-1, x.ndim - 1) and isinstance(end, int) and is_same(size[-1], 2 * half)
             if has_halves and end >= 2 * half and is_same(size, x.shape) and are_floats(node):
-                replace(node, _rotated, *operands, value_of(node).dim_order(), value_of(node).dtype)
+                replace(node, rotated, *operands, value_of(node).dim_order(), value_of(node).dtype)
 
 
-def _rotated(x: Any, cos: Any, sin: Any, order: tuple[int, ...], dtype: Any) -> Any:
+def rotated(x: Any, cos: Any, sin: Any, order: tuple[int, ...], dtype: Any) -> Any:
     result = torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
     out, x, cos, sin = (as_array(each.expand(x.shape).unflatten(-1, (2, -1))) for each in (result, x, cos, sin))
     straight, crossed = (defer(each).astype(np.float32) for each in (x, x[..., ::-1, :]))

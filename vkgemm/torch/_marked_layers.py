@@ -1,0 +1,83 @@
+"""Gives one kernel to each layer that transformers writes out in steps, but marks as one that a kernel may replace.
+
+Eager steps cost the host far more than the GPU. The compiler finds the same layers by itself, so it sees the steps.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from vkgemm.torch._compiler.layers import rotated
+from vkgemm.torch._internals import NAME, Kernel
+from vkgemm.torch._shortcuts import is_unwatched, needs_no_record, run_shortcut
+from vkgemm.torch._tensors import DTYPES, is_ours
+
+
+def _are_alike(x: Any, *others: Any) -> bool:
+    if not (is_ours(x) and is_unwatched(x, *others) and x.dtype in DTYPES and x.is_floating_point() and x.numel()):
+        return False
+    return all(each.dtype == x.dtype and each.device == x.device for each in others)
+
+
+def _rms_norm(layer: Any, x: Any = None, *others: Any, **_: Any) -> Any:
+    weight = getattr(layer, "weight", None)
+    if others or weight is None or not _are_alike(x, weight) or weight.shape != x.shape[-1:]:
+        return NotImplemented
+    if x.dtype != torch.float32 and torch.is_autocast_enabled(NAME):  # which would widen the result
+        return NotImplemented
+    return torch.rms_norm(x, weight.shape, weight, layer.variance_epsilon)
+
+
+def _turned(q: Any, k: Any, cos: Any, sin: Any, is_backward: bool) -> tuple[Any, ...]:
+    if is_backward:  # the transpose of the forward map
+        sin = -sin.roll(sin.shape[-1] // 2, -1)
+    return tuple(rotated(each, cos[:, None], sin[:, None], each.dim_order(), each.dtype) for each in (q, k))
+
+
+class _Rope(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, cos: Any, sin: Any, is_backward: bool) -> Any:
+        ctx.save_for_backward(cos, sin)
+        ctx.is_backward = is_backward
+        return run_shortcut(_turned, q, k, cos, sin, is_backward)
+
+    @staticmethod
+    def backward(ctx: Any, dq: Any, dk: Any) -> Any:
+        return *_Rope.apply(dq, dk, *ctx.saved_tensors, not ctx.is_backward), None, None, None
+
+
+def _rope(_: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 4 or not _are_alike(*args):
+        return NotImplemented
+    q, k, cos, sin = (each.shape for each in args)
+    fit = len(q) == len(k) == 4 and cos == sin and q[2:] == k[2:] == cos[1:] and q[0] == k[0] and cos[0] in (1, q[0])
+    if not fit or q[3] % 2 or not k[1] or not needs_no_record(*args[2:]):
+        return NotImplemented
+    return run_shortcut(_turned, *args, False) if needs_no_record(*args) else _Rope.apply(*args, False)
+
+
+_WAYS: dict[Any, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rope}
+
+
+def _take_over(_: Any, __: str, module: Any) -> None:
+    """The class changes and its instances do not, so their pickles need no vkgemm."""
+    for kind in map(type, (module, *getattr(module, "_kernel_funcs", {}).values())):
+        if "forward" in vars(kind) and vars(kind).get("kernel_layer_name") in _WAYS:
+            _wrap(kind)
+
+
+@functools.cache
+def _wrap(kind: Any) -> None:
+    in_steps, way = kind.forward, _WAYS[kind.kernel_layer_name]
+
+    @functools.wraps(in_steps)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        result = NotImplemented if torch.compiler.is_compiling() else way(*args, **kwargs)
+        return in_steps(*args, **kwargs) if result is NotImplemented else result
+
+    kind.forward = forward
+
+
+def serve_marked_layers() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_take_over)
