@@ -19,6 +19,7 @@ import transformers
 
 import vkgemm.torch
 from bench import model as shapes
+from bench.torch_models import seconds_of, warm_up
 from vkgemm.transformers import load
 
 FORMAT_VERSION = 1
@@ -32,17 +33,11 @@ class Row(NamedTuple):
     target: float  # on an H100
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    torch.vk.synchronize()
-    start = time.perf_counter()
-    call()
-    torch.vk.synchronize()
-    return time.perf_counter() - start
-
-
 def _median_seconds(call: Callable[[], Any]) -> float:
-    """The first calls record, plan and capture."""
-    return statistics.median([_seconds(call) for _ in range(7)][4:])
+    for _ in range(3):  # they record, plan and capture
+        call()
+    warm_up(call, torch.vk)
+    return statistics.median(seconds_of(call, torch.vk) for _ in range(3))
 
 
 class Workloads:
@@ -105,7 +100,7 @@ class Workloads:
         del config.quantization_config
         with torch.device("vk"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        yield Row("quantize_ to Q4_K", _seconds(lambda: vkgemm.torch.quantize_(model, "Q4_K")), "s", 30)
+        yield Row("quantize_ to Q4_K", seconds_of(lambda: vkgemm.torch.quantize_(model, "Q4_K"), torch.vk), "s", 30)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+import vkgemm as vg
+
 FORMAT_VERSION = 1
 MOST_MEMORY = 1.15  # times CUDA's peak
 MOST_FIRST_CALL_S = 30  # of compiled generation
+WARMUP_S = 0.5
 PROMPT, NEW_TOKENS = 512, 64
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 128}
 SMALL |= {"num_attention_heads": 8}
@@ -81,19 +84,28 @@ class Workloads:
         return torch.randint(100, (1, 8) if self.is_small else (batch, length), device=self.device)
 
 
-def measure(row: Row, device: Any, repeats: int) -> dict[str, Any]:
-    def seconds() -> float:
-        device.synchronize()
-        start = time.perf_counter()
-        row.call()
-        device.synchronize()
-        return time.perf_counter() - start
+def seconds_of(call: Callable[[], Any], device: Any) -> float:
+    device.synchronize()
+    start = time.perf_counter()
+    call()
+    device.synchronize()
+    return time.perf_counter() - start
 
-    first_s = seconds()
-    seconds()
+
+def warm_up(call: Callable[[], Any], device: Any) -> None:
+    """Until the best kernels have compiled, and the GPU has raised its clock."""
+    spent = 0.0
+    while spent < WARMUP_S:
+        is_compiling = device is not torch.cuda and vg.default_device().compiling
+        spent = (spent + seconds_of(call, device)) * (not is_compiling)
+
+
+def measure(row: Row, device: Any, repeats: int) -> dict[str, Any]:
+    first_s = seconds_of(row.call, device)
     gc.collect()
+    warm_up(row.call, device)
     device.reset_peak_memory_stats()
-    median = statistics.median(seconds() for _ in range(repeats))
+    median = statistics.median(seconds_of(row.call, device) for _ in range(repeats))
     figure = {"tokens_per_s": row.tokens / median} if row.tokens else {"ms": median * 1e3}
     peak = device.max_memory_allocated()
     return {"name": row.name, **figure, "target": row.target, "first_call_s": first_s, "peak_bytes": peak}
@@ -124,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with torch.no_grad():
         for name in options.only or ("bert", "llama_8b", "training"):
             for row in getattr(workloads, name)():
-                rows.append(measure(row, device, 1 if options.small else 5))
+                rows.append(measure(row, device, 1 if options.small else 3))
                 print(described(rows[-1], peers.get(row.name)), flush=True)
             torch.compiler.reset()
     print(f"further targets: {MOST_MEMORY} times CUDA's memory, and compiled generation after {MOST_FIRST_CALL_S} s")

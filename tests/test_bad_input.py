@@ -109,7 +109,6 @@ def test_arrays_of_two_devices_do_not_mix(device):
         for name, mistake in {
             "linear": lambda: vg.linear(x, w),
             "copy_from": lambda: x.copy_from(w),
-            "asarray": lambda: vg.asarray(x, device=other),
         }.items():
             with pytest.raises(ValueError, match=f"^{name}: .*different devices"):
                 mistake()

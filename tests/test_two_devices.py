@@ -122,3 +122,13 @@ def test_closing_one_device_leaves_the_other_working(device):
     with vg.Device() as brief:
         vg.add(x, vg.add(vg.zeros(4, device=brief), 1).numpy(), out=x)
     assert (x.numpy() == 1).all()
+
+
+@pytest.mark.parametrize("format", [None, "Q4_K"])
+def test_a_view_moves_to_another_device_in_its_own_format(device, other, format):
+    values = np.random.default_rng(0).standard_normal((12, 256)).astype(vg.bfloat16)
+    here = vg.asarray(vg.quantize(values, format) if format else values, device=device)[3:9].T
+    assert here.to_device(device) is here
+    for there in (here.to_device(other), vg.asarray(here, device=other)):
+        assert (there.device, there.format) == (other, here.format)
+        np.testing.assert_array_equal(there.numpy(), here.numpy())

@@ -51,7 +51,7 @@ set_up_python() {
 
 # Apart from the main one, which shows that the core needs no torch. PyTorch's operator suite imports expecttest.
 # Compiling all of torch's modules would take longer than the rest of its installation.
-set_up_torch_python() { set_up_python torch --no-compile torch==2.13.0 accelerate expecttest peft; }
+set_up_torch_python() { set_up_python torch --no-compile torch==2.13.0 'transformers[serving]' expecttest peft; }
 
 set_up_model_libraries() {
     python -m pip install --quiet --disable-pip-version-check sentence-transformers

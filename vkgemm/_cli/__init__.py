@@ -1,7 +1,7 @@
 """The `vkgemm` command.
 
 A subcommand is a module with `add_arguments(parser)` and `run(options, device) -> int`. The first line of its docstring
-is its help. Each gets `--json` and `--device` from here. `chat` gets no device, since PyTorch opens its own.
+is its help. Each gets `--json` and `--device` from here. `chat` and `serve` get no device, since PyTorch opens its own.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import vkgemm as vg
-from vkgemm._cli import bench, chat, check, info, report, tune
+from vkgemm._cli import bench, chat, check, info, report, serve, tune
 from vkgemm._cli.output import print_message, write
 from vkgemm._core.version import __version__
 
-_SUBCOMMANDS = {"chat": chat, "info": info, "bench": bench, "check": check, "report": report, "tune": tune}
+_ON_MODELS = {"chat": chat, "serve": serve}
+_SUBCOMMANDS = {**_ON_MODELS, "info": info, "bench": bench, "check": check, "report": report, "tune": tune}
 
 _FAILED = 1
 _BAD_ARGUMENTS = 2
@@ -65,8 +66,8 @@ def _run(argv: Sequence[str] | None) -> int:
         return 0
     if options.command is None:
         parser.error(f"choose a command: {', '.join(_SUBCOMMANDS)} (see --help)")
-    if options.command == "chat":
-        return chat.run(options)
+    if options.command in _ON_MODELS:
+        return int(_ON_MODELS[options.command].run(options))
     try:
         device = vg.Device(options.device, repeatable=True)
     except vg.NoDeviceError:

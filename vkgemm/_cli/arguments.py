@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -50,3 +50,11 @@ def size(word: str) -> int:
     if not re.fullmatch(r"\s*[0-9]{1,12}\s*", word) or int(word) == 0:
         raise ArgumentTypeError(f"{word!r} is not a positive whole number of at most 12 digits")
     return int(word)
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a GGUF file, or a Hugging Face name or folder")
+    add("--format", help="quantize a dense model's weights, as in Q4_K")
+    add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder (default: the model's own)")
+    add("--kv-format", default="f16", metavar="FORMAT", help="of the KV cache, as in q8_0 (default: f16)")

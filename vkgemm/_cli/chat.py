@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import vkgemm as vg
-from vkgemm._cli.arguments import number_in, size
-from vkgemm._cli.output import print_json, print_message, printable, without_controls, write
+from vkgemm._cli.arguments import add_model_arguments, number_in, size
+from vkgemm._cli.output import explained, print_json, print_message, printable, without_controls, write
 
 if TYPE_CHECKING:
     from vkgemm._cli.conversation import Answer, Conversation
@@ -23,7 +23,7 @@ _CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "th
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Sampling options that are not given come from the model's generation config."
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a GGUF file, or a Hugging Face name or folder")
+    add_model_arguments(parser)
     # With nargs="?", argparse before Python 3.13 would refuse a prompt that follows a flag.
     add("prompt", metavar="[PROMPT]", help="answer this and exit (default: stdin, if that is a pipe)").required = False
     add("--system", metavar="TEXT", help="a system message")
@@ -35,23 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-p", type=number_in(float, 0, 1), metavar="P", help="drop tokens under P times the likeliest's chance")
     add("--repetition-penalty", type=number_in(float, 0.01, 100), metavar="R", help="1 is none")
     add("--seed", type=number_in(int, 0, 2**63), metavar="N", help="for sampling (default: a new one each run)")
-    add("--format", help="quantize a dense model's weights, as in Q4_K")
-    add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder (default: the model's own)")
-    add("--kv-format", default="f16", metavar="FORMAT", help="of the KV cache, as in q8_0 (default: f16)")
 
 
 def run(options: argparse.Namespace) -> int:
     prompt = _one_prompt(options)
-    try:
+    with explained():
         conversation = _open(options)
         if prompt is None:
             return _converse(conversation)
         answer = _answer(conversation, prompt, options.json)
-    except (BrokenPipeError, vg.VkgemmError):
-        raise
-    except Exception as error:  # transformers, the hub, torch and a chat template each have classes of their own
-        is_explained = isinstance(error, OSError | ValueError | RuntimeError | FloatingPointError) and str(error)
-        raise vg.VkgemmError(str(error) if is_explained else f"{type(error).__name__}: {error}") from error
     if answer.stop == "interrupt":
         raise KeyboardInterrupt
     return 0

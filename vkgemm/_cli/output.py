@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from vkgemm._core.errors import VkgemmError
+
 # All but tab and newline, and those that reorder text. Joiners stay, since emoji and some scripts need them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -64,3 +66,15 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
     ) as progress:
         task = progress.add_task(printable(description), total=total)
         yield lambda: progress.advance(task)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """transformers, the hub, torch and a chat template each have errors of their own. They become one line."""
+    try:
+        yield
+    except (BrokenPipeError, VkgemmError):
+        raise
+    except Exception as error:
+        is_explained = isinstance(error, OSError | ValueError | RuntimeError | FloatingPointError) and str(error)
+        raise VkgemmError(str(error) if is_explained else f"{type(error).__name__}: {error}") from error

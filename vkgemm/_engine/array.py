@@ -164,6 +164,16 @@ class Array(Operators):
             upload(self._device, data)._copy_to(self)
         return self
 
+    def to_device(self, device: Device) -> "Array":
+        """Itself if it is there, and otherwise a copy by way of the host. Quantized weights stay so."""
+        if (device := device_or_default("to_device", device)) is self._device:
+            return self
+        if not self._layout.quantized:
+            return asarray(self.numpy(), self.dtype, device=device)
+        stored, copy = contiguous("U8", (stored_bytes(self._layout),)), allocate(device, self._layout)
+        copy._write(Array(self._device, self._buffer, stored, self._offset).numpy())
+        return copy
+
     def numpy(self) -> NDArray[Any]:
         """A host copy, once the work that it depends on is done. Quantized weights are decoded."""
         self._device._ready("reading an Array back")
@@ -241,7 +251,7 @@ def asarray(obj: Any, dtype: DTypeLike | None = None, *, device: Device | None =
     if isinstance(source, HostData):
         source = _upload_any_size(device_or_default("asarray", device), source)
     elif device is not None:
-        check_same_device("asarray", device_or_default("asarray", device), source._device)
+        source = source.to_device(device_or_default("asarray", device))
     return source if wanted == held else source.astype(ELEMENT_TYPES[wanted])
 
 
@@ -287,7 +297,9 @@ def _upload_any_size(device: Device, host: HostData) -> Array:
 
 def check_same_device(op: str, device: Device, other: Device) -> None:
     if device is not other:
-        raise ValueError(f"{op}: the arrays are on different devices, {device!r} and {other!r}; copy through .numpy()")
+        raise ValueError(
+            f"{op}: the arrays are on different devices, {device!r} and {other!r}; move one with to_device"
+        )
 
 
 def _check_conversion(op: str, source: str, target: str) -> None:

@@ -55,6 +55,9 @@ class SplitArray(Array):
     def astype(self, dtype: Any) -> NoReturn:
         self.refuse("astype")
 
+    def to_device(self, device: Device) -> Array:
+        return self if device is self._device else self.refuse("to_device")
+
     def numpy(self) -> NDArray[Any]:
         return np.concatenate([part.numpy() for part in self.parts.values()])
 

@@ -1,6 +1,6 @@
 """Importing this makes vkgemm the PyTorch device "vk". docs/pytorch.md describes it."""
 
-from vkgemm.torch import _autocast, _backend, _compiler, _marked_layers, _registry, _safetensors
+from vkgemm.torch import _autocast, _backend, _compiler, _distributed, _marked_layers, _registry, _safetensors
 from vkgemm.torch._fallback import fallbacks
 from vkgemm.torch._quantize import quantize_
 from vkgemm.torch._sharing import as_array, as_tensor
@@ -11,5 +11,6 @@ _backend.claim()
 _registry.register_operators()
 _autocast.register_casts()
 _compiler.register_compiler()
+_distributed.register_backend()
 _marked_layers.serve_marked_layers()
 _safetensors.serve_safetensors()

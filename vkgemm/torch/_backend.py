@@ -9,7 +9,7 @@ import torch
 import vkgemm as vg
 from vkgemm._engine.services import most_in_use, trim_pool
 from vkgemm.torch import _bounds, _random
-from vkgemm.torch._devices import device_at, device_count, devices_in_use, index_of, is_available
+from vkgemm.torch._devices import device_at, device_count, devices_in_use, index_of, is_available, set_device
 from vkgemm.torch._internals import NAME, claim_backend
 from vkgemm.torch._storages import serve_bare_storages
 
@@ -21,11 +21,6 @@ def _device(device: Any) -> vg.Device:
 def _synchronize(device: Any = None) -> None:
     _device(device).synchronize()
     _bounds.raise_if_broken(_device(device))
-
-
-def _set_device(device: Any) -> None:
-    if index := index_of(device):
-        raise NotImplementedError(f'"{NAME}" is always {NAME}:0; name another device in full, as in "{NAME}:{index}"')
 
 
 def _on_device(device: Any) -> nullcontext[int]:
@@ -52,7 +47,7 @@ MEMBERS = {
     "is_initialized": lambda: True,
     "device_count": device_count,
     "current_device": lambda: 0,
-    "set_device": _set_device,
+    "set_device": set_device,
     "device": _on_device,
     "get_device_name": lambda device=None: _device(device).caps.name,
     "synchronize": _synchronize,

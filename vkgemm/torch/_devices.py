@@ -1,6 +1,7 @@
 """Which `Device` each of vk:0, vk:1 and so on is. The first is vkgemm's default one."""
 
 import functools
+import os
 import threading
 from typing import Any
 
@@ -14,6 +15,7 @@ from vkgemm.torch._internals import NAME
 _further_selectors = functools.cache(other_gpus)
 _opened: dict[int, vg.Device] = {}
 _lock = threading.Lock()
+_chosen = 0  # the index that is another name for vk:0
 
 
 @functools.cache
@@ -28,11 +30,20 @@ def device_count() -> int:
 def index_of(device: Any) -> int:
     """Of whatever PyTorch takes as a device. "vk" alone is vk:0."""
     index = device if isinstance(device, int | None) else torch.device(device).index
-    if not index or index < 0:
+    if not index or index < 0 or index == _chosen:
         return 0
     if index >= device_count():
         raise RuntimeError(f"there is no {NAME}:{index}, since torch.{NAME}.device_count() is {device_count()}")
     return index
+
+
+def set_device(device: Any) -> None:
+    """PyTorch gives a backend in Python no current device but vk:0, so that becomes the chosen GPU."""
+    global _chosen
+    if index := index_of(device):
+        if _chosen or devices_in_use():
+            raise RuntimeError(f'call set_device once, before any work on "{NAME}"; or name "{NAME}:{index}" in full')
+        os.environ["VKGEMM_DEVICE"], _chosen = str(_further_selectors()[index - 1]), index
 
 
 def device_at(index: int) -> vg.Device:

@@ -182,3 +182,8 @@ def has_modes() -> bool:
 def is_transformed() -> bool:
     """Whether `vmap`, `jvp` or the like is at work. They need operators for which PyTorch has rules."""
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def work_of(future: Any) -> Any:
+    """What an operator of `torch.distributed` gives, to be waited for."""
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()

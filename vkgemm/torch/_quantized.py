@@ -11,7 +11,7 @@ import torch
 import vkgemm as vg
 from vkgemm._engine.split_array import SplitArray
 from vkgemm.torch._bounds import checked
-from vkgemm.torch._devices import index_holding
+from vkgemm.torch._devices import device_at, index_holding, index_of
 from vkgemm.torch._internals import NAME, Kernel, Wrapper, map_tree, operator, storage_at
 from vkgemm.torch._own_operators import define_without_gradient
 from vkgemm.torch._signatures import Signature
@@ -116,6 +116,10 @@ class QuantizedTensor(Wrapper):
         is_linear = self.is_transposed != flips
         return product(x, self.handle, bias, self.stored_shape[-2 if is_linear else -1], is_linear, self.format)
 
+    def data_ptr(self) -> int:
+        """accelerate takes weights with one address for tied ones."""
+        return self.handle.data_ptr() or id(self.handle)
+
     @property
     def data(self) -> Any:
         return self.detach()
@@ -160,12 +164,11 @@ class QuantizedTensor(Wrapper):
 
 
 def _to_copy(w: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    stays = device is None or (device.type == NAME and (device.index or 0) == w.device.index)
-    return (
-        w.changed(dtype)
-        if stays and (dtype or w.dtype).is_floating_point and dtype in (None, *DTYPES)
-        else NotImplemented
-    )
+    if (device and device.type != NAME) or not (dtype or w.dtype).is_floating_point or dtype not in (None, *DTYPES):
+        return NotImplemented
+    if device is None or index_of(device) == w.device.index:
+        return w.changed(dtype)
+    return w.over(weights_of(w.handle).to_device(device_at(index_of(device))), dtype or w.dtype, w.is_transposed)
 
 
 def _transposed(w: Any, one: int = 0, other: int = 1) -> Any:

@@ -46,7 +46,7 @@ class HostWeights(Wrapper):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, w = kwargs or {}, leaves(args)[0]
         if op in _SAME and kwargs.get("device", w.device).type == w.device.type:
-            return cls.over(w.weights, w.device, kwargs.get("dtype") or w.dtype, w.is_transposed)
+            return cls.over(w.weights, kwargs.get("device", w.device), kwargs.get("dtype") or w.dtype, w.is_transposed)
         if op is operator("transpose.int") and {each % w.ndim for each in args[1:]} == {w.ndim - 2, w.ndim - 1}:
             return cls.over(w.weights, w.device, w.dtype, not w.is_transposed)
         if op in _BY_ROWS and (result := _by_rows(op, args, kwargs)) is not None:

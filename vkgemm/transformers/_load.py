@@ -13,12 +13,12 @@ from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
 import vkgemm as vg
 from vkgemm._ops.kv_cache import kv_type
-from vkgemm.torch._internals import NAME
 from vkgemm.torch._quantize import checked_format
 from vkgemm.transformers import _layers
 from vkgemm.transformers._gguf_config import config_of
 from vkgemm.transformers._gguf_tensors import as_stored, tensors_for
 from vkgemm.transformers._host_weights import Abandoned
+from vkgemm.transformers._placement import device_map_for, devices_in
 from vkgemm.transformers._quantizer import Storage
 from vkgemm.transformers._room import check_room, size_in
 from vkgemm.transformers._steps import Stepper
@@ -55,9 +55,7 @@ def load(
     source, hub = os.fspath(name_or_path), {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     if file_name := options.pop("gguf_file", None):
         source = transformers.utils.cached_file(source, file_name, **hub)
-    is_gguf = Path(source).is_file() or source.lower().endswith(".gguf")
-    if not (is_gguf or Path(source).is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)):
-        raise FileNotFoundError(f"there is no file or folder {source!r}, and it is not a hub name")
+    is_gguf = _is_gguf(source)
     file = vg.load_gguf(source) if is_gguf else None
     trust = {"trust_remote_code": options.get("trust_remote_code", False)}
     config = options.pop("config", None) or (
@@ -74,8 +72,25 @@ def load(
     return model, text_codec
 
 
+def configs_of(source: str) -> tuple[Any, Any]:
+    """The model's, and its generation config."""
+    is_gguf = _is_gguf(source)
+    config = (
+        config_of(Path(source)) if is_gguf else transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    )
+    return config, _generation_config(None if is_gguf else source, config, {})
+
+
+def _is_gguf(source: str) -> bool:
+    is_gguf = Path(source).is_file() or source.lower().endswith(".gguf")
+    if not (is_gguf or Path(source).is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)):
+        raise FileNotFoundError(f"there is no file or folder {source!r}, and it is not a hub name")
+    return is_gguf
+
+
 def _loaded(source: str, file: Any, config: Any, format: str | None, hub: Any, options: dict[str, Any]) -> Any:
-    device, dtype = _device_in(options), options.pop("dtype", options.pop("torch_dtype", None))
+    devices = devices_in(device_map := options.pop("device_map", None))
+    dtype = options.pop("dtype", options.pop("torch_dtype", None))
     is_quantized = any([vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())])  # noqa: C419
     is_trainable = dtype is not None and not (file or is_quantized or format)
     stored_format = _SIXTEEN_BITS.get(config.dtype)
@@ -87,10 +102,15 @@ def _loaded(source: str, file: Any, config: Any, format: str | None, hub: Any, o
             config, dtype=dtype or torch.float32, trust_remote_code=options.get("trust_remote_code", False)
         )
     if format or not (file or is_quantized):  # before a download
-        check_room(empty, size_in(empty, None if is_trainable else format or stored_format), device)
-    defaults = {"dtype": empty.dtype, "config": empty.config, "device_map": {"": device}, "use_kernels": False}
+        check_room(empty, size_in(empty, None if is_trainable else format or stored_format), devices)
+    defaults = {
+        "dtype": empty.dtype,
+        "config": empty.config,
+        "device_map": device_map_for(empty, device_map),
+        "use_kernels": False,
+    }
     defaults |= _layers.implementations_for(empty)
-    readers, gguf_names = _readers(source, file, empty, format, hub, device)
+    readers, gguf_names = _readers(source, file, empty, format, hub, devices)
     if not is_trainable:
         defaults["quantization_config"] = Storage(
             format=format or (stored_format if readers is None else None), gguf_names=gguf_names
@@ -111,7 +131,7 @@ def _loaded(source: str, file: Any, config: Any, format: str | None, hub: Any, o
     return model
 
 
-def _readers(source: str, file: Any, model: Any, format: str | None, hub: Any, device: Any) -> tuple[Any, str | None]:
+def _readers(source: str, file: Any, model: Any, format: str | None, hub: Any, devices: Any) -> tuple[Any, str | None]:
     """None for a checkpoint that is not in safetensors. Then any GGUF architecture that transformers renames itself."""
     if file is None:
         folder = Path(source)
@@ -122,23 +142,13 @@ def _readers(source: str, file: Any, model: Any, format: str | None, hub: Any, d
         if not any(folder.glob("*.safetensors*")):
             return None, None
         tensors = vg.load_safetensors(folder)
-        check_room(model, 0 if format else tensors.nbytes, device)
-        return as_stored(tensors, device), None
-    check_room(model, 0 if format else sum(each.nbytes for each in file.values()), device)
+        check_room(model, 0 if format else tensors.nbytes, devices)
+        return as_stored(tensors, devices[0]), None
+    check_room(model, 0 if format else sum(each.nbytes for each in file.values()), devices)
     architecture = file.metadata["general.architecture"]
     if is_gguf_arch_supported(architecture):
-        return as_stored(file, device), architecture
-    return tensors_for(model, file, device), None
-
-
-def _device_in(options: dict[str, Any]) -> Any:
-    place = options.pop("device_map", None) or NAME
-    place = place.get("", place) if isinstance(place, dict) and len(place) == 1 else place
-    if isinstance(place, int) or place == "auto":
-        return torch.device(NAME, 0 if place == "auto" else place)
-    if not str(place).startswith(NAME):
-        raise ValueError(f"load: device_map must be one device, such as '{NAME}:1', not {place!r}")
-    return torch.device(NAME, torch.device(place).index or 0)
+        return as_stored(file, devices[0]), architecture
+    return tensors_for(model, file, devices[0]), None
 
 
 def _generation_config(source: str | None, config: Any, hub: Any) -> Any:

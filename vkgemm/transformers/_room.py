@@ -22,15 +22,19 @@ def size_in(model: Any, format: str | None) -> int:
     return sum(sizes.values())
 
 
-def check_room(model: Any, needed: int, device: Any) -> None:
-    free = torch.vk.mem_get_info(device)[1] - torch.vk.memory_allocated(device)
+def free_bytes(devices: list[Any]) -> int:
+    return sum(torch.vk.mem_get_info(each)[1] - torch.vk.memory_allocated(each) for each in devices)
+
+
+def check_room(model: Any, needed: int, devices: list[Any]) -> None:
+    free, names = free_bytes(devices), " with ".join(map(torch.vk.get_device_name, devices))
     if needed > free:
         format = next((each for each in LADDER if size_in(model, each) * WORKING_ROOM <= free), None)
         advice = (
             f"It would fit in the format {format}, at" if format else f"Even {LADDER[-1]} leaves too little room, at"
         )
         raise torch.OutOfMemoryError(
-            f"the model takes {_text(needed)}, and {torch.vk.get_device_name(device)} has {_text(free)} free. "
+            f"the model takes {_text(needed)}, and {names} has {_text(free)} free. "
             f"{advice} {_text(size_in(model, format or LADDER[-1]))}"
         )
 

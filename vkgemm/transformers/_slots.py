@@ -1,5 +1,6 @@
 """Keys and values in `KVCache`s, which count on the device, and the stand-in for a cache that a recorded step sees."""
 
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from transformers import Cache, DynamicLayer
@@ -23,7 +24,17 @@ class Reach(NamedTuple):
     window: int | None
 
 
-class Slots:
+class Store(ABC):
+    """Where a recorded step keeps its keys and values."""
+
+    capacity: int
+
+    @abstractmethod
+    def attend(self, index: int, format: str, q: Any, k: Any, v: Any, out: Any, **options: Any) -> None:
+        """Adds k and v to a layer, and writes q's causal attention to `out`. All four are `Array`s."""
+
+
+class Slots(Store):
     """Room for `capacity` tokens of each sequence in every layer, and the graphs that hold its addresses."""
 
     def __init__(self, layers: int, batch: int, capacity: int, device: vg.Device) -> None:
@@ -41,6 +52,9 @@ class Slots:
             self.layers[index] = vg.KVCache(self.batch, heads, self.capacity, size, device=keys.device, **formats)
             self.layers[index]._lengths = self._lengths[index, : self.batch]
         return self.layers[index]
+
+    def attend(self, index: int, format: str, q: Any, k: Any, v: Any, out: Any, **options: Any) -> None:
+        self.of_layer(index, k, format).attend(q, k, v, out=out, **options)
 
     def set_length(self, length: int) -> None:
         if length != self.length:
@@ -60,30 +74,26 @@ class Arrival:
         if self._index in cache.served or k.shape != v.shape or q.shape[2:] != k.shape[2:]:
             raise NotImplementedError("its layers share keys, or have values of another size")
         cache.served.add(self._index)
-        return _attend(cache.slots, self._index, cache.formats[self._index], q, k, v, *options)
+        return _attend(cache.store, self._index, cache.formats[self._index], q, k, v, *options)
 
 
 @whole_step
-def _attend(slots: Slots, index: int, format: str, q: Any, k: Any, v: Any, *options: Any) -> Any:
+def _attend(store: Store, index: int, format: str, q: Any, k: Any, v: Any, *options: Any) -> Any:
     scale, window, softcap, sinks = options
     out = q.new_empty(len(q), q.shape[2], q.shape[1], q.shape[3])
-    extras = {
-        "window": window and window < slots.capacity and (window - 1, 0),
-        "softcap": softcap,
-        "path": format.lower() == "f32" and "plain",
-    }
-    extras = {name: each for name, each in extras.items() if each} | (
-        {} if sinks is None else {"sinks": as_array(sinks)}
-    )
-    stored = slots.of_layer(index, as_array(k), format)
-    stored.attend(*map(as_array, (q, k, v)), scale=scale, out=as_array(out).transpose(0, 2, 1, 3), **extras)
+    extras = {"window": window and window < store.capacity and (window - 1, 0), "softcap": softcap}
+    extras = {name: each for name, each in extras.items() if each}
+    extras |= {"path": "plain"} if format.lower() == "f32" else {}
+    extras |= {} if sinks is None else {"sinks": as_array(sinks)}
+    q, k, v = map(as_array, (q, k, v))
+    store.attend(index, format, q, k, v, as_array(out).transpose(0, 2, 1, 3), scale=scale, **extras)
     return out
 
 
 class RecordedCache(Cache):  # type: ignore[misc]
-    def __init__(self, slots: Slots, formats: list[str]) -> None:
+    def __init__(self, store: Store, formats: list[str]) -> None:
         super().__init__(layers=[DynamicLayer() for _ in formats])
-        self.slots, self.formats, self.served = slots, formats, set[int]()
+        self.store, self.formats, self.served = store, formats, set[int]()
 
     def update(self, keys: Any, values: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[Arrival, Arrival]:
         arrival = Arrival(self, layer_idx, keys, values)

@@ -15,14 +15,14 @@ from vkgemm.torch._internals import NAME, Kernel, has_modes
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._tensors import as_array, is_ours
 from vkgemm.transformers._cache import Lease, adopt, new_cache
-from vkgemm.transformers._slots import RecordedCache, Slots, Unrecordable, formats_of
+from vkgemm.transformers._slots import RecordedCache, Slots, Store, Unrecordable, formats_of
 from vkgemm.transformers._snapshot import snapshot_of
 
 MOST_TOKENS = 512  # in one step, which bounds the memory for activations
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
 LEAST_CAPACITY = 1024  # of all sequences together
 MOST_RECORDINGS = 32
-_NOT_FINITE = (
+NOT_FINITE = (
     "the model's activations are NaN or infinite. If they passed float16's 65,504, load it with "
     'kv_format="bf16" and no float16 dtype. Otherwise its weights are damaged'
 )
@@ -58,7 +58,7 @@ def _fill(ids_buffer: Any, positions_buffer: Any, ids: Any, positions: Any) -> N
 
 def _check_finite(hidden: Any) -> None:
     """The last norm spreads a NaN along its row."""
-    _bounds.flag_any(as_array(hidden)[:, -1, 0], lambda each: ~vg.isfinite(each), (FloatingPointError, _NOT_FINITE))
+    _bounds.flag_any(as_array(hidden)[:, -1, 0], lambda each: ~vg.isfinite(each), (FloatingPointError, NOT_FINITE))
 
 
 class Stepper:
@@ -70,7 +70,9 @@ class Stepper:
 
     @classmethod
     def install(cls, model: Any, kv_format: str) -> None:
-        if model.is_backend_compatible() and not model.config.is_encoder_decoder:
+        if len({each.device for each in model.parameters()}) > 1:
+            _warn_of_format(kv_format, "it is on several devices")
+        elif model.is_backend_compatible() and not model.config.is_encoder_decoder:
             model.base_model.forward = cls(model.base_model, kv_format)
         else:
             _warn_of_format(kv_format, "it has an attention of its own")
@@ -86,6 +88,8 @@ class Stepper:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         base: Any = self._base()
+        if isinstance(store := kwargs.get("cache"), Store):
+            return self._on_store(base, args[0] if args else kwargs["input_ids"], kwargs["position_ids"], store)
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or has_modes():
             return type(base).forward(base, *args, **kwargs)
         given = {"input_ids": args[0], **kwargs} if len(args) == 1 else kwargs
@@ -95,6 +99,21 @@ class Stepper:
         if is_ours(hidden := output[0]) and hidden.ndim == 3 and hidden.numel() and kwargs.get("cache") is not None:
             run_shortcut(_check_finite, hidden)
         return output
+
+    def notice_changes(self) -> None:
+        """For a caller that brings its own store, and keeps its own graphs."""
+        self._is_outdated(self._base())
+
+    def _on_store(self, base: Any, input_ids: Any, position_ids: Any, store: Store) -> Any:
+        if self._snapshot is None:
+            raise Unrecordable("it has hooks, or is in training mode")
+        if not self._formats:
+            if not adopt(cache := new_cache(base)):
+                raise Unrecordable("some of its layers keep a state other than keys and values")
+            self._formats = formats_of(base, len(cache.layers), self._kv_format)
+        if input_ids.shape not in self._steps:  # it then runs twice, since only its fused form joins weights
+            self._record(base, [input_ids, position_ids], store)
+        return self._output_type(last_hidden_state=self._steps[input_ids.shape](input_ids, position_ids, store))
 
     def _stepped(self, base: Any, given: dict[str, Any]) -> Any:
         ids, cache = given["input_ids"], new_cache(base) if given.get("cache") is None else given["cache"]
@@ -170,10 +189,10 @@ class Stepper:
         slots.length = layers[0].length
         return slots
 
-    def _record(self, base: Any, inputs: list[Any], slots: Slots) -> Any:
-        cache = RecordedCache(slots, self._formats)
+    def _record(self, base: Any, inputs: list[Any], store: Store) -> Any:
+        cache = RecordedCache(store, self._formats)
 
-        def forward(ids: Any, positions: Any, _: Slots) -> Any:
+        def forward(ids: Any, positions: Any, _: Store) -> Any:
             output = type(base).forward(base, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
             if len(cache.served) < len(cache) or set(output.keys()) != {"last_hidden_state", "cache"}:
                 raise NotImplementedError("some of its layers do not attend, or it gives more than the last states")
@@ -182,7 +201,7 @@ class Stepper:
 
         try:
             with torch.inference_mode(False), torch.no_grad():
-                hidden, step = record(forward, *inputs, slots)
+                hidden, step = record(forward, *inputs, store)
         except (NotImplementedError, TypeError, AttributeError) as error:  # as when it takes an `Arrival` for a tensor
             raise Unrecordable(error) from None
         if len(self._steps) >= MOST_RECORDINGS:
