@@ -7,6 +7,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import transformers
 from checkpoints import (
     EXPERTS,
     assert_same_logits,
@@ -18,6 +19,7 @@ from checkpoints import (
     write_tokenizer,
 )
 
+from vkgemm._engine.services import read_later
 from vkgemm.transformers import _steps, load
 
 
@@ -180,3 +182,16 @@ def test_the_step_that_is_queued_past_the_end_leaves_no_trace(pair, place):
     assert torch.equal(ours.sequences.cpu(), expected.sequences)
     assert torch.equal(torch.cat([call.args[0].flatten() for call in streamer.put.mock_calls]), expected.sequences[0])
     assert (len(ours.scores), ours.cache.get_seq_length()) == (len(expected.scores), expected.cache.get_seq_length())
+
+
+@pytest.mark.rare
+def test_compiled_generation_queues_a_step_past_the_end_too():
+    cpu, ids = random_model(), random_ids(1, 6)
+    config = transformers.CompileConfig(backend="vkgemm", mode=None)
+    config._compile_all_devices = True
+    model, compiled = copy.deepcopy(cpu).to("vk"), {"cache_implementation": "static", "compile_config": config}
+    for end in cpu.generate(ids, max_new_tokens=6)[0, [7, 9, 11]].tolist():
+        options = {"max_new_tokens": 6, "eos_token_id": end}
+        with mock.patch("vkgemm.torch._stop_check.read_later", wraps=read_later) as late_reads:
+            assert torch.equal(model.generate(ids.to("vk"), **compiled, **options).cpu(), cpu.generate(ids, **options))
+        assert late_reads.called

@@ -11,6 +11,7 @@ import torch
 from vkgemm.torch._compiler.layers import rotated
 from vkgemm.torch._internals import NAME, Kernel
 from vkgemm.torch._shortcuts import is_unwatched, needs_no_record, run_shortcut
+from vkgemm.torch._stop_check import overlap_steps
 from vkgemm.torch._tensors import DTYPES, is_ours
 
 
@@ -79,5 +80,6 @@ def _wrap(kind: Any) -> None:
     kind.forward = forward
 
 
-def serve_marked_layers() -> None:
+def watch_new_models() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_take_over)
+    torch.nn.modules.module.register_module_module_registration_hook(overlap_steps)

@@ -79,10 +79,6 @@ class SlotLayer(DynamicLayer):  # type: ignore[misc]
         return self.__dict__
 
 
-def is_in_slots(cache: Any) -> bool:
-    return type(cache) is DynamicCache and any(getattr(each, "lease", None) for each in cache.layers[:1])
-
-
 def adopt(cache: Any) -> bool:
     """Give the cache our layers, if it is an ordinary one. They keep every token, even under a sliding window."""
     if type(cache) is not DynamicCache or cache.offloading or not cache.layers:

@@ -41,12 +41,13 @@ def before_reshapes(node: Any) -> Any:
     return before_reshapes(node.args[0]) if node.target in RESHAPES else node
 
 
+def is_view(node: Any) -> bool:
+    return getattr(node.target, "is_view", False) or node.target in (getitem, *RESHAPES)
+
+
 def is_given_out(node: Any) -> bool:
     """Whether the graph returns it, or a view of it."""
-    views = [
-        user for user in node.users if getattr(user.target, "is_view", False) or user.target in (getitem, *RESHAPES)
-    ]
-    return any(user.op == "output" for user in node.users) or any(map(is_given_out, views))
+    return any(user.op == "output" or (is_view(user) and is_given_out(user)) for user in node.users)
 
 
 def replace(node: Any, function: Any, *args: Any, **kwargs: Any) -> Any:

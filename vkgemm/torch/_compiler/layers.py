@@ -8,7 +8,18 @@ import torch
 
 import vkgemm as vg
 from vkgemm._ops.general.expression import defer
-from vkgemm.torch._compiler.graphs import CAST, RESHAPES, are_floats, aten, is_same, matched, replace, value_of
+from vkgemm.torch._compiler.graphs import (
+    CAST,
+    RESHAPES,
+    are_floats,
+    aten,
+    is_given_out,
+    is_same,
+    is_view,
+    matched,
+    replace,
+    value_of,
+)
 from vkgemm.torch._fixtures import fixture
 from vkgemm.torch._tensors import DTYPES, as_array, as_tensor
 
@@ -27,6 +38,7 @@ _HALVES = [
 _SIGNS = ((-1.0,), (1.0,))
 _ROTATION = (ADD, (MULTIPLY, "x", "cos"), (MULTIPLY, (aten.cat.default, _HALVES, -1), "sin"))
 
+_NEVER_WRITTEN = (aten.addmm.default, aten.mm.default, aten.native_layer_norm.default)
 _COPIES = (aten.clone.default, (aten.expand.default, (aten.unsqueeze.default, "heads", 2), "expanded"))
 _REPEATED_HEADS = [(reshape, _COPIES, "size") for reshape in RESHAPES]
 
@@ -99,4 +111,15 @@ def _before_repeats(node: Any) -> Any:
     return None
 
 
-REWRITES = (_join_rms_norms, _drop_layer_norm_statistics, _join_rotations, _share_repeated_heads)
+def _drop_copies(graph: Any) -> None:
+    """As dropout leaves when it is off. No later rewrite writes to the result of a product or a norm."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = owner = node.args[0]
+        while is_view(owner):
+            owner = owner.args[0]
+        is_alike = value_of(source).is_contiguous() and value_of(node).is_contiguous()
+        if owner.target in _NEVER_WRITTEN and is_alike and not is_given_out(node):
+            node.replace_all_uses_with(source)
+
+
+REWRITES = (_drop_copies, _join_rms_norms, _drop_layer_norm_statistics, _join_rotations, _share_repeated_heads)

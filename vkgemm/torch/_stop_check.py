@@ -1,20 +1,21 @@
-"""Lets `generate` queue a step while the last one runs, by learning one step late whether to stop.
+"""Lets transformers' `generate` queue a step while the last one runs, by learning one step late whether to stop.
 
 transformers does so for CUDA and MPS, and undoes the extra step itself. It has no hook for another device, so this
 takes the place of its class, and leaves those devices to it.
 """
 
+import functools
+import sys
 from typing import Any
 
 import torch
-from transformers.generation import utils
 
 import vkgemm as vg
 from vkgemm._engine.services import read_later
 from vkgemm.torch import _bounds
+from vkgemm.torch._internals import NAME
 from vkgemm.torch._shortcuts import run_shortcut
 from vkgemm.torch._tensors import as_array, as_tensor, is_ours
-from vkgemm.transformers._cache import is_in_slots
 
 
 def _packet(unfinished: Any, tokens: Any) -> Any:
@@ -53,20 +54,33 @@ class _LateCheck:
         return not packet[1]
 
     def finish(self) -> int:
-        self._cache.crop(-self._extra_steps)
+        if _is_in_slots(self._cache):
+            self._cache.crop(-self._extra_steps)
         return self._extra_steps
 
 
-class _AnyLateCheck(utils.DeferredStopCheck):  # type: ignore[misc]
-    def __new__(cls, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        return _LateCheck(input_ids, *args, **kwargs) if is_ours(input_ids) else super().__new__(cls)
-
-    @classmethod
-    def is_supported(cls, device: Any, cache: Any, *args: Any, is_assistant: bool, **kwargs: Any) -> bool:
-        if is_in_slots(cache):
-            return not is_assistant
-        return bool(super().is_supported(device, cache, *args, is_assistant=is_assistant, **kwargs))
+def _is_in_slots(cache: Any) -> bool:
+    """As a cache is while `vkgemm.transformers` records its model's steps."""
+    return any(getattr(each, "lease", None) for each in getattr(cache, "layers", ())[:1])
 
 
-def overlap_steps() -> None:
-    utils.DeferredStopCheck = _AnyLateCheck
+@functools.cache
+def _replace_check(generation: Any) -> None:
+    class AnyLateCheck(generation.DeferredStopCheck):  # type: ignore[misc]
+        def __new__(cls, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+            return _LateCheck(input_ids, *args, **kwargs) if is_ours(input_ids) else super().__new__(cls)
+
+        @classmethod
+        def is_supported(cls, device: Any, cache: Any, is_returned: bool, *args: Any, **kwargs: Any) -> bool:
+            if device.type != NAME:
+                return bool(super().is_supported(device, cache, is_returned, *args, **kwargs))
+            is_replayed = _is_in_slots(cache) or (kwargs.get("is_compiled", False) and not is_returned)
+            return is_replayed and not kwargs.get("is_assistant", True)
+
+    generation.DeferredStopCheck = AnyLateCheck
+
+
+def overlap_steps(*_: Any) -> None:
+    """It does nothing until transformers is imported, so it is called as each model is built."""
+    if hasattr(generation := sys.modules.get("transformers.generation.utils"), "DeferredStopCheck"):
+        _replace_check(generation)
