@@ -69,7 +69,7 @@ def _problems() -> Iterator[_Problem]:
         yield mixed("paged-ragged-holes", holes=(-1,), format=format, q_dtype=F32)
     for d in (40, 128, 256):
         yield mixed(f"paged-ragged-d{d}", d=d, page=64, splits=None)
-    yield mixed("ragged", page=0)
+    yield mixed("ragged-batch", page=0)
     yield mixed("ragged-packed", page=0, is_packed=True, has_mask=True)
     yield _Problem("ragged-packed-self", (20, 1, 140), (20, 1, 140), page=0, is_packed=True)
     long = functools.partial(_Problem, heads=8, d=128, splits=None, large=True)
