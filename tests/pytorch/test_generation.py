@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 from unittest import mock
 
 import peft
@@ -195,3 +196,10 @@ def test_compiled_generation_queues_a_step_past_the_end_too():
         with mock.patch("vkgemm.torch._stop_check.read_later", wraps=read_later) as late_reads:
             assert torch.equal(model.generate(ids.to("vk"), **compiled, **options).cpu(), cpu.generate(ids, **options))
         assert late_reads.called
+
+
+@pytest.mark.filterwarnings("error:Dynamo detected")
+def test_a_model_on_the_cpu_still_compiles_whole_and_pickles_without_vkgemm():
+    cpu, ids = random_model(num_hidden_layers=1), random_ids(1, 3)
+    assert torch.equal(torch.compile(cpu, backend="eager", fullgraph=True)(ids).logits, cpu(ids).logits)
+    assert b"vkgemm" not in pickle.dumps(cpu.model.layers[0])

@@ -63,6 +63,9 @@ _WAYS: dict[Any, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rope}
 
 def _take_over(_: Any, __: str, module: Any) -> None:
     """The class changes and its instances do not, so their pickles need no vkgemm."""
+    if torch.compiler.is_compiling():  # slicing a ModuleList comes here too
+        return
+    overlap_steps()
     for kind in map(type, (module, *getattr(module, "_kernel_funcs", {}).values())):
         if "forward" in vars(kind) and vars(kind).get("kernel_layer_name") in _WAYS:
             _wrap(kind)
@@ -82,4 +85,3 @@ def _wrap(kind: Any) -> None:
 
 def watch_new_models() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_take_over)
-    torch.nn.modules.module.register_module_module_registration_hook(overlap_steps)

@@ -80,7 +80,7 @@ def _replace_check(generation: Any) -> None:
     generation.DeferredStopCheck = AnyLateCheck
 
 
-def overlap_steps(*_: Any) -> None:
+def overlap_steps() -> None:
     """It does nothing until transformers is imported, so it is called as each model is built."""
     if hasattr(generation := sys.modules.get("transformers.generation.utils"), "DeferredStopCheck"):
         _replace_check(generation)
