@@ -89,13 +89,14 @@ def test_a_crowd_gets_its_answers_beside_clients_that_fail(served):
     refused = {
         f"at most {CONTEXT}": (prompt(CONTEXT), {}),
         f"holds at most {CACHE}": (prompt(CACHE), {}),
+        "filled the KV cache": (prompt(CACHE - 2), {}),
         "top_p must lie": (prompt(2), {"top_p": 7}),
         "max_tokens must be": (prompt(2), {"max_tokens": 0}),
         "sequence_bias": (prompt(2), {"logit_bias": {"5": 1}}),
     }
     prompts = [prompt(length) for length in range(1, 33)]
     with ThreadPoolExecutor(40) as pool:
-        gone, too_long = pool.submit(hang_up), pool.submit(served.answer, prompt(CACHE - 3))
+        gone, too_long = pool.submit(hang_up), pool.submit(stream, prompt(CACHE - 3))
         answers = [pool.submit(stream if len(each) % 2 else served.answer, each) for each in prompts]
         errors = [pool.submit(served.answer, ids, **options) for ids, options in refused.values()]
     for ids, each in zip(prompts, answers, strict=True):

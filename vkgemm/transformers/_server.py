@@ -12,6 +12,7 @@ from transformers.generation.continuous_batching.requests import RequestStatus
 from vkgemm.transformers._batch_sampling import NEUTRAL, options_in
 from vkgemm.transformers._batching import BatchManager
 from vkgemm.transformers._load import configs_of, load
+from vkgemm.transformers._server_errors import reshape_errors
 from vkgemm.transformers._slots import Unrecordable
 from vkgemm.transformers._steps import Stepper
 from vkgemm.transformers._tokenizers import tokenizer_of
@@ -66,7 +67,7 @@ class _Batches(utils.CBGenerateRunner):  # type: ignore[misc]
     manager: BatchManager
 
     def __init__(self, *args: Any) -> None:
-        self._stops: dict[int, list[str]] = {}
+        self._stops: dict[int, tuple[list[str], bool]] = {}  # and whether the client takes a stream
         super().__init__(*args)
 
     def generate(self, request_id: int, inputs: Any, settings: dict[str, Any], stream: bool) -> None:
@@ -86,15 +87,17 @@ class _Batches(utils.CBGenerateRunner):  # type: ignore[misc]
         except TypeError as error:
             raise ValueError(str(error)) from None
         self._stops = {each: kept for each, kept in self._stops.items() if each in self.active_requests}
-        self._stops |= {request_id: stops} if stops else {}
+        self._stops |= {request_id: (stops, stream)} if stops else {}
         options |= {"max_new_tokens": settings["max_new_tokens"], "eos_token_id": ends}
-        super().generate(request_id, inputs, {"options": options}, stream)
+        super().generate(request_id, inputs, {"options": options}, stream or bool(stops))  # to see each token
 
     def _build_continuous_batching_kwargs(self, settings: dict[str, Any]) -> Any:
         return settings["options"]
 
     def _collect_output(self, output: Any, *lists: Any) -> None:
-        if stops := self._stops.get(int(output.request_id)):
+        request_id = int(output.request_id)
+        if (entry := self.active_requests.get(request_id)) and (stopping := self._stops.get(request_id)):
+            stops, entry[0] = stopping
             tokens, reach = output.generated_tokens, max(len(each.encode()) for each in stops) + _LOOK_BACK
             if any(each in self.processor.decode(tokens[-reach:]) for each in stops):
                 self.manager.cancel_request(output.request_id)
@@ -129,4 +132,5 @@ class Server(Serve):  # type: ignore[misc]
     def run(self) -> None:
         self.loader, self.generation_state.cb_config = self._loader, self._batching
         model_manager.EngineClient = _Engine
+        reshape_errors()
         super().run()
