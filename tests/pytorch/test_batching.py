@@ -6,6 +6,7 @@ import transformers
 from checkpoints import EXPERTS, WORDS, random_ids, random_model, with_weights_of, write_folder
 
 from vkgemm.transformers import load
+from vkgemm.transformers._paged_steps import PagedSteps
 
 PROMPTS = [random_ids(1, length)[0].tolist() for length in (1, 3, 17, 40, 9)]
 PROMPTS.append([*PROMPTS[3][:35], 5])  # a shared prefix
@@ -53,6 +54,29 @@ def test_penalties_samples_and_forks(pair):
     assert len(set(map(tuple, answers))) == 3
     allowed = cpu(torch.tensor([PROMPTS[2] + each for each in answers])).logits[:, -7:-1].topk(3).indices
     assert (allowed == torch.tensor(answers)[..., None]).any(2).all()
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("lengths", [(1,), (1, 3), (17,)])
+def test_a_fork_with_no_tokens_left_before_it(pair, lengths):
+    model, cpu = pair
+    prompts = [PROMPTS[3][-length:] for length in lengths]
+    results = batched(model, prompts, do_sample=True, top_k=1, num_return_sequences=2)
+    assert len(results) == 2 * len(prompts)
+    for result in results:
+        assert_greedy(cpu, result.prompt_ids, result.generated_tokens)
+
+
+@pytest.mark.rare
+def test_a_prompt_of_several_steps_is_shared_whole(pair, monkeypatch):
+    model, cpu = pair
+    seen, run = [], PagedSteps.logits_of
+    monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.extend(chunks) or run(steps, chunks))
+    prompts = [[*PROMPTS[3], *PROMPTS[2], last] for last in (5, 6)]
+    for prompt, result in zip(prompts, batched(model, prompts, 2, {"max_requests_per_batch": 1}), strict=True):
+        assert_greedy(cpu, prompt, result.generated_tokens)
+    assert [len(each.tokens) for each in seen if each.start == 48] == [10, 10]
+    assert sum(each.start == 16 for each in seen) == 1
 
 
 @pytest.mark.rare

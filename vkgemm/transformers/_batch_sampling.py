@@ -44,8 +44,13 @@ class Sampler:
             if checked_option(name, value).ndim:
                 raise ValueError(f"{name} must be one number, not {value!r}")
 
-    def draw(self, states: Sequence[Any], logits: vg.Array, lengths: vg.Array) -> vg.Array:
-        """A request's draws depend on its seed and its length, and so not on the others in the step."""
+    def draw(
+        self, states: Sequence[Any], newest: Mapping[str, int], logits: vg.Array, lengths: vg.Array, out: Any = None
+    ) -> vg.Array:
+        """A request's draws depend on its seed and its length, and so not on the others in the step.
+
+        `newest` has, by request, any token that its state does not hold yet.
+        """
         rows = [(each.request_id, each.logit_processor_kwargs) for each in states]
         padding = len(logits) - len(rows)
         if rows != self._last_rows or len(logits) != len(self._on_device["seed"]):
@@ -55,8 +60,8 @@ class Sampler:
             columns["seed"] = np.array([checked_option("seed", each["seed"]) for each in options])
             self._on_device = {name: vg.asarray(each, device=logits.device) for name, each in columns.items()}
             self._last_rows = rows
-        history = self._history(states, len(logits)) if self._on_device.keys() & _PENALTIES else None
-        tokens: vg.Array = vg.sample(logits, step=lengths, history=history, **self._on_device)
+        history = self._history(states, newest, len(logits)) if self._on_device.keys() & _PENALTIES else None
+        tokens: vg.Array = vg.sample(logits, step=lengths, history=history, out=out, **self._on_device)
         return tokens
 
     def _options_of(self, request_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,11 +70,12 @@ class Sampler:
             options["seed"] ^= zlib.crc32(child.encode())
         return options
 
-    def _history(self, states: Sequence[Any], rows: int) -> Any:
+    def _history(self, states: Sequence[Any], newest: Mapping[str, int], rows: int) -> Any:
         """A repetition penalty counts the prompt, as in transformers. OpenAI's two, without it, do not."""
         seen = []
         for each in states:
             tokens, options = each.initial_tokens + each.generated_tokens, self._defaults | each.logit_processor_kwargs
+            tokens += [newest[each.request_id]] if each.request_id in newest else []
             prompt = each._true_initial_tokens or len(each.initial_tokens)  # a request that was set aside starts anew
             seen.append(tokens[prompt:] if options["repetition_penalty"] == 1 else tokens)
         history = np.full((rows, next_power_of_two(max(map(len, seen)))), -1, np.int32)

@@ -5,7 +5,6 @@ Its own steps keep their block table for CUDA and XPU, and would gather every ke
 
 import copy
 import dataclasses
-import types
 import warnings
 from typing import Any
 
@@ -15,11 +14,11 @@ from transformers.generation.continuous_batching.requests import RequestState
 
 from vkgemm._engine.services import most_in_use, trim_pool
 from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
-from vkgemm._plan.plan import ceil_div, next_power_of_two
+from vkgemm.transformers._batch_processor import Ledger, Processor, try_step
 from vkgemm.transformers._batch_sampling import NEUTRAL, Sampler, options_in
-from vkgemm.transformers._paged_steps import GRAPH_BUDGET, Chunk, PagedSteps
+from vkgemm.transformers._paged_steps import GRAPH_BUDGET, PagedSteps
 from vkgemm.transformers._slots import Unrecordable
-from vkgemm.transformers._steps import MOST_TOKENS, NOT_FINITE, Stepper
+from vkgemm.transformers._steps import MOST_TOKENS, Stepper
 
 MOST_REQUESTS = 128  # in a step
 SHARES_OF_MEMORY = {"discrete": 0.9}  # of what is free. Other devices share theirs with the host
@@ -37,82 +36,6 @@ _UNUSED |= dict.fromkeys(("varlen_compile_config", "decode_compile_config", "per
 
 def context_of(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
-
-
-class _Ledger(api.PagedAttentionCache):  # type: ignore[misc]
-    """It counts the pages of one layer with no memory. Layers with a sliding window keep all their tokens too."""
-
-    def __init__(self, config: Any, steps: PagedSteps) -> None:
-        states = [(torch.Size((1, 1, 1, 32)), torch.float16, "meta")] * 2
-        super().__init__(types.SimpleNamespace(num_hidden_layers=1), config, torch.device("meta"), {0: states})
-        self._store = steps.store
-
-    def pages_of(self, request_id: str) -> list[int]:
-        pages: list[int] = self.layer_to_allocator[0].block_table[request_id]
-        return pages
-
-    def perform_cache_copy(self, copies: Any) -> None:
-        for source, target in zip(*copies[self.layer_to_allocator[0].layer_type], strict=True):
-            for pages in self._store.layers.values():
-                pages.copy_page(source, target)
-
-
-class _Processor(api.ContinuousBatchProcessor):  # type: ignore[misc]
-    def __init__(self, steps: PagedSteps, distributed_helper: Any, **parts: Any) -> None:
-        helper = copy.copy(distributed_helper)
-        helper.set_tp_seed = lambda *_: None  # each request has a seed of its own
-        super().__init__(
-            **parts, distributed_helper=helper, model_device=torch.device("meta"), model_dtype=torch.float16
-        )
-        self._steps, self._batch, self._tokens = steps, list[Any](), list[int]()
-        self.inputs_and_outputs = _Exchange(self._batch, self._tokens)
-
-    def _generation_step(self, _: Any) -> None:
-        chunks, states = [], [each.state for each in self._batch]
-        for state in states:
-            chunks.append(Chunk(state.tokens_to_process, state.position_offset, self.cache.pages_of(state.request_id)))
-            state.position_offset += len(state.tokens_to_process)
-        drawn = self.logit_processor.draw(states, *self._steps.logits_of(chunks)).numpy().tolist()
-        for each, token in zip(self._batch.copy(), drawn, strict=False):
-            if each.has_new_token and token >= 0:
-                self._tokens.append(token)
-            elif each.has_new_token:  # rows do not mix, so the others are sound
-                self._batch.remove(each)
-                self._handle_request_error(FloatingPointError(NOT_FINITE), each.state)
-                self.scheduler.finish_request(each.state.request_id)
-                self.scheduler.block_new_requests = False
-
-    def warmup(self, _: Any) -> None:
-        """Records and compiles each size of step, which would otherwise hold up the first requests."""
-        for tokens in (1 << power for power in range(next_power_of_two(self.max_batch_tokens).bit_length())):
-            _try_step(self._steps, tokens, 1)
-            for _ in range(2 * (tokens <= self.cb_config.max_requests_per_batch)):
-                _try_step(self._steps, tokens, tokens)
-
-
-class _Exchange:
-    """What the processor's other methods need of its inputs and outputs."""
-
-    compute_stream = None
-
-    def __init__(self, batch: list[Any], tokens: list[int]) -> None:
-        self._batch, self._tokens = batch, tokens
-
-    def prepare_batch_tensors(self, requests_in_batch: list[Any], **_: Any) -> None:
-        self._batch[:], self._tokens[:] = requests_in_batch, []
-
-    def prepare_batch_update(self) -> tuple[Any, Any, None]:
-        return self._batch, self._tokens, None
-
-    def reset(self) -> None:
-        self.prepare_batch_tensors([])
-
-
-def _try_step(steps: PagedSteps, tokens: int, rows: int) -> None:
-    """On a page that the ledger never gives out."""
-    count = tokens // rows
-    logits, lengths = steps.logits_of([Chunk([0] * count, 0, [0] * ceil_div(count, steps.store.page_size))] * rows)
-    Sampler({}, 0).draw([RequestState("", [0])], logits, lengths)
 
 
 class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
@@ -180,23 +103,23 @@ class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
         self.model.base_model.forward.notice_changes()
         config.num_sectors = config.num_sectors or config.num_blocks or self._pages_that_fit()
         steps = PagedSteps(self.model, config.num_sectors + _FIRST_PAGE, config.page_size, config.max_batch_tokens)
-        _try_step(steps, 1, 1)  # so that a model that cannot be batched says so now
-        ledger, scheduler = _Ledger(config, steps), api.SCHEDULER_MAPPING[config.scheduler_type]
+        try_step(steps, 1, 1)  # so that a model that cannot be batched says so now
+        ledger, scheduler = Ledger(config, steps), api.SCHEDULER_MAPPING[config.scheduler_type]
         shared = "generation_config logit_processor input_queue cancel_queue output_router background_thread_status"
         parts = {
             name: getattr(self, name) for name in (*shared.split(), "distributed_helper", "continuous_batching_config")
         }
         parts["scheduler"] = scheduler(ledger, config.safety_margin, config.max_requests_per_batch)
-        return _Processor(steps, cache=ledger, config=self.model.config.get_text_config(), **parts)
+        return Processor(steps, cache=ledger, config=self.model.config.get_text_config(), **parts)
 
     def _pages_that_fit(self) -> int:
         """Beside the temporaries, which the largest step shows."""
         config = self.continuous_batching_config
         probe = PagedSteps(self.model, 1, config.page_size, config.max_batch_tokens)
         device, page_size = probe.device, config.page_size
-        _try_step(probe, config.max_batch_tokens, 1)  # which joins weights, for a while in two copies
+        try_step(probe, config.max_batch_tokens, 1)  # which joins weights, for a while in two copies
         before = most_in_use(device, from_now=True)
-        _try_step(probe, config.max_batch_tokens, config.max_requests_per_batch)
+        try_step(probe, config.max_batch_tokens, config.max_requests_per_batch)
         working = (GRAPH_BUDGET + 2) * (most_in_use(device) - before)
         trim_pool(device)
         share = self._share or SHARES_OF_MEMORY.get(device.caps.kind, OTHER_SHARE)

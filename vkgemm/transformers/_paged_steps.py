@@ -24,6 +24,11 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
 
 
+def drawn_in_row(row: int) -> int:
+    """It stands in a chunk for a token of the last step, which only the device has yet."""
+    return -1 - row
+
+
 class _Size(NamedTuple):
     tokens: int
     rows: int
@@ -78,6 +83,7 @@ class PagedSteps:
     def __init__(self, model: Any, pages: int, page_size: int, most_tokens: int) -> None:
         self.store, self._model, self._most_tokens = PagedStore(pages, page_size), model, most_tokens
         self.device = as_array(torch.empty(1, device=model.device)).device
+        self.drawn = vg.zeros(next_power_of_two(most_tokens), vg.int32, device=self.device)  # by each row
         self._graphs: dict[_Size, _Graph] = {}
 
     def logits_of(self, chunks: Sequence[Chunk]) -> tuple[vg.Array, vg.Array]:
@@ -121,9 +127,9 @@ class PagedSteps:
 
     def _forward(self, inputs: _Inputs) -> vg.Array:
         self.store.inputs = inputs
-        ids, positions, lasts = (
-            as_tensor(each.astype(vg.int64)) for each in (inputs.ids, inputs.positions, inputs.lasts)
-        )
+        carried = self.drawn[vg.maximum(-1 - inputs.ids, 0)]
+        known = vg.where(inputs.ids < 0, vg.maximum(carried, 0), inputs.ids)  # a row with NaN drew -1
+        ids, positions, lasts = (as_tensor(each.astype(vg.int64)) for each in (known, inputs.positions, inputs.lasts))
         with torch.no_grad():
             given = {"input_ids": ids[None], "position_ids": positions[None], "cache": self.store}
             if self._model._supports_logits_to_keep():
