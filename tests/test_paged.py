@@ -6,9 +6,11 @@ import pytest
 from test_attention import H100
 
 import vkgemm as vg
+from vkgemm._conformance import paged, run_cases
 from vkgemm._conformance.expect import F16, expect_close
 from vkgemm._ops.call import Call
 from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.attention import schedule
 from vkgemm._plan.attention.schedule import ITEM_WORDS, MERGE_WORDS
 from vkgemm._plan.layout import contiguous
 from vkgemm._plan.plan import Builder, Pointer
@@ -87,6 +89,16 @@ def test_one_long_sequence_is_cut_to_the_size_of_an_even_share(device):
     shares = items[:, 7] / items[:, 2]
     assert shares.sum() == pytest.approx(sum(lengths))
     assert shares.max() <= np.mean(lengths) + first.arguments["tileKeys"]
+
+
+@pytest.mark.thorough
+def test_a_short_ragged_call_needs_no_merge(device, monkeypatch):
+    short = plans.paged_attention(H100, "F16", 8, 512, 512, 128, is_ragged=True)
+    assert "attention_merge" not in [each.module for each in short._dispatches]
+    monkeypatch.setattr(schedule, "WORTHWHILE_US", np.inf)  # no call is that short on a CPU
+    monkeypatch.setattr(device, "_programs", {})
+    results = run_cases([case for case in paged.cases() if case.name == "paged-ragged-whole"], device)
+    assert {each.status for each in results} - {"skipped"} == {"passed"}
 
 
 def run_schedule(device, dispatch, lengths):

@@ -60,6 +60,7 @@ def _problems() -> Iterator[_Problem]:
     yield mixed("paged-ragged-upper-left", options={"causal": "upper_left"}, rare=False)
     yield mixed("paged-ragged-window", options={"window": (21, 3)}, rare=False)
     yield _Problem("paged-ragged-many", [i % 3 for i in range(300)], [i % 41 for i in range(300)])
+    yield mixed("paged-ragged-whole", keys=(200, 37, 9, 1, 50, 0), options=_EVERY_OPTION, splits=1)
     yield mixed("paged-ragged-tall", tallest_tile=True)
     yield mixed("paged-ragged-every-option", options={"causal": True, **_EVERY_OPTION}, has_mask=True, q_dtype=BF16)
     for page in (16, 32, 256):

@@ -14,7 +14,7 @@ from vkgemm._plan.attention.cost import estimate_us
 from vkgemm._plan.attention.masks import broadcast_mask, find_ranges
 from vkgemm._plan.attention.merge import merge_parts
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
-from vkgemm._plan.attention.schedule import needs_schedule, plan_schedule
+from vkgemm._plan.attention.schedule import keeps_sequences_whole, needs_schedule, plan_schedule
 from vkgemm._plan.checks import result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, as_rows, contiguous_as, copy, packed_copy, rows_are_aligned
 from vkgemm._plan.layout import Layout, contiguous
@@ -93,16 +93,17 @@ def plan_attention(
     pages = block_table and _table_rows(builder, Operand(7, block_table))
     arguments["blockTable"] = pages.read() if pages else 0
     schedule, groups = None, candidate.groups(problem)
+    is_whole = keeps_sequences_whole(batch, candidate, estimate) and not builder.for_any_size
     if needs_schedule(batch, bool(lengths), estimate):
         given = {"lengths": arguments["lengths"], "group": group}
         given["offsets"] = contiguous_as(builder, Operand(8, offsets), "I32").read() if offsets else 0
         given["mostSeen"] = min(options.reach_left + options.reach_right + tiling.tile_rows, keys)
-        schedule = plan_schedule(builder, batch, (*q.shape[:3], problem.dv), candidate, least_splits, given)
+        schedule = plan_schedule(builder, batch, (*q.shape[:3], problem.dv), candidate, least_splits, is_whole, given)
         groups = schedule.most_items * kv_heads * ceil_div(problem.dv, tiling.v_part)
     ranges = masks and not batch.is_ragged and find_ranges(builder, masks, group, tiling.tile_rows, estimate)
     arguments |= {"ranges": ranges.read() if ranges else 0, "schedule": schedule.items.read() if schedule else 0}
     arguments |= {"parts": 0, "softmaxes": 0}
-    if is_partial := parts > 1 or bool(schedule):
+    if is_partial := parts > 1 or bool(schedule and not is_whole):
         count = heads * (schedule.parts if schedule else planes * queries * parts)
         values = builder.scratch("F32", (count, problem.dv))
         softmaxes = builder.scratch("F32", (count, ceil_div(problem.dv, tiling.v_part), 4))

@@ -36,8 +36,19 @@ def needs_schedule(batch: Batch, has_lengths: bool, estimate_us: float) -> bool:
     return batch.is_ragged or bool(batch.page and has_lengths and batch.sequences > 1 and estimate_us > WORTHWHILE_US)
 
 
+def keeps_sequences_whole(batch: Batch, candidate: Candidate, estimate_us: float) -> bool:
+    """That may save the merge. With packed keys, the estimate says nothing of the longest sequence."""
+    return candidate.splits == 1 and estimate_us <= WORTHWHILE_US and not batch.has_packed_keys
+
+
 def plan_schedule(
-    builder: Builder, batch: Batch, result: Shape, candidate: Candidate, least_splits: int, given: dict[str, Any]
+    builder: Builder,
+    batch: Batch,
+    result: Shape,
+    candidate: Candidate,
+    least_splits: int,
+    is_whole: bool,
+    given: dict[str, Any],
 ) -> Schedule:
     """`given` holds the kernel's offsets, lengths, group and mostSeen."""
     (planes, heads, queries, dv), tiling, group = result, candidate.tiling, given["group"]
@@ -47,7 +58,7 @@ def plan_schedule(
         tiles = min(ceil_div(total * group, rows) + batch.sequences + 1, total * ceil_div(group, rows))
     tile_queries = min(queries, ceil_div(rows, group))
     piece_bytes = 2 * tile_queries * tiling.parts * heads * 4 * (dv + 4)
-    pieces = max(min(usual_tiles * candidate.splits, MOST_PARTIAL_BYTES // piece_bytes), 1)
+    pieces = 1 if is_whole else max(min(usual_tiles * candidate.splits, MOST_PARTIAL_BYTES // piece_bytes), 1)
     if least_splits > 1:
         pieces = max(pieces, tiles * least_splits)
     merged = total if tiling.parts > 1 else min(total, pieces * tile_queries)
