@@ -300,13 +300,15 @@ def build(variant: Variant) -> tuple[bytes, dict[str, Any]]:
 
 
 def write_manifest(entries: dict[str, Any]) -> None:
-    """A line for each module. Most of a kernel's variants have one interface, which only the first spells out."""
-    lines, first_with = [], dict[str, str]()
-    for name in sorted(entries):
-        hashes = {key: entries[name][key] for key in ("source", "spirv")}
-        interface = {key: value for key, value in entries[name].items() if key not in hashes}
-        twin = first_with.setdefault(json.dumps(interface), name)
-        entry = hashes | (interface if twin == name else {"like": twin})
+    """A line for each module. It leaves out the parts that it shares with an earlier one, which it is `like`."""
+    lines, names = [], sorted(entries)
+    for place, name in enumerate(names):
+        whole = entries[name]
+        kin = [each for each in names[:place] if entries[each].keys() == whole.keys()]
+        options = [
+            {key: whole[key] for key in whole if whole[key] != entries[each][key]} | {"like": each} for each in kin
+        ]
+        entry = min([whole, *options], key=lambda each: len(json.dumps(each)))
         lines.append(f"{json.dumps(name)}: {json.dumps(entry, separators=(',', ':'))}")
     MANIFEST.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -18,8 +18,10 @@ def _read(name: str) -> bytes:
 
 
 def parse_manifest(text: bytes) -> dict[str, Any]:
-    entries = json.loads(text)
-    return {name: entries[entry.pop("like", name)] | entry for name, entry in entries.items()}
+    entries: dict[str, Any] = {}
+    for name, entry in json.loads(text).items():
+        entries[name] = entries.get(entry.pop("like", name), {}) | entry
+    return entries
 
 
 @cache
