@@ -49,8 +49,9 @@ class Workloads:
         )
         if not self.path.exists():
             codec = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(words)}, "w0"))
+            codec.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
             transformers.PreTrainedTokenizerFast(tokenizer_object=codec).save_pretrained(folder)
-            shapes.write_model(self.path, sizes, words)
+            shapes.write_model(self.path, sizes, words, has_words=True)
 
     def model(self) -> Any:
         return load(self.path, tokenizer=self.folder)[0]

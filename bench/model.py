@@ -46,14 +46,34 @@ def add_sizes(writer: gguf.GGUFWriter, c: Config) -> None:
     writer.add_rope_freq_base(c.rope_base)
 
 
-def write_model(path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA_3_VOCABULARY) -> None:
+def _add_words(writer: gguf.GGUFWriter, count: int) -> None:
+    """llama-server needs them. "w5" is one token. The end is the last, which greedy choice among equal rows misses."""
+    kinds = gguf.TokenType
+    rest = {"▁": kinds.NORMAL, "▁w": kinds.NORMAL} | {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+    rest |= {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
+    words = {f"▁w{i}": kinds.NORMAL for i in range(count - len(rest))} | rest
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(words))
+    writer.add_token_types(list(words.values()))
+    writer.add_add_bos_token(False)
+    writer.add_unk_token_id(count - 3)
+    writer.add_bos_token_id(count - 2)
+    writer.add_eos_token_id(count - 1)
+
+
+def write_model(
+    path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA_3_VOCABULARY, has_words: bool = False
+) -> None:
     """Random Q4_K weights and a Q6_K output, for timing only. Rows repeat, since encoding all would take minutes."""
     c, rng = config, np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "llama")
     add_sizes(writer, c)
     writer.add_rope_dimension_count(c.head_dim)
     writer.add_vocab_size(vocabulary)
-    writer.add_tokenizer_model("none")
+    if has_words:
+        _add_words(writer, vocabulary)
+    else:
+        writer.add_tokenizer_model("none")
 
     @cache
     def rows(k: int, format: str) -> NDArray[np.uint8]:
