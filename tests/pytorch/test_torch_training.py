@@ -51,6 +51,12 @@ def test_cross_entropy_with_ignored_rows_and_huge_logits(monkeypatch, reduction)
     assert_like_cpu(loss, logits, torch.tensor([1, 8, 0, -100, 4]))
 
 
+def test_the_gradient_of_silu_is_one_kernel(device):
+    assert_like_cpu(with_gradients(functional.silu), learnable(3, 40))
+    gradient, x = moved((torch.randn(3, 40), torch.randn(3, 40)))
+    assert len(dispatches(device, lambda: torch.ops.aten.silu_backward(gradient, x))) == 1
+
+
 def test_cross_entropy_keeps_no_copy_of_the_logits():
     logits, target = moved((learnable(64, 4096), torch.randint(4096, (64,))))
     gc.collect()
