@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import secrets
 import sys
@@ -69,6 +70,7 @@ def _open(options: argparse.Namespace) -> Conversation:
     if options.device is not None:
         os.environ["VKGEMM_DEVICE"] = options.device  # PyTorch's "vk" is the default device
     _note(f"Loading {options.model} on {vg.default_device().caps.name}")
+    gc.disable()  # these imports make many lasting objects, and collections would add a quarter to their time
     try:
         import torch
         import transformers
@@ -77,6 +79,9 @@ def _open(options: argparse.Namespace) -> Conversation:
         from vkgemm.transformers import load
     except ImportError as error:
         raise vg.VkgemmError(f"chat needs PyTorch and transformers: pip install 'vkgemm[torch]' ({error})") from None
+    finally:
+        gc.freeze()
+        gc.enable()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     model, tokenizer = load(
