@@ -29,10 +29,8 @@ def _ask(url: str, model: str, words: int, tokens: int) -> tuple[float, int]:
     )
     start = time.perf_counter()
     with urllib.request.urlopen(request) as response:
-        response.readline()
-        first = time.perf_counter() - start
-        events = [line for line in response if line.startswith(b"data: {")]
-    return first, json.loads(events[-1].removeprefix(b"data: "))["usage"]["completion_tokens"]
+        events = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+    return events[0][0] - start, json.loads(events[-1][1].removeprefix(b"data: "))["usage"]["completion_tokens"]
 
 
 def measure(url: str, clients: int, words: int, tokens: int) -> dict[str, Any]:
