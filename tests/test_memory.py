@@ -4,6 +4,7 @@ import pytest
 from views import assert_same
 
 import vkgemm as vg
+from vkgemm._engine.services import trim_pool
 from vkgemm._runtime.blocks import size_class
 from vkgemm._runtime.pool import SLAB_BYTES
 from vkgemm._weights.formats import FORMATS
@@ -94,6 +95,19 @@ def test_a_growing_loop_that_keeps_small_results_reserves_under_twice_its_peak()
             del work
             assert device.memory().reserved < 2 * peak + SLAB_BYTES
         assert [array.numpy()[0] for array in kept] == list(range(1, 257))
+
+
+def test_a_loop_whose_phases_need_different_sizes_stops_calling_the_driver():
+    with vg.Device(limits={"max_memory": 128 * MIB}) as device:
+        kept, held = vg.empty(30 * MIB, np.uint8, device=device), []
+        for _ in range(6):
+            for count, size in ((8, 3 * MIB), (2, 12 * MIB)):  # as a forward pass and a backward one
+                arrays = [vg.empty(size, np.uint8, device=device) for _ in range(count)]
+                held.append(set(device._executor.context.heaps.allocations))
+                del arrays
+        assert all(each == held[-1] for each in held[4:])
+        trim_pool(device)
+        assert device.memory().reserved < kept.nbytes + SLAB_BYTES
 
 
 def test_a_graph_keeps_its_arrays_in_place_and_the_error_says_so():

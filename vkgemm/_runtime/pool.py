@@ -6,6 +6,7 @@ blocks, gives back empty allocations, and moves arrays out of those that are mos
 
 import gc
 import math
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from vkgemm._core.caps import Caps
@@ -29,6 +30,8 @@ class Pool:
         self._slab_bytes = min(SLAB_BYTES, caps.max_allocation_size, caps.max_memory // 16)
         self._space = Space()
         self._peak = 0
+        self._given_back = Counter[int]()  # the sizes of allocations
+        self._needed_again = 0  # bytes of those
         self._has_warned = False
         self.arena = Arena()
         self._most_in_use = self._until_count = 0
@@ -74,7 +77,12 @@ class Pool:
             raise
 
     def trim(self) -> None:
-        """Give back every allocation whose blocks are all free."""
+        """Give back every allocation whose blocks are all free, and forget what earlier work needed."""
+        self._give_back_empty()
+        self._given_back.clear()
+        self._needed_again = 0
+
+    def _give_back_empty(self) -> None:
         self._merge_idle_blocks()
         self._give_back([each for each in self._space.allocations if not self._space.blocks_in(each)])
 
@@ -98,7 +106,7 @@ class Pool:
     def _new_block(self, size: int) -> Block:
         growth = size if size > self._slab_bytes // 8 else self._slab_bytes
         self._peak = max(self._peak, self.in_use + size)
-        for make_room in (self._merge_idle_blocks, self.trim, self._compact):
+        for make_room in (self._merge_idle_blocks, self._give_back_empty, self._compact):
             if not (self._stays_lean(growth) and self._grow(growth)):
                 make_room()
             if block := self._carve(size):
@@ -110,7 +118,8 @@ class Pool:
         raise OutOfMemoryError(self._lack_of_room(size))
 
     def _stays_lean(self, growth: int) -> bool:
-        reserved, most_spare = self.reserved, min(SPARE_BYTES, self._caps.max_memory // 8)
+        """What was given back in vain may lie idle too, or each turn of a training loop would allocate it anew."""
+        reserved, most_spare = self.reserved, min(SPARE_BYTES, self._caps.max_memory // 8) + self._needed_again
         return reserved + growth < 2 * self._peak + self._slab_bytes and reserved - self.in_use <= most_spare
 
     def _spill(self, size: int) -> Block | None:
@@ -134,6 +143,9 @@ class Pool:
             self._space.add(self._heaps.allocate(size, is_spill=is_spill))
         except OutOfMemoryError:
             return False
+        if self._given_back[size]:
+            self._given_back[size] -= 1
+            self._needed_again += size
         return True
 
     def _give_back(self, allocations: list["Allocation"]) -> None:
@@ -142,6 +154,7 @@ class Pool:
             self._space.remove(allocations)
         for allocation in allocations:
             self._heaps.free(allocation)
+            self._given_back[allocation.size] += 1
 
     def _merge_idle_blocks(self) -> None:
         if any(list(self.arena.free.values())):
