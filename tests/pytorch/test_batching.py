@@ -12,11 +12,11 @@ PROMPTS = [random_ids(1, length)[0].tolist() for length in (1, 3, 17, 40, 9)]
 PROMPTS.append([*PROMPTS[3][:35], 5])  # a shared prefix
 
 
-def batched(model, prompts, new=6, sizes=None, **options):
+def batched(model, prompts, new=6, sizes=None, warmup=False, **options):
     generation = transformers.GenerationConfig(max_new_tokens=new, eos_token_id=-1, **options)
     sizes = {"page_size": 16, "max_batch_tokens": 16, "max_requests_per_batch": 4, **(sizes or {})}
     config = transformers.ContinuousBatchingConfig(**sizes)
-    return list(model.generate_batch(prompts, generation, config, warmup=False).values())
+    return list(model.generate_batch(prompts, generation, config, warmup=warmup).values())
 
 
 def assert_greedy(cpu, prompt, answer, **options):
@@ -42,6 +42,20 @@ def test_each_request_gets_its_own_answer_or_error(pair, pages):
         assert_greedy(cpu, prompt, result.generated_tokens)
     for cause, result in zip(wrong, results[len(PROMPTS) :], strict=True):
         assert cause in result.error
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("patience", [1, 1000])
+def test_after_the_warm_up_only_a_frequent_size_is_recorded(pair, monkeypatch, patience):
+    model, cpu = pair
+    runs, forward, record = [], PagedSteps._forward, PagedSteps.record_general_graphs
+    monkeypatch.setattr("vkgemm.transformers._paged_steps.PATIENCE", patience)
+    monkeypatch.setattr(PagedSteps, "_forward", lambda *args: runs.append(1) or forward(*args))
+    monkeypatch.setattr(PagedSteps, "record_general_graphs", lambda *args: record(*args) or runs.clear())
+    prompts = [*PROMPTS, random_ids(1, 70)[0].tolist()]  # past the narrowest table
+    for prompt, result in zip(prompts, batched(model, prompts, warmup=True), strict=True):
+        assert_greedy(cpu, prompt, result.generated_tokens)
+    assert bool(runs) == (patience == 1)
 
 
 @pytest.mark.rare

@@ -10,10 +10,19 @@ from transformers.generation.continuous_batching import continuous_api as api
 from transformers.generation.continuous_batching.requests import RequestState
 
 from vkgemm._engine.services import read_later
-from vkgemm._plan.plan import ceil_div, next_power_of_two
+from vkgemm._plan.plan import ceil_div
 from vkgemm.transformers._batch_sampling import Sampler
-from vkgemm.transformers._paged_steps import Chunk, PagedSteps, drawn_in_row
+from vkgemm.transformers._paged_steps import Chunk, PagedSteps, drawn_in_row, padded_counts
 from vkgemm.transformers._steps import NOT_FINITE
+
+
+def context_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    """The scheduler takes one ahead."""
+    return tokens // page_size + 2
 
 
 class Ledger(api.PagedAttentionCache):  # type: ignore[misc]
@@ -99,11 +108,12 @@ class Processor(api.ContinuousBatchProcessor):  # type: ignore[misc]
         return chunk
 
     def warmup(self, _: Any) -> None:
-        """Records and compiles each size of step, which would otherwise hold up the first requests."""
-        for tokens in (1 << power for power in range(next_power_of_two(self.max_batch_tokens).bit_length())):
-            try_step(self._steps, tokens, 1)
-            for _ in range(2 * (tokens <= self.cb_config.max_requests_per_batch)):
-                try_step(self._steps, tokens, tokens)
+        """Records and compiles now, which would otherwise hold up the first requests."""
+        most_rows, store = min(self.cb_config.max_requests_per_batch, self.max_batch_tokens), self._steps.store
+        for rows in padded_counts(most_rows) * 2:
+            try_step(self._steps, rows, rows)
+        most_width = min(pages_for(context_of(self.config), store.page_size), store.pages)
+        self._steps.record_general_graphs(most_rows, most_width)
 
 
 def try_step(steps: PagedSteps, tokens: int, rows: int) -> None:

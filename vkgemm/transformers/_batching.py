@@ -14,7 +14,7 @@ from transformers.generation.continuous_batching.requests import RequestState
 
 from vkgemm._engine.services import most_in_use, trim_pool
 from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
-from vkgemm.transformers._batch_processor import Ledger, Processor, try_step
+from vkgemm.transformers._batch_processor import Ledger, Processor, context_of, pages_for, try_step
 from vkgemm.transformers._batch_sampling import NEUTRAL, Sampler, options_in
 from vkgemm.transformers._paged_steps import GRAPH_BUDGET, PagedSteps
 from vkgemm.transformers._slots import Unrecordable
@@ -32,10 +32,6 @@ _UNUSED: dict[str, Any] = {
     "default_compile_level": 0,
 }
 _UNUSED |= dict.fromkeys(("varlen_compile_config", "decode_compile_config", "per_request_processors"))
-
-
-def context_of(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
 
 class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
@@ -56,7 +52,7 @@ class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
             getattr(hints, "num_requests", 0) or MOST_REQUESTS, MOST_REQUESTS
         )
         self._share = config.max_memory_percent
-        self._longest = (hints and hints.max_prompt_length + hints.max_generated_length) or context_of(model)
+        self._longest = (hints and hints.max_prompt_length + hints.max_generated_length) or context_of(model.config)
         rest = copy.copy(generation_config)
         vars(rest).update(do_sample=False, repetition_penalty=None)
         super().__init__(model, rest, dataclasses.replace(config, **_UNUSED, **sizes), hints)
@@ -70,7 +66,7 @@ class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
             super().switch_to_cb_friendly_attn(*args, **kwargs)
 
     def check_request(self, ids: Any, max_new_tokens: Any, **options: Any) -> None:
-        words, context = self.model.get_input_embeddings().weight.shape[0], context_of(self.model)
+        words, context = self.model.get_input_embeddings().weight.shape[0], context_of(self.model.config)
         if not 0 < len(ids) < context:
             raise ValueError(f"the prompt has {len(ids):,} tokens, and the model takes from 1 to {context - 1:,}")
         if not all(isinstance(each, int) and 0 <= each < words for each in ids):
@@ -92,7 +88,7 @@ class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
                     raise
                 self.output_router.fail_and_deliver(RequestState(request_id, list(input_ids)), error)
                 return request_id
-            room = context_of(self.model) - len(input_ids)
+            room = context_of(self.model.config) - len(input_ids)
             max_new_tokens = min(max_new_tokens or room, room)
         return super().add_request(input_ids, request_id, max_new_tokens, *args, **kwargs)
 
@@ -120,7 +116,7 @@ class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
         try_step(probe, config.max_batch_tokens, 1)  # which joins weights, for a while in two copies
         before = most_in_use(device, from_now=True)
         try_step(probe, config.max_batch_tokens, config.max_requests_per_batch)
-        working = (GRAPH_BUDGET + 2) * (most_in_use(device) - before)
+        working = 2 * GRAPH_BUDGET * (most_in_use(device) - before)  # a graph reuses a block only for its own size
         trim_pool(device)
         share = self._share or SHARES_OF_MEMORY.get(device.caps.kind, OTHER_SHARE)
         free = device.memory().limit - device.memory().in_use
@@ -131,7 +127,7 @@ class BatchManager(api.ContinuousBatchingManager):  # type: ignore[misc]
                 f"no room for a KV cache: {free:,} bytes are free, and steps of {config.max_batch_tokens} tokens need "
                 f"{working:,}. Use fewer tokens in a step, or a smaller format"
             )
-        wanted: int = config.max_requests_per_batch * (self._longest // page_size + 2)
+        wanted: int = config.max_requests_per_batch * pages_for(self._longest, page_size)
         return min(fitting - _FIRST_PAGE, wanted)
 
 

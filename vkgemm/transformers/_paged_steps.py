@@ -1,5 +1,6 @@
 """Runs the model on one step of many sequences, whose keys and values are on pages."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from vkgemm.torch._tensors import as_array, as_tensor
 from vkgemm.transformers._slots import Store
 
 LEAST_WIDTH = 4  # of a block table; it then grows fourfold, so that few graphs serve all lengths
-GRAPH_BUDGET = 4  # all the graphs together hold the temporaries of so many of the largest step
+FITTED_BUDGET = 3  # the graphs fitted to a size hold the temporaries of so many of the largest step
+GRAPH_BUDGET = FITTED_BUDGET + 3  # with the general ones
+PATIENCE = 128  # steps of one size before it gets a graph of its own, which costs the host as long as some 40 take
 
 
 class Chunk(NamedTuple):
@@ -73,7 +76,7 @@ class PagedStore(Store):
 
 class _Graph:
     def __init__(self, size: _Size, device: vg.Device) -> None:
-        self.inputs = _Inputs(size, vg.zeros(_Inputs.words(size), vg.int32, device=device))
+        self.size, self.inputs = size, _Inputs(size, vg.zeros(_Inputs.words(size), vg.int32, device=device))
         self.has_run = False
         self.replay: Any = None
         self.logits: Any = None
@@ -84,18 +87,45 @@ class PagedSteps:
         self.store, self._model, self._most_tokens = PagedStore(pages, page_size), model, most_tokens
         self.device = as_array(torch.empty(1, device=model.device)).device
         self.drawn = vg.zeros(next_power_of_two(most_tokens), vg.int32, device=self.device)  # by each row
-        self._graphs: dict[_Size, _Graph] = {}
+        self._fitted: dict[_Size, _Graph] = {}  # the last used is last
+        self._general: dict[int, _Graph] = {}  # by tokens
+        self._waits = Counter[_Size]()
+
+    def record_general_graphs(self, most_rows: int, most_width: int) -> None:
+        """One for each number of tokens, with room for any rows and lengths, so that a new size holds up no one."""
+        counts = padded_counts(self._most_tokens)
+        sizes = [_Size(tokens, min(tokens, next_power_of_two(most_rows)), most_width, True) for tokens in counts]
+        graphs = [_Graph(size, self.device) for size in sizes]
+        for graph in graphs * 2:  # all compile side by side before the first is captured
+            self._run(graph, [Chunk([0], 0, [0])])
+        self._general = {each.size.tokens: each for each in graphs}
 
     def logits_of(self, chunks: Sequence[Chunk]) -> tuple[vg.Array, vg.Array]:
         """After each one's last token, and its length. Further rows are padding. The next step overwrites both."""
         size = self._size_of(chunks)
-        graph = self._graphs.pop(size, None) or _Graph(size, self.device)
-        while (
-            self._graphs and size.tokens + sum(each.tokens for each in self._graphs) > GRAPH_BUDGET * self._most_tokens
-        ):
-            del self._graphs[next(iter(self._graphs))]
-        self._graphs[size] = graph
-        graph.inputs.packed.copy_from(self._packed(size, chunks))
+        return self._run(self._general_graph(size, chunks) or self._fitted_graph(size), chunks)
+
+    def _general_graph(self, size: _Size, chunks: Sequence[Chunk]) -> _Graph | None:
+        """None if it is time for a fitted one."""
+        fitted, general = self._fitted.get(size), self._general.get(size.tokens)
+        if not general or (fitted and fitted.replay):
+            return None
+        self._waits[size] += 1
+        is_early = self._waits[size] <= PATIENCE or (fitted and self.device.compiling)  # a capture would wait
+        has_room = len(chunks) <= general.size.rows and all(len(each.pages) <= general.size.width for each in chunks)
+        return general if is_early and has_room else None
+
+    def _fitted_graph(self, size: _Size) -> _Graph:
+        graph = self._fitted.pop(size, None) or _Graph(size, self.device)
+        room = FITTED_BUDGET * self._most_tokens - size.tokens
+        while self._fitted and sum(each.tokens for each in self._fitted) > room:
+            oldest = next(iter(self._fitted))
+            del self._fitted[oldest], self._waits[oldest]
+        self._fitted[size] = graph
+        return graph
+
+    def _run(self, graph: _Graph, chunks: Sequence[Chunk]) -> tuple[vg.Array, vg.Array]:
+        graph.inputs.packed.copy_from(self._packed(graph.size, chunks))
         if not graph.has_run:  # a capture could not make pages or join weights
             graph.has_run = True
             return self._forward(graph.inputs), graph.inputs.lengths
@@ -139,6 +169,10 @@ class PagedSteps:
     def page_bytes(self) -> int:
         """Over all layers, once a step has run."""
         return ceil_div(sum(each.k.nbytes + each.v.nbytes for each in self.store.layers.values()), self.store.pages)
+
+
+def padded_counts(most: int) -> list[int]:
+    return [1 << power for power in range(next_power_of_two(most).bit_length())]
 
 
 def _power_of_four(least: int) -> int:
