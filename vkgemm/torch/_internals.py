@@ -126,12 +126,14 @@ def composite(op: Any) -> Kernel:
     return functools.partial(op._op_dk, key)
 
 
-def backend_operators() -> Iterator[Any]:
-    """Those of which each device needs a kernel of its own."""
+def backend_operators(is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """Those of which the CPU has a kernel of its own. One that has steps for other devices comes only if wanted."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("aten::") and has_kernel(name, "CPU") and not has_kernel(name, "CompositeImplicitAutograd"):
-            yield operator(name.removeprefix("aten::"))
+        if name.startswith("aten::") and has_kernel(name, "CPU"):
+            op = operator(name.removeprefix("aten::"))
+            if not has_kernel(name, "CompositeImplicitAutograd") or is_wanted(op):
+                yield op
 
 
 def operator(name: str) -> Any:

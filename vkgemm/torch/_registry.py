@@ -36,7 +36,6 @@ _TABLES: tuple[tuple[dict[str, Any], Kernel], ...] = (
 _IN_STEPS = COMPOSED | WINDOWED | OPTIMIZERS
 # PyTorch's kernels for these serve every device, and then refuse any that they do not know.
 _CHECK_THEIR_DEVICE = ("mode.values",)
-_DEFAULT_TO_STEPS = ("silu_backward",)  # on any device with no kernel of its own
 
 _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
 _running = threading.local()
@@ -45,8 +44,8 @@ _running = threading.local()
 def register_operators() -> None:
     for name, kernel in _memory.OPERATORS.items():
         _library.impl(name, kernel, "PrivateUse1")
-    named = map(operator, (*_IN_STEPS, *_CHECK_THEIR_DEVICE, *_DEFAULT_TO_STEPS))
-    for op in dict.fromkeys((*_internals.backend_operators(), *named)):
+    named = map(operator, (*_IN_STEPS, *_CHECK_THEIR_DEVICE))
+    for op in dict.fromkeys((*_internals.backend_operators(is_in_a_table), *named)):
         signature = Signature(op)
         if signature.name not in _memory.OPERATORS and not op.is_view:
             _library.impl(signature.name, _kernel_of(signature), "PrivateUse1")
