@@ -12,13 +12,11 @@ from vkgemm.torch._compiler.layers import rotated
 from vkgemm.torch._internals import NAME, Kernel
 from vkgemm.torch._shortcuts import is_unwatched, needs_no_record, run_shortcut
 from vkgemm.torch._stop_check import overlap_steps
-from vkgemm.torch._tensors import DTYPES, is_ours
+from vkgemm.torch._tensors import are_uniform, is_ours
 
 
 def _are_alike(x: Any, *others: Any) -> bool:
-    if not (is_ours(x) and is_unwatched(x, *others) and x.dtype in DTYPES and x.is_floating_point() and x.numel()):
-        return False
-    return all(each.dtype == x.dtype and each.device == x.device for each in others)
+    return is_ours(x) and is_unwatched(x, *others) and are_uniform(x, *others)
 
 
 def _rms_norm(layer: Any, x: Any = None, *others: Any, **_: Any) -> Any:
@@ -53,7 +51,7 @@ def _rope(_: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     q, k, cos, sin = (each.shape for each in args)
     fit = len(q) == len(k) == 4 and cos == sin and q[2:] == k[2:] == cos[1:] and q[0] == k[0] and cos[0] in (1, q[0])
-    if not fit or q[3] % 2 or not k[1] or not needs_no_record(*args[2:]):
+    if not fit or q[3] % 2 or not needs_no_record(*args[2:]):
         return NotImplemented
     return run_shortcut(_turned, *args, False) if needs_no_record(*args) else _Rope.apply(*args, False)
 

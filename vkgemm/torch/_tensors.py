@@ -38,6 +38,14 @@ def are_computable_together(*values: Any) -> bool:
     return all(each.dtype in DTYPES and each.device == tensors[0].device for each in tensors)
 
 
+def are_uniform(x: Any, *others: Any) -> bool:
+    """The tensors among them have x's float type, which is one of ours, its device, and some elements."""
+    dtype, device = x.dtype, x.device
+    tensors = (each for each in others if isinstance(each, torch.Tensor))
+    is_usable = dtype in DTYPES and dtype.is_floating_point and x.numel()
+    return bool(is_usable) and all(each.dtype == dtype and each.device == device and each.numel() for each in tensors)
+
+
 def tensor_over(storage: Any, dtype: Any) -> Any:
     """All of it, on one axis."""
     blank = blank_tensor(dtype, storage.device.index)

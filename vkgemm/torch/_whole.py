@@ -14,7 +14,7 @@ from vkgemm.torch._native import REFUSALS, operand_of
 from vkgemm.torch._norms import rms_norm_backward
 from vkgemm.torch._quantized import QuantizedTensor
 from vkgemm.torch._shortcuts import is_unwatched, needs_no_record, run_shortcut
-from vkgemm.torch._tensors import are_computable_together, as_tensor
+from vkgemm.torch._tensors import are_uniform, as_tensor
 
 
 def run_whole(function: Kernel, in_steps: Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,14 +26,8 @@ def _without_gradients(function: Kernel, /, *args: Any) -> Any:
     return run_shortcut(_run, function, *args) if needs_no_record(*args) else NotImplemented
 
 
-def _are_uniform(x: Any, *others: Any) -> bool:
-    tensors = [each for each in (x, *others) if isinstance(each, torch.Tensor)]
-    is_uniform = x.is_floating_point() and all(each.dtype == x.dtype and each.numel() for each in tensors)
-    return bool(is_uniform and are_computable_together(*tensors))
-
-
 def _run(function: Kernel, *args: Any) -> Any:
-    if _are_uniform(*args):
+    if are_uniform(*args):
         with suppress(vg.OutOfMemoryError, *REFUSALS):
             return as_tensor(function(*operand_of(args)))
     return NotImplemented
@@ -80,7 +74,7 @@ def _any_rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | Non
     if needs_no_record(x, weight):
         return run_shortcut(_run, _rms_norm, x, shape, weight, eps)
     is_plain = eps and is_unwatched(x, weight) and weight.shape == tuple(shape) == x.shape[-1:]
-    return _RmsNorm.apply(x, weight, eps) if is_plain and _are_uniform(x, weight) else NotImplemented
+    return _RmsNorm.apply(x, weight, eps) if is_plain and are_uniform(x, weight) else NotImplemented
 
 
 class _FrozenProduct(torch.autograd.Function):  # type: ignore[misc]
