@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from vkgemm.transformers._cache import new_cache
+from vkgemm.transformers._tokenizers import end_tokens
 
 # A checkpoint's generation config can ask for what a conversation cannot use, or for NaN to be hidden.
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
@@ -48,8 +49,7 @@ class Conversation:
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         self._context, self._max_tokens = context or 2**31, max_tokens or 2**31
         self._opening = [{"role": "system", "content": system}] if system else []
-        ends = model.generation_config.eos_token_id
-        self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+        self._ends = end_tokens(model.generation_config, tokenizer)
         self.restart()
 
     def restart(self) -> None:

@@ -1,5 +1,6 @@
 """transformers' own server, on a model from `load`. The model runs in a second process, which the server starts."""
 
+import functools
 import logging
 from typing import Any
 
@@ -15,9 +16,10 @@ from vkgemm.transformers._load import configs_of, load
 from vkgemm.transformers._server_errors import reshape_errors
 from vkgemm.transformers._slots import Unrecordable
 from vkgemm.transformers._steps import Stepper
-from vkgemm.transformers._tokenizers import tokenizer_of
+from vkgemm.transformers._tokenizers import end_tokens, tokenizer_of
 
 _LOOK_BACK = 8  # tokens beyond a stop string's length, which may itself take several for a character
+_one_tokenizer_of = functools.cache(tokenizer_of)  # not on the loader, which is pickled for the model's process
 
 
 class _Loader(model_manager.ModelLoader):  # type: ignore[misc]
@@ -33,12 +35,11 @@ class _Loader(model_manager.ModelLoader):  # type: ignore[misc]
             raise ValueError("transformers' server takes no encoder-decoder model")
         # Otherwise a request's temperature would be ignored. OpenAI's default is to sample.
         vars(generation).update({"temperature": 0.0} if generation.do_sample is False else {}, do_sample=True)
-        ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        generation.eos_token_id = sorted({*ends, self.load_processor(_).eos_token_id} - {None}) or None
+        generation.eos_token_id = end_tokens(generation, self.load_processor(_)) or None
         return config, generation
 
     def load_processor(self, _: str) -> Any:
-        return tokenizer_of(self._source if (name := self._options["tokenizer"]) is None else name)
+        return _one_tokenizer_of(self._source if (name := self._options["tokenizer"]) is None else name)
 
     def load_model_and_processor(self, *_: Any, **__: Any) -> tuple[Any, Any]:
         model_manager.CBGenerateRunner = _runner_for  # this is the model's process, and the server offers no hook

@@ -23,3 +23,9 @@ def tokenizer_of(source: str | Path, **hub_options: Any) -> Any:
     if tokenizer.vocab_size <= len(tokenizer.all_special_tokens) + 1:
         raise ValueError(f"{str(source)!r} holds no usable tokenizer (its vocabulary is missing); {REMEDY}")
     return tokenizer
+
+
+def end_tokens(generation: Any, tokenizer: Any) -> list[int]:
+    """A checkpoint may name them in its generation config, in its tokenizer, or in both."""
+    ends = generation.eos_token_id
+    return sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
