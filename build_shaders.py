@@ -69,9 +69,10 @@ class Kernel:
     twin: str | None = None  # each variant again, with this key of TWIN_DEFINES
     target: str = "vulkan1.2"
     suffix: str = ""  # tells its modules from those of the same file with other defines
+    stem: str = ""  # of its file, if that is another kernel's
 
     def file(self, shaders: Path) -> Path:
-        (path,) = shaders.glob(f"*/{self.name}.comp")
+        (path,) = shaders.glob(f"*/{self.stem or self.name}.comp")
         return path
 
 
@@ -122,6 +123,7 @@ KERNELS = (
     Kernel("matmul_coopmat", MATRIX_DEFINES, FLOATS, "half"),
     Kernel("matmul_direct", MATRIX_DEFINES, FLOATS, "half"),
     Kernel("matmul_strided", MATRIX_DEFINES, FLOATS),
+    Kernel("matmul_bfloat", (*MATRIX_DEFINES, "BFLOAT"), ("dense",), stem="matmul_strided"),
     Kernel("matmul_split", MATRIX_DEFINES, ("dense",)),
     Kernel("matmul_coopmat2", MATRIX_DEFINES, FLOATS, "half", "vulkan1.3"),
     Kernel("matmul_workgroup", MATRIX_DEFINES, FLOATS, "half", "vulkan1.3"),
@@ -144,6 +146,8 @@ KERNELS = (
     Kernel("attention_direct", OWNING_B, suffix="b"),
     Kernel("attention_coopmat2", MATRIX_DEFINES, target="vulkan1.3"),
     Kernel("attention_step", ("SUBGROUPS",)),
+    Kernel("attention_backward", MATRIX_DEFINES),
+    Kernel("attention_backward_bfloat", (*MATRIX_DEFINES, "BFLOAT"), stem="attention_backward"),
     Kernel("mask_ranges"),
     Kernel("attention_schedule"),
     Kernel("attention_merge"),

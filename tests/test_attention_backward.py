@@ -6,6 +6,7 @@ import pytest
 
 import vkgemm as vg
 from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.paths import path_rejection
 
 BATCH, HEADS, KV_HEADS, LQ, LK, D, DV = 2, 4, 2, 5, 7, 8, 8
 RNG = np.random.default_rng(0)
@@ -63,6 +64,22 @@ def test_each_option_gives_the_true_gradients_whole_and_in_blocks(device, monkey
     assert_close(gradients(*given, path="plain", **OPTIONS[name]), expected, tolerances.SMALL_OPERATION)
     monkeypatch.setattr("vkgemm._ops.attention_backward.MOST_SCORES", 3 * HEADS * LK)
     assert_close(gradients(*given, path="plain", **OPTIONS[name]), expected, tolerances.SMALL_OPERATION)
+
+
+def test_the_conformance_suite_s_reference_gives_the_true_gradients():
+    options = {"causal": True, "scale": 0.5, "mask": KEPT}
+    assert_close(reference.attention_backward(*operands(), **options), differences(*operands(), **options), 1e-8)
+
+
+def test_the_fused_kernel_is_right_for_logits_that_the_log_sum_exp_cannot_resolve(device):
+    if reason := path_rejection("coopmat", device.caps):
+        pytest.skip(reason)
+    grad_out, q, k, v = (vg.asarray(each, device=device) for each in operands(np.float16))
+    with device.profile() as profile:
+        _, _, dv = gradients(grad_out, q, k, v, scale=1e7, path="coopmat")
+    assert [event.kernel for event in profile.events].count("attention_backward") == 4
+    expected = reference.attention_backward(*operands(np.float16), scale=1e7)[2]
+    assert_close([dv], [expected], tolerances.ATTENTION)
 
 
 @pytest.mark.thorough

@@ -108,6 +108,7 @@ def test_a_right_kernel_is_checked_once_even_during_capture_and_profile(fresh, m
     [
         *("matvec", "matmul_plain", "matmul_packed", "matmul_bytes", "matmul_coopmat", "matmul_direct"),
         *("integer_matvec", "integer_plain", "integer_coopmat", "attention_plain", "attention_coopmat"),
+        *("matmul_bfloat", "attention_backward", "attention_backward_bfloat"),
     ],
 )
 def test_each_question_tells_right_from_wrong(device, monkeypatch, kernel):

@@ -3,6 +3,7 @@
 // three of their four products are kept, which leaves an error of about 2^-22.
 #include "lib/common.glsl"
 #include "lib/matrix_arrays.glsl"
+#include "lib/subgroup_matrices.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 #include "weights/weights.glsl"

@@ -2,8 +2,10 @@
 // The coopmat path for operands as they lie: either may be stored across k, as [k, m] or [k, n], and x in float16 needs
 // no pass before it. A tile keeps its operand's order in shared memory, and the load of a matrix transposes it.
 // Quantized weights come here only if they are across.
+// With BFLOAT this is matmul_bfloat: both operands are bfloat16, and their bits take the way of float16's.
 #include "lib/common.glsl"
 #include "lib/matrix_arrays.glsl"
+#include "lib/subgroup_matrices.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 #include "weights/weights.glsl"
@@ -155,8 +157,8 @@ void sumInTurn() {
 
 // Each barrier is followed by products whose matrices are loaded already.
 void sumWithOverlap() {
-    UNROLL for (uint i = 0; i < COUNT_M; i++) backX[i] = MatrixX(0);
-    UNROLL for (uint j = 0; j < COUNT_N; j++) backW[j] = MatrixW(0);
+    UNROLL for (uint i = 0; i < COUNT_M; i++) backX[i] = MatrixX(Element(0.0));
+    UNROLL for (uint j = 0; j < COUNT_N; j++) backW[j] = MatrixW(Element(0.0));
     stageTiles();
     fetchTiles(tile.kFirst + TILE_K);
     [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {

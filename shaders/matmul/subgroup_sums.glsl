@@ -5,12 +5,6 @@
 const uint COUNT_M = PART_M / SHAPE_M, COUNT_N = PART_N / SHAPE_N, PARTS = TILE_M / PART_M * (TILE_N / PART_N);
 const uint STRIP_PITCH = PART_N / 4 + 2, STRIP_PIECES = SHAPE_M * STRIP_PITCH;  // a strip is one row of matrices
 
-#define MatrixX coopmat<float16_t, gl_ScopeSubgroup, SHAPE_M, SHAPE_K, gl_MatrixUseA>
-#define MatrixW coopmat<float16_t, gl_ScopeSubgroup, SHAPE_K, SHAPE_N, gl_MatrixUseB>
-#define MatrixSums coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
-
 shared uvec4 tiles[TILE_PIECES > PARTS * SLICES * STRIP_PIECES ? TILE_PIECES : PARTS * SLICES * STRIP_PIECES];
 
 MatrixSums sums[COUNT_M * COUNT_N];  // up to 4 by 4

@@ -64,6 +64,9 @@ def _ends_of_the_range() -> Iterator[Linear]:
         for format in ("F32", "BF16", "MXFP4", "INT8_G128_F32"):
             for m, n in _SHAPES:
                 yield Linear(f"{name}-m{m}", format, m, n, make_x=make_x, make_w=make_w, splits=1, rare=m == 1)
+        yield Linear(
+            f"{name}-bfloats", "BF16", make_x=make_x, make_w=make_w, x_dtype=BF16, out_dtype=F32, splits=1, rare=True
+        )
     fours = functools.partial(_constant_weights, 4.0)
     for format in ("Q8_0", "F32"):
         yield Linear("terms-past-float32", format, make_x=_cancelling, make_w=fours, splits=1)

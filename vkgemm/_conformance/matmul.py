@@ -50,7 +50,7 @@ class _Matmul:
     def cases(self) -> Iterator[Case]:
         sums_across_blocks = self.format in FORMATS and not self.transpose_w
         limit = tolerance(self.format, self.a_dtype)
-        routes = (STRIDED_ROUTE, *ROUTES) if sums_across_blocks else routes_for(self.format, limit)
+        routes = (STRIDED_ROUTE, *ROUTES) if sums_across_blocks else routes_for(self.format, self.a_dtype)
         if self.row_powers and self.format != "F32":  # the other kernels scale each column of w as a whole
             routes = (STRIDED_ROUTE,)
         is_weighed = self.format != "F16" and not self.transpose_w
@@ -122,6 +122,11 @@ def _across() -> Iterator[_Matmul]:
         for b, transposed in (("b", False), ("b.T", True)):
             w_shape = (72, 200) if transposed else (200, 72)
             yield _Matmul(f"halves-{name}-{b}", "F16", (40, 200), w_shape, transposed, F16, layout)
+            yield _Matmul(f"bfloats-{name}-{b}", "BF16", (40, 200), w_shape, transposed, BF16, layout, rare=True)
+    bfloats = functools.partial(_Matmul, a_dtype=BF16, a_layout=TRANSPOSED, rare=True)
+    yield bfloats("bfloats-odd-k", "BF16", (3, 40, 203), (3, 203, 72))
+    yield bfloats("bfloats-split", "BF16", (16, 1000), (1000, 72), splits=2)
+    yield bfloats("bfloats-large", "BF16", (1288, 1032), (1032, 3080), large=True)
     across = functools.partial(_Matmul, a_dtype=F16, a_layout=TRANSPOSED)
     yield across("halves-odd-k", "F16", (40, 203), (203, 72))
     yield across("halves-split", "F16", (16, 1000), (1000, 72), splits=2)

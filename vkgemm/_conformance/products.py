@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 import vkgemm as vg
 from vkgemm._conformance import expect
 from vkgemm._conformance.case import AUTO, Case, Route, generator
-from vkgemm._conformance.expect import F32
+from vkgemm._conformance.expect import BF16, F32
 from vkgemm._conformance.layouts import ALIGNED, Layout, Output, Shape, upload
-from vkgemm._conformance.routes import BYTE_ROUTE, SPLIT_ROUTE, STRIDED_ROUTE, following, routes_of
+from vkgemm._conformance.routes import BFLOAT_ROUTE, BYTE_ROUTE, SPLIT_ROUTE, STRIDED_ROUTE, following, routes_of
 from vkgemm._oracle import reference, small, tolerances
 from vkgemm._plan.paths import FLOAT16_PATHS, PATHS
 from vkgemm._weights.formats import DENSE_FORMATS, OWN_FORMATS
@@ -41,10 +41,12 @@ def is_rare(format: str) -> bool:
     return format in OWN_FORMATS and format not in ("INT2_ROW", "INT4_G128", "INT8_G128_F32", "FP8_G128", "NF4_G64")
 
 
-def routes_for(format: str, tolerance: float) -> tuple[Route, ...]:
-    """With the kernel that only these weights can take."""
-    if tolerance == tolerances.FLOAT32_PRODUCT:
+def routes_for(format: str, x_dtype: np.dtype[Any]) -> tuple[Route, ...]:
+    """With the kernels that only these operands can take."""
+    if format == "F32" and x_dtype == F32:
         return (SPLIT_ROUTE, *ROUTES)
+    if format == "BF16" and x_dtype == BF16:
+        return (BFLOAT_ROUTE, STRIDED_ROUTE, *ROUTES)
     return (STRIDED_ROUTE, *ROUTES) if format in DENSE_FORMATS else ROUTES
 
 
@@ -108,7 +110,7 @@ class Linear:
         self._operands: _Operands | None = None
 
     def cases(self) -> Iterator[Case]:
-        routes = routes_for(self.format, self._tolerance) if self.accumulate == "float32" else ROUTES
+        routes = routes_for(self.format, self.x_dtype) if self.accumulate == "float32" else ROUTES
         for route in (BYTE_ROUTE, AUTO) if self.accumulate == "int32" else routes:
             run = functools.partial(self._run, route)
             yield Case(

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from vkgemm._conformance.case import AUTO, Route
-from vkgemm._plan.paths import path_rejection
+from vkgemm._plan.paths import has_bfloat_matrices, path_rejection
 from vkgemm._plan.selection import restricted
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def _obstacle(path: str, kernel: str | None, device: Device) -> str | None:
         return rejection
     if kernel and kernel.endswith("_direct") and device.caps.lane_orders is None:
         return "the direct kernels cannot use this device's lane order"
+    if kernel == "matmul_bfloat" and not has_bfloat_matrices(device.caps):
+        return "the device has no bfloat16 matrices"
     return None
 
 
@@ -41,9 +43,9 @@ def _byte_obstacle(device: Device) -> str | None:
     return path_rejection("packed", device.caps) or (None if has_dots else "the device has no integer dot products")
 
 
-STRIDED_ROUTE, SPLIT_ROUTE = (
+STRIDED_ROUTE, SPLIT_ROUTE, BFLOAT_ROUTE = (
     Route("coopmat", kernel, functools.partial(_obstacle, "coopmat", kernel))
-    for kernel in ("matmul_strided", "matmul_split")
+    for kernel in ("matmul_strided", "matmul_split", "matmul_bfloat")
 )
 BYTE_ROUTE = Route("packed", "matmul_bytes", _byte_obstacle)  # for accumulate="int32" alone
 

@@ -3,19 +3,24 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from vkgemm._core.caps import Caps
 from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.attention import backward
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention
+from vkgemm._plan.layout import contiguous
 from vkgemm._plan.matmul.calls import Options, plan_linear
 from vkgemm._plan.matmul.scaled import plan_scaled
-from vkgemm._plan.plan import Plan
+from vkgemm._plan.plan import Builder, Plan
 from vkgemm._weights.samples import random_weights
 
 ROWS = 130  # just over the usual tiles, so that a subgroup which is missing leaves a hole
 SUBNORMAL = 2e-5  # in float16
+BFLOAT_SUBNORMAL = 2e-39
 _DEFAULTS = Options(None, "float32", None)
 
 
@@ -35,6 +40,8 @@ class Question(NamedTuple):
 
 def question_for(kernel: str, scale: int = 1) -> Question:
     """Its edges are ragged. The work grows as the cube of `scale`, or so."""
+    if kernel.startswith(backward.OP):
+        return _attention_backward(scale, ml_dtypes.bfloat16 if kernel == backward.KERNELS["BF16"] else np.float16)
     if kernel.startswith("attention"):
         return _attention(scale)
     rows, k = ROWS * scale, 256 * scale
@@ -51,6 +58,11 @@ def question_for(kernel: str, scale: int = 1) -> Question:
         wide = _waves(rows + 1, k, dtype=np.float32)
         inputs, tolerance = (x, wide, *[None] * 4), tolerances.MEASURED_FLOAT32_PRODUCT
         return Question(plan_linear, inputs, _DEFAULTS, lambda: reference.linear(x, wide), tolerance)
+    if kernel == "matmul_bfloat":  # some rows of w are subnormal, and so are their results
+        sizes = np.resize([1, 1, 1, BFLOAT_SUBNORMAL], (rows + 1, 1))
+        x, w = (each.astype(ml_dtypes.bfloat16) for each in (x, _waves(rows + 1, k) * sizes))
+        options = _DEFAULTS._replace(out_dtype=np.float32)
+        return Question(plan_linear, (x, w, *[None] * 4), options, lambda: reference.linear(x, w))
     # Some rows of w are subnormal. In others an outlier meets a zero, so the products that count are very small.
     w = _waves(k, 8 * (rows // 8 + 1)).T if kernel == "matmul_strided" else _waves(rows + 1, k)
     w[::4] *= SUBNORMAL
@@ -67,6 +79,26 @@ def _attention(scale: int) -> Question:
     options = parse_options(None, None, True, None, False, None)
     inputs = (q, k, v, *[None] * 6)
     return Question(plan_attention, inputs, options, lambda: reference.attention(q, k, v, causal=True)[0])
+
+
+def _attention_backward(scale: int, dtype: Any) -> Question:
+    dy, q, k, v = _waves(4, 1, 2 * scale**2, ROWS * scale // 2, 32, dtype=dtype)
+    options, y = parse_options(None, None, True, None, False, None), reference.attention(q, k, v, causal=True)[0]
+
+    def answer() -> NDArray[Any]:
+        return np.stack(reference.attention_backward(dy, q, k, v, causal=True), 3).reshape(-1, 3 * 32)
+
+    tolerance = tolerances.FIRST_USE + 2 * tolerances.rounding(dtype)
+    return Question(_plan_gradients_side_by_side, (dy, y.astype(dtype), q, k, v), options, answer, tolerance)
+
+
+def _plan_gradients_side_by_side(caps: Caps, *arguments: Any) -> Plan:
+    """A trial reads one output."""
+    builder, (*rows, size) = Builder(backward.OP, caps, inputs=5), arguments[0].shape
+    joined = builder.output(contiguous(arguments[0].type, (*rows, 3 * size)))
+    gradients = [joined.indexed((..., slice(first, first + size))) for first in range(0, 3 * size, size)]
+    backward.add_dispatches(builder, arguments[:5], None, gradients, arguments[-1])
+    return builder.plan
 
 
 def _waves(*shape: int, dtype: Any = np.float16, size: int = 1) -> NDArray[Any]:

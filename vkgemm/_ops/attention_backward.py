@@ -1,7 +1,8 @@
-"""`attention_backward`, as products and elementwise chains over one block of queries at a time."""
+"""`attention_backward`: a fused kernel or, where that cannot serve, products and chains over blocks of queries."""
 
 import itertools
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +11,16 @@ from vkgemm._core.errors import UnsupportedError
 from vkgemm._engine.array import Array, asarray, check_same_device, upload, zeros
 from vkgemm._engine.host import HostData
 from vkgemm._ops.attention import attention
-from vkgemm._ops.call import describe, require
+from vkgemm._ops.call import Call, describe, require
 from vkgemm._ops.general.along_lines import softmax
 from vkgemm._ops.general.creation import arange
 from vkgemm._ops.general.elementwise import clip, exp, tanh, where
 from vkgemm._ops.general.expression import fuse
 from vkgemm._ops.matmul import matmul
 from vkgemm._plan.attention.arguments import NO_LIMIT, Options
+from vkgemm._plan.attention.backward import OP, plan_backward
 from vkgemm._plan.checks import check_floats
 
-OP = "attention_backward"
 MOST_SCORES = 1 << 24  # in a block, of which four float32 arrays are alive at once
 
 
@@ -57,7 +58,7 @@ def attention_backward(
     inputs += forward.inputs[:7]  # it takes no block table or offsets
     _check(inputs, forward.device, path)
     arrays = [upload(forward.device, each) if isinstance(each, HostData) else each for each in inputs]
-    dq, dk, dv = _Backward(forward.request.arguments[-1], *arrays).gradients()
+    dq, dk, dv = _gradients(forward.request.arguments[-1], *arrays)
     return (dq, dk, dv) if isinstance(q, Array) else (dq.numpy(), dk.numpy(), dv.numpy())
 
 
@@ -75,6 +76,13 @@ def _check(inputs: list[Any], device: Any, path: str | None) -> None:
             check_same_device(OP, device, each.device)
     if path == "coopmat2" and not {each.type for each in (grad_out, q, k, v)} <= {"F16", "BF16"}:
         raise UnsupportedError(f"{OP}: coopmat2 has no float32 product, so it needs 16-bit grad_out, q, k and v")
+
+
+def _gradients(options: Options, grad_out: Array, out: Array, lse: Array, *operands: Any) -> Any:
+    if all(each is None for each in operands[4:]):
+        with suppress(UnsupportedError):
+            return Call(OP, plan_backward, (grad_out, out, *operands[:4]), None, options).run()
+    return _Backward(options, grad_out, out, lse, *operands).gradients()
 
 
 class _Backward:

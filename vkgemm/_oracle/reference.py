@@ -151,6 +151,21 @@ def attention(
     return out, lse
 
 
+def attention_backward(
+    grad_out: ArrayLike, q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any
+) -> list[NDArray[Any]]:
+    """The gradients of q, k and v, for the options that leave the logits linear in q. With v = I, `attention` gives its weights."""
+    dy, q, k, v = (np.asarray(each, np.float64) for each in (grad_out, q, k, v))
+    (batch, heads, _, d), (_, kv_heads, lk, _) = q.shape, k.shape
+    weights, _ = attention(q, k, np.broadcast_to(np.eye(lk), (batch, kv_heads, lk, lk)), **options)
+    keys, values = (np.repeat(each, heads // kv_heads, 1) for each in (k, v))
+    with np.errstate(all="ignore"):
+        d_weights = dy @ values.swapaxes(2, 3)
+        d_scores = weights * (d_weights - (weights * d_weights).sum(3, keepdims=True)) * options.get("scale", d**-0.5)
+        dk, dv = d_scores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ dy
+        return [d_scores @ keys, *(each.reshape(batch, kv_heads, -1, *each.shape[2:]).sum(2) for each in (dk, dv))]
+
+
 def merge_attention(
     out_a: ArrayLike, lse_a: ArrayLike, out_b: ArrayLike, lse_b: ArrayLike
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -35,6 +35,12 @@ def largest_matrix_shape(caps: Caps, sums: str) -> MatrixShape | None:
     return max(usable, key=lambda shape: shape.m * shape.n * shape.k, default=None)
 
 
+def has_bfloat_matrices(caps: Caps) -> bool:
+    """Of the same shape as its float16 ones."""
+    shape = largest_matrix_shape(caps, "F32")
+    return shape is not None and shape._replace(operands="BF16") in caps.matrix_shapes
+
+
 def shape_constants(caps: Caps, sums: str) -> dict[str, int]:
     shape = largest_matrix_shape(caps, sums)
     assert shape is not None

@@ -27,6 +27,11 @@ class Operand(NamedTuple):
     layout: Layout
     offset: int = 0  # bytes from the slot's address
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """For a kernel. That of a lone element is 0, since it may be negative or too large."""
+        return tuple(step if size > 1 else 0 for size, step in zip(self.layout.shape, self.layout.strides, strict=True))
+
     def read(self, offset: int = 0) -> Pointer:
         return Pointer(self.slot, self.offset + offset)
 

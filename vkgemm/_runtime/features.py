@@ -7,6 +7,7 @@ from vkgemm._runtime.binding import NULL, Handle, ffi, lib, struct
 
 COOPMAT = "VK_KHR_cooperative_matrix"
 COOPMAT2 = "VK_NV_cooperative_matrix2"
+BFLOAT = "VK_KHR_shader_bfloat16"
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 
 REQUIRED = (
@@ -25,6 +26,7 @@ COOPMAT2_FEATURES = (
     "cooperativeMatrixTensorAddressing",
     "cooperativeMatrixBlockLoads",
 )
+BFLOAT_FEATURES = ("shaderBFloat16Type", "shaderBFloat16DotProduct", "shaderBFloat16CooperativeMatrix")
 OPTIONAL = (
     "sparseBinding",
     "shaderFloat16",
@@ -44,14 +46,14 @@ class NewerStruct:
 
     def __init__(self, tag: int, fields: tuple[str, ...]) -> None:
         self._words = ffi.new("uint32_t[]", [tag, *[0] * (len(fields) + 4)])
-        self._fields = fields
+        self.fields = fields
         self.pointer = ffi.cast("VkBaseOutStructure*", self._words)
 
     def __getitem__(self, field: str) -> int:
-        return int(self._words[4 + self._fields.index(field)])
+        return int(self._words[4 + self.fields.index(field)])
 
-    def enable_all(self) -> None:
-        self._words[4 : 4 + len(self._fields)] = [1] * len(self._fields)
+    def enable(self, features: set[str]) -> None:
+        self._words[4 : 4 + len(self.fields)] = [name in features for name in self.fields]
 
 
 def link(structs: list[Any]) -> Any:
@@ -81,18 +83,20 @@ class FeatureChain:
                     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR", "PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR"
                 )
             )
-        self._coopmat2 = NewerStruct(1000593000, COOPMAT2_FEATURES)
-        self.head = link(self._structs + [self._coopmat2.pointer] * (COOPMAT2 in extensions))
+        newer = {COOPMAT2: (1000593000, COOPMAT2_FEATURES), BFLOAT: (1000141000, BFLOAT_FEATURES)}
+        self._newer = [NewerStruct(*row) for extension, row in newer.items() if extension in extensions]
+        self.head = link(self._structs + [each.pointer for each in self._newer])
 
     def query(self, physical_device: Handle) -> set[str]:
         lib.vkGetPhysicalDeviceFeatures2(physical_device, self.head)
         known = {name for name in REQUIRED + OPTIONAL if getattr(self._holder(name), name, False)}
-        return known | {name for name in COOPMAT2_FEATURES if self._coopmat2[name]}
+        return known | {name for each in self._newer for name in each.fields if each[name]}
 
     def enable(self, features: set[str]) -> None:
         for name in features.intersection(REQUIRED + OPTIONAL):
             setattr(self._holder(name), name, 1)
-        self._coopmat2.enable_all()
+        for each in self._newer:
+            each.enable(features)
 
     def _holder(self, name: str) -> Any:
         return next((item for item in (self._structs[0].features, *self._structs) if hasattr(item, name)), None)

@@ -7,6 +7,7 @@ from vkgemm._core.float_controls import CONTROLS, declarable
 from vkgemm._core.quirks import driver_problem
 from vkgemm._runtime.binding import NULL, Handle, enumerated, ffi, lib, struct
 from vkgemm._runtime.features import (
+    BFLOAT,
     COOPMAT,
     COOPMAT2,
     COOPMAT2_FEATURES,
@@ -31,7 +32,8 @@ DRIVERS = {
     13: "llvmpipe",
     14: "moltenvk",
 }
-COMPONENT_TYPES = {0: "F16", 1: "F32", 3: "I8", 5: "I32"}
+COMPONENT_TYPES = {0: "F16", 1: "F32", 3: "I8", 5: "I32", 1000141000: "BF16"}
+FEATURE_FOR_OPERANDS = {"I8": "shaderInt8", "BF16": "shaderBFloat16CooperativeMatrix"}
 WORKGROUP_SCOPE, SUBGROUP_SCOPE = 2, 3
 SHAPE_WORDS = 14  # both kinds of matrix properties: a 16-byte header and up to ten fields
 SUBGROUP_OPS = (
@@ -150,7 +152,7 @@ class PhysicalDevice:
         )
 
     def extensions_to_enable(self) -> list[str]:
-        wanted = [COOPMAT, "VK_KHR_portability_subset"]
+        wanted = [COOPMAT, BFLOAT, "VK_KHR_portability_subset"]
         wanted += [SIZE_CONTROL] * (self.api_version < (1, 3))
         wanted += [COOPMAT2] * self.features.issuperset(COOPMAT2_FEATURES)
         return [name for name in wanted if name in self.extensions]
@@ -165,4 +167,5 @@ class PhysicalDevice:
             if scope == wanted_scope and a == b and c == result and not saturating and {a, c} <= set(COMPONENT_TYPES):
                 invocations *= scope == WORKGROUP_SCOPE  # only padding in the KHR struct
                 shapes.append(MatrixShape(m, n, k, COMPONENT_TYPES[a], COMPONENT_TYPES[c], invocations))
-        return tuple(shape for shape in shapes if shape.operands != "I8" or "shaderInt8" in self.features)
+        unusable = {operands for operands, feature in FEATURE_FOR_OPERANDS.items() if feature not in self.features}
+        return tuple(shape for shape in shapes if shape.operands not in unusable)

@@ -19,20 +19,25 @@ def _options(mask: Any, is_causal: bool, scale: float | None, is_exact: bool) ->
     return {"mask": operand_of(mask), "causal": causal, "scale": scale, "path": "plain" if is_exact else None}
 
 
+def _blank(x: Any, size: int) -> Any:
+    """Tokens come before heads in memory, as the layers on either side want them."""
+    return x.new_empty(x.shape[0], x.shape[2], x.shape[1], size).transpose(1, 2)
+
+
 def _blank_results(q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
-    """Tokens come before heads in memory, as the next layer wants them."""
-    batch, heads, length, _size = q.shape
-    return q.new_empty(batch, length, heads, v.shape[3]).transpose(1, 2), q.new_empty(q.shape[:3], dtype=torch.float32)
+    return _blank(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
-    out = q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+    out = _blank(q, v.shape[3])
     _, lse = vg.attention(*operand_of((q, k, v)), return_lse=True, out=as_array(out), **_options(*options))
     return out, as_tensor(lse)
 
 
 def _backward(dy: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
-    return tuple(map(as_tensor, vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **_options(*options))))
+    exact_anyway = {"path": None}  # products of float32 are, on any path that the planner takes
+    gradients = vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **_options(*options) | exact_anyway)
+    return tuple(as_tensor(each).transpose(1, 2).contiguous().transpose(1, 2) for each in gradients)
 
 
 _attend = define(
@@ -41,7 +46,7 @@ _attend = define(
     _forward,
     _blank_results,
     _backward,
-    differentiable=3,
+    lambda q, k, v, *_: [_blank(each, each.shape[3]) for each in (q, k, v)],
 )
 
 

@@ -47,7 +47,7 @@ _row_losses = define(
     _forward,
     lambda logits, *_: tuple(logits.new_empty(each, dtype=torch.float32) for each in _shapes(logits.shape[0])),
     _backward,
-    differentiable=1,
+    lambda logits, *_: [logits.new_empty(logits.shape)],
 )
 
 

@@ -11,17 +11,19 @@ from vkgemm.torch._shortcuts import run_shortcut
 _library = torch.library.Library("vkgemm", "DEF")
 
 
-def define(name: str, parameters: str, forward: Kernel, blanks: Kernel, backward: Kernel, differentiable: int) -> Any:
+def define(
+    name: str, parameters: str, forward: Kernel, blanks: Kernel, backward: Kernel, blank_gradients: Kernel
+) -> Any:
     """`forward` gives a result and its statistics, and `blanks` their shapes.
 
-    `backward` takes the result's gradient, both of those, and the arguments. It gives contiguous gradients of the first
-    few arguments, as many as `differentiable`.
+    `backward` takes the result's gradient, both of those, and the arguments. It gives the gradients of the first few
+    arguments, and `blank_gradients` their layouts.
     """
     operator = define_without_gradient(f"{name}({parameters}) -> (Tensor, Tensor)", forward, blanks)
     backward_operator = define_without_gradient(
         f"{name}_backward(Tensor dy, Tensor result, Tensor statistics, {parameters}) -> Tensor[]",
         backward,
-        lambda dy, result, statistics, *args: [each.new_empty(each.shape) for each in args[:differentiable]],
+        lambda dy, result, statistics, *args: blank_gradients(*args),
     )
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:

@@ -133,10 +133,10 @@ def plan_attention(
     }
     table = {
         **{
-            f"{name}Strides": _strides(operand)
+            f"{name}Strides": operand.strides
             for name, operand in zip(("q", "k", "v", "out"), (*inputs, target), strict=True)
         },
-        "maskStrides": _strides(masks) if masks else (0, 0, 0, 0),
+        "maskStrides": masks.strides if masks else (0, 0, 0, 0),
         "batches": batch.sequences,
         "kvHeads": kv_heads,
         "queries": queries,
@@ -151,7 +151,7 @@ def plan_attention(
         "scale": scale,
         "softcap": options.softcap or 0,
         "pages": k.shape[0],
-        "tableStride": _strides(pages)[0] if pages else 0,
+        "tableStride": pages.strides[0] if pages else 0,
         "items": schedule.most_items if schedule else 0,
         TRAILING_ZEROS: ZEROS_AT + ZEROS_FOR_A_COLUMN * max(problem.d, problem.dv + tiling.v_part) if pages else 0,
     }
@@ -185,8 +185,3 @@ def _table_rows(builder: Builder, table: Operand) -> Operand:
         if rows and 4 * rows.shape[0] * rows.strides[0] < INDEXED_BYTES
         else packed_copy(builder, table)
     )
-
-
-def _strides(operand: Operand) -> tuple[int, ...]:
-    layout = operand.layout
-    return tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))

@@ -15,13 +15,13 @@ from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor, Workgroup
 from vkgemm._plan.matmul.packed_tilings import Bytes, Packed
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain
-from vkgemm._plan.matmul.strided_tilings import Split, Strided
+from vkgemm._plan.matmul.strided_tilings import Bfloat, Split, Strided
 from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.paths import FLOAT16_PATHS, largest_matrix_shape
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.selection import Family
 
-TILINGS = (Tensor, Workgroup, Direct, Staged, Strided, Split, Packed, Bytes, Plain, Matvec)
+TILINGS = (Tensor, Workgroup, Direct, Staged, Strided, Bfloat, Split, Packed, Bytes, Plain, Matvec)
 INTEGER_TILINGS = (IntegerTensor, IntegerStaged, IntegerPlain, IntegerMatvec)
 SPLITS = (2, 4, 8, 16, 32)
 SHORTEST_SPLIT = 256

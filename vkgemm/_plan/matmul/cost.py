@@ -19,6 +19,7 @@ from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdow
 from vkgemm._weights.formats import FORMATS
 
 ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
+SAME_LOOP = {"matmul_bfloat": "matmul_strided"}
 OTHER_LOOP_WHEN_DENSE = ("matmul_direct", "matmul_strided", "matvec")  # so these have a second row of factors
 
 
@@ -43,7 +44,8 @@ class Terms(NamedTuple):
 
 
 def factors_row(problem: Problem, candidate: Candidate) -> str:
-    return candidate.kernel + ".dense" * (problem.dense and candidate.kernel in OTHER_LOOP_WHEN_DENSE)
+    kernel = SAME_LOOP.get(candidate.kernel, candidate.kernel)
+    return kernel + ".dense" * (problem.dense and kernel in OTHER_LOOP_WHEN_DENSE)
 
 
 def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
@@ -64,7 +66,7 @@ def time_of(terms: Terms, factors: Factors) -> float:
 
 
 def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
-    tiling, rates = candidate.tiling, rates_of(caps)
+    tiling, rates, problem = candidate.tiling, rates_of(caps), candidate.tiling.as_seen(problem)
     work, threads = tiling.work(problem, caps), tiling.threads(caps)
     length, layers = min(candidate.split_length(problem), problem.k), candidate.layers(problem)
     groups = ceil_div(candidate.groups(problem), rates.units)

@@ -71,7 +71,7 @@ def multiply(
         sum_splits(builder, epilogue.y, 0, epilogue)
         return
 
-    tiling, layers = candidate.tiling, candidate.layers(problem)
+    tiling, layers, problem = candidate.tiling, candidate.layers(problem), candidate.tiling.as_seen(problem)
     reads_x, reads_w = tiling.reads_across(problem)
     if problem.x_across and not reads_x:
         x, problem = transposed_copy(builder, x), problem._replace(x_across=False)
@@ -159,7 +159,7 @@ def _prepare_operands(
     arguments: dict[str, Any] = dict.fromkeys(("table", "xExponents", "wExponents", "totals"), 0)
     arguments["xSums"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
     if not problem.integer and (tiling.uses_matrices or form or problem.quantized):
-        arguments["wExponents"] = _weight_exponents(builder, w, tiling.path == "packed")
+        arguments["wExponents"] = _weight_exponents(builder, w, problem.w_type, tiling.path == "packed")
     if form and (problem.w_transposed or problem.w_across) and problem.w_type != "F16":
         x, exponents = narrowing.narrow_weighed(
             builder, x, w, arguments["wExponents"], round_up(x.k, tiling.k_multiple)
@@ -238,12 +238,12 @@ def _row_sums(builder: Builder, x: Rows) -> Operand:
     return sums
 
 
-def _weight_exponents(builder: Builder, w: Rows, scales_float16: bool) -> Pointer | int:
+def _weight_exponents(builder: Builder, w: Rows, seen_type: str, scales_float16: bool) -> Pointer | int:
     if w.type in FORMATS:
         return w.operand.read(FORMATS[w.type].exponents_offset(w.operand.layout.stored_rows, w.k))
     if w.scales and w.scales.blocked:
         source, exponents = w.scales.operand, narrowing.find_scale_exponents(builder, w)
-    elif w.type in ("F32", "BF16") or scales_float16:
+    elif seen_type in ("F32", "BF16") or scales_float16:
         source, exponents = w.operand, narrowing.find_exponents(builder, w)
     else:
         return 0

@@ -7,7 +7,7 @@ from vkgemm._core.caps import Caps, MatrixShape
 from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
-from vkgemm._plan.paths import largest_matrix_shape, shape_constants
+from vkgemm._plan.paths import has_bfloat_matrices, largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div
 
 # The tile's height and width, those of a subgroup's part, and the subgroups that share a part.
@@ -140,6 +140,21 @@ class Strided(_Sliced):
 
     def _tile_k(self, caps: Caps) -> int:
         return 2 * _shape(caps).k * self.slices
+
+
+@dataclass(frozen=True)
+class Bfloat(Strided):
+    """The same shader on bfloat16 matrices, which need neither operand scaled."""
+
+    kernel = "matmul_bfloat"
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        if problem.x_type == problem.w_type == "BF16" and has_bfloat_matrices(caps):
+            yield from super().options(problem._replace(x_type="F16", w_type="F16", half_sums=False), caps)
+
+    def as_seen(self, problem: Problem) -> Problem:
+        return problem._replace(x_type="F16", w_type="F16")
 
 
 @dataclass(frozen=True)

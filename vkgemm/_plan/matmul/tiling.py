@@ -51,6 +51,10 @@ class Tiling(ABC):
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         return {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
 
+    def as_seen(self, problem: Problem) -> Problem:
+        """With the types whose way the operands take through this kernel."""
+        return problem
+
     def sums_in_half(self, problem: Problem) -> bool:
         return problem.half_sums and self.uses_matrices
 

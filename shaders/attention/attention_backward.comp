@@ -1,0 +1,206 @@
+#version 460
+// FlashAttention's backward pass, for operands of the matrices' own type. A subgroup owns some queries or some keys,
+// and goes through the rows of the other kind. Each gradient is a dispatch of its own, so nothing is added atomically.
+// The first dispatch finds each query's softmax again: the forward pass's log-sum-exp is too coarse for large logits.
+#include "lib/common.glsl"
+#include "lib/matrix_arrays.glsl"
+#include "lib/subgroup_matrices.glsl"
+#include "lib/elements.glsl"
+#include "lib/exponents.glsl"
+
+const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3;  // as `Result` in vkgemm/_plan/attention/backward.py
+
+layout(constant_id = 1) const uint RESULT = SOFTMAXES;
+layout(constant_id = 2) const uint D = 64;  // both up to 128
+layout(constant_id = 3) const uint DV = 64;
+layout(constant_id = 4) const uint TILE_ROWS = 32;  // of the other kind, in shared memory
+layout(constant_id = 5) const uint LANES = 32;
+layout(constant_id = 6) const uint SHAPE_M = 16;
+layout(constant_id = 7) const uint SHAPE_N = 16;
+layout(constant_id = 8) const uint SHAPE_K = 16;
+layout(constant_id = 9) const uint MASK_TYPE = ABSENT;  // U8 is a boolean mask
+
+// Strides are along batch, head, row and, for the mask, key.
+layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
+    uvec4 qStrides, kStrides, vStrides, dyStrides, yStrides, resultStrides, maskStrides;
+};
+
+layout(push_constant) uniform Arguments {
+    Address q, k, v, dy, y, mask, softmaxes, result, table;
+    uint batches, heads, group, queries, keys;
+    int before, after;  // own row i meets the others from i - before to i + after
+    float scale;
+} p;
+
+#ifdef BFLOAT
+const uint TYPE = BF16;
+#else
+const uint TYPE = F16;
+#endif
+const bool OWNS_KEYS = RESULT == KEYS || RESULT == VALUES, NEEDS_VALUES = RESULT == QUERIES || RESULT == KEYS;
+// A subgroup works on a block of SHAPE_M rows by BLOCK columns at a time. A lane takes TURNS of its pieces.
+const uint BLOCK = 16, BLOCK_PIECES = 2 * SHAPE_M, TURNS = (BLOCK_PIECES + LANES - 1) / LANES;
+const uint BLOCK_SUMS = BLOCK / SHAPE_N, BLOCK_DEPTHS = BLOCK / SHAPE_K;
+const uint D_BLOCKS = (D + BLOCK - 1) / BLOCK, DV_BLOCKS = (DV + BLOCK - 1) / BLOCK;
+const uint WIDTH = RESULT == VALUES ? DV : D, RESULT_BLOCKS = RESULT == VALUES ? DV_BLOCKS : D_BLOCKS;
+// A line of the tile has a row of q or k, then one of dy or v, and then a query's softmax.
+const uint VALUES_AT = 2 * D_BLOCKS, LINE_PIECES = VALUES_AT + (RESULT == SOFTMAXES ? 0 : 2 * DV_BLOCKS);
+const uint PITCH = LINE_PIECES + 1, LOADS = (TILE_ROWS * PITCH + THREADS - 1) / THREADS;
+const uint SUMS_PITCH = 2 * BLOCK / 4 + 1, OWN_ROWS = THREADS / LANES * SHAPE_M;
+const float LOWEST = -3.4028234e38;
+
+shared uvec4 tile[TILE_ROWS * PITCH];
+shared uvec4 blocks[OWN_ROWS * SUMS_PITCH];  // each row has two blocks' sums, or one block's elements
+
+uint batch, ownHead, firstOwn, ownCount, otherCount;
+MatrixX ownForScores[D_BLOCKS * BLOCK_DEPTHS], ownForValues[DV_BLOCKS * BLOCK_DEPTHS];
+MatrixSums gradient[RESULT_BLOCKS * BLOCK_SUMS];
+uvec4 nextTile[LOADS];
+vec4 ownSoftmaxes[TURNS];  // the peak logit, 1 over the sum of exponentials, and dy . y
+uint peakExponent = 0;     // of the factors so far, which float16 matrices need scaled
+
+#include "attention/backward_blocks.glsl"
+
+float logitOf(float score, uint own, uint other, uint head) {
+    int ahead = int(other - own);
+    if (own >= ownCount || other >= otherCount || ahead < -p.before || ahead > p.after) return MINUS_INFINITY;
+    precise float logit = score * p.scale;  // the same bits in every dispatch
+    if (MASK_TYPE == ABSENT) return logit;
+    uvec4 strides = Table(p.table).maskStrides;
+    Address row = rowOf(p.mask, strides, head, OWNS_KEYS ? other : own, MASK_TYPE);
+    float mask = loadOne(row, (OWNS_KEYS ? own : other) * strides.w, MASK_TYPE);
+    precise float masked = logit + mask;
+    return MASK_TYPE != U8 ? masked : mask != 0 ? logit : MINUS_INFINITY;
+}
+
+// While it is being found, a softmax has the sum itself.
+void addToSoftmax(inout vec4 softmax, Eight logits) {
+    vec4 peaks = max(logits[0], logits[1]);
+    float peak = max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), softmax.x);
+    softmax.y = softmax.y * exp(softmax.x - peak) + dot(exp(logits[0] - peak) + exp(logits[1] - peak), vec4(1));
+    softmax.x = peak;
+}
+
+// What multiplies the other rows: the weights for dv, and otherwise the gradients of the logits.
+Eight factorsOf(uint turn, uint line, uint firstOther, uint head) {
+    uvec2 place = placeInBlock(turn);
+    Eight factors = sumsAt(place, 0), gradients = NEEDS_VALUES ? sumsAt(place, 1) : Eight(0);
+    UNROLL for (uint i = 0; i < 8; i++) {
+        uint column = line + 8 * place.y + i;
+        float value = logitOf(factors[i / 4][i % 4], firstOwn + place.x, firstOther + column, head);
+        vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[column * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
+        precise float belowPeak = value - softmax.x;
+        if (RESULT != SOFTMAXES) value = exp(min(belowPeak, 0)) * softmax.y;
+        factors[i / 4][i % 4] = NEEDS_VALUES ? value * (gradients[i / 4][i % 4] - softmax.z) : value;
+    }
+    return factors;
+}
+
+// A piece that is not finite spoils its own row, and must not shrink the others.
+float gainFor(Eight factors[TURNS]) {
+    if (TYPE == BF16) return 1;
+    uint exponent = peakExponent;
+    UNROLL for (uint turn = 0; turn < TURNS; turn++) exponent = max(exponent, exponentOf(peakOf(factors[turn])) % 255);
+    exponent = subgroupMax(exponent);
+    [[dont_flatten]] if (exponent > peakExponent) {
+        float shrinking = powerOfTwo(shiftOf(peakExponent) - shiftOf(exponent));
+        UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = gradient[j] * shrinking;
+        peakExponent = exponent;
+    }
+    return gainOf(exponent);
+}
+
+void addBlock(uint line, uint firstOther, uint head) {
+    SHARE_PRODUCTS(ownForScores, D_BLOCKS, line * PITCH, 0)
+    if (NEEDS_VALUES) SHARE_PRODUCTS(ownForValues, DV_BLOCKS, line * PITCH + VALUES_AT, 1)
+    subgroupBarrier();
+    Eight factors[TURNS];
+    EACH_OF_4(turn, TURNS, factors[turn] = factorsOf(turn, line, firstOther, head))
+    subgroupBarrier();
+    if (RESULT == SOFTMAXES) {
+        UNROLL for (uint turn = 0; turn < TURNS; turn++) addToSoftmax(ownSoftmaxes[turn], factors[turn]);
+        return;
+    }
+    float gain = gainFor(factors);
+    UNROLL for (uint turn = 0; turn < TURNS; turn++) sharePiece(turn, narrowed(factors[turn] * gain));
+    subgroupBarrier();
+    UNROLL for (uint depth = 0; depth < BLOCK_DEPTHS; depth++) {
+        MatrixX shares = sharedMatrix(depth);
+        uint first = (line + depth * SHAPE_K) * PITCH + (RESULT == VALUES ? VALUES_AT : 0);
+        UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) {
+            MatrixW others;
+            coopMatLoad(others, tile, first + j * SHAPE_N / 8, PITCH, BY_ROWS);
+            gradient[j] = coopMatMulAdd(shares, others, gradient[j]);
+        }
+    }
+    subgroupBarrier();
+}
+
+// Neighbouring lanes have the two halves of a row.
+void finishSoftmax(uint turn) {
+    uvec2 place = placeInBlock(turn);
+    uint query = firstOwn + place.x;
+    vec4 softmax = ownSoftmaxes[turn];
+    Address dy = rowOf(p.dy, Table(p.table).dyStrides, ownHead, query, TYPE);
+    Address y = rowOf(p.y, Table(p.table).yStrides, ownHead, query, TYPE);
+    for (uint piece = place.y; piece < DV / 8 && query < p.queries; piece += 2) {
+        Eight a = loadEight(dy, piece, TYPE), b = loadEight(y, piece, TYPE);
+        softmax.z = addProducts(a[1], b[1], addProducts(a[0], b[0], softmax.z));
+    }
+    vec4 twin = subgroupShuffleXor(softmax, 1);
+    float peak = max(softmax.x, twin.x), sum = softmax.y * exp(softmax.x - peak) + twin.y * exp(twin.x - peak);
+    if (isOwnTurn(turn) && place.y == 0 && query < p.queries)
+        Words4Out(softmaxOf(ownHead, query)).at[0] = floatBitsToUint(vec4(peak, sum == 0 ? 0 : 1 / sum, softmax.z + twin.z, 0));
+}
+
+void shareGradient(uint block) {
+    UNROLL for (uint j = 0; j < BLOCK_SUMS; j++) shareSums(gradient[block * BLOCK_SUMS + j], j);
+}
+
+void finishGradient(uint block) {
+    EACH_OF_8(each, RESULT_BLOCKS, if (each == block) shareGradient(each))
+    subgroupBarrier();
+    float loss = TYPE == BF16 ? 1 : powerOfTwo(shiftOf(peakExponent));
+    for (uint turn = 0; turn < TURNS; turn++) {
+        uvec2 place = placeInBlock(turn);
+        Address row = rowOf(p.result, Table(p.table).resultStrides, ownHead, firstOwn + place.x, TYPE);
+        if (isOwnTurn(turn) && firstOwn + place.x < ownCount && 2 * block + place.y < WIDTH / 8)
+            storeEight(row, 2 * block + place.y, TYPE, sumsAt(place, 0) * (RESULT == VALUES ? loss : loss * p.scale));
+    }
+    subgroupBarrier();
+}
+
+void main() {
+    ownCount = OWNS_KEYS ? p.keys : p.queries;
+    otherCount = OWNS_KEYS ? p.queries : p.keys;
+    uint index = groupIndex(), tiles = ceilDiv(ownCount, OWN_ROWS);
+    ownHead = takeDigit(index, OWNS_KEYS ? p.heads / p.group : p.heads);
+    batch = takeDigit(index, p.batches);
+    // Under a causal mask the first keys and the last queries have the most work, so they start first.
+    uint first = (OWNS_KEYS ? index : tiles - 1 - index) * OWN_ROWS;
+    firstOwn = first + gl_SubgroupID * SHAPE_M;
+    if (index >= tiles) return;
+
+    ivec2 reach = ivec2(max(int(first) - p.before, 0), min(int(first + OWN_ROWS) + p.after, int(otherCount)));
+    uint firstOther = uint(reach.x), head = OWNS_KEYS ? ownHead * p.group : ownHead;
+    uint endHead = reach.x >= reach.y ? head : head + (OWNS_KEYS ? p.group : 1);
+    fetchTile(head, firstOther);
+    loadOwnRows();
+    UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = MatrixSums(0);
+    [[dont_unroll]] while (head < endHead) {
+        bool isLast = firstOther + TILE_ROWS >= reach.y;
+        uint nextHead = head + uint(isLast), nextFirst = isLast ? uint(reach.x) : firstOther + TILE_ROWS;
+        barrier();
+        stageTile();
+        fetchTile(min(nextHead, endHead - 1), nextFirst);
+        barrier();
+        [[dont_unroll]] for (uint line = 0; line < TILE_ROWS; line += BLOCK) addBlock(line, firstOther, head);
+        head = nextHead;
+        firstOther = nextFirst;
+    }
+    if (RESULT == SOFTMAXES) {
+        EACH_OF_4(turn, TURNS, finishSoftmax(turn))
+    } else {
+        [[dont_unroll]] for (uint block = 0; block < RESULT_BLOCKS; block++) finishGradient(block);
+    }
+}

@@ -1,0 +1,107 @@
+// How attention_backward.comp moves its operands: from memory to the tile, and between lanes and matrices.
+
+Address rowOf(Address array, uvec4 strides, uint head, uint row, uint type) {
+    return rowAddress(rowAddress(rowAddress(array, batch, strides.x, type), head, strides.y, type), row, strides.z, type);
+}
+
+Address softmaxOf(uint head, uint query) { return rowAddress(p.softmaxes, batch * p.heads + head, 4 * p.queries, F32) + 16ul * query; }
+
+// Of a row of q or k or, with `isValue`, of dy or v. Past either end there are zeros.
+uvec4 fetchPiece(bool ofKeys, bool isValue, uint head, uint row, uint piece) {
+    if (row >= (ofKeys ? p.keys : p.queries) || piece >= (isValue ? DV : D) / 8) return uvec4(0);
+    Table table = Table(p.table);
+    Address array = ofKeys ? (isValue ? p.v : p.k) : (isValue ? p.dy : p.q);
+    uvec4 strides = ofKeys ? (isValue ? table.vStrides : table.kStrides) : (isValue ? table.dyStrides : table.qStrides);
+    return Words4(rowOf(array, strides, head, row, TYPE)).at[piece];
+}
+
+uvec4 fetchSoftmax(uint head, uint query) { return query < p.queries ? Words4(softmaxOf(head, query)).at[0] : uvec4(0); }
+
+uvec4 fetchForTile(uint head, uint first, uint at) {
+    uint row = first + at / PITCH, piece = at % PITCH;
+    if (at >= TILE_ROWS * PITCH) return uvec4(0);
+    if (piece == LINE_PIECES) return OWNS_KEYS ? fetchSoftmax(head, row) : uvec4(0);
+    bool isValue = piece >= VALUES_AT;
+    return fetchPiece(!OWNS_KEYS, isValue, OWNS_KEYS ? head : head / p.group, row, isValue ? piece - VALUES_AT : piece);
+}
+
+void fetchTile(uint head, uint first) {
+    EACH_OF_8(load, LOADS, nextTile[load] = fetchForTile(head, first, gl_LocalInvocationIndex + load * THREADS))
+}
+
+void stageTile() {
+    UNROLL for (uint load = 0; load < LOADS; load++) {
+        uint at = gl_LocalInvocationIndex + load * THREADS;
+        if (at < TILE_ROWS * PITCH) tile[at] = nextTile[load];
+    }
+}
+
+// A row of the block, and which of its two pieces. Spare lanes repeat the work of others.
+uvec2 placeInBlock(uint turn) {
+    uint index = (turn * LANES + gl_SubgroupInvocationID) % BLOCK_PIECES;
+    return uvec2(index / 2, index % 2);
+}
+
+bool isOwnTurn(uint turn) { return turn * LANES + gl_SubgroupInvocationID < BLOCK_PIECES; }
+
+uint blockRow(uint row) { return (gl_SubgroupID * SHAPE_M + row) * SUMS_PITCH; }
+
+void sharePiece(uint turn, uvec4 piece) {
+    uvec2 place = placeInBlock(turn);
+    if (isOwnTurn(turn)) blocks[blockRow(place.x) + place.y] = piece;
+}
+
+MatrixX sharedMatrix(uint depth) {
+    MatrixX matrix;
+    coopMatLoad(matrix, blocks, blockRow(0) + depth * SHAPE_K / 8, SUMS_PITCH, BY_ROWS);
+    return matrix;
+}
+
+void shareSums(MatrixSums sums, uint j) { coopMatStore(sums, blocks, blockRow(0) + j * SHAPE_N / 4, SUMS_PITCH, BY_ROWS); }
+
+Eight sumsAt(uvec2 place, uint block) {
+    uint at = blockRow(place.x) + block * BLOCK / 4 + 2 * place.y;
+    return Eight(uintBitsToFloat(blocks[at]), uintBitsToFloat(blocks[at + 1]));
+}
+
+uvec4 narrowed(Eight values) {
+    if (TYPE == F16) return packEight(values);
+    return uvec4(narrowTwo(values[0].xy, TYPE), narrowTwo(values[0].zw, TYPE),
+                 narrowTwo(values[1].xy, TYPE), narrowTwo(values[1].zw, TYPE));
+}
+
+// The own rows times the tile's lines from `first` on, as the sums of `block`.
+#define SHARE_PRODUCTS(own, count, first, block) \
+    UNROLL for (uint j = 0; j < BLOCK_SUMS; j++) { \
+        MatrixSums sums = MatrixSums(0); \
+        UNROLL for (uint i = 0; i < count * BLOCK_DEPTHS; i++) { \
+            MatrixW others; \
+            coopMatLoad(others, tile, first + j * SHAPE_N * PITCH + i * SHAPE_K / 8, PITCH, BY_COLUMNS); \
+            sums = coopMatMulAdd(own[i], others, sums); \
+        } \
+        shareSums(sums, block * BLOCK_SUMS + j); \
+    }
+
+void shareOwnRows(bool isValue, uint first) {
+    subgroupBarrier();
+    [[dont_unroll]] for (uint at = gl_SubgroupInvocationID; at < SHAPE_M * 8; at += LANES)
+        blocks[blockRow(at / 8) + at % 8] = fetchPiece(OWNS_KEYS, isValue, ownHead, firstOwn + at / 8, first + at % 8);
+    subgroupBarrier();
+}
+
+// A row of `blocks` has room for four blocks of elements.
+#define LOAD_OWN(own, count, isValue) \
+    EACH_OF_2(part, (count + 3) / 4, shareOwnRows(isValue, 8 * part); \
+              UNROLL for (uint i = 4 * part * BLOCK_DEPTHS; i < min(4 * part + 4, count) * BLOCK_DEPTHS; i++) \
+                  own[i] = sharedMatrix(i % (4 * BLOCK_DEPTHS)))
+
+void loadOwnRows() {
+    LOAD_OWN(ownForScores, D_BLOCKS, false)
+    if (NEEDS_VALUES) {
+        LOAD_OWN(ownForValues, DV_BLOCKS, true)
+    }
+    UNROLL for (uint turn = 0; turn < TURNS; turn++) {
+        ownSoftmaxes[turn] = vec4(LOWEST, 0, 0, 0);
+        if (RESULT == QUERIES) ownSoftmaxes[turn] = uintBitsToFloat(fetchSoftmax(ownHead, firstOwn + placeInBlock(turn).x));
+    }
+}

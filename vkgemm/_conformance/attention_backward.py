@@ -1,0 +1,99 @@
+"""`attention_backward`, on the fused kernels and as plain products."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vkgemm as vg
+from vkgemm._conformance.case import AUTO, Case, Route, generator
+from vkgemm._conformance.expect import FLOATS, expect_close
+from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, TOKENS_FIRST, Layout, upload
+from vkgemm._conformance.products import normal
+from vkgemm._oracle import reference, tolerances
+
+ROUTES = (Route("plain"), AUTO)
+
+
+@dataclass(frozen=True)
+class _Backward:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    queries: int = 75
+    keys: int = 90
+    d: int = 24
+    dv: int = 24
+    heads: tuple[int, int] = (4, 2)
+    layout: Layout = ALIGNED
+    mask: str | None = None
+    dy_powers: tuple[float, float] = (0, 0)  # of two, from the first query to the last
+    v_size: float = 1
+    rare: bool = True
+    large: bool = False
+
+    def cases(self) -> Iterator[Case]:
+        for format in ("F16", "BF16"):
+            for route in ROUTES:
+                run, rare = functools.partial(self._run, FLOATS[format], route), self.rare or route is not AUTO
+                yield Case(
+                    "attention_backward", format, self.name, run, route, None, self.large, rare or format != "F16"
+                )
+
+    def _run(self, dtype: np.dtype[Any], route: Route, device: vg.Device) -> float:
+        rng, (heads, kv_heads) = generator(self.name), self.heads
+        dy, q = (normal(rng, (2, heads, self.queries, size)) for size in (self.dv, self.d))
+        k, v = (normal(rng, (2, kv_heads, self.keys, size)) for size in (self.d, self.dv))
+        dy *= 2 ** np.linspace(*self.dy_powers, self.queries, dtype=np.float32)[:, None]
+        dy, q, k, v = (each.astype(dtype) for each in (dy, q, k, v * self.v_size))
+        options = self.options | {"mask": self._mask(rng)}
+        y, lse = reference.attention(q, k, v, **options)
+        given = (upload(device, each, self.layout) for each in (dy, q, k, v, y.astype(dtype)))
+        found = vg.attention_backward(*given, lse.astype(np.float32), path=route.path, **options)
+        # A head counts as one row, since a query's gradient may cancel to nothing. `out` has been rounded too.
+        tolerance, count = tolerances.ATTENTION + tolerances.rounding(dtype), (heads, kv_heads, kv_heads)
+        return max(
+            expect_close(ours.numpy().reshape(2, rows, -1), exact.reshape(2, rows, -1), dtype, tolerance)
+            for ours, exact, rows in zip(
+                found, reference.attention_backward(dy, q, k, v, **options), count, strict=True
+            )
+        )
+
+    def _mask(self, rng: np.random.Generator) -> NDArray[Any] | None:
+        kept = rng.random((2, 1, self.queries, self.keys)) < 0.6
+        kept[0, 0, 1:2] = False
+        if self.mask == "floats":
+            return np.where(kept, normal(rng, (self.heads[0], self.queries, self.keys)), -np.inf).astype(np.float32)
+        if self.mask == "lowest":
+            return np.where(kept, np.float32(0), np.finfo(np.float32).min)
+        return kept if self.mask else None
+
+
+def _problems() -> Iterator[_Backward]:
+    yield _Backward("all-keys", rare=False)
+    yield _Backward("causal", {"causal": True, "scale": 0.3}, 150, 170, rare=False)
+    yield _Backward("causal-more-queries", {"causal": True}, 170, 20, rare=False)
+    yield _Backward("upper-left", {"causal": "upper_left"}, 20, 300, rare=False)
+    yield _Backward("window", {"window": (19, 3)}, 150, 300, rare=False)
+    yield _Backward("negative-scale", {"scale": -0.3}, rare=False)
+    yield _Backward("one-query", queries=1, rare=False)
+    yield _Backward("tokens-first", layout=TOKENS_FIRST, rare=False)
+    yield _Backward("small-gradients", {"scale": 0.02}, 300, 300, dy_powers=(-8, -8), v_size=0.5, rare=False)
+    yield _Backward("growing-gradients", dy_powers=(-12, 8), rare=False)
+    for mask in ("booleans", "floats", "lowest"):
+        yield _Backward(f"mask-of-{mask}", {"causal": True}, mask=mask)
+    for name in ("misaligned", "transposed"):
+        yield _Backward(name, layout=LAYOUTS[name])
+    for d, dv in ((8, 8), (64, 64), (80, 16), (16, 128), (20, 20), (136, 8)):
+        yield _Backward(f"d{d}-dv{dv}", {"causal": True}, 40, 50, d, dv, (3, 3))
+    for d in (64, 128):
+        yield _Backward(f"long-d{d}", {"causal": True}, 700, 700, d, d, (8, 2), TOKENS_FIRST, large=True)
+
+
+def cases() -> Iterator[Case]:
+    for problem in _problems():
+        yield from problem.cases()

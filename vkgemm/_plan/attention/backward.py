@@ -1,0 +1,141 @@
+"""`attention_backward` as one fused kernel (shaders/attention/attention_backward.comp), for the calls that it takes."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from vkgemm._core.caps import Caps
+from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.attention.arguments import Options
+from vkgemm._plan.attention.masks import broadcast_mask
+from vkgemm._plan.copy import PIECE, aligned_rows
+from vkgemm._plan.layout import Layout, contiguous
+from vkgemm._plan.loops import check_turns
+from vkgemm._plan.paths import has_bfloat_matrices, largest_matrix_shape, shape_constants
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div
+from vkgemm._plan.rates import rates_of
+from vkgemm._plan.selection import Family
+
+OP = "attention_backward"
+KERNELS = {"F16": "attention_backward", "BF16": "attention_backward_bfloat"}
+BLOCK, MOST_HEAD_SIZE, MOST_LOADS = 16, 128, 8  # the shader's
+TILES = ((8, 32), (8, 16), (16, 16), (4, 16), (2, 16))  # subgroups, and the rows that they share; the first that fits
+SHARE_OF_MATRIX_RATE = 0.2
+TURNS_FOR_A_BLOCK = 4  # for each column, should a driver unroll nothing
+
+
+class Result(IntEnum):
+    SOFTMAXES = 0
+    QUERIES = 1
+    KEYS = 2
+    VALUES = 3
+
+
+class Problem(NamedTuple):
+    type: str
+    d: int
+    dv: int
+
+
+class Candidate(NamedTuple):
+    kernel: str
+    subgroups: int
+    tile_rows: int
+    path: str = "coopmat"
+    splits: int = 1
+
+    def __str__(self) -> str:
+        return self.kernel
+
+
+def _rejection(problem: Problem, caps: Caps, path: str) -> str | None:
+    if path != "coopmat" or not (problem.type == "F16" or (problem.type == "BF16" and has_bfloat_matrices(caps))):
+        return "the fused kernel needs matrices of the operands' own type"
+    if max(problem.d, problem.dv) > MOST_HEAD_SIZE or problem.d % PIECE or problem.dv % PIECE:
+        return f"the fused kernel needs head sizes that are multiples of {PIECE}, up to {MOST_HEAD_SIZE}"
+    return None
+
+
+def _candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
+    shape, pitch = largest_matrix_shape(caps, "F32"), 2 * (ceil_div(problem.d, BLOCK) + ceil_div(problem.dv, BLOCK)) + 1
+    return [
+        Candidate(KERNELS[problem.type], subgroups, rows)
+        for subgroups, rows in TILES
+        if shape and 16 * (rows * pitch + subgroups * shape.m * (BLOCK // 2 + 1)) <= caps.max_shared_memory
+        if rows * pitch / MOST_LOADS <= subgroups * caps.subgroup_size <= caps.max_threads
+    ][:1]
+
+
+BACKWARD = Family(_rejection, _candidates, lambda problem, caps, candidate: LAUNCH_US)
+
+
+def plan_backward(
+    caps: Caps,
+    dy: Layout,
+    y: Layout,
+    q: Layout,
+    k: Layout,
+    v: Layout,
+    mask: Layout | None,
+    _out: None,
+    _overlapping: bool,
+    options: Options,
+) -> Plan:
+    """The operands have been checked. Each gradient has tokens before heads in memory if its operand has."""
+    builder = Builder(OP, caps, inputs=6)
+    gradients = [builder.output(_ordered_as(each)) for each in (q, k, v)]
+    add_dispatches(builder, (dy, y, q, k, v), mask, gradients, options)
+    return builder.plan
+
+
+def _ordered_as(operand: Layout) -> Layout:
+    batch, heads, rows, size = operand.shape
+    layout = contiguous(operand.type, operand.shape)
+    has_tokens_first = abs(operand.strides[1]) < abs(operand.strides[2])
+    return layout._replace(strides=(rows * heads * size, size, heads * size, 1)) if has_tokens_first else layout
+
+
+def add_dispatches(
+    builder: Builder, inputs: tuple[Layout, ...], mask: Layout | None, gradients: list[Operand], options: Options
+) -> None:
+    caps, (_, _, q, k, v) = builder.caps, inputs
+    (batch, heads, queries, d), (_, kv_heads, keys, dv) = q.shape, v.shape
+    if len({each.type for each in inputs}) > 1 or not (q.size and k.size) or options.softcap:
+        raise UnsupportedError(f"{OP}: the fused kernel needs operands of one type, some rows, and no soft cap")
+    candidate = builder.choose(BACKWARD, Problem(q.type, d, dv), options.path)
+    blocks = ceil_div(max(keys, queries * heads // kv_heads), BLOCK) + heads // kv_heads
+    check_turns(builder, TURNS_FOR_A_BLOCK * blocks * (d + dv), f"q {q.shape}")
+
+    operands = {
+        name: aligned_rows(builder, Operand(slot, layout))
+        for slot, (name, layout) in enumerate(zip(("dy", "y", "q", "k", "v"), inputs, strict=True))
+    }
+    masks = mask and broadcast_mask(builder, Operand(5, mask), (batch, heads, queries, keys))
+    softmaxes = builder.scratch("F32", (batch, heads, queries, 4))
+    arguments = {name: each.read() for name, each in operands.items()} | {"mask": masks.read() if masks else 0}
+    sizes = {"batches": batch, "heads": heads, "group": heads // kv_heads, "queries": queries, "keys": keys}
+    sizes_and_scale = sizes | {"scale": d**-0.5 if options.scale is None else options.scale}
+    constants = shape_constants(caps, "F32") | {"D": d, "DV": dv, "LANES": caps.subgroup_size}
+    constants |= {"TILE_ROWS": candidate.tile_rows, "MASK_TYPE": SHADER_TYPES[mask.type] if mask else ABSENT}
+    table = {f"{name}Strides": each.strides for name, each in (operands | {"mask": masks or softmaxes}).items()}
+
+    shift, rates = 0 if options.upper_left else keys - queries, rates_of(caps)
+    reach = options.reach_left - shift, options.reach_right + shift
+    products = batch * heads * queries * min(keys, sum(reach) + BLOCK) * (d + dv)
+    estimate = LAUNCH_US + products / (SHARE_OF_MATRIX_RATE * rates.matrix_products * rates.units)
+    targets = dict(zip(Result, (softmaxes, *gradients), strict=True))
+    # The keys' workgroups run the longest, so the queries' fill the units that they leave.
+    for result in (Result.SOFTMAXES, Result.KEYS, Result.VALUES, Result.QUERIES):
+        target = targets[result]
+        before, after = reach[::-1] if result >= Result.KEYS else reach
+        tiles = ceil_div(target.layout.shape[2], candidate.subgroups * constants["SHAPE_M"])
+        own = {"result": target.write(), "softmaxes": softmaxes.read(), "before": before, "after": after}
+        builder.dispatch(
+            candidate.kernel,
+            candidate.subgroups * caps.subgroup_size,
+            batch * target.layout.shape[1] * tiles,
+            constants | {"RESULT": result},
+            arguments | sizes_and_scale | own,
+            estimate,
+            table | {"resultStrides": target.strides},
+        )
