@@ -71,7 +71,14 @@ def test_append_writes_the_chosen_slots_and_drops_those_out_of_range(device):
     np.testing.assert_array_equal([cache.k[0].numpy(), cache.v[0].numpy()], [expected, 2 * expected])
 
 
-def test_offsets_and_lengths_on_the_device_are_clamped(device):
+@pytest.fixture(params=[0, np.inf], ids=["scheduled", "searched"])
+def either_way(request, device, monkeypatch):
+    """The planner goes by a call's length, so a CPU would always schedule these tests' batches and a GPU never."""
+    monkeypatch.setattr(schedule, "WORTHWHILE_US", request.param)
+    monkeypatch.setattr(device, "_programs", {})
+
+
+def test_offsets_and_lengths_on_the_device_are_clamped(device, either_way):
     q, k = np.random.default_rng(0).standard_normal((2, 3, 2, 16, D)).astype(F16)
 
     def attend(offsets, lengths):
@@ -91,13 +98,14 @@ def test_one_long_sequence_is_cut_to_the_size_of_an_even_share(device):
     assert shares.max() <= np.mean(lengths) + first.arguments["tileKeys"]
 
 
+def test_a_short_ragged_call_is_one_dispatch():
+    assert len(plans.paged_attention(H100, "F16", 8, 512, 512, 128, is_ragged=True)._dispatches) == 1
+
+
 @pytest.mark.thorough
-def test_a_short_ragged_call_needs_no_merge(device, monkeypatch):
-    short = plans.paged_attention(H100, "F16", 8, 512, 512, 128, is_ragged=True)
-    assert "attention_merge" not in [each.module for each in short._dispatches]
-    monkeypatch.setattr(schedule, "WORTHWHILE_US", np.inf)  # no call is that short on a CPU
-    monkeypatch.setattr(device, "_programs", {})
-    results = run_cases([case for case in paged.cases() if case.name == "paged-ragged-whole"], device)
+def test_ragged_batches_are_right_with_and_without_a_schedule(device, either_way):
+    names = ("paged-ragged", "paged-ragged-whole", "paged-ragged-every-option", "ragged-batch")
+    results = run_cases([case for case in paged.cases() if case.name in names and case.format == "F16"], device)
     assert {each.status for each in results} - {"skipped"} == {"passed"}
 
 

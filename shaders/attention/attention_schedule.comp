@@ -112,7 +112,6 @@ void main() {
         writeSequence(item, share, uvec4(taken), uvec4(needs));
         taken += needs;
     }
-    for (uint spare = uint(whole.y) + me; spare < p.items; spare += THREADS)
-        Items(p.schedule).at[spare] = Item(NO_SEQUENCE, 0, 1, 0, 0, 1, 0, 0);
+    for (uint spare = uint(whole.y) + me; spare < p.items; spare += THREADS) Items(p.schedule).at[spare] = NO_ITEM;
     if (me == 0) Merges(p.merges).count = uint(whole.z);
 }

@@ -3,6 +3,7 @@
 // One split of the keys, for one tile of a sequence's rows. `number` counts among the sequence's items.
 struct Item { uint batch, number, splits, firstPart, firstQuery, queries, keyStart, keyEnd; };
 const uint NO_SEQUENCE = 0xFFFFFFFFu;
+const Item NO_ITEM = Item(NO_SEQUENCE, 0, 1, 0, 0, 1, 0, 0);
 
 // A query whose result is in parts.
 struct Merge { uint plane, query, firstPart, parts; };

@@ -18,6 +18,7 @@ layout(constant_id = 33) const bool HAS_SINKS = false;
 layout(constant_id = 35) const bool HAS_RANGES = false;  // from mask_ranges.comp
 layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp finishes the rows
 layout(constant_id = 36) const bool SCHEDULED = false;  // attention_schedule.comp has shared out the work
+layout(constant_id = 38) const bool RAGGED = false;  // and not scheduled: `schedule` holds the queries' offsets
 layout(constant_id = 37) const uint PAGE = 0;  // in keys; 0 if there is no block table
 
 const uint V_PARTS = (DV + V_PART - 1) / V_PART;
@@ -97,8 +98,27 @@ bool takeEvenShare(uint index, uint rowTiles) {
     return index < t.batches;
 }
 
+// As attention_schedule.comp would list it, if it split the keys of every sequence alike.
+Item findItem(uint index) {
+    uint split = takeDigit(index, t.splits), firstQuery = 0;
+    Item item = NO_ITEM;
+    for (uint s = 0; s < t.batches + 2; s++) {
+        uint stated = uint(clamp(int(Words(p.schedule).at[min(s, t.batches)]), 0, int(t.queries)));
+        uint queries = (s > t.batches ? t.queries : max(stated, firstQuery)) - firstQuery;
+        uint tiles = ceilDiv(queries * GROUP, TILE_ROWS);
+        if (index < tiles) item = Item(s, index * t.splits + split, t.splits, 0, firstQuery, queries, 0, 0);
+        index -= tiles;  // which wraps once the item is found
+        firstQuery += queries;
+    }
+    uint batch = clamp(item.batch, 1, t.batches) - 1;
+    uint keys = HAS_LENGTHS ? uint(clamp(int(Words(p.lengths).at[batch]), 0, int(t.keys))) : t.keys;
+    item.keyEnd = item.batch == batch + 1 ? keys : 0;  // the queries before and after the sequences have none
+    item.batch = item.batch == NO_SEQUENCE ? NO_SEQUENCE : batch;
+    return item;
+}
+
 bool takeItem(uint index) {
-    Item item = Items(p.schedule).at[min(index, t.items - 1)];
+    Item item = RAGGED ? findItem(index) : Items(p.schedule).at[min(index, t.items - 1)];
     uint rows = item.queries * GROUP;
     tile.splits = item.splits;
     tile.split = takeDigit(item.number, item.splits);
@@ -119,7 +139,7 @@ bool findTile() {
     uint index = groupIndex(), rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
     tile.column = takeDigit(index, V_PARTS) * V_PART;
     tile.kvHead = takeDigit(index, t.kvHeads);
-    bool hasWork = SCHEDULED ? takeItem(index) : takeEvenShare(index, rowTiles);
+    bool hasWork = SCHEDULED || RAGGED ? takeItem(index) : takeEvenShare(index, rowTiles);
     tile.scale = t.scale;
     tile.pages = findPages();
     tile.k = findHead(p.k, t.kStrides, t.kFirstRow, K_TYPE);
@@ -182,7 +202,7 @@ bool isPartial() { return PARTIAL && (!SCHEDULED || tile.splits * SLICES > 1); }
 // One invocation of each row must be its `writer`.
 RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
     Query query = queryOf(row);
-    uint heads = t.kvHeads * GROUP, plane = SCHEDULED && t.outStrides.x == 0 ? 0 : tile.batch;
+    uint heads = t.kvHeads * GROUP, plane = (SCHEDULED || RAGGED) && t.outStrides.x == 0 ? 0 : tile.batch;
     uint64_t flatRow = (uint64_t(plane) * heads + query.head) * t.queries + query.index;
     writer = writer && row < tile.rows;
     if (LATE_SCALE && softmax.top != LOWEST) softmax.top *= scoreUnit();

@@ -154,7 +154,7 @@ def attention(
 def attention_backward(
     grad_out: ArrayLike, q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any
 ) -> list[NDArray[Any]]:
-    """The gradients of q, k and v, for the options that leave the logits linear in q. With v = I, `attention` gives its weights."""
+    """The gradients of q, k and v, with no soft cap. For v = I, `attention` gives its weights."""
     dy, q, k, v = (np.asarray(each, np.float64) for each in (grad_out, q, k, v))
     (batch, heads, _, d), (_, kv_heads, lk, _) = q.shape, k.shape
     weights, _ = attention(q, k, np.broadcast_to(np.eye(lk), (batch, kv_heads, lk, lk)), **options)

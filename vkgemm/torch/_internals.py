@@ -23,7 +23,9 @@ NAME = "vk"
 Kernel = Callable[..., Any]
 map_tree, leaves = _pytree.tree_map, _pytree.tree_leaves
 DispatchMode, without_modes = _python_dispatch.TorchDispatchMode, _python_dispatch._disable_current_modes
+has_modes = torch._C._len_torch_dispatch_stack  # whether a `TorchDispatchMode` is watching, as in `make_fx`
 _KEYS = torch._C.DispatchKey
+_GLOBAL_HOOKS = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks
 
 
 def claim_backend(module: Any) -> None:
@@ -116,7 +118,7 @@ def is_dense(tensor: Any) -> bool:
 
 def without_data(op: Any) -> Kernel:
     """The CPU's kernel, for an operator that changes only sizes, strides or which storage a tensor has."""
-    return functools.partial(op._op_dk, _KEYS.CPU)
+    return functools.partial(op._handle.redispatch_boxed, torch._C.DispatchKeySet(_KEYS.CPU))
 
 
 def composite(op: Any) -> Kernel:
@@ -176,9 +178,11 @@ def allows_fused_attention() -> bool:
     return bool(torch._C._get_overrideable_sdp_enabled() or torch._C._get_flash_sdp_enabled())
 
 
-def has_modes() -> bool:
-    """Whether a `TorchDispatchMode` is watching, as in `make_fx` or a count of FLOPs."""
-    return bool(torch._C._len_torch_dispatch_stack())
+def is_bare(module: Any) -> bool:
+    """Whether a call of the module is one of its class's `forward`, and nothing more."""
+    facts = vars(module)
+    has_hooks = facts["_forward_hooks"] or facts["_forward_pre_hooks"] or any(_GLOBAL_HOOKS)
+    return not (has_hooks or "forward" in facts or "_compiled_call_impl" in facts)
 
 
 def is_transformed() -> bool:

@@ -9,23 +9,21 @@ from typing import Any
 import torch
 
 from vkgemm.torch._compiler.layers import rotated
+from vkgemm.torch._gated_layers import is_gated, run_gated
 from vkgemm.torch._internals import NAME, Kernel
 from vkgemm.torch._shortcuts import is_unwatched, needs_no_record, run_shortcut
 from vkgemm.torch._stop_check import overlap_steps
 from vkgemm.torch._tensors import are_uniform, is_ours
-
-
-def _are_alike(x: Any, *others: Any) -> bool:
-    return is_ours(x) and is_unwatched(x, *others) and are_uniform(x, *others)
+from vkgemm.torch._whole import any_rms_norm
 
 
 def _rms_norm(layer: Any, x: Any = None, *others: Any, **_: Any) -> Any:
     weight = getattr(layer, "weight", None)
-    if others or weight is None or not _are_alike(x, weight) or weight.shape != x.shape[-1:]:
+    if others or not (is_ours(x) and is_unwatched(x, weight)):
         return NotImplemented
     if x.dtype != torch.float32 and torch.is_autocast_enabled(NAME):  # which would widen the result
         return NotImplemented
-    return torch.rms_norm(x, weight.shape, weight, layer.variance_epsilon)
+    return any_rms_norm(x, weight.shape, weight, layer.variance_epsilon)
 
 
 def _turned(q: Any, k: Any, cos: Any, sin: Any, is_backward: bool) -> tuple[Any, ...]:
@@ -47,13 +45,21 @@ class _Rope(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _rope(_: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 4 or not _are_alike(*args):
+    if kwargs or len(args) != 4 or not (is_ours(args[0]) and is_unwatched(*args)):
         return NotImplemented
+    if needs_no_record(*args):
+        return run_shortcut(_turned_if_fit, *args)
+    return _Rope.apply(*args, False) if needs_no_record(*args[2:]) and _fit(*args) else NotImplemented
+
+
+def _turned_if_fit(*args: Any) -> Any:
+    return _turned(*args, is_backward=False) if _fit(*args) else NotImplemented
+
+
+def _fit(*args: Any) -> bool:
     q, k, cos, sin = (each.shape for each in args)
     fit = len(q) == len(k) == 4 and cos == sin and q[2:] == k[2:] == cos[1:] and q[0] == k[0] and cos[0] in (1, q[0])
-    if not fit or q[3] % 2 or not needs_no_record(*args[2:]):
-        return NotImplemented
-    return run_shortcut(_turned, *args, False) if needs_no_record(*args) else _Rope.apply(*args, False)
+    return bool(fit) and q[3] % 2 == 0 and are_uniform(*args)
 
 
 _WAYS: dict[Any, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rope}
@@ -66,12 +72,14 @@ def _take_over(_: Any, __: str, module: Any) -> None:
     overlap_steps()
     for kind in map(type, (module, *getattr(module, "_kernel_funcs", {}).values())):
         if "forward" in vars(kind) and vars(kind).get("kernel_layer_name") in _WAYS:
-            _wrap(kind)
+            _wrap(kind, _WAYS[kind.kernel_layer_name])
+    if module is not None and is_gated(module):
+        _wrap(type(module), run_gated)
 
 
 @functools.cache
-def _wrap(kind: Any) -> None:
-    in_steps, way = kind.forward, _WAYS[kind.kernel_layer_name]
+def _wrap(kind: Any, way: Kernel) -> None:
+    in_steps = kind.forward
 
     @functools.wraps(in_steps)
     def forward(*args: Any, **kwargs: Any) -> Any:

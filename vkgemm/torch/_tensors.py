@@ -1,5 +1,6 @@
 """Tensors whose storage is an `Array`, and the way to and from the host."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,8 +29,13 @@ _WORDS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64, 16: 
 set_storage = without_data(operator("set_.source_Storage_storage_offset"))
 
 
+@functools.cache
+def _is_our_device(device: Any) -> bool:
+    return bool(device.type == NAME)  # which PyTorch spells out anew each time
+
+
 def is_ours(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_cpu and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and _is_our_device(value.device)
 
 
 def are_computable_together(*values: Any) -> bool:

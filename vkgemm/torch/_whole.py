@@ -1,7 +1,6 @@
 """Operators that PyTorch would break into steps, though one kernel of ours does the whole."""
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,22 +21,24 @@ def run_whole(function: Kernel, in_steps: Kernel, /, *args: Any, **kwargs: Any) 
     return in_steps(*args, **kwargs) if result is NotImplemented else result
 
 
-def _without_gradients(function: Kernel, /, *args: Any) -> Any:
-    return run_shortcut(_run, function, *args) if needs_no_record(*args) else NotImplemented
-
-
-def _run(function: Kernel, *args: Any) -> Any:
+def run_on_arrays(function: Kernel, *args: Any) -> Any:
     if are_uniform(*args):
         with suppress(vg.OutOfMemoryError, *REFUSALS):
             return as_tensor(function(*operand_of(args)))
     return NotImplemented
 
 
-def _layer_norm(x: Any, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
     given = [each.shape for each in (weight, bias) if each is not None]
     if (given or [x.shape[-1:]])[0] != tuple(shape):
         raise NotImplementedError
     return vg.layer_norm(x, weight, bias, eps)
+
+
+def _any_layer_norm(x: Any, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+    if needs_no_record(x, weight, bias):
+        return run_shortcut(run_on_arrays, _layer_norm, x, shape, weight, bias, eps)
+    return NotImplemented
 
 
 def _rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
@@ -70,9 +71,9 @@ class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
         return dx, (dy * normed).reshape(-1, len(weight)).sum(0), None
 
 
-def _any_rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
+def any_rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
     if needs_no_record(x, weight):
-        return run_shortcut(_run, _rms_norm, x, shape, weight, eps)
+        return run_shortcut(run_on_arrays, _rms_norm, x, shape, weight, eps)
     is_plain = eps and is_unwatched(x, weight) and weight.shape == tuple(shape) == x.shape[-1:]
     return _RmsNorm.apply(x, weight, eps) if is_plain and are_uniform(x, weight) else NotImplemented
 
@@ -97,18 +98,20 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    if needs_no_record(x, weight, bias):
+        return run_shortcut(run_on_arrays, _linear, x, weight, bias)
     if type(weight) is QuantizedTensor and needs_no_record(x, bias):
         return weight.times(x, bias, flips=True)
     is_frozen = type(weight) is QuantizedTensor and not weight.requires_grad and needs_no_record(bias)
     if is_frozen and is_unwatched(x) and weight.fits(x, bias, flips=True):
         return _FrozenProduct.apply(x, bias, weight)
-    return _without_gradients(_linear, x, weight, bias)
+    return NotImplemented
 
 
 WHOLE: dict[str, Kernel] = {
     "scaled_dot_product_attention": attention,
     "cross_entropy_loss": cross_entropy,
-    "layer_norm": partial(_without_gradients, _layer_norm),
-    "rms_norm": _any_rms_norm,
+    "layer_norm": _any_layer_norm,
+    "rms_norm": any_rms_norm,
     "linear": _any_linear,
 }

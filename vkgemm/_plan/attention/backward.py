@@ -89,7 +89,7 @@ def plan_backward(
 
 
 def _ordered_as(operand: Layout) -> Layout:
-    batch, heads, rows, size = operand.shape
+    _, heads, rows, size = operand.shape
     layout = contiguous(operand.type, operand.shape)
     has_tokens_first = abs(operand.strides[1]) < abs(operand.strides[2])
     return layout._replace(strides=(rows * heads * size, size, heads * size, 1)) if has_tokens_first else layout

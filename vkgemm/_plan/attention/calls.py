@@ -14,7 +14,7 @@ from vkgemm._plan.attention.cost import estimate_us
 from vkgemm._plan.attention.masks import broadcast_mask, find_ranges
 from vkgemm._plan.attention.merge import merge_parts
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
-from vkgemm._plan.attention.schedule import keeps_sequences_whole, needs_schedule, plan_schedule
+from vkgemm._plan.attention.schedule import most_ragged_tiles, needs_schedule, plan_schedule
 from vkgemm._plan.checks import result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, as_rows, contiguous_as, copy, packed_copy, rows_are_aligned
 from vkgemm._plan.layout import Layout, contiguous
@@ -92,18 +92,20 @@ def plan_attention(
     arguments["slopes"] = contiguous_as(builder, Operand(5, slopes), "F32").read() if slopes else 0
     pages = block_table and _table_rows(builder, Operand(7, block_table))
     arguments["blockTable"] = pages.read() if pages else 0
-    schedule, groups = None, candidate.groups(problem)
-    is_whole = keeps_sequences_whole(batch, candidate, estimate) and not builder.for_any_size
+    schedule, items = None, 0
+    starts = contiguous_as(builder, Operand(8, offsets), "I32").read() if offsets else 0
     if needs_schedule(batch, bool(lengths), estimate):
-        given = {"lengths": arguments["lengths"], "group": group}
-        given["offsets"] = contiguous_as(builder, Operand(8, offsets), "I32").read() if offsets else 0
+        given = {"lengths": arguments["lengths"], "group": group, "offsets": starts}
         given["mostSeen"] = min(options.reach_left + options.reach_right + tiling.tile_rows, keys)
-        schedule = plan_schedule(builder, batch, (*q.shape[:3], problem.dv), candidate, least_splits, is_whole, given)
-        groups = schedule.most_items * kv_heads * ceil_div(problem.dv, tiling.v_part)
+        schedule = plan_schedule(builder, batch, (*q.shape[:3], problem.dv), candidate, least_splits, given)
+        items = schedule.most_items
+    elif batch.is_ragged:
+        items = most_ragged_tiles(batch, queries, group, tiling.tile_rows) * candidate.splits
+    groups = items * kv_heads * ceil_div(problem.dv, tiling.v_part) or candidate.groups(problem)
     ranges = masks and not batch.is_ragged and find_ranges(builder, masks, group, tiling.tile_rows, estimate)
-    arguments |= {"ranges": ranges.read() if ranges else 0, "schedule": schedule.items.read() if schedule else 0}
+    arguments |= {"ranges": ranges.read() if ranges else 0, "schedule": schedule.items.read() if schedule else starts}
     arguments |= {"parts": 0, "softmaxes": 0}
-    if is_partial := parts > 1 or bool(schedule and not is_whole):
+    if is_partial := parts > 1 or bool(schedule):
         count = heads * (schedule.parts if schedule else planes * queries * parts)
         values = builder.scratch("F32", (count, problem.dv))
         softmaxes = builder.scratch("F32", (count, ceil_div(problem.dv, tiling.v_part), 4))
@@ -129,6 +131,7 @@ def plan_attention(
         "HAS_SINKS": bool(arguments["sinks"]),
         "PARTIAL": is_partial,
         "SCHEDULED": bool(schedule),
+        "RAGGED": batch.is_ragged and not schedule,
         "PAGE": batch.page,
     }
     table = {
@@ -152,7 +155,7 @@ def plan_attention(
         "softcap": options.softcap or 0,
         "pages": k.shape[0],
         "tableStride": pages.strides[0] if pages else 0,
-        "items": schedule.most_items if schedule else 0,
+        "items": items,
         TRAILING_ZEROS: ZEROS_AT + ZEROS_FOR_A_COLUMN * max(problem.d, problem.dv + tiling.v_part) if pages else 0,
     }
     lanes = tiling.lanes(problem, caps)

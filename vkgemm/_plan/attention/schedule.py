@@ -14,6 +14,7 @@ from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_
 
 WORTHWHILE_US = 80 * LAUNCH_US  # a schedule costs an H100 8 to 16 us, which is over a tenth of a shorter call
 LEAST_SHARE = 128  # of keys; fewer cost more to merge than to read
+MOST_SEARCHED = 64  # sequences
 MOST_THREADS = 256
 ITEM_WORDS, MERGE_WORDS = 8, 4
 
@@ -33,32 +34,29 @@ class Schedule(NamedTuple):
 
 
 def needs_schedule(batch: Batch, has_lengths: bool, estimate_us: float) -> bool:
-    return batch.is_ragged or bool(batch.page and has_lengths and batch.sequences > 1 and estimate_us > WORTHWHILE_US)
+    """Without one, each workgroup of a ragged batch searches the offsets for its own sequence."""
+    if batch.is_ragged and (batch.has_packed_keys or batch.sequences > MOST_SEARCHED):
+        return True
+    is_uneven = batch.is_ragged or bool(batch.page and has_lengths)
+    return is_uneven and batch.sequences > 1 and estimate_us > WORTHWHILE_US
 
 
-def keeps_sequences_whole(batch: Batch, candidate: Candidate, estimate_us: float) -> bool:
-    """That may save the merge. With packed keys, the estimate says nothing of the longest sequence."""
-    return candidate.splits == 1 and estimate_us <= WORTHWHILE_US and not batch.has_packed_keys
+def most_ragged_tiles(batch: Batch, queries: int, group: int, tile_rows: int) -> int:
+    return min(ceil_div(queries * group, tile_rows) + batch.sequences + 1, queries * ceil_div(group, tile_rows))
 
 
 def plan_schedule(
-    builder: Builder,
-    batch: Batch,
-    result: Shape,
-    candidate: Candidate,
-    least_splits: int,
-    is_whole: bool,
-    given: dict[str, Any],
+    builder: Builder, batch: Batch, result: Shape, candidate: Candidate, least_splits: int, given: dict[str, Any]
 ) -> Schedule:
     """`given` holds the kernel's offsets, lengths, group and mostSeen."""
     (planes, heads, queries, dv), tiling, group = result, candidate.tiling, given["group"]
     rows, total = tiling.tile_rows, planes * queries
     tiles = usual_tiles = batch.sequences * ceil_div(batch.queries * group, rows)
     if batch.is_ragged:
-        tiles = min(ceil_div(total * group, rows) + batch.sequences + 1, total * ceil_div(group, rows))
+        tiles = most_ragged_tiles(batch, total, group, rows)
     tile_queries = min(queries, ceil_div(rows, group))
     piece_bytes = 2 * tile_queries * tiling.parts * heads * 4 * (dv + 4)
-    pieces = 1 if is_whole else max(min(usual_tiles * candidate.splits, MOST_PARTIAL_BYTES // piece_bytes), 1)
+    pieces = max(min(usual_tiles * candidate.splits, MOST_PARTIAL_BYTES // piece_bytes), 1)
     if least_splits > 1:
         pieces = max(pieces, tiles * least_splits)
     merged = total if tiling.parts > 1 else min(total, pieces * tile_queries)
