@@ -1,6 +1,7 @@
 """Times an 8B model with random Q4_K weights through `vkgemm.transformers.load`: `python -m bench.checkpoints`."""
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -53,8 +54,8 @@ class Workloads:
             transformers.PreTrainedTokenizerFast(tokenizer_object=codec).save_pretrained(folder)
             shapes.write_model(self.path, sizes, words, has_words=True)
 
-    def model(self) -> Any:
-        return load(self.path, tokenizer=self.folder)[0]
+    def model(self, **options: Any) -> Any:
+        return load(self.path, tokenizer=self.folder, **options)[0]
 
     def first_word(self) -> Iterator[Row]:
         command = [sys.executable, "-m", "vkgemm", "chat", str(self.path), "w5", "--tokenizer", str(self.folder)]
@@ -82,7 +83,13 @@ class Workloads:
         yield Row("Prompt", self.prompt / _median_seconds(lambda: model(ids, logits_to_keep=1)), "tokens/s", 16_000)
 
     def lora(self) -> Iterator[Row]:
-        model = peft.get_peft_model(self.model(), peft.LoraConfig(r=16, task_type="CAUSAL_LM")).train()
+        for dtype in ("bfloat16", "float32"):
+            yield from self._lora(dtype)
+
+    def _lora(self, dtype: str) -> Iterator[Row]:
+        gc.collect()  # the last model
+        config = peft.LoraConfig(r=16, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(self.model(dtype=getattr(torch, dtype)), config).train()
         model.gradient_checkpointing_enable()
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
         ids = torch.randint(1000, (4, self.prompt), device="vk")
@@ -93,8 +100,8 @@ class Workloads:
             optimizer.zero_grad()
 
         torch.vk.reset_peak_memory_stats()
-        yield Row("LoRA", ids.numel() / _median_seconds(step), "tokens/s", 4000)
-        yield Row("LoRA's peak memory", torch.vk.max_memory_allocated() / 1e9, "GB", 16)
+        yield Row(f"LoRA in {dtype}", ids.numel() / _median_seconds(step), "tokens/s", 4000)
+        yield Row(f"Its peak memory in {dtype}", torch.vk.max_memory_allocated() / 1e9, "GB", 16)
 
     def encoding(self) -> Iterator[Row]:
         config = self.model().config

@@ -5,6 +5,7 @@ import math
 from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.attention.append import plan_append
 from vkgemm._plan.attention.arguments import parse_options
+from vkgemm._plan.attention.backward import plan_backward
 from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.merge import plan_merge
 from vkgemm._plan.attention.step import plan_step, stepping_for
@@ -43,6 +44,11 @@ def linear(caps, format, m, n, k, x_type="F32", extra=None, accumulate="float32"
     bias, residual, activation = (floats(n), floats(m, n), "gelu") if extra == "epilogue" else (None,) * 3
     norm, gate = floats(k) if extra == "norm" else None, x if extra == "gate" else None
     return plan_linear(caps, x, w, bias, residual, norm, gate, None, False, Options(None, accumulate, path, activation))
+
+
+def attention_backward(caps, type, length, d):
+    q, k = (contiguous(type, (1, heads, length, d)) for heads in (8, 2))
+    return plan_backward(caps, q, q, q, k, k, None, None, False, parse_options(None, None, True, None, False, None))
 
 
 def matmul(caps, format, batches, m, n, k, across=False):

@@ -136,3 +136,16 @@ def test_the_plans_that_stand_in_keep_the_contract(device, operation, pytestconf
         results = run_cases(cases[:: 1 if pytestconfig.getoption("rare_cases") else 12], device)
     assert results
     assert [(result.case.id, result.reason) for result in results if result.status == "failed"] == []
+
+
+def test_work_that_was_compiled_ahead_compiles_nothing_more_and_is_right():
+    with vg.Device() as device:
+        x, pipelines = vg.asarray(X, device=device), device._executor.context.pipelines
+
+        def work():
+            return vg.exp(x).sum(1) * 3
+
+        stand_ins.compile_ahead(device, work)
+        compiled = len(pipelines)
+        np.testing.assert_allclose(work().numpy(), np.exp(X, dtype=float).sum(1) * 3, rtol=1e-5)
+        assert len(pipelines) == compiled > 0

@@ -13,7 +13,6 @@ const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3;  // as `Result` in 
 layout(constant_id = 1) const uint RESULT = SOFTMAXES;
 layout(constant_id = 2) const uint D = 64;  // both up to 128
 layout(constant_id = 3) const uint DV = 64;
-layout(constant_id = 4) const uint TILE_ROWS = 32;  // of the other kind, in shared memory
 layout(constant_id = 5) const uint LANES = 32;
 layout(constant_id = 6) const uint SHAPE_M = 16;
 layout(constant_id = 7) const uint SHAPE_N = 16;
@@ -43,13 +42,13 @@ const uint BLOCK = 16, BLOCK_PIECES = 2 * SHAPE_M, TURNS = (BLOCK_PIECES + LANES
 const uint BLOCK_SUMS = BLOCK / SHAPE_N, BLOCK_DEPTHS = BLOCK / SHAPE_K;
 const uint D_BLOCKS = (D + BLOCK - 1) / BLOCK, DV_BLOCKS = (DV + BLOCK - 1) / BLOCK;
 const uint WIDTH = RESULT == VALUES ? DV : D, RESULT_BLOCKS = RESULT == VALUES ? DV_BLOCKS : D_BLOCKS;
-// A line of the tile has a row of q or k, then one of dy or v, and then a query's softmax.
+// Each of the tile's BLOCK lines has a row of q or k, then one of dy or v, and then a query's softmax.
 const uint VALUES_AT = 2 * D_BLOCKS, LINE_PIECES = VALUES_AT + (RESULT == SOFTMAXES ? 0 : 2 * DV_BLOCKS);
-const uint PITCH = LINE_PIECES + 1, LOADS = (TILE_ROWS * PITCH + THREADS - 1) / THREADS;
+const uint PITCH = LINE_PIECES + 1, LOADS = (BLOCK * PITCH + THREADS - 1) / THREADS;
 const uint SUMS_PITCH = 2 * BLOCK / 4 + 1, OWN_ROWS = THREADS / LANES * SHAPE_M;
 const float LOWEST = -3.4028234e38;
 
-shared uvec4 tile[TILE_ROWS * PITCH];
+shared uvec4 tile[BLOCK * PITCH];
 shared uvec4 blocks[OWN_ROWS * SUMS_PITCH];  // each row has two blocks' sums, or one block's elements
 
 uint batch, ownHead, firstOwn, ownCount, otherCount;
@@ -82,11 +81,11 @@ void addToSoftmax(inout vec4 softmax, Eight logits) {
 }
 
 // What multiplies the other rows: the weights for dv, and otherwise the gradients of the logits.
-Eight factorsOf(uint turn, uint line, uint firstOther, uint head) {
+Eight factorsOf(uint turn, uint firstOther, uint head) {
     uvec2 place = placeInBlock(turn);
     Eight factors = sumsAt(place, 0), gradients = NEEDS_VALUES ? sumsAt(place, 1) : Eight(0);
     UNROLL for (uint i = 0; i < 8; i++) {
-        uint column = line + 8 * place.y + i;
+        uint column = 8 * place.y + i;
         float value = logitOf(factors[i / 4][i % 4], firstOwn + place.x, firstOther + column, head);
         vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[column * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
         precise float belowPeak = value - softmax.x;
@@ -110,12 +109,12 @@ float gainFor(Eight factors[TURNS]) {
     return gainOf(exponent);
 }
 
-void addBlock(uint line, uint firstOther, uint head) {
-    SHARE_PRODUCTS(ownForScores, D_BLOCKS, line * PITCH, 0)
-    if (NEEDS_VALUES) SHARE_PRODUCTS(ownForValues, DV_BLOCKS, line * PITCH + VALUES_AT, 1)
+void addBlock(uint firstOther, uint head) {
+    SHARE_PRODUCTS(ownForScores, D_BLOCKS, 0, 0)
+    if (NEEDS_VALUES) SHARE_PRODUCTS(ownForValues, DV_BLOCKS, VALUES_AT, 1)
     subgroupBarrier();
     Eight factors[TURNS];
-    EACH_OF_4(turn, TURNS, factors[turn] = factorsOf(turn, line, firstOther, head))
+    EACH_OF_4(turn, TURNS, factors[turn] = factorsOf(turn, firstOther, head))
     subgroupBarrier();
     if (RESULT == SOFTMAXES) {
         UNROLL for (uint turn = 0; turn < TURNS; turn++) addToSoftmax(ownSoftmaxes[turn], factors[turn]);
@@ -126,7 +125,7 @@ void addBlock(uint line, uint firstOther, uint head) {
     subgroupBarrier();
     UNROLL for (uint depth = 0; depth < BLOCK_DEPTHS; depth++) {
         MatrixX shares = sharedMatrix(depth);
-        uint first = (line + depth * SHAPE_K) * PITCH + (RESULT == VALUES ? VALUES_AT : 0);
+        uint first = depth * SHAPE_K * PITCH + (RESULT == VALUES ? VALUES_AT : 0);
         UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) {
             MatrixW others;
             coopMatLoad(others, tile, first + j * SHAPE_N / 8, PITCH, BY_ROWS);
@@ -149,8 +148,9 @@ void finishSoftmax(uint turn) {
     }
     vec4 twin = subgroupShuffleXor(softmax, 1);
     float peak = max(softmax.x, twin.x), sum = softmax.y * exp(softmax.x - peak) + twin.y * exp(twin.x - peak);
+    softmax = vec4(peak, sum == 0 ? 0 : 1 / sum, softmax.z + twin.z, 0);
     if (isOwnTurn(turn) && place.y == 0 && query < p.queries)
-        Words4Out(softmaxOf(ownHead, query)).at[0] = floatBitsToUint(vec4(peak, sum == 0 ? 0 : 1 / sum, softmax.z + twin.z, 0));
+        Words4Out(softmaxOf(ownHead, query)).at[0] = floatBitsToUint(softmax);
 }
 
 void shareGradient(uint block) {
@@ -188,13 +188,13 @@ void main() {
     loadOwnRows();
     UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = MatrixSums(0);
     [[dont_unroll]] while (head < endHead) {
-        bool isLast = firstOther + TILE_ROWS >= reach.y;
-        uint nextHead = head + uint(isLast), nextFirst = isLast ? uint(reach.x) : firstOther + TILE_ROWS;
+        bool isLast = firstOther + BLOCK >= reach.y;
+        uint nextHead = head + uint(isLast), nextFirst = isLast ? uint(reach.x) : firstOther + BLOCK;
         barrier();
         stageTile();
         fetchTile(min(nextHead, endHead - 1), nextFirst);
         barrier();
-        [[dont_unroll]] for (uint line = 0; line < TILE_ROWS; line += BLOCK) addBlock(line, firstOther, head);
+        addBlock(firstOther, head);
         head = nextHead;
         firstOther = nextFirst;
     }

@@ -1,10 +1,13 @@
 // How attention_backward.comp moves its operands: from memory to the tile, and between lanes and matrices.
 
 Address rowOf(Address array, uvec4 strides, uint head, uint row, uint type) {
-    return rowAddress(rowAddress(rowAddress(array, batch, strides.x, type), head, strides.y, type), row, strides.z, type);
+    Address plane = rowAddress(rowAddress(array, batch, strides.x, type), head, strides.y, type);
+    return rowAddress(plane, row, strides.z, type);
 }
 
-Address softmaxOf(uint head, uint query) { return rowAddress(p.softmaxes, batch * p.heads + head, 4 * p.queries, F32) + 16ul * query; }
+Address softmaxOf(uint head, uint query) {
+    return p.softmaxes + 16 * (uint64_t(batch * p.heads + head) * p.queries + query);
+}
 
 // Of a row of q or k or, with `isValue`, of dy or v. Past either end there are zeros.
 uvec4 fetchPiece(bool ofKeys, bool isValue, uint head, uint row, uint piece) {
@@ -15,11 +18,13 @@ uvec4 fetchPiece(bool ofKeys, bool isValue, uint head, uint row, uint piece) {
     return Words4(rowOf(array, strides, head, row, TYPE)).at[piece];
 }
 
-uvec4 fetchSoftmax(uint head, uint query) { return query < p.queries ? Words4(softmaxOf(head, query)).at[0] : uvec4(0); }
+uvec4 fetchSoftmax(uint head, uint query) {
+    return query < p.queries ? Words4(softmaxOf(head, query)).at[0] : uvec4(0);
+}
 
 uvec4 fetchForTile(uint head, uint first, uint at) {
     uint row = first + at / PITCH, piece = at % PITCH;
-    if (at >= TILE_ROWS * PITCH) return uvec4(0);
+    if (at >= BLOCK * PITCH) return uvec4(0);
     if (piece == LINE_PIECES) return OWNS_KEYS ? fetchSoftmax(head, row) : uvec4(0);
     bool isValue = piece >= VALUES_AT;
     return fetchPiece(!OWNS_KEYS, isValue, OWNS_KEYS ? head : head / p.group, row, isValue ? piece - VALUES_AT : piece);
@@ -32,7 +37,7 @@ void fetchTile(uint head, uint first) {
 void stageTile() {
     UNROLL for (uint load = 0; load < LOADS; load++) {
         uint at = gl_LocalInvocationIndex + load * THREADS;
-        if (at < TILE_ROWS * PITCH) tile[at] = nextTile[load];
+        if (at < BLOCK * PITCH) tile[at] = nextTile[load];
     }
 }
 
@@ -57,7 +62,9 @@ MatrixX sharedMatrix(uint depth) {
     return matrix;
 }
 
-void shareSums(MatrixSums sums, uint j) { coopMatStore(sums, blocks, blockRow(0) + j * SHAPE_N / 4, SUMS_PITCH, BY_ROWS); }
+void shareSums(MatrixSums sums, uint j) {
+    coopMatStore(sums, blocks, blockRow(0) + j * SHAPE_N / 4, SUMS_PITCH, BY_ROWS);
+}
 
 Eight sumsAt(uvec2 place, uint block) {
     uint at = blockRow(place.x) + block * BLOCK / 4 + 2 * place.y;
@@ -70,7 +77,7 @@ uvec4 narrowed(Eight values) {
                  narrowTwo(values[1].xy, TYPE), narrowTwo(values[1].zw, TYPE));
 }
 
-// The own rows times the tile's lines from `first` on, as the sums of `block`.
+// The own rows times the tile's lines, from their piece `first` on, as the sums of `block`.
 #define SHARE_PRODUCTS(own, count, first, block) \
     UNROLL for (uint j = 0; j < BLOCK_SUMS; j++) { \
         MatrixSums sums = MatrixSums(0); \
@@ -101,7 +108,7 @@ void loadOwnRows() {
         LOAD_OWN(ownForValues, DV_BLOCKS, true)
     }
     UNROLL for (uint turn = 0; turn < TURNS; turn++) {
-        ownSoftmaxes[turn] = vec4(LOWEST, 0, 0, 0);
-        if (RESULT == QUERIES) ownSoftmaxes[turn] = uintBitsToFloat(fetchSoftmax(ownHead, firstOwn + placeInBlock(turn).x));
+        uint query = firstOwn + placeInBlock(turn).x;
+        ownSoftmaxes[turn] = RESULT == QUERIES ? uintBitsToFloat(fetchSoftmax(ownHead, query)) : vec4(LOWEST, 0, 0, 0);
     }
 }

@@ -11,12 +11,13 @@ from beside_cpu import assert_close, assert_like_cpu, learnable
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.llama import modeling_llama as llama
 
 import vkgemm as vg
 import vkgemm.torch
 from vkgemm._engine import launch
 from vkgemm._plan.selection import ANY_SIZE
-from vkgemm.torch import _shortcuts
+from vkgemm.torch import _gated_layers, _shortcuts
 
 
 @pytest.fixture
@@ -189,3 +190,48 @@ def test_the_shortcuts_are_bounded(planned, monkeypatch):
     monkeypatch.setattr(_shortcuts, "MOST_STEPS", 20)
     assert_like_cpu(lambda x: [x + number / 7 for number in range(50)], torch.randn(3))
     assert 0 < len(_shortcuts._known) <= 11
+
+
+def gated_layer(kind=llama.LlamaMLP, **options):
+    layer = kind(llama.LlamaConfig(hidden_size=32, intermediate_size=16, **options))
+    torch.nn.Sequential(layer)
+    return layer
+
+
+def hooked(layer):
+    layer.up_proj.register_forward_hook(lambda module, x, y: y + 1)
+
+
+def with_own_forward(layer):
+    layer.down_proj.forward = lambda x: x[..., :2]
+
+
+def with_another_activation(layer):
+    layer.act_fn = torch.nn.Tanh()
+
+
+def with_an_adapter(layer):
+    layer.gate_proj = torch.nn.Sequential(layer.gate_proj, torch.nn.Tanh())
+
+
+@pytest.mark.parametrize("change", [None, hooked, with_own_forward, with_another_activation, with_an_adapter])
+@torch.no_grad()
+def test_a_gated_layer_is_one_operator_unless_a_part_of_it_is_changed(device, change):
+    layer, x = gated_layer(mlp_bias=True), torch.randn(2, 1, 32)
+    if change:
+        change(layer)
+    expected, layer, x = layer(x), layer.to("vk"), x.to("vk")
+    with device.profile() as profile:
+        found = [layer(x), layer(x)]
+    assert any(each.operation == "swiglu" for each in profile.events) == (change is None)
+    torch.testing.assert_close([each.cpu() for each in found], [expected] * 2)
+
+
+def test_a_layer_that_does_more_than_gate_is_left_alone():
+    class Scaled(llama.LlamaMLP):
+        __module__ = llama.__name__
+
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * self.hidden_size
+
+    assert [_gated_layers.is_gated(gated_layer(kind)) for kind in (llama.LlamaMLP, Scaled)] == [True, False]

@@ -10,6 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama import modeling_llama as llama
 
+from vkgemm._oracle import tolerances
+
 
 def dispatches(device, function):
     with device.profile() as profile:
@@ -171,3 +173,43 @@ def test_transformers_norm_and_rope_are_one_dispatch_each_and_have_true_derivati
     ours = moved(args)
     layers(*ours)
     assert len(dispatches(device, lambda: layers(*ours))) == 3
+
+
+@pytest.mark.parametrize("learned", ["xwb", "x", "w", "b"])
+def test_a_linear_layer_has_true_derivatives_of_the_first_and_second_order(learned):
+    def loss(*args):
+        return functional.linear(*args).sin()
+
+    def penalty(*args):
+        return torch.autograd.grad(loss(*args).sum(), args["xwb".index(learned[0])], create_graph=True)[0]
+
+    shapes = {"x": (2, 3, 8), "w": (5, 8), "b": (5,)}
+    for function in (loss, loss, penalty):  # the second takes the shortcuts
+        args = [torch.randn(shape, requires_grad=name in learned) for name, shape in shapes.items()]
+        assert_like_cpu(with_gradients(function), *args)
+
+
+def test_autograd_notices_an_addition_to_many_tensors():
+    for _ in range(3):
+        x = torch.ones(3, device="vk", requires_grad=True)
+        y = x.exp()
+        with torch.no_grad():
+            torch._foreach_add_([y], 1)
+        assert_close(y, torch.ones(3).exp() + 1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+@pytest.mark.thorough
+def test_attention_in_float16_takes_the_fused_backward_pass(device):
+    q, k, v = (learnable(2, 20, heads, 8) for heads in (4, 2, 2))
+    ours = [each.detach().half().to("vk").requires_grad_() for each in (q, k, v)]
+
+    def step(*args):
+        heads_first = (each.transpose(1, 2) for each in args)
+        functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).square().sum().backward()
+
+    step(q, k, v)
+    assert ("attention_backward" in dispatches(device, lambda: step(*ours))) == bool(device.caps.matrix_shapes)
+    for found, exact in zip(ours, (q, k, v), strict=True):
+        assert (found.grad.cpu() - exact.grad).norm() < tolerances.ATTENTION * exact.grad.norm()

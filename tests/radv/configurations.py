@@ -8,7 +8,7 @@ import plans
 from vkgemm._core import modules
 from vkgemm._core.caps import configured
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.paths import path_rejection, shape_constants
+from vkgemm._plan.paths import has_bfloat_matrices, path_rejection, shape_constants
 from vkgemm._plan.plan import Dispatch
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
@@ -60,6 +60,11 @@ def _plans(caps, every_format):
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
     for format, (m, n, k), is_across in product(("F16", "F32"), DENSE_SIZES, (False, True)):
         yield f"{format} {is_across}", plans.dense_matmul(caps, format, 1, m, n, k, is_across, is_across)
+    if has_bfloat_matrices(caps):
+        for is_across in (False, True):
+            yield f"BF16 {is_across}", plans.dense_matmul(caps, "BF16", 1, 4096, 4096, 4096, is_across, is_across)
+    for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * bool(caps.lane_orders), (64, 128)):
+        yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
     for d in (256, 128):
         yield from (("", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
     for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):

@@ -50,10 +50,11 @@ class _Backward:
         k, v = (normal(rng, (2, kv_heads, self.keys, size)) for size in (self.d, self.dv))
         dy *= 2 ** np.linspace(*self.dy_powers, self.queries, dtype=np.float32)[:, None]
         dy, q, k, v = (each.astype(dtype) for each in (dy, q, k, v * self.v_size))
-        options = self.options | {"mask": self._mask(rng)}
+        options: dict[str, Any] = self.options | {"mask": self._mask(rng)}
         y, lse = reference.attention(q, k, v, **options)
-        given = (upload(device, each, self.layout) for each in (dy, q, k, v, y.astype(dtype)))
-        found = vg.attention_backward(*given, lse.astype(np.float32), path=route.path, **options)
+        given = [upload(device, each, self.layout) for each in (dy, q, k, v, y.astype(dtype))]
+        given.append(upload(device, lse.astype(np.float32)))
+        found = vg.attention_backward(*given, path=route.path, **options)
         # A head counts as one row, since a query's gradient may cancel to nothing. `out` has been rounded too.
         tolerance, count = tolerances.ATTENTION + tolerances.rounding(dtype), (heads, kv_heads, kv_heads)
         return max(

@@ -85,6 +85,10 @@ class Executor:
     def capture(self) -> Capture | None:
         return self.captures.get(threading.get_ident()) if self.captures else None
 
+    def is_unobserved(self) -> bool:
+        """Whether commands go straight to the queue, with no graph, profile or trace to note them."""
+        return not (self.captures or self.timelines) and trace.thread.log is None
+
     def recorder(self) -> "Recorder":
         capture = self.capture()
         return capture.recording if capture else self.context.stream

@@ -1,7 +1,8 @@
 """The one way from a planner to the GPU, and the cache of programs behind it."""
 
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vkgemm._engine.executor import Operand, Result
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from vkgemm._engine.device import Device
 
 MOST_PROGRAMS = 4096
+# While it is set, a plan that has no program yet is only listed here, and its results hold anything.
+rehearsed: ContextVar[list[Plan] | None] = ContextVar("rehearsed", default=None)
 
 
 class Request(NamedTuple):
@@ -62,6 +65,9 @@ def prepare(device: "Device", request: Request) -> Program:
         plan_of(device, request)  # an option that cannot be hashed is a wrong one, and the planner says which
         raise
     executor = device._ready()
+    if (plans := rehearsed.get()) is not None:
+        plans.append(plan_of(device, request))
+        return Program(replace(plans[-1], _dispatches=[], _derivation=None), executor.context.pipelines)
     # A graph keeps its kernels, and a profile or a check is about the best ones.
     must_wait = device._repeatable or device._poison or request.restriction or request.on_trial
     if not (must_wait or executor.capture() or executor.timelines) and (

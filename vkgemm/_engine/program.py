@@ -1,5 +1,6 @@
 """A plan made ready for one device: pipelines compiled, and arguments packed but for the buffers' addresses."""
 
+import copy
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -59,6 +60,16 @@ class Step:
         self._scalars = packed[8 * len(addresses) :]
         codes = "".join("Q" if arguments[name] else "8x" for name in addresses)
         self._pack = struct.Struct(f"={codes}{len(self._scalars)}s").pack
+        self._point_at(pointers)
+
+    def renumbered(self, places: Sequence[tuple[int, int]]) -> "Step":
+        """With another slot in the place of each, and a further offset."""
+        step = copy.copy(self)
+        step._point_at([Pointer(places[slot][0], places[slot][1] + at, written) for slot, at, written in self._given])
+        return step
+
+    def _point_at(self, pointers: list[Pointer]) -> None:
+        self._given = pointers
         self._pointers = [(pointer.slot, pointer.offset) for pointer in pointers]
         reads = [pointer.slot for pointer in pointers if not pointer.written]
         self.writes = [pointer.slot for pointer in pointers if pointer.written]

@@ -2,17 +2,19 @@
 
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vkgemm._core.errors import VkgemmError
 from vkgemm._engine.first_use import is_checked
-from vkgemm._engine.launch import Request, plan_of, prepare
+from vkgemm._engine.launch import Request, plan_of, prepare, rehearsed
 from vkgemm._engine.program import Program
 from vkgemm._engine.threads import start
 from vkgemm._plan.plan import Dispatch, Plan
-from vkgemm._plan.selection import ANY_SIZE
+from vkgemm._plan.selection import ANY_SIZE, setting
 
 if TYPE_CHECKING:
     from vkgemm._engine.device import Device
@@ -68,6 +70,16 @@ class StandIns:
         with self._cores:
             if threading.main_thread().is_alive():  # or else it would only hold up the exit
                 _compile(device, request, plan)
+
+
+def compile_ahead(device: "Device", work: Callable[[], object]) -> None:
+    """Compile the many kernels of `work` on every core. It must read no result, and write only to new arrays."""
+    pipelines, plans = device._ready().context.pipelines, list[Plan]()
+    with setting(rehearsed, plans):
+        work()
+    every = (_pipeline_of(each) for plan in plans for each in _dispatches(plan))
+    waiting = iter({repr(each): each for each in every if not pipelines.has(*each)}.values())
+    wait([start(list, starmap(pipelines.get, waiting)) for _ in range(2 * MOST_AT_ONCE)])
 
 
 def _compile(device: "Device", request: Request, plan: Plan) -> None:

@@ -13,6 +13,7 @@ from vkgemm._engine.device import Device
 from vkgemm._engine.launch import Request, launch
 from vkgemm._engine.routine import Routine
 from vkgemm._engine.split_array import SplitArray
+from vkgemm._engine.stand_ins import compile_ahead
 from vkgemm._engine.trace import traced
 from vkgemm._ops.general.elementwise import where
 from vkgemm._ops.general.expression import fuse
@@ -68,6 +69,7 @@ def _blocks(chunk: Array, format: str) -> Array:
     key, inputs = (format, chunk._layout), [(chunk._buffer, chunk._offset)]
     if (routine := routines.get(key)) and routine.is_current:
         return routine.run(inputs)[0]
+    compile_ahead(chunk.device, lambda: _encode(chunk, format))
     blocks, trace = traced(lambda: _encode(chunk, format))
     if len(routines) >= _MOST_ROUTINES:
         routines.clear()

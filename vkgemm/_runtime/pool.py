@@ -7,6 +7,7 @@ blocks, gives back empty allocations, and moves arrays out of those that are mos
 import gc
 import math
 from collections import Counter
+from operator import mul
 from typing import TYPE_CHECKING
 
 from vkgemm._core.caps import Caps
@@ -42,8 +43,8 @@ class Pool:
 
     @property
     def in_use(self) -> int:
-        idle = sum(size * len(free) for size, free in list(self.arena.free.items()))
-        return self.reserved - self._space.gap_bytes - idle
+        free = self.arena.free.copy()
+        return self._space.block_bytes - sum(map(mul, free, map(len, free.values())))
 
     def most_in_use(self, from_now: bool = False) -> int:
         """Counting is slow, so `take` does it only when the record may have been passed by 1 MiB and a hundredth."""

@@ -23,6 +23,7 @@ class Space:
     def __init__(self) -> None:
         self._blocks: dict[Allocation, set[Block]] = {}
         self._gaps: list[Gap] = []  # the smallest first
+        self._block_bytes: int | None = None
 
     @property
     def allocations(self) -> list["Allocation"]:
@@ -31,6 +32,13 @@ class Space:
     @property
     def gap_bytes(self) -> int:
         return sum(gap.size for gap in self._gaps)
+
+    @property
+    def block_bytes(self) -> int:
+        """In no gap. A loop near its peak asks for this often, so it is kept until the next change."""
+        if self._block_bytes is None:
+            self._block_bytes = sum(allocation.size for allocation in self._blocks) - self.gap_bytes
+        return self._block_bytes
 
     def blocks_in(self, allocation: "Allocation") -> list[Block]:
         return [block for block in self._blocks[allocation] if block.allocation is allocation]
@@ -69,7 +77,7 @@ class Space:
 
     def close_gaps(self, allocations: Iterable["Allocation"]) -> None:
         """Nothing is carved from these until `find_gaps`."""
-        closed = set(allocations)
+        closed, self._block_bytes = set(allocations), None
         self._gaps = [gap for gap in self._gaps if gap.allocation not in closed]
 
     def find_gaps(self, allocations: Collection["Allocation"]) -> None:
@@ -82,6 +90,7 @@ class Space:
             self._add_gap(allocation, start, allocation.size)
 
     def _add_gap(self, allocation: "Allocation", start: int, end: int) -> None:
+        self._block_bytes = None
         start += -start % ALIGNMENT
         if start < end:
             insort(self._gaps, Gap(end - start, allocation.address + start, allocation))

@@ -13,6 +13,7 @@ from vkgemm._runtime.recorder import Recorder
 from vkgemm._runtime.submission import Submission
 
 BATCH_US = 3000.0  # enough work to pay for a submission, and far too little for a watchdog
+FIRST_BATCH_US = 400.0  # after a wait the GPU is idle, so batches start small, and grow with the work since
 MOST_IN_FLIGHT = 32
 WAIT_SLICE_NS = 100_000_000  # Python handles Ctrl-C between slices
 POLL_S = 0.005  # waking from the driver's sleep takes up to 0.2 ms, which only a longer wait can afford
@@ -25,6 +26,7 @@ class Stream(Recorder):
         super().__init__(layout)
         self.device, self._poll_s = device, POLL_S * polls
         self.lost = False
+        self._batch_us = FIRST_BATCH_US
         queue = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(device, queue_family, 0, queue)
         self._queue = queue[0]
@@ -63,7 +65,8 @@ class Stream(Recorder):
 
     def add_work(self, microseconds: float) -> None:
         self._work_us += microseconds
-        if self._work_us > BATCH_US:
+        if self._work_us > self._batch_us:
+            self._batch_us = min(self._batch_us + self._work_us / 4, BATCH_US)
             self.flush()
 
     def flush(self) -> int:
@@ -107,6 +110,7 @@ class Stream(Recorder):
                 self._finished_ticket = ticket
 
     def wait_eagerly(self, ticket: int) -> None:
+        self._batch_us = FIRST_BATCH_US
         self.wait(ticket, time.perf_counter() + self._poll_s)
 
     def synchronize(self) -> None:

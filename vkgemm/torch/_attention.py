@@ -35,8 +35,9 @@ def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
 
 
 def _backward(dy: Any, out: Any, lse: Any, q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
-    exact_anyway = {"path": None}  # products of float32 are, on any path that the planner takes
-    gradients = vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **_options(*options) | exact_anyway)
+    chosen = _options(*options)
+    del chosen["path"]  # its products of float32 are exact on any path
+    gradients = vg.attention_backward(*operand_of((dy, q, k, v, out, lse)), **chosen)
     return tuple(as_tensor(each).transpose(1, 2).contiguous().transpose(1, 2) for each in gradients)
 
 

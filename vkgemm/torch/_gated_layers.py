@@ -31,7 +31,7 @@ def _step(name: str) -> Callable[[_Term], _Term]:
 
 
 def is_gated(module: Any) -> bool:
-    kind = type(module)
+    kind: Any = type(module)
     return kind.__module__.startswith("transformers.") and ACTIVATION in module._modules and _does_no_more(kind)
 
 

@@ -18,7 +18,7 @@ from vkgemm.torch._whole import any_rms_norm
 
 
 def _rms_norm(layer: Any, x: Any = None, *others: Any, **_: Any) -> Any:
-    weight = getattr(layer, "weight", None)
+    weight: Any = getattr(layer, "weight", None)
     if others or not (is_ours(x) and is_unwatched(x, weight)):
         return NotImplemented
     if x.dtype != torch.float32 and torch.is_autocast_enabled(NAME):  # which would widen the result
@@ -52,8 +52,8 @@ def _rope(_: Any, *args: Any, **kwargs: Any) -> Any:
     return _Rope.apply(*args, False) if needs_no_record(*args[2:]) and _fit(*args) else NotImplemented
 
 
-def _turned_if_fit(*args: Any) -> Any:
-    return _turned(*args, is_backward=False) if _fit(*args) else NotImplemented
+def _turned_if_fit(q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    return _turned(q, k, cos, sin, False) if _fit(q, k, cos, sin) else NotImplemented
 
 
 def _fit(*args: Any) -> bool:
@@ -72,9 +72,9 @@ def _take_over(_: Any, __: str, module: Any) -> None:
     overlap_steps()
     for kind in map(type, (module, *getattr(module, "_kernel_funcs", {}).values())):
         if "forward" in vars(kind) and vars(kind).get("kernel_layer_name") in _WAYS:
-            _wrap(kind, _WAYS[kind.kernel_layer_name])
+            _wrap(kind, _WAYS[vars(kind)["kernel_layer_name"]])
     if module is not None and is_gated(module):
-        _wrap(type(module), run_gated)
+        _wrap(module.__class__, run_gated)
 
 
 @functools.cache

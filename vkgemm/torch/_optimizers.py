@@ -37,6 +37,17 @@ def _update(*lists: Any, beta1: float, beta2: float, maximize: bool, **numbers: 
                 kept[place].copy_(wide[place])
 
 
+def _add_to_each(tensors: list[Any], number: Any) -> None:
+    """As an optimizer counts a step for each parameter, which would be an operator each."""
+    run_shortcut(_add_in_turn, tensors, number)
+    torch.autograd.graph.increment_version(tensors)  # which a shortcut leaves out
+
+
+def _add_in_turn(tensors: list[Any], number: Any) -> None:
+    for each in tensors:
+        each.add_(number)
+
+
 def _unscale(grads: list[Any], found_inf: Any, factor: Any) -> None:
     for grad in grads:
         found_inf.masked_fill_(~grad.isfinite().all(), 1)
@@ -46,5 +57,6 @@ def _unscale(grads: list[Any], found_inf: Any, factor: Any) -> None:
 OPTIMIZERS: dict[str, Kernel] = {
     "_fused_adamw_": _fused_adamw,
     "_fused_adamw_.tensor_lr": _fused_adamw,
+    "_foreach_add_.Scalar": _add_to_each,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
 }

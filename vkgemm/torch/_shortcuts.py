@@ -164,5 +164,5 @@ def _remember(key: Hashable, tensors: list[Any], starts: list[Start], trace: Tra
     if _steps_known > MOST_STEPS:
         _known.clear()
         _steps_known = 0
-    _steps_known += len(routine.steps) + 1
+    _steps_known += len(routine.calls) + 1
     _known[key] = _Shortcut(routine, results, container, fixtures)

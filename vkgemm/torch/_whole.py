@@ -8,7 +8,7 @@ import torch
 import vkgemm as vg
 from vkgemm.torch._attention import attention
 from vkgemm.torch._cross_entropy import cross_entropy
-from vkgemm.torch._internals import Kernel, is_transformed
+from vkgemm.torch._internals import NAME, Kernel, is_transformed
 from vkgemm.torch._native import REFUSALS, operand_of
 from vkgemm.torch._norms import rms_norm_backward
 from vkgemm.torch._quantized import QuantizedTensor
@@ -97,6 +97,35 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return vg.linear(x, weight, bias)
 
 
+def _linear_gradients(dy: Any, x: Any, weight: Any, wants_bias: bool) -> tuple[Any, ...]:
+    """x is None if the weight needs no gradient, and the other way round."""
+    rows = dy.reshape(-1, dy.shape[-1])
+    dw = None if x is None else rows.T @ x.reshape(len(rows), -1)
+    return None if weight is None else dy @ weight, dw, rows.sum(0) if wants_bias else None
+
+
+class _Product(torch.autograd.Function):  # type: ignore[misc]
+    """PyTorch's own steps would be three operators and a dozen views."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any) -> Any:
+        wants_x, wants_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+        return run_shortcut(run_on_arrays, _linear, x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        (x, weight), wants_bias = ctx.saved_tensors, ctx.needs_input_grad[2]
+        if needs_no_record(dy, x, weight) and not is_transformed() and not torch.is_autocast_enabled(NAME):
+            return run_shortcut(_linear_gradients, dy, x, weight, wants_bias)
+        return _linear_gradients(dy, x, weight, wants_bias)
+
+
+def _is_plain_product(x: Any, weight: Any, bias: Any) -> bool:
+    fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+    return fits and is_unwatched(x, weight, *[bias] * (bias is not None)) and are_uniform(x, weight, bias)
+
+
 def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     if needs_no_record(x, weight, bias):
         return run_shortcut(run_on_arrays, _linear, x, weight, bias)
@@ -105,7 +134,7 @@ def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     is_frozen = type(weight) is QuantizedTensor and not weight.requires_grad and needs_no_record(bias)
     if is_frozen and is_unwatched(x) and weight.fits(x, bias, flips=True):
         return _FrozenProduct.apply(x, bias, weight)
-    return NotImplemented
+    return _Product.apply(x, weight, bias) if _is_plain_product(x, weight, bias) else NotImplemented
 
 
 WHOLE: dict[str, Kernel] = {

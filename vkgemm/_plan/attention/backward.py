@@ -19,8 +19,8 @@ from vkgemm._plan.selection import Family
 OP = "attention_backward"
 KERNELS = {"F16": "attention_backward", "BF16": "attention_backward_bfloat"}
 BLOCK, MOST_HEAD_SIZE, MOST_LOADS = 16, 128, 8  # the shader's
-TILES = ((8, 32), (8, 16), (16, 16), (4, 16), (2, 16))  # subgroups, and the rows that they share; the first that fits
-SHARE_OF_MATRIX_RATE = 0.2
+SUBGROUPS = (8, 4, 16)  # the first that fits
+SHARE_OF_MATRIX_RATE = 0.2  # on an H100
 TURNS_FOR_A_BLOCK = 4  # for each column, should a driver unroll nothing
 
 
@@ -40,7 +40,6 @@ class Problem(NamedTuple):
 class Candidate(NamedTuple):
     kernel: str
     subgroups: int
-    tile_rows: int
     path: str = "coopmat"
     splits: int = 1
 
@@ -57,12 +56,13 @@ def _rejection(problem: Problem, caps: Caps, path: str) -> str | None:
 
 
 def _candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
-    shape, pitch = largest_matrix_shape(caps, "F32"), 2 * (ceil_div(problem.d, BLOCK) + ceil_div(problem.dv, BLOCK)) + 1
+    shape = largest_matrix_shape(caps, "F32")
+    tile_pieces = BLOCK * (2 * (ceil_div(problem.d, BLOCK) + ceil_div(problem.dv, BLOCK)) + 1)
     return [
-        Candidate(KERNELS[problem.type], subgroups, rows)
-        for subgroups, rows in TILES
-        if shape and 16 * (rows * pitch + subgroups * shape.m * (BLOCK // 2 + 1)) <= caps.max_shared_memory
-        if rows * pitch / MOST_LOADS <= subgroups * caps.subgroup_size <= caps.max_threads
+        Candidate(KERNELS[problem.type], subgroups)
+        for subgroups in SUBGROUPS
+        if shape and 16 * (tile_pieces + subgroups * shape.m * (BLOCK // 2 + 1)) <= caps.max_shared_memory
+        if tile_pieces / MOST_LOADS <= subgroups * caps.subgroup_size <= caps.max_threads
     ][:1]
 
 
@@ -116,7 +116,7 @@ def add_dispatches(
     sizes = {"batches": batch, "heads": heads, "group": heads // kv_heads, "queries": queries, "keys": keys}
     sizes_and_scale = sizes | {"scale": d**-0.5 if options.scale is None else options.scale}
     constants = shape_constants(caps, "F32") | {"D": d, "DV": dv, "LANES": caps.subgroup_size}
-    constants |= {"TILE_ROWS": candidate.tile_rows, "MASK_TYPE": SHADER_TYPES[mask.type] if mask else ABSENT}
+    constants["MASK_TYPE"] = SHADER_TYPES[mask.type] if mask else ABSENT
     table = {f"{name}Strides": each.strides for name, each in (operands | {"mask": masks or softmaxes}).items()}
 
     shift, rates = 0 if options.upper_left else keys - queries, rates_of(caps)

@@ -122,4 +122,19 @@ def _drop_copies(graph: Any) -> None:
             node.replace_all_uses_with(source)
 
 
-REWRITES = (_drop_copies, _join_rms_norms, _drop_layer_norm_statistics, _join_rotations, _share_repeated_heads)
+def _share_ranges(graph: Any) -> None:
+    """Each layer of a static cache counts its new tokens' places anew."""
+    firsts: dict[str, Any] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.arange.start_step):
+        if all(user.target is ADD for user in node.users):  # so that nothing writes it, or gives it out
+            node.replace_all_uses_with(firsts.setdefault(repr((node.args, node.kwargs)), node))
+
+
+REWRITES = (
+    _share_ranges,
+    _drop_copies,
+    _join_rms_norms,
+    _drop_layer_norm_statistics,
+    _join_rotations,
+    _share_repeated_heads,
+)
