@@ -102,8 +102,8 @@ class Specialized:
         }
 
     def _type_name(self, type):
-        code, bits, *_ = self._types[type]
-        return f"{'F' if code == FLOAT else 'I'}{bits}"
+        code, bits, *encoding = self._types[type]
+        return f"{'BF' if (code, encoding) == (FLOAT, [0]) else 'F' if code == FLOAT else 'I'}{bits}"
 
     def _end_of(self, types):
         end = 0

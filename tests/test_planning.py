@@ -17,6 +17,7 @@ from vkgemm._oracle import reference
 from vkgemm._plan.attention.problem import KV_TYPES, Problem
 from vkgemm._plan.attention.tilings import SMALL_SHARED_BYTES
 from vkgemm._plan.matmul.problem import Problem as Product
+from vkgemm._plan.paths import path_rejection, path_reluctance
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.formats import DENSE_FORMATS, FORMATS
 from vkgemm._weights.samples import random_weights
@@ -166,6 +167,18 @@ def test_attention(record):
         d, dv = stored_length(format, d), stored_length(format, dv)
         plan = plans.attention(caps, format, queries, keys, d, dv, 2 * group, 2, q_type, every_option)
         check_attention(plan, caps, 2, queries * group, dv)
+
+
+@on_each_device
+def test_the_fused_backward_pass_fits_wherever_there_are_matrices_of_its_type(record):
+    for random, caps, length, eights in draws(record, 200 if record.kind == "cpu" else 20_000, 16):
+        type = random.choice(["F16", "BF16"])
+        has_matrices = not (path_rejection("coopmat", caps) or path_reluctance("coopmat", caps))
+        if has_matrices and any(shape.operands == type for shape in caps.matrix_shapes):
+            check_fits(plans.attention_backward(caps, type, length, 8 * eights), caps)
+        else:
+            with pytest.raises(vg.UnsupportedError):
+                plans.attention_backward(caps, type, length, 8 * eights)
 
 
 @on_each_device

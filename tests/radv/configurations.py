@@ -9,11 +9,13 @@ from vkgemm._core import modules
 from vkgemm._core.caps import configured
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.paths import has_bfloat_matrices, path_rejection, shape_constants
+from vkgemm._plan.selection import restricted
 from vkgemm._plan.plan import Dispatch
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
 NEED_COOPMAT2 = ("_coopmat2", "_workgroup")
 NEED_MATRICES = ("_coopmat", "_direct", "_strided", "_split", "_weighed", "_lanes", "scale_exponents", "ceiling_matrix")
+NEED_MATRICES += ("_backward",)
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
 
@@ -25,6 +27,7 @@ def kernel_of(module):
 def runnable_kernels(caps):
     absent = NEED_COOPMAT2 + NEED_MATRICES * bool(path_rejection("coopmat", caps))
     absent += NEED_FLOAT16 * bool(path_rejection("packed", caps)) + ("_bytes",) * (not caps.fast_integer_dot)
+    absent += ("_bfloat",) * (not has_bfloat_matrices(caps))
     return {kernel for kernel in map(kernel_of, modules.manifest()) if not kernel.endswith(absent)}
 
 
@@ -37,7 +40,9 @@ def configurations(caps, every_format):
             name = (
                 dispatch.module if every_format or kernel_of(dispatch.module) == "chain" else kernel_of(dispatch.module)
             )
-            if chosen and chosen.kernel == kernel_of(dispatch.module):
+            if dispatch.module.startswith("attention_backward"):
+                name += f" {variant} {dispatch.constants['RESULT'].name}"
+            elif chosen and chosen.kernel == kernel_of(dispatch.module):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
             elif every_format and dispatch.module == "kv_append":
                 name += f" {variant}"
@@ -61,8 +66,9 @@ def _plans(caps, every_format):
     for format, (m, n, k), is_across in product(("F16", "F32"), DENSE_SIZES, (False, True)):
         yield f"{format} {is_across}", plans.dense_matmul(caps, format, 1, m, n, k, is_across, is_across)
     if has_bfloat_matrices(caps):
-        for is_across in (False, True):
-            yield f"BF16 {is_across}", plans.dense_matmul(caps, "BF16", 1, 4096, 4096, 4096, is_across, is_across)
+        with restricted(kernel="matmul_bfloat"):
+            found = [plans.dense_matmul(caps, "BF16", 1, *sizes, True, True) for sizes in DENSE_SIZES]
+        yield from (("BF16", plan) for plan in found)
     for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * bool(caps.lane_orders), (64, 128)):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
     for d in (256, 128):

@@ -1,10 +1,12 @@
 """Our own versions of the instructions that the emulator gets wrong."""
 
+import ml_dtypes
 import numpy as np
 
 from radv.wave import FIRST_VECTOR, LITERAL, SHARED, field
 
 SIDE = 16  # of a matrix
+FLOATS = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
 FLOAT_CONSTANTS = range(240, 249)
 ARGUMENTS_PAGE = 0xFFFF8000  # a pointer to push constants has 32 bits, and the shader puts these above them
 
@@ -21,7 +23,7 @@ def matrix_product(wave, instruction, name, is_rdna4):
         return wave.vectors[first : first + count * np.dtype(dtype).itemsize // 4].T.copy().view(dtype)
 
     def operand(number):
-        dtype = "f2" if operands_name == "F16" else "i1" if instruction.neg >> number & 1 else "u1"
+        dtype = FLOATS.get(operands_name, "i1" if instruction.neg >> number & 1 else "u1")
         values = elements(f"src{number}", dtype, held if is_rdna4 else SIDE)
         if not is_rdna4:
             copies = values.view(np.uint8).reshape(len(lanes) // SIDE, -1)
@@ -33,7 +35,7 @@ def matrix_product(wave, instruction, name, is_rdna4):
 
     assert wave.mask().all()
     assert not instruction.opsel
-    assert operands_name != "F16" or not (instruction.neg or instruction.neg_hi)
+    assert operands_name not in FLOATS or not (instruction.neg or instruction.neg_hi)
     dtype = {"F32": "f4", "F16": "f2", "I32": "i4"}[sums_name]
     step = 2 if sums_name == "F16" and not is_rdna4 else 1  # RDNA3 gives each float16 sum a whole register
     if field(instruction, "src2") >= FIRST_VECTOR:

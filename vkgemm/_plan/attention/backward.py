@@ -20,6 +20,7 @@ OP = "attention_backward"
 KERNELS = {"F16": "attention_backward", "BF16": "attention_backward_bfloat"}
 BLOCK, MOST_HEAD_SIZE, MOST_LOADS = 16, 128, 8  # the shader's
 SUBGROUPS = (8, 4, 16)  # the first that fits
+MOST_THREADS = 256  # with more, RADV spills registers
 SHARE_OF_MATRIX_RATE = 0.2  # on an H100
 TURNS_FOR_A_BLOCK = 4  # for each column, should a driver unroll nothing
 
@@ -62,7 +63,7 @@ def _candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
         Candidate(KERNELS[problem.type], subgroups)
         for subgroups in SUBGROUPS
         if shape and 16 * (tile_pieces + subgroups * shape.m * (BLOCK // 2 + 1)) <= caps.max_shared_memory
-        if tile_pieces / MOST_LOADS <= subgroups * caps.subgroup_size <= caps.max_threads
+        if tile_pieces / MOST_LOADS <= subgroups * caps.subgroup_size <= min(MOST_THREADS, caps.max_threads)
     ][:1]
 
 
