@@ -112,6 +112,20 @@ def test_lora_trains_on_a_gguf_file_under_trainer_and_its_adapter_loads_again(tm
 
 
 @pytest.mark.rare
+def test_lora_in_bfloat16_has_gradients_as_near_to_float32_s_as_the_cpu_s_are(tmp_path):
+    cpu = random_model()
+    path, ids = write_gguf(tmp_path / "model.gguf", cpu, "llama"), random_ids(2, 8)
+    model, cpu = with_adapters(load(path, tokenizer=write_tokenizer(tmp_path), dtype=torch.bfloat16)[0], cpu)
+
+    def gradients(model):
+        model(ids.to(model.device), labels=ids.to(model.device)).loss.backward()
+        return torch.cat([each.grad.cpu().float().flatten() for each in model.parameters() if each.requires_grad])
+
+    ours, narrow, exact = map(gradients, (model, copy.deepcopy(cpu).bfloat16(), cpu))
+    assert (ours - exact).norm() < 2 * (narrow - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.rare
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "gemma2"])
 def test_gradients_pass_through_experts_sinks_and_soft_caps(tmp_path, model_type):
     cpu, ids = random_model(model_type, **EXPERTS), random_ids(2, 8)

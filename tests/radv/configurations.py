@@ -9,8 +9,8 @@ from vkgemm._core import modules
 from vkgemm._core.caps import configured
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.paths import has_bfloat_matrices, path_rejection, shape_constants
-from vkgemm._plan.selection import restricted
 from vkgemm._plan.plan import Dispatch
+from vkgemm._plan.selection import restricted
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
 NEED_COOPMAT2 = ("_coopmat2", "_workgroup")

@@ -65,8 +65,8 @@ def plan_schedule(
         builder.scratch("I32", (1 + merged, MERGE_WORDS)),
     )
 
-    threads = min(max(next_power_of_two(batch.sequences + 2), 32), MOST_THREADS, builder.caps.max_threads)
-    threads = 32 if builder.for_any_size else threads
+    wanted = 0 if builder.for_any_size else next_power_of_two(batch.sequences + 2)
+    threads = min(max(wanted, 32, builder.caps.subgroup_size), MOST_THREADS, builder.caps.max_threads)
     check_turns(builder, tiles + pieces + merged + 4 * ceil_div(batch.sequences, threads), f"{total:,} queries")
     arguments = given | {"schedule": items.write(), "merges": merges.write(), "batches": batch.sequences}
     arguments |= {"queries": queries, "keys": batch.keys, "tileRows": rows, "tileKeys": tiling.tile_keys}
