@@ -14,6 +14,7 @@ from vkgemm._runtime.submission import Submission
 
 BATCH_US = 3000.0  # enough work to pay for a submission, and far too little for a watchdog
 FIRST_BATCH_US = 400.0  # after a wait the GPU is idle, so batches start small, and grow with the work since
+BATCH_GROWTH = 0.1
 MOST_IN_FLIGHT = 32
 WAIT_SLICE_NS = 100_000_000  # Python handles Ctrl-C between slices
 POLL_S = 0.005  # waking from the driver's sleep takes up to 0.2 ms, which only a longer wait can afford
@@ -66,7 +67,7 @@ class Stream(Recorder):
     def add_work(self, microseconds: float) -> None:
         self._work_us += microseconds
         if self._work_us > self._batch_us:
-            self._batch_us = min(self._batch_us + self._work_us / 4, BATCH_US)
+            self._batch_us = min(self._batch_us + self._work_us * BATCH_GROWTH, BATCH_US)
             self.flush()
 
     def flush(self) -> int:

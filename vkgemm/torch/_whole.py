@@ -57,7 +57,7 @@ class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, x: Any, weight: Any, eps: float) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        return torch.rms_norm(x, weight.shape, weight, eps)
+        return run_shortcut(run_on_arrays, _rms_norm, x, weight.shape, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> Any:
@@ -74,8 +74,8 @@ class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
 def any_rms_norm(x: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
     if needs_no_record(x, weight):
         return run_shortcut(run_on_arrays, _rms_norm, x, shape, weight, eps)
-    is_plain = eps and is_unwatched(x, weight) and weight.shape == tuple(shape) == x.shape[-1:]
-    return _RmsNorm.apply(x, weight, eps) if is_plain and are_uniform(x, weight) else NotImplemented
+    is_plain = eps and is_unwatched(x, weight) and weight.shape == tuple(shape)
+    return _RmsNorm.apply(x, weight, eps) if is_plain else NotImplemented
 
 
 class _FrozenProduct(torch.autograd.Function):  # type: ignore[misc]
@@ -121,11 +121,6 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         return _linear_gradients(dy, x, weight, wants_bias)
 
 
-def _is_plain_product(x: Any, weight: Any, bias: Any) -> bool:
-    fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
-    return fits and is_unwatched(x, weight, *[bias] * (bias is not None)) and are_uniform(x, weight, bias)
-
-
 def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     if needs_no_record(x, weight, bias):
         return run_shortcut(run_on_arrays, _linear, x, weight, bias)
@@ -134,7 +129,7 @@ def _any_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     is_frozen = type(weight) is QuantizedTensor and not weight.requires_grad and needs_no_record(bias)
     if is_frozen and is_unwatched(x) and weight.fits(x, bias, flips=True):
         return _FrozenProduct.apply(x, bias, weight)
-    return _Product.apply(x, weight, bias) if _is_plain_product(x, weight, bias) else NotImplemented
+    return _Product.apply(x, weight, bias) if is_unwatched(x, weight, x if bias is None else bias) else NotImplemented
 
 
 WHOLE: dict[str, Kernel] = {
