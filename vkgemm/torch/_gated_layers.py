@@ -54,15 +54,14 @@ def _feed_forward(x: Any, gate: Any, gate_bias: Any, up: Any, up_bias: Any, down
 
 def run_gated(layer: Any, x: Any = None, *others: Any, **options: Any) -> Any:
     """NotImplemented unless the parts are plain ones, which nothing watches."""
+    if others or options or not is_ours(x) or torch.is_autocast_enabled(NAME) or is_transformed():
+        return NotImplemented
     parts, operands = layer._modules, [x]
     for part in map(parts.get, PRODUCTS):
         if type(part) is not torch.nn.Linear or not is_bare(part):
             return NotImplemented
         operands += part.weight, part.bias
     activation = parts.get(ACTIVATION)
-    is_silu = type(activation) is torch.nn.SiLU or getattr(activation, "kernel_layer_name", None) == "SiLU"
-    if others or options or not (is_silu and is_bare(activation) and is_ours(x) and needs_no_record(*operands)):
-        return NotImplemented
-    if torch.is_autocast_enabled(NAME) or is_transformed():
-        return NotImplemented
-    return run_shortcut(run_on_arrays, _feed_forward, *operands)
+    is_silu = type(activation) is torch.nn.SiLU or vars(type(activation)).get("kernel_layer_name") == "SiLU"
+    is_plain = is_silu and is_bare(activation) and needs_no_record(*operands)
+    return run_shortcut(run_on_arrays, _feed_forward, *operands) if is_plain else NotImplemented
