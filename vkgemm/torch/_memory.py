@@ -92,7 +92,7 @@ _TO_COPY = Signature(operator("_to_copy"))
 
 
 def _to_copy(tensor: Any, **options: Any) -> Any:
-    if tensor.is_cpu and tensor.shape == (0,) and options.get("layout", torch.strided) == torch.strided:
+    if tensor.is_cpu and tensor.size() == (0,) and options.get("layout", torch.strided) == torch.strided:
         return empty_strided((0,), (1,), options.get("dtype") or tensor.dtype, options["device"])  # as caches start
     stays = is_ours(tensor) and options.get("device", tensor.device) == tensor.device and not options.get("pin_memory")
     is_cast = stays and tensor.dtype != options.get("dtype") and {tensor.dtype, options.get("dtype")} <= DTYPES.keys()

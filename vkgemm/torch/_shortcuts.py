@@ -42,7 +42,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Any], starts:
                 return False
             dtype = value.dtype
             start = whole._offset + value.storage_offset() * dtype.itemsize
-            key += value.shape, value.stride(), dtype, start % VECTOR_BYTES, whole._device, facts.get("layout")
+            key += value.size(), value.stride(), dtype, start % VECTOR_BYTES, whole._device, facts.get("layout")
             tensors.append(value)
             starts.append((whole._buffer, start))
         elif isinstance(value, (list, tuple)):
