@@ -345,6 +345,7 @@ def main() -> int:
 
     stale = [variant for variant in stale if re.search(options.only, variant.name)]
     changed = {archive_of(name) for name in orphans} & archives
+    changed |= {name for name in archives if not (OUTPUT / name).exists()}
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for variant, (module, entry) in zip(stale, pool.map(build, stale), strict=True):

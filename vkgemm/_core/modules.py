@@ -34,8 +34,9 @@ def interface(module: str) -> dict[str, Any]:
 
 
 def archive_of(module: str) -> str:
-    """A kernel's variants are much alike, so together they compress to under half the size."""
-    return module.partition(".")[0] + ".tar.xz"
+    """A kernel's variants are much alike, so together they compress to under half the size. So are a small family's."""
+    family = module.partition("_")[0]
+    return (family if family in ("attention", "integer") else module.partition(".")[0]) + ".tar.xz"
 
 
 @lru_cache(maxsize=32)
