@@ -28,10 +28,14 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VKGEMM_CACHE_DIR", str(tmp_path))
 
 
+def without_matrices():
+    """So that a few rows take matvec on any device, and wait for it."""
+    return vg.Device(disable=["coopmat"], repeatable=True)
+
+
 @pytest.fixture
 def fresh(empty_cache):
-    """Without matrices, so that a few rows take matvec on any device."""
-    with vg.Device(disable=["coopmat"]) as device:
+    with without_matrices() as device:
         yield device
 
 
@@ -67,7 +71,7 @@ def test_a_failure_is_remembered_for_that_driver_alone(fresh, monkeypatch, capsy
         with pytest.warns(RuntimeWarning, match="delete"):
             vg.linear(X, vg.asarray(W, device=fresh))
     made = checks_made(monkeypatch)
-    with vg.Device(disable=["coopmat"]) as later, warnings.catch_warnings():
+    with without_matrices() as later, warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_same(vg.linear(X, vg.asarray(W, device=later)), X @ W.T)
         assert (later.caps.failed_kernels, made) == (("matvec",), [])
@@ -97,7 +101,7 @@ def test_a_right_kernel_is_checked_once_even_during_capture_and_profile(fresh, m
         graph.replay()
     assert_same(y, X @ W.T)
     assert len(profile.events) == 1
-    with vg.Device(disable=["coopmat"]) as later:
+    with without_matrices() as later:
         vg.linear(X, vg.asarray(W, device=later))
     assert made == ["matvec"]
     assert json.loads(verdicts.file_path(fresh.caps).read_text())["kernels"] == {"matvec": True}

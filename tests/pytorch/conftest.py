@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # or `Trainer` would move its batches there
 pytest.importorskip("torch", reason="PyTorch is not installed: run scripts/test-torch")
 
 import torch
