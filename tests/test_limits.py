@@ -158,8 +158,9 @@ def test_one_long_call_is_submitted_in_parts(as_a_gpu, monkeypatch, captured):
     arrays = [vg.asarray(each, device=as_a_gpu) for each in (q, k, k)]
     whole = vg.explain(vg.attention, *arrays)._dispatches[0]
     monkeypatch.setattr(plan, "LONGEST_DISPATCH_US", whole.estimate_us / 4)
-    for name in ("BATCH_US", "GRAPH_BATCH_US"):
+    for name in ("FIRST_BATCH_US", "BATCH_US", "GRAPH_BATCH_US"):
         monkeypatch.setattr(stream, name, whole.estimate_us / 8)
+    as_a_gpu.synchronize()  # after which batches start anew
     queue = as_a_gpu._executor.context.stream
     before = queue.flush()
     if captured:
@@ -204,3 +205,18 @@ def test_rows_that_a_kernel_cannot_index_are_refused_or_go_to_another():
     assert plans.linear(caps, "F16", 64, 512, 1 << 26).path == "plain"
     with pytest.raises(vg.UnsupportedError, match="too far apart for the coopmat2 path"):
         plans.linear(caps, "F16", 64, 512, 1 << 26, path="coopmat2")
+
+
+def test_batches_start_small_after_a_wait_and_grow_to_their_limit(device):
+    queue = device._executor.context.stream
+    for _ in range(2):
+        device.synchronize()
+        ends = []
+        for step in range(600):
+            ticket = queue.last_ticket
+            queue.barrier()
+            queue.add_work(100)
+            ends += [100 * (step + 1)] * (queue.last_ticket - ticket)
+        sizes = np.diff(ends, prepend=0).tolist()
+        assert sizes == sorted(sizes)
+        assert (sizes[0], sizes[-1]) == (stream.FIRST_BATCH_US + 100, stream.BATCH_US + 100)
