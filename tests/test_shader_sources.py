@@ -8,6 +8,7 @@ import pytest
 
 import build_shaders
 from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
+from vkgemm._plan.attention.backward import Result
 from vkgemm._plan.general.operations import OPERATIONS
 from vkgemm._plan.general.walk import TYPE_NUMBERS
 from vkgemm._plan.matmul.narrowing import Order
@@ -16,6 +17,7 @@ from vkgemm._plan.matmul.problem import ACTIVATIONS, Scaling
 SHARED_CONSTANTS = {
     "lib/elements.glsl": {name: number for name, number in SHADER_TYPES.items() if name not in ("BOOL", "I64")}
     | {"ABSENT": ABSENT},
+    "attention/attention_backward.comp": {result.name: result.value for result in Result},
     "general/values.glsl": dict(list(TYPE_NUMBERS.items())[8:]),
     "general/combine.glsl": {name.upper(): number for number, name in enumerate(OPERATIONS)},
     "matmul/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},

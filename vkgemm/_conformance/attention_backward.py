@@ -56,12 +56,10 @@ class _Backward:
         given.append(upload(device, lse.astype(np.float32)))
         found = vg.attention_backward(*given, path=route.path, **options)
         # A head counts as one row, since a query's gradient may cancel to nothing. `out` has been rounded too.
-        tolerance, count = tolerances.ATTENTION + tolerances.rounding(dtype), (heads, kv_heads, kv_heads)
+        tolerance = tolerances.ATTENTION + tolerances.rounding(dtype)
         return max(
-            expect_close(ours.numpy().reshape(2, rows, -1), exact.reshape(2, rows, -1), dtype, tolerance)
-            for ours, exact, rows in zip(
-                found, reference.attention_backward(dy, q, k, v, **options), count, strict=True
-            )
+            expect_close(_by_heads(ours.numpy()), _by_heads(exact), dtype, tolerance)
+            for ours, exact in zip(found, reference.attention_backward(dy, q, k, v, **options), strict=True)
         )
 
     def _mask(self, rng: np.random.Generator) -> NDArray[Any] | None:
@@ -72,6 +70,10 @@ class _Backward:
         if self.mask == "lowest":
             return np.where(kept, np.float32(0), np.finfo(np.float32).min)
         return kept if self.mask else None
+
+
+def _by_heads(gradient: NDArray[Any]) -> NDArray[Any]:
+    return gradient.reshape(*gradient.shape[:2], -1)
 
 
 def _problems() -> Iterator[_Backward]:

@@ -71,9 +71,9 @@ def _take_over(_: Any, __: str, module: Any) -> None:
         return
     overlap_steps()
     for kind in map(type, (module, *getattr(module, "_kernel_funcs", {}).values())):
-        if "forward" in vars(kind) and vars(kind).get("kernel_layer_name") in _WAYS:
-            _wrap(kind, _WAYS[vars(kind)["kernel_layer_name"]])
-    if module is not None and is_gated(module):
+        if "forward" in vars(kind) and (way := _WAYS.get(vars(kind).get("kernel_layer_name"))):
+            _wrap(kind, way)
+    if is_gated(module):
         _wrap(module.__class__, run_gated)
 
 

@@ -31,8 +31,7 @@ def merge_parts(
     groups *= schedule.most_merges if schedule else planes * queries
     if schedule and caps.kind != "cpu":  # there, turns are limited
         groups = min(groups, GROUPS_FOR_A_UNIT * rates_of(caps).units)
-    strides = target.layout.broadcast(target.layout.shape).strides
-    arguments = arguments | dict(zip(("batchStride", "headStride", "rowStride"), strides, strict=False))
+    arguments = arguments | dict(zip(("batchStride", "headStride", "rowStride"), target.strides, strict=False))
     arguments |= {"groups": groups, "parts": parts, "heads": heads, "queries": queries}
     arguments["merges"] = schedule.merges.read() if schedule else 0
     constants = {
