@@ -88,7 +88,9 @@ def death():
 
 
 if __name__ == "__main__":
-    vkgemm.torch._devices._further_selectors = lambda: [next(each.index for each in devices() if not each.problem)]
+    vkgemm.torch._device.devices._further_selectors = lambda: [
+        next(each.index for each in devices() if not each.problem)
+    ]
     torch.vk.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("vkgemm")
     collectives()

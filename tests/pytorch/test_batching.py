@@ -6,7 +6,7 @@ import transformers
 from checkpoints import EXPERTS, WORDS, random_ids, random_model, with_weights_of, write_folder
 
 from vkgemm.transformers import load
-from vkgemm.transformers._paged_steps import PagedSteps
+from vkgemm.transformers._generation.paged_steps import PagedSteps
 
 PROMPTS = [random_ids(1, length)[0].tolist() for length in (1, 3, 17, 40, 9)]
 PROMPTS.append([*PROMPTS[3][:35], 5])  # a shared prefix
@@ -49,7 +49,7 @@ def test_each_request_gets_its_own_answer_or_error(pair, pages):
 def test_after_the_warm_up_only_a_frequent_size_is_recorded(pair, monkeypatch, patience):
     model, cpu = pair
     runs, forward, record = [], PagedSteps._forward, PagedSteps.record_general_graphs
-    monkeypatch.setattr("vkgemm.transformers._paged_steps.PATIENCE", patience)
+    monkeypatch.setattr("vkgemm.transformers._generation.paged_steps.PATIENCE", patience)
     monkeypatch.setattr(PagedSteps, "_forward", lambda *args: runs.append(1) or forward(*args))
     monkeypatch.setattr(PagedSteps, "record_general_graphs", lambda *args: record(*args) or runs.clear())
     prompts = [*PROMPTS, random_ids(1, 70)[0].tolist()]  # past the narrowest table

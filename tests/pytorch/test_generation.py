@@ -21,7 +21,8 @@ from checkpoints import (
 )
 
 from vkgemm._engine.services import read_later
-from vkgemm.transformers import _steps, load
+from vkgemm.transformers import load
+from vkgemm.transformers._generation import runner as _steps
 
 
 @pytest.fixture(autouse=True)
@@ -193,7 +194,7 @@ def test_compiled_generation_queues_a_step_past_the_end_too():
     model, compiled = copy.deepcopy(cpu).to("vk"), {"cache_implementation": "static", "compile_config": config}
     for end in cpu.generate(ids, max_new_tokens=6)[0, [7, 9, 11]].tolist():
         options = {"max_new_tokens": 6, "eos_token_id": end}
-        with mock.patch("vkgemm.torch._stop_check.read_later", wraps=read_later) as late_reads:
+        with mock.patch("vkgemm.torch._compat.stop_check.read_later", wraps=read_later) as late_reads:
             assert torch.equal(model.generate(ids.to("vk"), **compiled, **options).cpu(), cpu.generate(ids, **options))
         assert late_reads.called
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vkgemm.transformers._gguf_config import config_of
+from vkgemm.transformers._loading.gguf_config import config_of
 
 KEYS = {
     "block_count": 2,

@@ -19,7 +19,7 @@ from checkpoints import (
 )
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from vkgemm.torch._quantized import QuantizedTensor
+from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers import load
 
 

@@ -16,8 +16,8 @@ from vkgemm.transformers import load
 @pytest.fixture
 def second_device(monkeypatch):
     with vg.Device() as other:
-        monkeypatch.setattr("vkgemm.torch._devices._further_selectors", lambda: [None])
-        monkeypatch.setattr("vkgemm.torch._devices._opened", {1: other})
+        monkeypatch.setattr("vkgemm.torch._device.devices._further_selectors", lambda: [None])
+        monkeypatch.setattr("vkgemm.torch._device.devices._opened", {1: other})
         yield other
     torch._C._set_multithreading_enabled(True)
 

@@ -10,7 +10,7 @@ from gguf import TokenType
 from gguf_files import write, write_shards
 from tokenizers import pre_tokenizers
 
-from vkgemm.transformers._tokenizers import tokenizer_of
+from vkgemm.transformers._loading.tokenizers import tokenizer_of
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 MERGES = ["1 2", "12 3", "123 4", "Ġ 1", "a B", ". Ċ"]

@@ -15,7 +15,7 @@ from beside_cpu import assert_close, assert_like_cpu, moved
 
 import vkgemm as vg
 import vkgemm.torch
-from vkgemm.torch import _devices
+from vkgemm.torch._device import devices as _devices
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
 
@@ -115,7 +115,7 @@ def test_pickle_and_a_bare_storage_reach_the_same_memory():
 
 
 def test_no_address_is_given_twice_while_it_is_in_use(monkeypatch):
-    monkeypatch.setattr("vkgemm.torch._storages._ADDRESSES", range(1 << 61, (1 << 61) + (3 << 38), 1 << 38))
+    monkeypatch.setattr("vkgemm.torch._device.storages._ADDRESSES", range(1 << 61, (1 << 61) + (3 << 38), 1 << 38))
     kept = torch.empty(1, device="vk")
     assert kept.data_ptr() not in {torch.empty(1, device="vk").data_ptr() for _ in range(6)}
 
@@ -212,7 +212,7 @@ def test_mistakes_get_pytorchs_own_errors():
 
 @pytest.mark.falls_back
 def test_any_other_operator_runs_on_the_cpu_and_warns_once(monkeypatch):
-    monkeypatch.setattr("vkgemm.torch._fallback._counts", type(vkgemm.torch.fallbacks())())
+    monkeypatch.setattr("vkgemm.torch._dispatch.fallback._counts", type(vkgemm.torch.fallbacks())())
     x = torch.rand(5)
     with pytest.warns(RuntimeWarning, match="lgamma ran on the CPU") as caught:
         assert_like_cpu(lambda x: x.lgamma().lgamma(), x)

@@ -17,7 +17,8 @@ import vkgemm as vg
 import vkgemm.torch
 from vkgemm._engine import launch
 from vkgemm._plan.selection import ANY_SIZE
-from vkgemm.torch import _gated_layers, _shortcuts
+from vkgemm.torch._dispatch import dispatch_cache as _shortcuts
+from vkgemm.torch._fused import feed_forward as _gated_layers
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def test_a_second_derivative_of_attention_needs_the_math_backend():
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_cross_entropy_with_ignored_rows_and_huge_logits(monkeypatch, reduction):
-    monkeypatch.setattr("vkgemm.torch._cross_entropy.MOST_EXPONENTIALS", 20)
+    monkeypatch.setattr("vkgemm.torch._fused.cross_entropy.MOST_EXPONENTIALS", 20)
     logits = (torch.randn(5, 9) + torch.tensor([0, 1e4, -1e4, 0, 0])[:, None]).requires_grad_()
     logits.data[0, 3] = -torch.inf
     loss = with_gradients(lambda x, target: functional.cross_entropy(x, target, reduction=reduction))

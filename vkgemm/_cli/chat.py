@@ -15,7 +15,7 @@ from vkgemm._cli.arguments import add_model_arguments, number_in, size
 from vkgemm._cli.output import explained, print_json, print_message, printable, without_controls, write
 
 if TYPE_CHECKING:
-    from vkgemm._cli.conversation import Answer, Conversation
+    from vkgemm.transformers._generation.conversation import Answer, Conversation
 
 _RESTART = "/new"
 _CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "the answer filled the context"}
@@ -75,8 +75,8 @@ def _open(options: argparse.Namespace) -> Conversation:
         import torch
         import transformers
 
-        from vkgemm._cli.conversation import Conversation
         from vkgemm.transformers import load
+        from vkgemm.transformers._generation.conversation import Conversation
     except ImportError as error:
         raise vg.VkgemmError(f"chat needs PyTorch and transformers: pip install 'vkgemm[torch]' ({error})") from None
     finally:
@@ -106,7 +106,7 @@ def _sampling(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _converse(conversation: Conversation) -> int:
-    from vkgemm._cli.conversation import TooLongError
+    from vkgemm.transformers._generation.conversation import TooLongError
 
     with suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401

@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         for name in ("fastapi", "openai", "uvicorn"):  # transformers would miss them only later
             importlib.import_module(name)
-        from vkgemm.transformers._server import Server
+        from vkgemm.transformers._serving.server import Server
     except ImportError as error:
         raise vg.VkgemmError(f"serve needs more packages: pip install 'vkgemm[serve]' ({error})") from None
     loading = {name: getattr(options, name) for name in ("format", "tokenizer", "kv_format")}

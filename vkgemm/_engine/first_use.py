@@ -16,7 +16,7 @@ from vkgemm._core.warn import warn
 from vkgemm._engine.host import HostData
 from vkgemm._engine.launch import Request, plan_of
 from vkgemm._engine.program import Program
-from vkgemm._engine.questions import Question, question_for
+from vkgemm._engine.self_test_cases import Question, question_for
 from vkgemm._engine.threads import start
 from vkgemm._engine.trial import run_trial, time_trial_us
 from vkgemm._plan.plan import Plan, is_long

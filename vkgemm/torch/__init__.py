@@ -1,9 +1,15 @@
 """Importing this makes vkgemm the PyTorch device "vk". docs/pytorch.md describes it."""
 
-from vkgemm.torch import _autocast, _backend, _compiler, _distributed, _marked_layers, _registry, _safetensors
-from vkgemm.torch._fallback import fallbacks
-from vkgemm.torch._quantize import quantize_
-from vkgemm.torch._sharing import as_array, as_tensor
+from vkgemm.torch import _compiler
+from vkgemm.torch._compat import safetensors as _safetensors
+from vkgemm.torch._compiler import modules as _marked_layers
+from vkgemm.torch._device import autocast as _autocast
+from vkgemm.torch._device import distributed as _distributed
+from vkgemm.torch._device import module as _backend
+from vkgemm.torch._dispatch import registry as _registry
+from vkgemm.torch._dispatch.fallback import fallbacks
+from vkgemm.torch._quantization.joined import as_array, as_tensor
+from vkgemm.torch._quantization.quantize import quantize_
 
 __all__ = ["as_array", "as_tensor", "fallbacks", "quantize_"]
 

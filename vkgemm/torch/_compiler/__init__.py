@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from vkgemm.torch._compat import Kernel, core_decompositions, offer_compiler
 from vkgemm.torch._compiler.fusion import fuse
 from vkgemm.torch._compiler.replay import Replayer, is_repeatable
-from vkgemm.torch._internals import Kernel, core_decompositions, offer_compiler
-from vkgemm.torch._registry import is_in_a_table
+from vkgemm.torch._dispatch.registry import is_in_a_table
 
 
 def register_compiler() -> None:

@@ -6,14 +6,14 @@ import torch
 from torch.fx.node import map_arg
 
 from vkgemm._ops.general.expression import defer
-from vkgemm.torch._chains import CAST, Pointwise
+from vkgemm.torch._compat import schema_of
 from vkgemm.torch._compiler.graphs import aten, replace, value_of
-from vkgemm.torch._expected import expected_of
-from vkgemm.torch._internals import schema_of
-from vkgemm.torch._native import REFUSALS
-from vkgemm.torch._pointwise import POINTWISE
-from vkgemm.torch._shortcuts import run_shortcut
-from vkgemm.torch._tensors import DTYPES, as_array, converted, is_ours
+from vkgemm.torch._device.tensors import DTYPES, as_array, converted, is_ours
+from vkgemm.torch._dispatch.dispatch_cache import run_shortcut
+from vkgemm.torch._dispatch.pointwise import CAST, Pointwise
+from vkgemm.torch._dispatch.runners import REFUSALS
+from vkgemm.torch._dispatch.shape_inference import expected_of
+from vkgemm.torch._ops.pointwise import POINTWISE
 
 
 def join_chains(graph: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from vkgemm.torch._internals import operator
-from vkgemm.torch._tensors import DTYPES, is_ours
+from vkgemm.torch._compat import operator
+from vkgemm.torch._device.tensors import DTYPES, is_ours
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, operator("_unsafe_view"), aten.reshape.default)

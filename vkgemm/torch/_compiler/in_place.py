@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from vkgemm.torch._compat import leaves, operator
 from vkgemm.torch._compiler.graphs import aten, is_given_out
-from vkgemm.torch._internals import leaves, operator
 
 _IN_PLACE = {operator(name): operator(f"{name}_") for name in ("index_put", "index_copy", "index_add")}
 

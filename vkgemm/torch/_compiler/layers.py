@@ -20,8 +20,8 @@ from vkgemm.torch._compiler.graphs import (
     replace,
     value_of,
 )
-from vkgemm.torch._fixtures import fixture
-from vkgemm.torch._tensors import DTYPES, as_array, as_tensor
+from vkgemm.torch._device.constants import fixture
+from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor
 
 ADD, MULTIPLY = aten.add.Tensor, aten.mul.Tensor
 _MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), ["axis"], True)

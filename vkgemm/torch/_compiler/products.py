@@ -18,11 +18,11 @@ from vkgemm.torch._compiler.graphs import (
     value_of,
 )
 from vkgemm.torch._compiler.layers import rms_norm
-from vkgemm.torch._native import operands_of
-from vkgemm.torch._quantized import product as quantized_product
-from vkgemm.torch._quantized import weights_of
-from vkgemm.torch._sharing import side_by_side, weights_side_by_side
-from vkgemm.torch._tensors import DTYPES, as_array, as_tensor
+from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor
+from vkgemm.torch._dispatch.runners import operands_of
+from vkgemm.torch._quantization.joined import side_by_side, weights_side_by_side
+from vkgemm.torch._quantization.tensor import product as quantized_product
+from vkgemm.torch._quantization.tensor import weights_of
 
 MOST_JOINED = 4  # so that a joined result is never many times the size of those that the model asked for
 _ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.fx.node import has_side_effect
 
+from vkgemm.torch._compat import DispatchMode, Kernel, Wrapper, leaves, map_tree, operator, schema_of, without_modes
 from vkgemm.torch._compiler.fusion import fuse
 from vkgemm.torch._compiler.graphs import RESHAPES
-from vkgemm.torch._internals import DispatchMode, Kernel, Wrapper, leaves, map_tree, operator, schema_of, without_modes
-from vkgemm.torch._signatures import Signature
-from vkgemm.torch._tensors import is_ours
+from vkgemm.torch._device.tensors import is_ours
+from vkgemm.torch._dispatch.signatures import Signature
 
 _thread = threading.local()
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 import vkgemm as vg
-from vkgemm.torch import _bounds
-from vkgemm.torch._devices import device_at
-from vkgemm.torch._internals import leaves
-from vkgemm.torch._quantized import is_handle
-from vkgemm.torch._shortcuts import run_shortcut
-from vkgemm.torch._tensors import empty_strided, is_ours, span_of, tensor_over
+from vkgemm.torch._compat import leaves
+from vkgemm.torch._device import faults as _bounds
+from vkgemm.torch._device.devices import device_at
+from vkgemm.torch._device.tensors import empty_strided, is_ours, span_of, tensor_over
+from vkgemm.torch._dispatch.dispatch_cache import run_shortcut
+from vkgemm.torch._quantization.tensor import is_handle
 
 MOST_SIZES = 8  # of one graph, each with the memory of its own temporaries
 

@@ -1,0 +1,1 @@
+"""How a call reaches its kernel: the registry, shape inference, the dispatch cache and the CPU fallback."""

@@ -1,0 +1,1 @@
+"""ATen's operators, in tables by family."""

@@ -1,0 +1,126 @@
+"""The operators that make, resize, view and copy tensors."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from vkgemm._ops.general.creation import filled
+from vkgemm._plan.checks import broadcasts_to
+from vkgemm._plan.layout import contiguous_strides
+from vkgemm.torch._compat import Kernel, composite, operator, without_data
+from vkgemm.torch._device.storages import new_storage
+from vkgemm.torch._device.tensors import (
+    DTYPES,
+    as_array,
+    check_writable,
+    converted,
+    empty_strided,
+    is_ours,
+    set_storage,
+    span_of,
+    tensor_over,
+    to_host,
+    write_from_host,
+)
+from vkgemm.torch._dispatch.dispatch_cache import run_shortcut
+from vkgemm.torch._dispatch.pointwise import CAST, run_pointwise
+from vkgemm.torch._dispatch.signatures import Signature
+
+
+def _strides(size: Sequence[int], memory_format: Any) -> Any:
+    if memory_format in (None, torch.contiguous_format):
+        return contiguous_strides(tuple(max(each, 1) for each in size))
+    return torch.empty(size, device="meta", memory_format=memory_format).stride()
+
+
+def _empty(size: Sequence[int], memory_format: Any = None, **options: Any) -> Any:
+    return empty_strided(size, _strides(size, memory_format), **options)
+
+
+def _set_whole(tensor: Any, storage: Any) -> Any:
+    return set_storage(tensor, storage, 0, (storage.nbytes() // tensor.itemsize,), (1,))
+
+
+def _resize(tensor: Any, size: Sequence[int], memory_format: Any = None) -> Any:
+    if tensor.shape == tuple(size) and memory_format is None:
+        return tensor
+    storage, offset, stride = tensor.untyped_storage(), tensor.storage_offset(), _strides(size, memory_format)
+    needed = (offset + span_of(size, stride)) * tensor.itemsize
+    if needed > storage.nbytes():
+        old, storage = storage, new_storage(needed, tensor.get_device())
+        if old.nbytes():
+            tensor_over(storage, torch.uint8)[: old.nbytes()].copy_(tensor_over(old, torch.uint8))
+    return set_storage(tensor, storage, offset, size, stride)
+
+
+def _copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
+    check_writable(target)
+    if not isinstance(source, torch.Tensor):
+        return target.fill_(source)
+    if not broadcasts_to(source.size(), target.size()):  # a lazy module's parameter refuses `shape`
+        raise RuntimeError(f"a tensor of size {source.shape} does not broadcast to {target.shape}")
+    if not target.numel():
+        return target
+    if not is_ours(target):
+        return target.copy_(to_host(source))
+    if source.device == target.device and all(each.dtype in DTYPES and not each.is_neg() for each in (source, target)):
+        array = as_array(source)
+        as_array(target).copy_from(converted(array, target.dtype) if target.itemsize == 1 else array)
+    else:
+        write_from_host(target, to_host(source) if is_ours(source) else source)
+    return target
+
+
+def _fill(tensor: Any, value: Any) -> Any:
+    converted_value = torch.full((), value, dtype=tensor.dtype, device="cpu")
+    if tensor.dtype not in DTYPES or tensor.is_neg():
+        write_from_host(_without_repeats(tensor), converted_value)
+    elif tensor.numel():
+        target = as_array(_without_repeats(tensor))
+        filled(target.shape, converted_value.item(), target.dtype).call(target).run()
+    return tensor
+
+
+def _without_repeats(tensor: Any) -> Any:
+    """PyTorch lets an expanded tensor be filled."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())] if 0 in tensor.stride() else tensor
+
+
+_TO_COPY = Signature(operator("_to_copy"))
+
+
+def _to_copy(tensor: Any, **options: Any) -> Any:
+    if tensor.is_cpu and tensor.size() == (0,) and options.get("layout", torch.strided) == torch.strided:
+        return empty_strided((0,), (1,), options.get("dtype") or tensor.dtype, options["device"])  # as caches start
+    stays = is_ours(tensor) and options.get("device", tensor.device) == tensor.device and not options.get("pin_memory")
+    is_cast = stays and tensor.dtype != options.get("dtype") and {tensor.dtype, options.get("dtype")} <= DTYPES.keys()
+    if is_cast and tensor.numel() and not tensor.is_neg() and options.get("layout", torch.strided) == torch.strided:
+        return run_pointwise(CAST, _TO_COPY, (tensor,), options)
+    # `non_blocking` would ask for pinned memory, which has no allocator.
+    return composite(_TO_COPY.op)(tensor, **{**options, "non_blocking": False})
+
+
+_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
+OPERATORS: dict[str, Kernel] = {
+    **{name: without_data(operator(name)) for name in (*_VIEWS, "set_.source_Tensor")},
+    # PyTorch's own steps resize their result, which keeps them from having shortcuts of their own.
+    **{
+        name: partial(run_shortcut, composite(operator(name)))
+        for name in ("arange", "arange.start", "arange.start_step")
+    },
+    "empty_strided": empty_strided,
+    "empty.memory_format": _empty,
+    "resize_": _resize,
+    "set_": lambda tensor: _set_whole(tensor, new_storage(0, tensor.get_device())),
+    "set_.source_Storage": _set_whole,
+    "set_.source_Storage_storage_offset": set_storage,
+    "_copy_from": partial(run_shortcut, _copy),
+    "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
+    "_to_copy": partial(run_shortcut, _to_copy),
+    "fill_.Scalar": partial(run_shortcut, _fill),
+    "zero_": lambda tensor: run_shortcut(_fill, tensor, 0),
+    "record_stream": lambda tensor, stream: None,  # there is one queue
+    "_local_scalar_dense": lambda tensor: to_host(tensor).item(),
+}

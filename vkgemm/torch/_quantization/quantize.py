@@ -1,0 +1,101 @@
+"""`quantize_`, and the choice of a format for each of a model's weights."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import vkgemm as vg
+from vkgemm._ops.quantize import quantize_array
+from vkgemm.torch._compat import NAME
+from vkgemm.torch._device.tensors import as_array, is_ours
+from vkgemm.torch._quantization.tensor import QuantizedTensor
+
+DENSE = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
+# Formats with blocks of 256, and for rows that do not fill those, one with blocks of 32 that is no coarser.
+_NARROWER = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+FORMATS = (*DENSE, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "MXFP4", *_NARROWER)
+FEWEST_ROWS = 32  # smaller layers, such as routers and classifiers, would save little and lose much
+
+
+class Matrix(NamedTuple):
+    """A parameter that only products or lookups read."""
+
+    module: Any
+    name: str
+    is_transposed: bool = False  # stored as [..., k, n]
+    is_table: bool = False
+
+    def format_for(self, asked: str) -> str | None:
+        """None if it is better left as it is."""
+        shape = getattr(self.module, self.name).shape
+        rows, width = (shape[-1], shape[-2]) if self.is_transposed else shape[-2:]
+        if self.is_table and asked not in (*DENSE, "Q8_0"):
+            asked = "Q6_K"  # errors in the output table reach the logits directly
+        if asked in DENSE or width % 32 or not width or rows < FEWEST_ROWS:
+            return asked if asked in DENSE and rows and width else None
+        return _NARROWER.get(asked, asked) if width % 256 else asked
+
+
+def checked_format(format: Any) -> str:
+    if not isinstance(format, str) or format.upper() not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    return format.upper()
+
+
+def matrices_of(model: Any) -> Iterator[tuple[str, Matrix]]:
+    """With their full names. Two of transformers' layers are known by their attributes, so as not to import it."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    for path, module in model.named_modules(remove_duplicate=False):
+        found = []
+        if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D":
+            found = [Matrix(module, "weight", not isinstance(module, torch.nn.Linear), module is head)]
+        elif isinstance(module, torch.nn.Embedding) and module.max_norm is None:
+            found = [Matrix(module, "weight", is_table=True)]
+        elif hasattr(module, "has_gate") and hasattr(module, "is_transposed"):  # the experts of a layer
+            found = [Matrix(module, name, module.is_transposed) for name in ("gate_up_proj", "up_proj", "down_proj")]
+        for each in found:
+            if each.name in dict(module.named_parameters(recurse=False)):
+                yield f"{path}.{each.name}".lstrip("."), each
+
+
+def encoded(weight: Any, format: str, is_transposed: bool, device: Any, dtype: Any) -> Any:
+    stored = weight.detach().to(device)
+    dense = as_array(stored.mT if is_transposed else stored)
+    weights = dense.astype(DENSE[format]) if format in DENSE else quantize_array(dense, format)
+    if format == "F16" and vg.isinf(weights).any().item():
+        raise ValueError("a weight overflows F16; use BF16")
+    return QuantizedTensor.over(weights, dtype, is_transposed)
+
+
+def quantize_(model: Any, format: str) -> Any:
+    """Encode the weights of the model's linear layers and embeddings, one at a time, and move it to the device.
+
+    They become frozen, and keep their dtype, which is that of the activations. Gives the same model.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"quantize_ takes a torch.nn.Module, not {type(model).__name__}")
+    format, uses = checked_format(format), dict[int, list[tuple[str, Matrix]]]()
+    for name, matrix in matrices_of(model):
+        weight = getattr(matrix.module, matrix.name)
+        if torch.nn.parameter.is_lazy(weight) or weight.is_meta or weight.dtype == torch.float64:
+            raise ValueError(f"quantize_: {name} must hold values, in float32, float16 or bfloat16")
+        if weight.is_floating_point() and not isinstance(weight, QuantizedTensor):
+            uses.setdefault(id(weight), []).append((name, matrix))
+    device = next((each.device for each in model.parameters() if is_ours(each)), torch.device(NAME))
+    for tied in uses.values():
+        name, matrix = max(tied, key=lambda use: use[1].is_table)
+        if chosen := matrix.format_for(format):
+            weight = getattr(matrix.module, matrix.name)
+            try:
+                new = encoded(
+                    weight, chosen, matrix.is_transposed, weight.device if is_ours(weight) else device, weight.dtype
+                )
+            except ValueError as error:
+                raise ValueError(f"quantize_: {name}: {error}") from None
+            parameter = torch.nn.Parameter(new, requires_grad=False)
+            for _, each in tied:
+                setattr(each.module, each.name, parameter)
+    return model if all(map(is_ours, model.parameters())) and all(map(is_ours, model.buffers())) else model.to(device)

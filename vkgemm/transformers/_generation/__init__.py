@@ -1,0 +1,1 @@
+"""The runner of a model's steps, sampling, and conversations."""

@@ -1,0 +1,169 @@
+"""A conversation with a transformers model, which keeps its cache from turn to turn. Importing this imports torch."""
+
+from __future__ import annotations
+
+import operator
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from vkgemm.transformers._loading.tokenizers import end_tokens
+from vkgemm.transformers._state.cache import new_cache
+
+# A checkpoint's generation config can ask for what a conversation cannot use, or for NaN to be hidden.
+_FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
+_FIXED |= {"return_dict_in_generate": False, "remove_invalid_values": False}
+_DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+
+
+class TooLongError(ValueError):
+    """The conversation is as it was before the prompt."""
+
+
+class Answer(NamedTuple):
+    text: str
+    stop: str  # "end", "max_tokens", "context" or "interrupt"
+    prompt_tokens: int
+    cached_tokens: int  # those of the prompt that were not computed again
+    answer_tokens: int
+    prompt_seconds: float
+    answer_seconds: float
+
+
+class Conversation:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        system: str | None,
+        context: int | None,
+        max_tokens: int | None,
+        **sampling: Any,
+    ) -> None:
+        self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
+        self._context, self._max_tokens = context or 2**31, max_tokens or 2**31
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._ends = end_tokens(model.generation_config, tokenizer)
+        self.restart()
+
+    def restart(self) -> None:
+        self._messages = list(self._opening)
+        self._cache: Any = None
+        self._cached: list[int] = []
+
+    def answer(self, prompt: str, show: Callable[[str], None]) -> Answer:
+        """`show` gets the text as it comes. Ctrl-C ends the answer, which stays in the conversation."""
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        ids = self._encode(messages)
+        room = self._context - len(ids)
+        if room < 1:
+            raise TooLongError(f"a prompt of {len(ids):,} tokens leaves no room in the context of {self._context:,}")
+        reused, streamer, start = self._rewind_to(ids), _Streamer(self._tokenizer, show), time.perf_counter()
+        self._cached = []  # a pass that is cut short leaves the layers with different lengths
+        with _Interruption().listening() as interruption:
+            try:
+                self._generate(ids, min(room, self._max_tokens), streamer, interruption)
+                self._cached = (ids + streamer.ids)[: self._cache.get_seq_length()]
+            except KeyboardInterrupt:
+                interruption.is_asked = True
+                streamer.end()
+        tokens, end = streamer.ids, time.perf_counter()
+        has_ended = bool(tokens) and tokens[-1] in self._ends
+        text = self._tokenizer.decode(tokens[:-1] if has_ended else tokens, **_DECODING)
+        if self._tokenizer.chat_template:
+            self._messages = [*messages, {"role": "assistant", "content": text}]
+        limit = "max_tokens" if len(tokens) == self._max_tokens else "context"
+        stop = "interrupt" if interruption.is_asked else "end" if has_ended else limit
+        first = streamer.first_time or end
+        return Answer(text, stop, len(ids), reused, len(tokens), first - start, end - first)
+
+    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+        tokenizer = self._tokenizer
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
+        if not ids:
+            raise ValueError("the tokenizer makes no tokens of the prompt")
+        return ids
+
+    def _rewind_to(self, ids: list[int]) -> int:
+        """A template may write earlier turns anew. The last token is always computed, since its logits are needed."""
+        common = len(list(takewhile(bool, map(operator.eq, self._cached, ids[:-1]))))
+        if common:
+            # A sliding window or a recurrent state may have nothing to go back to.
+            with suppress(RuntimeError, ValueError):
+                if common < len(self._cached):
+                    self._cache.crop(common - len(self._cached))
+                return common
+        self._cache = new_cache(self._model)
+        return 0
+
+    def _generate(self, ids: list[int], count: int, streamer: _Streamer, interruption: _Interruption) -> None:
+        inputs = torch.tensor([ids], device=self._model.device)
+        self._model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            cache=self._cache,
+            max_new_tokens=None,
+            max_length=len(ids) + count,
+            eos_token_id=self._ends or None,
+            pad_token_id=self._ends[0] if self._ends else None,
+            streamer=streamer,
+            logits_processor=[_FiniteLogits()],
+            stopping_criteria=[interruption],
+            **_FIXED | self._sampling,
+        )
+
+
+class _Streamer(transformers.TextStreamer):  # type: ignore[misc]
+    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, **_DECODING)
+        self._show = show
+        self.ids: list[int] = []
+        self.first_time: float | None = None
+
+    def put(self, value: Any) -> None:
+        if not self.next_tokens_are_prompt:
+            self.ids += value.flatten().tolist()
+            self.first_time = self.first_time or time.perf_counter()
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._show(text)
+
+
+class _FiniteLogits(transformers.LogitsProcessor):  # type: ignore[misc]
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        cause = "the model's logits are NaN or infinite: its weights are damaged, or its values overflow"
+        torch._assert_async(scores.max().isfinite(), cause)  # raised before the token is read, with no wait of its own
+        return scores
+
+
+class _Interruption(transformers.StoppingCriteria):  # type: ignore[misc]
+    """Ctrl-C stops after the token in hand, which keeps the cache whole. A second one stops at once."""
+
+    is_asked = False
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        return input_ids.new_full((1,), self.is_asked, dtype=torch.bool)
+
+    @contextmanager
+    def listening(self) -> Iterator[_Interruption]:
+        previous = signal.signal(signal.SIGINT, self._on_signal)
+        try:
+            yield self
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    def _on_signal(self, *_: object) -> None:
+        if self.is_asked:
+            raise KeyboardInterrupt
+        self.is_asked = True

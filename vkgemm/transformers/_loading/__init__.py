@@ -1,0 +1,1 @@
+"""Checkpoints into models: their tensors, their placement and the memory budget."""

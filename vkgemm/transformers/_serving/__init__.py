@@ -1,0 +1,1 @@
+"""Continuous batching and the server, on transformers' scheduler."""

@@ -1,0 +1,1 @@
+"""What a layer keeps for a sequence."""
