@@ -1,11 +1,14 @@
 """Notes the work that this thread queues, for a `Routine` to repeat."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
 from vkgemm._engine.program import Program
 from vkgemm._runtime.blocks import Buffer, serials
+
+Result = TypeVar("Result")
 
 
 class Place(NamedTuple):
@@ -48,7 +51,17 @@ def forbid_repeats() -> None:
         thread.log.append(None)
 
 
-def traced(work: Callable[[], Any]) -> tuple[Any, Trace | None]:
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For bookkeeping that is no part of the work, and that its caller does anew for each repeat."""
+    outer, thread.log = thread.log, None
+    try:
+        yield
+    finally:
+        thread.log = outer
+
+
+def traced(work: Callable[[], Result]) -> tuple[Result, Trace | None]:
     """Its result, and its trace unless that must not be repeated. Traces may nest."""
     outer = thread.log
     try:

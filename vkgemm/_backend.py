@@ -1,0 +1,106 @@
+"""The one door from `vkgemm.torch` and `vkgemm.transformers` into the core's private parts."""
+
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+
+from vkgemm._core.dtypes import named_type
+from vkgemm._core.warn import warn
+from vkgemm._engine.array import Array, allocate
+from vkgemm._engine.device import Device, opened_default
+from vkgemm._engine.discovery import other_gpus
+from vkgemm._engine.graph_cache import CachedGraph, GraphCache
+from vkgemm._engine.routine import ForeignBufferError, Routine, Start
+from vkgemm._engine.services import is_capturing, may_replace, most_in_use, read_later, trim_pool
+from vkgemm._engine.split_array import SplitArray
+from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
+from vkgemm._ops.general.creation import filled, positions
+from vkgemm._ops.general.expression import Deferred, defer
+from vkgemm._ops.join_weights import joined_weights
+from vkgemm._ops.kv_cache import KVCache, kv_type
+from vkgemm._ops.pages import Pages
+from vkgemm._ops.quantize import quantize_array
+from vkgemm._ops.sampling import checked_option
+from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
+from vkgemm._plan.checks import broadcasts_to
+from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
+from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
+
+__all__ = [
+    "LEAST_PAGE",
+    "VECTOR_BYTES",
+    "CachedGraph",
+    "Deferred",
+    "ForeignBufferError",
+    "GraphCache",
+    "Pages",
+    "Routine",
+    "Shape",
+    "SplitArray",
+    "Start",
+    "Trace",
+    "allocate_bytes",
+    "broadcasts_to",
+    "ceil_div",
+    "checked_option",
+    "contiguous_strides",
+    "defer",
+    "filled",
+    "forbid_repeats",
+    "is_capturing",
+    "is_page_size",
+    "joined_weights",
+    "keep_lengths_in",
+    "kv_type",
+    "layout_key",
+    "may_replace",
+    "most_in_use",
+    "named_type",
+    "next_power_of_two",
+    "opened_default",
+    "other_gpus",
+    "positions",
+    "quantize_array",
+    "read_later",
+    "round_up",
+    "share_buffer",
+    "start_of",
+    "strided_view",
+    "strides_of",
+    "traced",
+    "trim_pool",
+    "untraced",
+    "warn",
+]
+
+# An array's buffer, and its offset there in bytes. It is no function, since every eager operator calls it.
+start_of: Callable[[Array], Start] = attrgetter("_buffer", "_offset")
+
+
+def share_buffer(one: Array, other: Array) -> bool:
+    return one._buffer is other._buffer
+
+
+def strides_of(array: Array) -> Shape:
+    """An array's strides, in elements."""
+    return array._layout.strides
+
+
+def layout_key(array: Array) -> Hashable:
+    """All that a plan depends on in an array."""
+    return type(array), array._layout
+
+
+def strided_view(whole: Array, offset: int, format: str, shape: Shape, strides: Shape) -> Array:
+    """An array that starts `offset` bytes into another. Nothing checks that it ends inside the buffer."""
+    offset += whole._offset
+    return Array(whole._device, whole._buffer, Layout(format, shape, strides, offset % VECTOR_BYTES), offset)
+
+
+def allocate_bytes(device: Device, count: int) -> Array:
+    """Unset memory. Unlike `empty`'s, it belongs to the graph that this thread is capturing."""
+    return allocate(device, contiguous("U8", (count,)))
+
+
+def keep_lengths_in(cache: KVCache, lengths: Array) -> None:
+    """Make a cache count its tokens in a view of the caller's array, so that one dispatch can set many caches'."""
+    cache._lengths = lengths
