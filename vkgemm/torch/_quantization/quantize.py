@@ -1,23 +1,16 @@
-"""`quantize_`, and the choice of a format for each of a model's weights."""
+"""`quantize_`, and the weights of a model that it encodes."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
 import torch
 
 import vkgemm as vg
+from vkgemm._checkpoints.formats import DENSE, checked_format, layer_format
 from vkgemm._ops.quantize import quantize_array
 from vkgemm.torch._compat import NAME
 from vkgemm.torch._device.tensors import as_array, is_ours
 from vkgemm.torch._quantization.tensor import QuantizedTensor
-
-DENSE = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
-# Formats with blocks of 256, and for rows that do not fill those, one with blocks of 32 that is no coarser.
-_NARROWER = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-FORMATS = (*DENSE, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "MXFP4", *_NARROWER)
-FEWEST_ROWS = 32  # smaller layers, such as routers and classifiers, would save little and lose much
 
 
 class Matrix(NamedTuple):
@@ -32,17 +25,7 @@ class Matrix(NamedTuple):
         """None if it is better left as it is."""
         shape = getattr(self.module, self.name).shape
         rows, width = (shape[-1], shape[-2]) if self.is_transposed else shape[-2:]
-        if self.is_table and asked not in (*DENSE, "Q8_0"):
-            asked = "Q6_K"  # errors in the output table reach the logits directly
-        if asked in DENSE or width % 32 or not width or rows < FEWEST_ROWS:
-            return asked if asked in DENSE and rows and width else None
-        return _NARROWER.get(asked, asked) if width % 256 else asked
-
-
-def checked_format(format: Any) -> str:
-    if not isinstance(format, str) or format.upper() not in FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
-    return format.upper()
+        return layer_format(asked, rows, width, self.is_table)
 
 
 def matrices_of(model: Any) -> Iterator[tuple[str, Matrix]]:

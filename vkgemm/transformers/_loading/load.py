@@ -12,8 +12,8 @@ import transformers
 from transformers.integrations.gguf.utils import is_gguf_arch_supported
 
 import vkgemm as vg
+from vkgemm._checkpoints.formats import checked_format
 from vkgemm._ops.kv_cache import kv_type
-from vkgemm.torch._quantization.quantize import checked_format
 from vkgemm.transformers import _layers
 from vkgemm.transformers._generation.runner import Stepper
 from vkgemm.transformers._loading.gguf_config import config_of

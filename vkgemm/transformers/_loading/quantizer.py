@@ -9,8 +9,9 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import vkgemm as vg
+from vkgemm._checkpoints.formats import DENSE
 from vkgemm.torch._device.devices import device_at, index_of
-from vkgemm.torch._quantization.quantize import DENSE, Matrix, encoded, matrices_of
+from vkgemm.torch._quantization.quantize import Matrix, encoded, matrices_of
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._loading.host_weights import Abandoned, HostWeights
 
