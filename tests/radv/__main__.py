@@ -6,7 +6,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from radv.launch import FAMILIES, run_worker
+from tests.radv.launch import FAMILIES, run_worker
 
 
 def main():

@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from driver_faults import replaced
-from lane_orders import HARDWARE
-
+from tests.support.driver_faults import replaced
+from tests.support.lane_orders import HARDWARE
 from vkgemm._core.caps import configured
 from vkgemm._runtime import pipelines
 from vkgemm._runtime.binding import enumerated, ffi, lib, struct

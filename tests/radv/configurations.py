@@ -3,8 +3,7 @@
 import dataclasses
 from itertools import product
 
-import plans
-
+from tests.support import plans
 from vkgemm._core import modules
 from vkgemm._core.caps import configured
 from vkgemm._plan.attention.problem import KV_TYPES

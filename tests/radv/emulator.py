@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from test.mockgpu.amd import emu
 
-from radv.stand_ins import STAND_INS, load_arguments
-from radv.wave import FIRST_VECTOR, SHARED, UNSET, Wave, field, host_bytes
+from tests.radv.stand_ins import STAND_INS, load_arguments
+from tests.radv.wave import FIRST_VECTOR, SHARED, UNSET, Wave, field, host_bytes
 
 SHARED_WORDS = 16384
 BARRIERS = ("S_BARRIER", "S_BARRIER_WAIT")

@@ -10,15 +10,15 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import numpy as np
-from driver_faults import replaced
 
 import vkgemm as vg
-from radv import small_shaders
-from radv.configurations import kernel_of, runnable_kernels
-from radv.emulator import Emulator
-from radv.executed_cases import conformance_cases, tiling_cases
-from radv.machine_code import MESA, keeping_code
-from radv.wave import host_bytes
+from tests.radv import small_shaders
+from tests.radv.configurations import kernel_of, runnable_kernels
+from tests.radv.emulator import Emulator
+from tests.radv.executed_cases import conformance_cases, tiling_cases
+from tests.radv.machine_code import MESA, keeping_code
+from tests.radv.wave import host_bytes
+from tests.support.driver_faults import replaced
 from vkgemm._cli.check import conformance_report
 from vkgemm._conformance import run_cases
 from vkgemm._runtime.heaps import Allocation, Heaps

@@ -16,7 +16,9 @@ FAMILIES = {
 
 
 def run_worker(family, *arguments):
-    return run_in_radv(FAMILIES[family][0], "radv.worker", (family, *arguments), {"MESA_SHADER_CACHE_DISABLE": "true"})
+    return run_in_radv(
+        FAMILIES[family][0], "tests.radv.worker", (family, *arguments), {"MESA_SHADER_CACHE_DISABLE": "true"}
+    )
 
 
 def run_in_radv(gpu, module, arguments, variables, stderr=subprocess.PIPE):

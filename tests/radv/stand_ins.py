@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from radv.wave import FIRST_VECTOR, LITERAL, SHARED, field
+from tests.radv.wave import FIRST_VECTOR, LITERAL, SHARED, field
 
 SIDE = 16  # of a matrix
 FLOATS = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}

@@ -3,10 +3,9 @@
 import json
 import sys
 
-from specialized import Specialized
-
-from radv.compiler import Compiler
-from radv.configurations import configurations, kernel_of, runnable_kernels
+from tests.radv.compiler import Compiler
+from tests.radv.configurations import configurations, kernel_of, runnable_kernels
+from tests.support.specialized import Specialized
 from vkgemm._plan.plan import round_up
 
 SPILLS = ("Spilled VGPRs", "Spilled SGPRs", "Scratch size")

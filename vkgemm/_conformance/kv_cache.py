@@ -1,6 +1,6 @@
 """`KVCache`: what it stores, and attention over it.
 
-Overflow is left to tests/test_kv_cache.py: its error goes to whichever thread next waits for the device.
+Overflow is left to tests/ops/test_kv_cache.py: its error goes to whichever thread next waits for the device.
 """
 
 from __future__ import annotations

@@ -1,0 +1,47 @@
+"""The direct attention kernel in each GPU's lane order, on emulated lanes."""
+
+import numpy as np
+import pytest
+
+import vkgemm as vg
+from tests.support.emulation import emulated_device
+from tests.support.lane_orders import HARDWARE, tiered
+from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_sums
+from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.attention.choice import candidates
+from vkgemm._plan.attention.problem import Problem
+from vkgemm._plan.selection import restricted
+from vkgemm._weights.samples import random_weights
+
+MASK = np.random.default_rng(0).random((5, 45)) < 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "queries", "d", "k_format", "v_format", "sliced", "splits", "options"),
+    [
+        *(
+            tiered(name, F16, 19, 24, "F16", "F16", False, 1, {"causal": True, "sinks": [0.0, 1.0]})
+            for name in HARDWARE
+        ),
+        tiered("nvidia", F32, 1, 32, "Q8_0", "Q4_0", True, 2, {"kv_lengths": [41]}),
+        tiered(
+            "nvidia", BF16, 5, 16, "F32", "BF16", True, 1, {"mask": MASK, "softcap": 2.0, "alibi_slopes": [0.5, 0.1]}
+        ),
+    ],
+)
+def test_matches_the_reference(
+    tmp_path, monkeypatch, name, dtype, queries, d, k_format, v_format, sliced, splits, options
+):
+    q = np.random.default_rng(0).standard_normal((1, 2, queries, d)).astype(dtype)
+    k, v = (random_weights(format, (1, 1, 45, d), seed, size=1) for seed, format in enumerate((k_format, v_format)))
+    with emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device:
+        offered = candidates(Problem(1, 2 * queries, 45, d, d, k_format, v_format), device.caps, "coopmat")
+        smallest = min(
+            (each for each in offered if each.kernel == "attention_direct" and (each.tiling.parts > 1) == sliced),
+            key=lambda each: (each.tiling.tile_keys, each.tiling.tile_rows),
+        )
+        with restricted(candidate=smallest._replace(splits=splits)):
+            out, lse = vg.attention(q, vg.asarray(k, device=device), v, **options, return_lse=True)
+    expected, expected_lse = reference.attention(q, k, v, **options)
+    expect_close(out, expected, dtype, tolerances.ATTENTION)
+    expect_log_sums(lse, expected_lse, tolerances.ATTENTION)

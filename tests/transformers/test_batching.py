@@ -1,0 +1,107 @@
+"""transformers' continuous batching on a loaded model. Each prompt alone on the CPU is the oracle."""
+
+import pytest
+import torch
+import transformers
+
+from tests.support.checkpoints import EXPERTS, WORDS, random_ids, random_model, with_weights_of, write_folder
+from vkgemm.transformers import load
+from vkgemm.transformers._generation.paged_steps import PagedSteps
+
+PROMPTS = [random_ids(1, length)[0].tolist() for length in (1, 3, 17, 40, 9)]
+PROMPTS.append([*PROMPTS[3][:35], 5])  # a shared prefix
+
+
+def batched(model, prompts, new=6, sizes=None, warmup=False, **options):
+    generation = transformers.GenerationConfig(max_new_tokens=new, eos_token_id=-1, **options)
+    sizes = {"page_size": 16, "max_batch_tokens": 16, "max_requests_per_batch": 4, **(sizes or {})}
+    config = transformers.ContinuousBatchingConfig(**sizes)
+    return list(model.generate_batch(prompts, generation, config, warmup=warmup).values())
+
+
+def assert_greedy(cpu, prompt, answer, **options):
+    expected = cpu.generate(torch.tensor([prompt]), max_new_tokens=len(answer), eos_token_id=-1, **options)
+    assert answer == expected[0, len(prompt) :].tolist() != []
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    cpu = random_model()
+    cpu.model.embed_tokens.weight.data[0] = torch.nan  # which padding has too
+    return load(write_folder(tmp_path_factory.mktemp("llama"), cpu))[0], cpu
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("pages", [None, 4], ids=["room for all", "a full cache"])
+def test_each_request_gets_its_own_answer_or_error(pair, pages):
+    model, cpu = pair
+    wrong = {"NaN": [4, 0, 4], "integers from 0": [WORDS], "from 1 to 2,047": [4] * 2048, "has 0 tokens": []}
+    wrong |= {"holds at most 64": [4] * 64, "filled the KV cache": [4] * 60} if pages else {}
+    results = batched(model, [*PROMPTS, *wrong.values()], 12, {"num_blocks": pages})
+    for prompt, result in zip(PROMPTS, results, strict=False):
+        assert_greedy(cpu, prompt, result.generated_tokens)
+    for cause, result in zip(wrong, results[len(PROMPTS) :], strict=True):
+        assert cause in result.error
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("patience", [1, 1000])
+def test_after_the_warm_up_only_a_frequent_size_is_recorded(pair, monkeypatch, patience):
+    model, cpu = pair
+    runs, forward, record = [], PagedSteps._forward, PagedSteps.record_general_graphs
+    monkeypatch.setattr("vkgemm.transformers._generation.paged_steps.PATIENCE", patience)
+    monkeypatch.setattr(PagedSteps, "_forward", lambda *args: runs.append(1) or forward(*args))
+    monkeypatch.setattr(PagedSteps, "record_general_graphs", lambda *args: record(*args) or runs.clear())
+    prompts = [*PROMPTS, random_ids(1, 70)[0].tolist()]  # past the narrowest table
+    for prompt, result in zip(prompts, batched(model, prompts, warmup=True), strict=True):
+        assert_greedy(cpu, prompt, result.generated_tokens)
+    assert bool(runs) == (patience == 1)
+
+
+@pytest.mark.rare
+def test_penalties_samples_and_forks(pair):
+    model, cpu = pair
+    for prompt, result in zip(PROMPTS, batched(model, PROMPTS, repetition_penalty=1.5), strict=True):
+        assert_greedy(cpu, prompt, result.generated_tokens, repetition_penalty=1.5)
+    options = {"do_sample": True, "top_k": 3, "temperature": 9.0, "num_return_sequences": 3}
+    answers = [each.generated_tokens for each in batched(model, PROMPTS[2:3], **options)]
+    assert len(set(map(tuple, answers))) == 3
+    allowed = cpu(torch.tensor([PROMPTS[2] + each for each in answers])).logits[:, -7:-1].topk(3).indices
+    assert (allowed == torch.tensor(answers)[..., None]).any(2).all()
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("lengths", [(1,), (1, 3), (17,)])
+def test_a_fork_with_no_tokens_left_before_it(pair, lengths):
+    model, cpu = pair
+    prompts = [PROMPTS[3][-length:] for length in lengths]
+    results = batched(model, prompts, do_sample=True, top_k=1, num_return_sequences=2)
+    assert len(results) == 2 * len(prompts)
+    for result in results:
+        assert_greedy(cpu, result.prompt_ids, result.generated_tokens)
+
+
+@pytest.mark.rare
+def test_a_prompt_of_several_steps_is_shared_whole(pair, monkeypatch):
+    model, cpu = pair
+    seen, run = [], PagedSteps.logits_of
+    monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.extend(chunks) or run(steps, chunks))
+    prompts = [[*PROMPTS[3], *PROMPTS[2], last] for last in (5, 6)]
+    for prompt, result in zip(prompts, batched(model, prompts, 2, {"max_requests_per_batch": 1}), strict=True):
+        assert_greedy(cpu, prompt, result.generated_tokens)
+    assert [len(each.tokens) for each in seen if each.start == 48] == [10, 10]
+    assert sum(each.start == 16 for each in seen) == 1
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "qwen3_moe"])
+def test_windows_caps_sinks_and_experts(tmp_path, model_type):
+    cpu = random_model(model_type, **EXPERTS, sliding_window=8)
+    model, _ = load(write_folder(tmp_path, cpu), kv_format="f32")
+    for prompt, result in zip(PROMPTS, batched(model, PROMPTS), strict=True):
+        assert_greedy(with_weights_of(model, cpu), prompt, result.generated_tokens)
+
+
+def test_a_model_on_the_cpu_keeps_transformers_own_steps():
+    cpu = random_model()
+    assert_greedy(cpu, PROMPTS[1], batched(cpu, PROMPTS[1:2], sizes={"num_blocks": 4})[0].generated_tokens)

@@ -1,0 +1,73 @@
+"""More than one GPU, as two logical devices on the one that there is."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import vkgemm as vg
+from tests.support.checkpoints import (
+    assert_same_model,
+    random_ids,
+    random_model,
+    write_folder,
+    write_gguf,
+    write_tokenizer,
+)
+from tests.support.paths import ROOT
+from vkgemm.transformers import load
+
+
+@pytest.fixture
+def second_device(monkeypatch):
+    with vg.Device() as other:
+        monkeypatch.setattr("vkgemm.torch._device.devices._further_selectors", lambda: [None])
+        monkeypatch.setattr("vkgemm.torch._device.devices._opened", {1: other})
+        yield other
+    torch._C._set_multithreading_enabled(True)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("second_device")
+@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.rare)])
+def test_auto_spreads_quantized_layers_by_free_memory(tmp_path, monkeypatch, is_tied):
+    monkeypatch.setattr(torch.vk, "mem_get_info", lambda device: (0, (1 << 30, 3 << 30)[device.index]))
+    cpu = random_model(num_hidden_layers=4, tie_word_embeddings=is_tied)
+    model, _ = load(
+        write_gguf(tmp_path / "model.gguf", cpu, "llama"), tokenizer=write_tokenizer(tmp_path), device_map="auto"
+    )
+    weights = [layer.mlp.up_proj.weight for layer in model.model.layers]
+    assert [(each.device.index, each.format) for each in weights] == [(0, "Q8_0"), *[(1, "Q8_0")] * 3]
+    assert model.lm_head.weight.device.index == (not is_tied)
+    assert_same_model(model, cpu)
+    ids = random_ids(1, 8)
+    assert torch.equal(model.generate(ids.to("vk"), max_new_tokens=3).cpu(), cpu.generate(ids, max_new_tokens=3))
+    moved = weights[0].to("vk:1")
+    assert (moved.device.index, moved.format, torch.equal(moved.cpu(), weights[0].cpu())) == (1, "Q8_0", True)
+
+
+@pytest.mark.usefixtures("second_device")
+def test_set_device_comes_before_any_work():
+    with pytest.raises(RuntimeError, match="before any work"):
+        torch.vk.set_device(1)
+
+
+@pytest.mark.thorough
+def test_two_ranks_under_torchrun(tmp_path):
+    folder = write_folder(tmp_path, random_model(num_key_value_heads=2))
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = ["-m", "tests.transformers.ranks", folder]
+    done = subprocess.run(
+        [*launch, *ranks], cwd=ROOT, capture_output=True, text=True, timeout=600, env=os.environ | loopback
+    )
+    assert (done.returncode, done.stdout.strip()) == (0, "all is well"), done.stderr[-6000:]
