@@ -27,6 +27,7 @@ def attention(
     sinks: Any = None,
     block_table: Any = None,
     q_offsets: Any = None,
+    qk_precision: str = "float32",
     return_lse: bool = False,
     out: Any = None,
     path: str | None = None,
@@ -37,7 +38,7 @@ def attention(
     With a `block_table`, k and v are pages. With `q_offsets`, the sequences' queries are packed end to end.
     """
     require("attention", q=q, k=k, v=v)
-    options = parse_options(scale, softcap, causal, window, return_lse, path)
+    options = parse_options(scale, softcap, causal, window, return_lse, path, qk_precision)
     kv_lengths, block_table, q_offsets = (
         as_indices("attention", each) for each in (kv_lengths, block_table, q_offsets)
     )

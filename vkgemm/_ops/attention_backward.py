@@ -46,13 +46,14 @@ def attention_backward(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    qk_precision: str = "float32",
     path: str | None = None,
 ) -> tuple[Any, Any, Any]:
     """The gradients of q, k and v, from that of `out`. `attention` gave `out` and `lse`, with the same options."""
     require(OP, grad_out=grad_out, out=out, lse=lse)
     options = {"scale": scale, "mask": mask, "causal": causal, "window": window, "kv_lengths": kv_lengths}
     options |= {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks, "path": path}
-    forward = describe(OP, attention, (q, k, v), options)
+    forward = describe(OP, attention, (q, k, v), options | {"qk_precision": qk_precision})
     forward.plan()  # refuses what `attention` refuses
     inputs = [each if isinstance(each, Array) else HostData(OP, each) for each in (grad_out, out, lse)]
     inputs += forward.inputs[:7]  # it takes no block table or offsets

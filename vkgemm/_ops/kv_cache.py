@@ -126,7 +126,7 @@ class KVCache:
     def _step(self, q: Any, k: Any, v: Any, rotation: Rotation | None, factors: Any, options: Any) -> Call | None:
         """The one dispatch, if it can do all that is asked."""
         out, inputs = options.get("out"), [each for each in (q, k, v, factors) if each is not None]
-        if options.keys() - {"scale", "out"} or any(type(each) is not Array for each in inputs):
+        if options.keys() - {"scale", "out", "qk_precision"} or any(type(each) is not Array for each in inputs):
             return None
         written = [self._k._buffer, self._v._buffer]
         if out is not None:
@@ -138,7 +138,8 @@ class KVCache:
             return None
         if out is not None and not is_addressable(out._layout):
             return None
-        scale = parse_options(options.get("scale"), None, True, None, False, None).scale
+        precision = options.get("qk_precision", "float32")  # the step's own is float32, which serves for either
+        scale = parse_options(options.get("scale"), None, True, None, False, None, precision).scale
         state = (self._k, self._v, self._lengths, self._alarm, self._arrivals)
         return Call("KVCache.attend", plan_step, (q, k, v, *state, factors), out, (stepping, rotation, scale))
 

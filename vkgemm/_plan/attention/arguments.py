@@ -23,10 +23,15 @@ class Options(NamedTuple):
     upper_left: bool
     return_lse: bool
     path: str | None
+    may_round: bool  # q and k, to float16
 
 
-def parse_options(scale: Any, softcap: Any, causal: Any, window: Any, return_lse: Any, path: Any) -> Options:
+def parse_options(
+    scale: Any, softcap: Any, causal: Any, window: Any, return_lse: Any, path: Any, qk_precision: object = "float32"
+) -> Options:
     check_path("attention", path)
+    if not isinstance(qk_precision, str) or qk_precision not in ("float32", "float16"):
+        raise ValueError(f'attention: qk_precision must be "float32" or "float16", not {qk_precision!r}')
     if getattr(causal, "ndim", 0) or causal not in (False, True, "upper_left"):
         raise ValueError(f'attention: causal must be False, True (lower right) or "upper_left", not {causal!r}')
     left = right = NO_LIMIT
@@ -39,7 +44,8 @@ def parse_options(scale: Any, softcap: Any, causal: Any, window: Any, return_lse
     scale, softcap = _finite("scale", scale), _finite("softcap", softcap)
     if softcap and softcap < SMALLEST_FLOAT:
         raise ValueError(f"attention: softcap must be positive in float32, or None or 0 for no cap, not {softcap}")
-    return Options(scale, softcap or None, left, 0 if causal else right, causal == "upper_left", bool(return_lse), path)
+    reach = left, 0 if causal else right, causal == "upper_left"
+    return Options(scale, softcap or None, *reach, bool(return_lse), path, qk_precision == "float16")
 
 
 def check_operands(
