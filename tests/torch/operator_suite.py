@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from multiprocessing import get_context
 from random import Random
 
@@ -29,6 +30,24 @@ UNSET = re.compile(
 )
 OTHER_FORM_SAMPLES = 2
 REFUSED = re.compile("sparse|Sparse|quantized")
+
+
+class CpuError(Exception):
+    """The CPU raised on a call, which therefore has no oracle."""
+
+
+@dataclass
+class Outcome:
+    """What became of an entry: native, fallback, refused, no samples, cpu error or FAILED."""
+
+    verdict: str = ""
+    detail: str = ""
+    compared: int = 0  # calls that both sides ran
+    cpu_errors: list[str] = field(default_factory=list)  # one for each call that the CPU could not run
+
+
+def one_line(error):
+    return " ".join(repr(error).split())[:300]
 
 
 def with_storage_changed(tensor, change):
@@ -101,31 +120,37 @@ def with_gradients(entry, args, kwargs):
 def in_place(entry, args, kwargs):
     target = args[0].clone()
     entry.inplace_variant(target, *args[1:], **kwargs)
-    assert entry.name != "addbmm" or target.shape == args[0].shape  # only the CPU's grows its target
+    assert entry.name != "addbmm" or target.shape == args[0].shape, "only the CPU's addbmm grows its target"
     return target
 
 
 @torch.no_grad()
 def into_out(entry, args, kwargs):
     """Each `out` is every other element of a larger tensor."""
-    assert entry.supports_out
-    assert entry.name != "_native_batch_norm_legit"  # the CPU and the others want different dtypes there
-    assert entry.name not in ("fft.ihfft2", "fft.ihfftn")  # on one axis, PyTorch leaves `out` unwritten on any device
     result = entry.op(*args, **kwargs)
     out = tree_map(lambda x: x.new_zeros((*x.shape, 2))[..., 1], result)
     entry.op(*args, **kwargs, out=out)
     return main_results(entry, result if tree_leaves(out)[0].is_cpu else out)  # the CPU's avg_pool3d ignores strides
 
 
+def other_forms(entry):
+    if entry.inplace_variant is not None:
+        yield in_place
+    # For the first, the CPU and the others want different dtypes in `out`.
+    # On one axis, the other two leave `out` unwritten on any device.
+    if entry.supports_out and entry.name not in ("_native_batch_norm_legit", "fft.ihfft2", "fft.ihfftn"):
+        yield into_out
+
+
 def check_sample(form, entry, given, compares_values):
-    """False if the CPU refuses it. Where the CPU's own rounding is what differs, its result in float64 decides."""
+    """Where the CPU's own rounding is what differs, its result in float64 decides."""
     args, kwargs = tree_map(on_device, given)
     if entry.name == "tensor_split" and isinstance(args[1], torch.Tensor):  # PyTorch wants it on the CPU
         args = (args[0], given[0][1], *args[2:])
     try:
         expected = tree_leaves(form(entry, *given))
-    except Exception:
-        return False
+    except Exception as error:
+        raise CpuError(f"{form.__name__}: {one_line(error)}") from error
     found = form(entry, args, kwargs)
     try:
         check_close(found, expected, compares_values)
@@ -135,41 +160,49 @@ def check_sample(form, entry, given, compares_values):
             check_close(found, [a.to(b.dtype) if torch.is_tensor(a) else a for a, b in exact], compares_values)
         except Exception:
             raise error from None
-    return True
 
 
 def run_entry(name, dtype, most_samples):
     """Raises if a value is wrong. "native" means that no call and no gradient fell back, in the plain form."""
-    entry, before = ENTRIES[name], vkgemm.torch.fallbacks()
+    entry, before, outcome = ENTRIES[name], vkgemm.torch.fallbacks(), Outcome()
     samples = samples_of(entry, dtype, most_samples)
+    if not samples:
+        return Outcome("no samples", "PyTorch has no dense sample for the CPU")
 
     def check(form, given):
         is_random = UNSET.match(name) or given[1].get("dropout_p") or "multi_head" in name
         again = tree_map(halved, given)  # which takes the shortcuts that the first call leaves
-        return sum(check_sample(form, entry, each, not is_random) for each in (given, again)) > 0
+        for each in (given, again):
+            try:
+                check_sample(form, entry, each, not is_random)
+                outcome.compared += 1
+            except CpuError as error:
+                outcome.cpu_errors.append(str(error))
 
     try:
-        ran = [check(with_gradients, given) for given in samples]
-        verdict = "refused" if not any(ran) else "native" if vkgemm.torch.fallbacks() == before else "fallback"
-        for form, given in itertools.product((in_place, into_out), samples[:OTHER_FORM_SAMPLES]):
+        for given in samples:
+            check(with_gradients, given)
+        fell_back = vkgemm.torch.fallbacks() - before
+        outcome.verdict = "cpu error" if not outcome.compared else "fallback" if fell_back else "native"
+        for form, given in itertools.product(other_forms(entry), samples[:OTHER_FORM_SAMPLES]):
             check(form, given)
+        outcome.detail = ", ".join(vkgemm.torch.fallbacks() - before)
     except NotImplementedError as error:
-        if REFUSED.search(str(error)):
-            return "refused"
-        raise
-    return verdict
+        if not REFUSED.search(str(error)):
+            raise
+        outcome.verdict, outcome.detail = "refused", one_line(error)
+    return outcome
 
 
 def names_for(dtype):
     return [name for name, entry in ENTRIES.items() if dtype in entry.supported_dtypes("cpu")]
 
 
-def _verdict(dtype, most_samples, name):
-    before = vkgemm.torch.fallbacks()
+def _outcome(dtype, most_samples, name):
     try:
-        return run_entry(name, dtype, most_samples), ", ".join(vkgemm.torch.fallbacks() - before)
+        return run_entry(name, dtype, most_samples)
     except Exception as error:
-        return "FAILED", " ".join(repr(error).split())[:300]
+        return Outcome("FAILED", one_line(error))
 
 
 def _start_worker():
@@ -187,11 +220,14 @@ def main():
     with ProcessPoolExecutor(2, get_context("spawn"), _start_worker) as pool:
         for dtype in options.dtype or DTYPES:
             names, counts = [name for name in names_for(DTYPES[dtype]) if re.search(options.match, name)], Counter()
-            run = functools.partial(_verdict, DTYPES[dtype], options.samples)
-            for name, (verdict, detail) in zip(names, pool.map(run, names), strict=True):
-                counts[verdict] += 1
-                print(f"{dtype} {name}: {verdict} {detail}", flush=True)
-            print(f"{dtype}, {len(names)} entries: {dict(counts)}")
+            run, calls = functools.partial(_outcome, DTYPES[dtype], options.samples), Counter()
+            for name, outcome in zip(names, pool.map(run, names), strict=True):
+                counts[outcome.verdict] += 1
+                calls.update({"compared": outcome.compared, "cpu error": len(outcome.cpu_errors)})
+                print(f"{dtype} {name}: {outcome.verdict} {outcome.detail}", flush=True)
+                for error, count in Counter(outcome.cpu_errors).items():
+                    print(f"    the CPU raised on {count} calls, {error}", flush=True)
+            print(f"{dtype}, {len(names)} entries: {dict(counts)}; their calls: {dict(calls)}")
             failed += counts["FAILED"]
     return int(failed > 0)
 
