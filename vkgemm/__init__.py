@@ -18,7 +18,6 @@ from vkgemm._engine.device import Device, default_device
 from vkgemm._engine.discovery import DeviceInfo, devices
 from vkgemm._engine.graph import Graph
 from vkgemm._engine.profile import Profile
-from vkgemm._moved import keep_old_modules_importable as _keep_old_modules_importable
 from vkgemm._ops.attention import attention, merge_attention
 from vkgemm._ops.attention_backward import attention_backward
 from vkgemm._ops.call import explain
@@ -275,5 +274,3 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-
-_keep_old_modules_importable()

@@ -48,9 +48,8 @@ def limited():
         assert not device._validation_messages
 
 
-@pytest.mark.parametrize("limit", ["max_allocation_size", "max_storage_buffer_range"])
-def test_weights_activations_output_and_scratch_each_pass_a_buffer_limit(limited, limit):
-    device = limited(**{limit: 128 * KIB})
+def test_weights_activations_output_and_scratch_each_pass_a_buffer_limit(limited):
+    device = limited(max_allocation_size=128 * KIB)
     if device.caps.max_array_size < 1024 * KIB:
         pytest.skip("this device cannot bind a buffer to several allocations")
     x, w = normal(130, 768), random_weights("Q4_0", (400, 768))
@@ -62,7 +61,7 @@ def test_weights_activations_output_and_scratch_each_pass_a_buffer_limit(limited
     expected = reference.linear(small.swiglu(x, x), w)
     assert row_error(vg.linear(x, weights, gate=x, path="plain"), expected) < 2e-3
     pieces = max(len(allocation.memories) for allocation in device._executor.context.heaps.allocations)
-    assert (pieces > 1) == (limit == "max_allocation_size")
+    assert pieces > 1
 
 
 def test_without_sparse_binding_a_large_array_is_refused_at_once(limited):

@@ -7,10 +7,10 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from vkgemm._core.errors import UnsupportedError
-from vkgemm._core.lanes import LaneOrder, from_element_orders
+from vkgemm._core.lanes import LaneOrder
 
 FEATURES = ("coopmat2", "coopmat", "subgroup_ops", "float16")
-LIMITS = ("max_storage_buffer_range", "max_allocation_size", "max_shared_memory", "max_workgroup_count", "max_memory")
+LIMITS = ("max_allocation_size", "max_shared_memory", "max_workgroup_count", "max_memory")
 
 
 class MatrixShape(NamedTuple):
@@ -25,13 +25,6 @@ class MatrixShape(NamedTuple):
 
     def divides(self, m: int, n: int, k: int) -> bool:
         return m % self.m == n % self.n == k % self.k == 0
-
-
-class LaneOrders:
-    """Only in the pickles of release c1d8aec. It loads as a `LaneOrder`."""
-
-    def __new__(cls, *orders: int) -> Any:
-        return from_element_orders(*orders)
 
 
 @dataclass(frozen=True)
@@ -60,7 +53,6 @@ class Caps:
     max_workgroup_subgroups: int
     max_shared_memory: int
     max_workgroup_count: int  # on every axis
-    max_storage_buffer_range: int  # binds no kernel: they take device addresses, not descriptors
     max_allocation_size: int
     max_memory: int
     disabled: tuple[str, ...] = ()
@@ -95,6 +87,7 @@ class Caps:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Caps":
         fields: dict[str, Any] = {key: tuple(item) if isinstance(item, list) else item for key, item in record.items()}
+        fields.pop("max_storage_buffer_range", None)  # stored reports have it, but it bound no kernel
         for key in ("matrix_shapes", "workgroup_shapes"):
             fields[key] = tuple(MatrixShape(*shape) for shape in fields[key])
         for key in ("float_controls", "slowness"):

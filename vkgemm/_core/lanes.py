@@ -54,12 +54,12 @@ class LaneOrder(NamedTuple):
     @classmethod
     def from_json(cls, record: Sequence[Any]) -> "LaneOrder":
         if len(record) == 4:
-            return from_element_orders(*record)
+            return _from_element_orders(*record)
         a, b, sums, half_sums = (each and Placement(*map(tuple, each)) for each in record[3:])
         return cls(record[0], record[1], record[2], a, b, sums, half_sums)
 
 
-def from_element_orders(*orders: int) -> LaneOrder:
+def _from_element_orders(*orders: int) -> LaneOrder:
     """From the form that release c1d8aec stored: NVIDIA's lanes, and a hex digit for each element's position."""
     across, down = (2, 4, 16, 32, 64), (32, 64, 1, 2, 4)
     listed = ((0, 1, 8, 9, 128, 129, 136, 137), (0, 16, 128, 144), (0, 1, 128, 129), (0, 1, 128, 129))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.layout import Layout, Shape, contiguous
-from vkgemm._plan.selection import ANY_SIZE, Choice, Family, restriction, select
+from vkgemm._plan.selection import ANY_SIZE, Choice, Family, Problem, restriction, select
 
 LAUNCH_US = 2.1
 INDEXED_BYTES = 1 << 31  # how far a shader may index from one address; past that it adds 64-bit offsets
@@ -112,7 +112,7 @@ class Builder:
         self.plan._scratch_bytes.append(layout.nbytes)
         return self._next_slot(layout)
 
-    def choose(self, family: Family, problem: Any, path: str | None) -> Any:
+    def choose(self, family: Family, problem: Problem, path: str | None) -> Any:
         choice = self.plan._choice = select(self.operation, family, problem, self.caps, path)
         self.plan.path, self.plan.kernel = choice.candidate.path, str(choice.candidate) + ", tuned" * choice.tuned
         return choice.candidate

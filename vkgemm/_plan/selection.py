@@ -11,6 +11,16 @@ from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.paths import PATHS, path_rejection, path_reluctance
 
 
+class Problem(Protocol):
+    """A call, reduced to what the choice of kernel depends on."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def tuning_key(self) -> str:
+        """Its name in users' tuning files, which must never change. So a new field is named only where it is set."""
+
+
 class Candidate(Protocol):
     """One way to run a problem. Its `repr` holds every parameter, and names it in the tuning file."""
 
@@ -60,7 +70,7 @@ def restricted(**fields: Any) -> AbstractContextManager[None]:
     return setting(restriction, tuple(fields.items()))
 
 
-def select(operation: str, family: Family, problem: Any, caps: Caps, path: str | None) -> Choice:
+def select(operation: str, family: Family, problem: Problem, caps: Caps, path: str | None) -> Choice:
     fields = restriction.get()
     choice = _select(family, problem, caps, path, () if fields == ANY_SIZE else fields)
     if isinstance(choice, str):
@@ -80,8 +90,8 @@ def select(operation: str, family: Family, problem: Any, caps: Caps, path: str |
 
 
 @lru_cache(maxsize=4096)
-def _select(family: Family, problem: Any, caps: Caps, forced: str | None, fields: Restriction) -> Choice | str:
-    key = f"{problem!r} on {forced or 'any path'}"
+def _select(family: Family, problem: Problem, caps: Caps, forced: str | None, fields: Restriction) -> Choice | str:
+    key = f"{problem.tuning_key} on {forced or 'any path'}"
     if fields and fields[0][0] == "candidate":
         return Choice(fields[0][1], key, (), {})
     times: dict[Any, float] = {}

@@ -141,7 +141,6 @@ class PhysicalDevice:
             max_workgroup_subgroups=sizes.maxComputeWorkgroupSubgroups,
             max_shared_memory=limits.maxComputeSharedMemorySize,
             max_workgroup_count=min(limits.maxComputeWorkGroupCount),
-            max_storage_buffer_range=limits.maxStorageBufferRange,
             max_allocation_size=min(core11.maxMemoryAllocationSize, core13.maxBufferSize or 1 << 63),
             max_memory=own_bytes,
             integer_dot="shaderIntegerDotProduct" in self.features,

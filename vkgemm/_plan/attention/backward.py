@@ -37,6 +37,10 @@ class Problem(NamedTuple):
     d: int
     dv: int
 
+    @property
+    def tuning_key(self) -> str:
+        return f"Problem(type='{self.type}', d={self.d}, dv={self.dv})"
+
 
 class Candidate(NamedTuple):
     kernel: str

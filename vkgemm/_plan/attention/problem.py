@@ -19,6 +19,13 @@ class Problem(NamedTuple):
     k_type: str
     v_type: str
 
+    @property
+    def tuning_key(self) -> str:
+        return (
+            f"Problem(heads={self.heads}, rows={self.rows}, keys={self.keys}, d={self.d}, dv={self.dv}"
+            f", k_type='{self.k_type}', v_type='{self.v_type}')"
+        )
+
 
 def element_bytes(type: str) -> float:
     return FORMATS[type].gguf_bytes / FORMATS[type].block_weights if type in FORMATS else ITEM_SIZES[type]

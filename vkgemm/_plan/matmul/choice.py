@@ -4,6 +4,7 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.cost import estimate_us
+from vkgemm._plan.matmul.direct_tiling import Direct
 from vkgemm._plan.matmul.integer_tilings import (
     LONGEST_EXACT_SUM,
     IntegerMatvec,
@@ -11,7 +12,7 @@ from vkgemm._plan.matmul.integer_tilings import (
     IntegerStaged,
     IntegerTensor,
 )
-from vkgemm._plan.matmul.matrix_tilings import Direct, Staged, Tensor, Workgroup
+from vkgemm._plan.matmul.matrix_tilings import Staged, Tensor, Workgroup
 from vkgemm._plan.matmul.packed_tilings import Bytes, Packed
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.scalar_tilings import Matvec, Plain

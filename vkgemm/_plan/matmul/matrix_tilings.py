@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vkgemm._core.caps import Caps
-from vkgemm._plan.matmul.direct_tiling import Direct
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, SharedTiling, Tiling, Work, chunk_loading, shared_tile_bytes
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._weights.formats import FORMATS, GroupFormat
-
-__all__ = ["Direct", "Staged", "Tensor", "Workgroup"]  # pickled plans name `Direct` here
 
 
 def _sums_type(problem: Problem) -> str:

@@ -38,12 +38,18 @@ class Problem(NamedTuple):
     x_across: bool = False  # stored as [k, m]
     w_across: bool = False  # dense, and stored as [k, n]
 
-    def __repr__(self) -> str:
-        """The key in the tuning file, where version 1 names the last four fields only if they are set."""
-        fields = (
-            f"{name}={value!r}" for name, value in self._asdict().items() if value or name not in self._fields[-4:]
+    @property
+    def tuning_key(self) -> str:
+        return (
+            f"Problem(m={self.m}, n={self.n}, k={self.k}, x_type='{self.x_type}', w_type='{self.w_type}'"
+            + f", batches={self.batches}, half_sums={self.half_sums}"
+            + f", w_transposed={self.w_transposed}, gathered={self.gathered}"
+            + ", blocked=True" * self.blocked
+            + ", byte_products=True" * self.byte_products
+            + ", x_across=True" * self.x_across
+            + ", w_across=True" * self.w_across
+            + ")"
         )
-        return f"Problem({', '.join(fields)})"
 
     @property
     def quantized(self) -> bool:
