@@ -1,3 +1,4 @@
+import tempfile
 import tracemalloc
 
 import pytest
@@ -15,28 +16,34 @@ def pytest_addoption(parser):
     parser.addoption("--rare-cases", action="store_true", help="run every test and every conformance case")
 
 
-def pytest_collection_modifyitems(config, items):
-    left_out = {"thorough": "--thorough", "rare": "--rare-cases"}
-    if config.getoption("rare_cases"):
-        return
-    if config.getoption("thorough"):
-        del left_out["thorough"]
-    for item in items:
-        for marker, option in left_out.items():
-            if item.get_closest_marker(marker):
-                item.add_marker(pytest.mark.skip(reason=f"left out to save time: pass {option}"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def pytest_configure(config):
     """No test reads or writes the user's tuning file, nor does any process that a test starts."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VKGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+    cache, patch = tempfile.TemporaryDirectory(prefix="vkgemm-tests-"), pytest.MonkeyPatch()
+    patch.setenv("VKGEMM_CACHE_DIR", cache.name)
+    config.add_cleanup(cache.cleanup)
+    config.add_cleanup(patch.undo)
+
+
+def markers_left_out(config):
+    return [] if config.getoption("rare_cases") else ["rare"] if config.getoption("thorough") else ["thorough", "rare"]
+
+
+def pytest_report_header(config):
+    if markers := markers_left_out(config):
+        return f"not collected: the tests marked {' or '.join(markers)} (see --thorough and --rare-cases)"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector, name):
+    """A slow test is collected only if a flag asks for it, or an argument names it."""
+    made = yield
+    if not isinstance(made, list) or any(f"::{name}" in argument for argument in collector.config.args):
+        return made
+    return [item for item in made if not any(map(item.get_closest_marker, markers_left_out(collector.config)))]
 
 
 @pytest.fixture(scope="session")
-def device(private_cache):
+def device():
     """The default device. With no driver this is an error, never a skip."""
     device = vg.default_device()
     device._poison = True

@@ -14,6 +14,7 @@ from vkgemm._conformance import Case, all_cases, run_cases
 from vkgemm._conformance.expect import F32, Mismatch, expect_close
 from vkgemm._conformance.layouts import LAYOUTS, Output
 from vkgemm._conformance.products import ROUTES
+from vkgemm._conformance.runner import obstacle_to
 from vkgemm._oracle.reference import row_error
 from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._weights.formats import CHECKPOINT_FORMATS, DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
@@ -24,13 +25,27 @@ CASES = sorted(all_cases(), key=lambda case: case.format)
 REQUIRED_PATHS = os.environ.get("VKGEMM_REQUIRE_PATHS", "").replace(",", " ").split()
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
-def test_case(device, case, pytestconfig):
-    is_added = is_thorough(case) and pytestconfig.getoption("thorough")
-    is_left_out = device.caps.kind == "cpu" and not (is_quick(case) or is_added or pytestconfig.getoption("rare_cases"))
-    if is_left_out and not (case.large or case.route.obstacle(device)):
-        option = "--thorough" if is_thorough(case) else "--rare-cases"
-        pytest.skip(f"left out to save a CPU driver's compile time: pass {option}")
+def cases_for(device):
+    """Of those that the device cannot run, one is kept for each reason, and its skip gives that reason."""
+    is_cpu, reasons = device.caps.kind == "cpu", set()
+    for case in CASES:
+        if reason := obstacle_to(case, device):
+            if reason not in reasons:
+                reasons.add(reason)
+                yield pytest.param(case, id=case.id)
+        elif is_cpu and not is_quick(case):
+            yield pytest.param(case, id=case.id, marks=pytest.mark.thorough if is_thorough(case) else pytest.mark.rare)
+        else:
+            yield pytest.param(case, id=case.id)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_case:
+        with vg.Device() as device:
+            metafunc.parametrize("case", list(cases_for(device)))
+
+
+def test_case(device, case):
     (result,) = run_cases([case], device)
     if result.status == "skipped":
         pytest.skip(f"{case.route.name}: {result.reason}")

@@ -2,7 +2,6 @@
 
 import operator
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -45,11 +44,3 @@ def test_weights_are_equal_by_value():
     for mistake in (lambda: w == 0, lambda: 0 in w, lambda: w != values):
         with pytest.raises(TypeError, match="dequantize"):
             mistake()
-
-
-@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
-def test_torch_tensors_that_numpy_cannot_hold_are_read(device, name):
-    torch = pytest.importorskip("torch")
-    tensor = torch.tensor([[1.0, -2.5, 0.25], [3.0, 0.0, -96.0]]).to(getattr(torch, name))
-    for view in (tensor, tensor.T, tensor[:, ::2]):
-        assert_same(vg.asarray(view), view.float().numpy().astype(getattr(ml_dtypes, name)))

@@ -1,13 +1,16 @@
 """A call does not wait for its best kernel while another is ready. A gate in the compiler stands for a slow driver."""
 
+import itertools
 import math
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import vkgemm as vg
+from tests.engine.test_first_use import sabotage
 from tests.support.quick_cases import is_quick
 from vkgemm._conformance import all_cases, run_cases
 from vkgemm._conformance.case import AUTO
@@ -107,6 +110,41 @@ def test_a_best_kernel_that_does_not_compile_is_dropped_with_one_warning(impatie
         gate.open(impatient)
     assert kernels_run(impatient, monkeypatch) == {"matmul_plain"}
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("wrong", ["matvec", "matmul_plain"])
+@pytest.mark.parametrize("is_slow", [True, False], ids=["slow-compiler", "quick-compiler"])
+def test_no_call_gets_a_wrong_kernels_result(impatient, gate, monkeypatch, recwarn, wrong, is_slow):
+    """The best kernel or its stand-in writes nothing. Each call has its own weights, so no old result can pass."""
+    sabotage(monkeypatch, wrong)
+    x, seeds = vg.asarray(X[:1], device=impatient), itertools.count()
+
+    def check(columns):
+        w = random_weights("Q4_0", (columns, 128), next(seeds))
+        y = vg.linear(x, vg.asarray(w, device=impatient))
+        assert reference.row_error(y.numpy(), reference.linear(X[:1], w)) < tolerances.PRODUCT
+
+    threading.Timer(2 * is_slow, gate.opened.set).start()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, [48, 48, 24, 96] * 3))
+    gate.open(impatient)
+    list(map(check, [48, 24, 96, 200]))
+    gate.open(impatient)
+    deadline = time.monotonic() + 60
+    while not recwarn and time.monotonic() < deadline:  # no call waits for the check of a stand-in that it did not need
+        time.sleep(0.01)
+    assert [f"{wrong} gave a wrong result" in str(each.message) for each in recwarn] == [True]
+    assert impatient.caps.failed_kernels == (wrong,)
+    assert wrong not in kernels_run(impatient, monkeypatch)
+
+
+def test_a_wrong_best_kernel_never_takes_over_from_its_stand_in(impatient, gate, monkeypatch):
+    sabotage(monkeypatch, "matvec")
+    check_product(impatient)
+    assert impatient.compiling
+    with pytest.warns(RuntimeWarning, match="matvec gave a wrong result"):
+        gate.open(impatient)
+    assert kernels_run(impatient, monkeypatch) == {"matmul_plain"}
 
 
 def test_closing_waits_for_the_compiler(impatient, gate):

@@ -14,7 +14,7 @@ each_format = pytest.mark.parametrize("format", ["Q4_0", "F16"])
 
 
 @pytest.fixture(scope="module")
-def small(private_cache):
+def small():
     with vg.Device() as device:
         device._caps = dataclasses.replace(device.caps, max_allocation_size=64 << 10, max_sparse_size=0)
         device._poison = True

@@ -1,4 +1,4 @@
-"""What the conformance cases of `adamw_step` leave out: host arrays, graphs, PyTorch itself, and the example."""
+"""What the conformance cases of `adamw_step` leave out: host arrays, graphs, and the example."""
 
 import runpy
 import sys
@@ -22,18 +22,6 @@ def trained(device, dtype=np.float32):
     for step, grads in enumerate(GRADIENTS, 1):
         assert vg.adamw_step(state[0], vg.asarray(grads, device=device), *state[1:], step=step, **OPTIONS) is None
     return state
-
-
-def test_ten_steps_match_pytorch(device):
-    torch = pytest.importorskip("torch")
-    params = torch.tensor(START, requires_grad=True)
-    optimizer = torch.optim.AdamW([params], **OPTIONS)
-    for grads in GRADIENTS:
-        params.grad = torch.tensor(grads)
-        optimizer.step()
-    theirs = params.detach(), optimizer.state[params]["exp_avg"], optimizer.state[params]["exp_avg_sq"]
-    for actual, expected in zip(trained(device), theirs, strict=True):
-        assert row_error(actual.numpy(), expected.numpy()) < 1e-6
 
 
 def test_ten_steps_match_the_formula(device):

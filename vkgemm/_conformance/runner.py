@@ -43,11 +43,15 @@ def run_cases(
         pool.shutdown(cancel_futures=True)
 
 
+def obstacle_to(case: Case, device: Device) -> str | None:
+    """Why the device cannot run the case, if that is known beforehand."""
+    is_too_large = case.large and device.caps.kind == "cpu"
+    return case.route.obstacle(device) or ("too large for a CPU driver" if is_too_large else None)
+
+
 def _run_case(case: Case, device: Device) -> Result:
-    if obstacle := case.route.obstacle(device):
+    if obstacle := obstacle_to(case, device):
         return Result(case, "skipped", obstacle)
-    if case.large and device.caps.kind == "cpu":
-        return Result(case, "skipped", "too large for a CPU driver")
 
     status: Status = "failed"
     reason, error = "", 0.0
