@@ -24,6 +24,10 @@ from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
 from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
+from vkgemm._weights.gguf.messages import quote
+from vkgemm._weights.gguf.model import GGUFModel
+from vkgemm._weights.gguf.shards import shard_names
+from vkgemm._weights.quantized import regrouped_rows, share_order
 
 __all__ = [
     "LEAST_PAGE",
@@ -31,6 +35,7 @@ __all__ = [
     "CachedGraph",
     "Deferred",
     "ForeignBufferError",
+    "GGUFModel",
     "GraphCache",
     "Pages",
     "Routine",
@@ -60,9 +65,13 @@ __all__ = [
     "other_gpus",
     "positions",
     "quantize_array",
+    "quote",
     "read_later",
+    "regrouped_rows",
     "round_up",
+    "shard_names",
     "share_buffer",
+    "share_order",
     "start_of",
     "strided_view",
     "strides_of",

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
+from vkgemm._checkpoints.rope import scaling
 
 Tensor = vg.Quantized | NDArray[Any]
 
@@ -88,7 +90,41 @@ def require_architecture(name: object) -> None:
         raise ValueError(f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
 
 
-def positive_size(key: str, value: object) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise ValueError(f"the model's {key} must be a positive integer, not {value!r}")
-    return value
+def read_settings(
+    settings: Mapping[str, Any], rope_style: Literal["adjacent", "neox"]
+) -> tuple[Config, dict[str, Tensor]]:
+    """From the fields of a transformers config: the sizes, and the tensor that stands for any rope scaling."""
+    require_architecture(model_type := settings["model_type"])
+    rope = settings["rope_parameters"]
+    if settings.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"a model with hidden_act = {settings['hidden_act']!r} is not supported")
+    if (part := rope.get("partial_rotary_factor", 1)) != 1:
+        raise ValueError(f"a model with partial_rotary_factor = {part!r} is not supported")
+
+    def size(key: str, default: int | None = None) -> int:
+        if not isinstance(value := settings.get(key, default), int) or value < 1:
+            raise ValueError(f"the model's {key} must be a positive integer, not {value!r}")
+        return value
+
+    width, heads = size("hidden_size"), size("num_attention_heads")
+    head_dim = size("head_dim", width // heads)
+    divisors, gain = scaling(rope, head_dim)
+    # transformers' Llama has no window, whatever its config.json says.
+    slides = model_type != "llama" and settings.get("sliding_window") is not None
+    kinds = settings["layer_types"] if slides and model_type != "mistral" else []
+    config = Config(
+        layers=size("num_hidden_layers"),
+        width=width,
+        ffn_width=size("intermediate_size"),
+        heads=heads,
+        kv_heads=size("num_key_value_heads"),
+        head_dim=head_dim,
+        context=size("max_position_embeddings"),
+        eps=settings["rms_norm_eps"],
+        rope_base=rope["rope_theta"],
+        rope_style=rope_style,
+        rope_gain=gain,
+        window=size("sliding_window") if slides else None,
+        full_layers=tuple(i for i, kind in enumerate(kinds) if kind == "full_attention"),
+    )
+    return config, {"rope_freqs.weight": divisors.astype(np.float32)} if np.any(divisors != 1) else {}

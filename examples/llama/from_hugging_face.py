@@ -2,23 +2,21 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 from transformers import AutoConfig
 
 import vkgemm as vg
-from examples.llama.checkpoint import Checkpoint, Config, Tensor, positive_size, require_architecture
-from examples.llama.rope import scaling
+from examples.llama.checkpoint import Checkpoint, Tensor, read_settings, require_architecture
+from vkgemm._checkpoints import formats
+from vkgemm._checkpoints.weight_files import fetch_safetensors
 
 DEFAULT_FORMAT = "Q8_0"
-DENSE = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-# Formats with blocks of 256, and for rows that do not fill those, one with blocks of 32 that is no coarser.
-FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-FORMATS = (*DENSE, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", *FALLBACKS)
+DENSE: dict[str, type[np.generic]] = {"F32": np.float32, **formats.DENSE}
+FORMATS = ("F32", *formats.FORMATS)
 
 TABLE, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 GGUF_NAMES = {
@@ -48,7 +46,7 @@ def locate(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the classes depend on the hub's version and its HTTP library
         raise OSError(f"{name} is not a folder, and could not be fetched from Hugging Face: {error}") from error
 
@@ -72,9 +70,10 @@ def load(name: str, format: str = DEFAULT_FORMAT) -> Checkpoint:
         settings = AutoConfig.for_model(**stated)
     except Exception as error:  # a config's checks raise classes of the hub's
         raise ValueError(f"the config.json of {name} cannot be used: {error}") from None
-    config, divisors = _config(settings)
-    tensors: dict[str, Tensor] = {} if divisors is None else {"rope_freqs.weight": divisors}
-    file = vg.load_safetensors(locate(name, ["model*.safetensors", "model.safetensors.index.json", "quant*.json"]))
+    config, tensors = read_settings(settings.to_dict(), "neox")
+    if (files := fetch_safetensors(partial(locate, name))) is None:
+        raise FileNotFoundError(f"{name} holds no .safetensors file")
+    file = vg.load_safetensors(files.path)
     names = {key: _gguf_name(key) for key in file if not key.endswith("rotary_emb.inv_freq")}
     if not settings.tie_word_embeddings:
         if OUTPUT not in file:
@@ -88,41 +87,6 @@ def load(name: str, format: str = DEFAULT_FORMAT) -> Checkpoint:
     for idle in [name for name, w in tensors.items() if re.search(r"(output|ffn_\w+)\.bias", name) and not np.any(w)]:
         del tensors[idle]  # AutoGPTQ gives every layer a bias, of zeros
     return Checkpoint(config, tensors)
-
-
-def _config(settings: Any) -> tuple[Config, NDArray[np.float32] | None]:
-    """With the divisors of the rope's frequencies."""
-    rope = settings.rope_parameters
-    if settings.hidden_act != "silu":
-        raise ValueError(f"a model with hidden_act = {settings.hidden_act!r} is not supported")
-    if (part := rope.get("partial_rotary_factor", 1)) != 1:
-        raise ValueError(f"a model with partial_rotary_factor = {part!r} is not supported")
-
-    def size(key: str, default: int | None = None) -> int:
-        return positive_size(key, getattr(settings, key, default))
-
-    width, heads = size("hidden_size"), size("num_attention_heads")
-    head_dim = size("head_dim", width // heads)
-    divisors, gain = scaling(rope, head_dim)
-    # transformers' Llama has no window, whatever its config.json says.
-    slides = settings.model_type != "llama" and settings.sliding_window is not None
-    kinds = settings.layer_types if slides and settings.model_type != "mistral" else []
-    config = Config(
-        layers=size("num_hidden_layers"),
-        width=width,
-        ffn_width=size("intermediate_size"),
-        heads=heads,
-        kv_heads=size("num_key_value_heads"),
-        head_dim=head_dim,
-        context=size("max_position_embeddings"),
-        eps=settings.rms_norm_eps,
-        rope_base=rope["rope_theta"],
-        rope_style="neox",
-        rope_gain=gain,
-        window=size("sliding_window") if slides else None,
-        full_layers=tuple(i for i, kind in enumerate(kinds) if kind == "full_attention"),
-    )
-    return config, divisors
 
 
 def _gguf_name(key: str) -> str:
@@ -139,8 +103,5 @@ def _encode(w: Tensor, format: str, is_table: bool) -> Tensor:
         return w.astype(np.float32)
     if format in DENSE:
         return w.astype(DENSE[format], copy=False)
-    if is_table and format != "Q8_0":
-        format = "Q6_K"  # errors in the output table reach the logits directly
-    if w.shape[1] % 32:
-        return w.astype(np.float16)
-    return vg.quantize(w, FALLBACKS.get(format, format) if w.shape[1] % 256 else format)
+    chosen = formats.layer_format(format, w.shape[0], w.shape[1], is_table)
+    return vg.quantize(w, chosen) if chosen else w.astype(np.float16)

@@ -1,7 +1,7 @@
 """Between text and tokens: the tokenizer, the chat template, and the tokens that end an answer."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from examples.llama.from_hugging_face import locate, read_json
-from vkgemm._weights.gguf import vocabulary
+from vkgemm._checkpoints import gguf_generation, pre_tokenizers
+from vkgemm._checkpoints.gguf_tokenizer import build_tokenizer
 
-END_TOKENS, SPLITS = vocabulary.END_TOKENS, vocabulary.SPLITS
+END_TOKENS, SPLITS = gguf_generation.END_TOKENS, pre_tokenizers.SPLITS
 REMEDY = "name the original Hugging Face model or folder with --tokenizer"
 
 
@@ -31,11 +32,10 @@ class Text:
             return list(self.tokenizer.encode(prompt).ids)
         turns = ("system", system), ("user", prompt)
         messages = [{"role": role, "content": content} for role, content in turns if content is not None]
+        render: Callable[..., tuple[list[str], object]] = render_jinja_template  # type: ignore[assignment]
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token}
         try:  # in Jinja's sandbox, since the template is code from the model's publisher
-            (chat,), _ = render_jinja_template(
-                [messages], chat_template=self.template, add_generation_prompt=True, **tokens
-            )
+            (chat,), _ = render([messages], chat_template=self.template, add_generation_prompt=True, **tokens)
         except Exception as error:
             raise ValueError(f"the chat template failed: {error}; --raw does without it") from error
         return list(self.tokenizer.encode(chat, add_special_tokens=False).ids)
@@ -71,7 +71,7 @@ def from_hugging_face(name: str) -> Text:
 
 
 def from_gguf(metadata: Mapping[str, Any]) -> Text:
-    return _text(vocabulary.build_tokenizer(metadata, REMEDY), vocabulary.stop_ids(metadata))
+    return _text(build_tokenizer(metadata, REMEDY), gguf_generation.stop_ids(metadata))
 
 
 def printable(text: str) -> str:

@@ -310,7 +310,8 @@ def test_refused_files_and_prompts(tmp_path, file, tensors, capsys):
     def written(name, more=None, **strings):
         return write_gguf(tmp_path / f"{name}.gguf", tensors | (more or {}), **strings)
 
-    assert "'longrope' is not" in refusal(capsys, written("a", **{"llama.rope.scaling.type": "longrope"}))
+    tables = {f"rope_factors_{name}.weight": np.full(16, n, np.float32) for n, name in enumerate(("short", "long"), 1)}
+    assert "'longrope' is not" in refusal(capsys, written("a", tables, **{"llama.rope.scaling.type": "longrope"}))
     assert "--tokenizer" in refusal(capsys, written("b", **{"tokenizer.ggml.pre": "new"}))
     assert "cannot use: [2Jx" in refusal(capsys, written("c", {"\x1b[2Jx": np.ones(4, np.float32)}))
     assert "missing.gguf" in refusal(capsys, tmp_path / "missing.gguf")

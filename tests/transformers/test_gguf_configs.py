@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vkgemm.transformers._loading.gguf_config import config_of
+from vkgemm.transformers._loading.load import configs_of
 
 KEYS = {
     "block_count": 2,
@@ -49,6 +49,10 @@ def write(folder, architecture, keys, tensors=(), tokenizer=(), **options):
     return max(folder.glob("*.gguf"))
 
 
+def config_of(path):
+    return configs_of(str(path)).model
+
+
 def rope(rope_type="default", **more):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **more}}
 
@@ -66,6 +70,7 @@ YARN_KEYS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scal
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 WINDOW, EXPERTS = {"attention.sliding_window": 3}, {"expert_count": 4, "expert_used_count": 3}
 DOWN = {"blk.0.ffn_down_exps.weight": (4, 32, 16)}
+OTHER_EPSILON = {"attention.layer_norm_rms_epsilon": None, "attention.layer_norm_epsilon": 0.125}
 WIDE = {"attention.key_length": 16}
 LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
 # The architecture, keys and tensors of a file, then the model type and settings that they mean.
@@ -185,12 +190,12 @@ def test_every_token_that_ends_a_turn_stops_generation(tmp_path):
         ("llama", {"attention.causal": False}, {}, "cannot apply 'llama.attention.causal'"),
         ("llama", {"rope.dimension_count": 4}, {}, "only 4 of a head's 8"),
         ("llama", {"rope.scaling.type": "new"}, {}, "rope scaling 'new'"),
-        ("llama", {"rope.scaling.factor": -1.0}, {}, "factor must be positive"),
-        ("llama", YARN_KEYS, {"rope_freqs.weight": (4,)}, "YaRN together with a table"),
+        ("llama", {"rope.scaling.factor": -1.0}, {}, "factor' must be a positive number"),
+        ("llama", {}, {"rope_factors_long.weight": [1, 2, 3, 4]}, "or a short and a long one"),
         ("llama", {}, {"rope_freqs.weight": (5,)}, "does not hold 4 numbers"),
         ("llama", {"feed_forward_length": [48, 64]}, {}, "differs from layer to layer"),
         ("llama", {"embedding_length": None}, {}, "lacks 'llama.embedding_length'"),
-        ("llama", {"attention.layer_norm_rms_epsilon": None}, {}, "lacks the epsilon"),
+        ("llama", OTHER_EPSILON, {}, "lacks 'llama.attention.layer_norm_rms_epsilon'"),
         ("qwen2", {"block_count": 2**30}, {}, "too few for 1073741824 layers"),
         ("falcon", {}, {}, "one KV head"),
     ],

@@ -85,7 +85,7 @@ def test_a_saved_tokenizer_loads_as_it_was(built, tmp_path):
     built(BPE | {"pre": "llama-bpe"}).save_pretrained(tmp_path / "saved")
     tokenizer = tokenizer_of(tmp_path / "saved")
     assert pieces(tokenizer, "1234\nxyz<think>") == "<s> 123 4 Ċ xyz <think>"
-    assert (tokenizer.bos_token, tokenizer.chat_template) == ("<s>", "{{ messages[0].content }}")
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "xyz"}], tokenize=False) == "<s>xyz"
 
 
 def sentencepiece(text):

@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from vkgemm._weights import formats as layouts
+
 DENSE: dict[str, type[np.generic]] = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # Formats with blocks of 256, and for rows that do not fill those, one with blocks of 32 that is no coarser.
 _NARROWER = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -29,3 +31,8 @@ def layer_format(asked: str, rows: int, width: int, is_table: bool) -> str | Non
     if is_table and asked != "Q8_0":
         asked = "Q6_K"  # errors in the output table reach the logits directly
     return _NARROWER.get(asked, asked) if width % 256 else asked
+
+
+def encoded_bytes(format: str, weights: int) -> int:
+    """About how many bytes that many weights take on the device, in one of `FORMATS`."""
+    return 2 * weights if format in DENSE else weights * layouts.FORMATS[format].device_bytes(8, 256) // (8 * 256)

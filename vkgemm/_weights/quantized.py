@@ -115,7 +115,7 @@ class Quantized:
         """Whether both have one format and shape, and the same bytes."""
         if isinstance(other, Quantized):
             is_alike = (self._format, self._k, self._transposed) == (other._format, other._k, other._transposed)
-            return is_alike and _share_order(self, other) and np.array_equal(self._blocks, other._blocks)
+            return is_alike and share_order(self, other) and np.array_equal(self._blocks, other._blocks)
         if isinstance(other, Number | list | tuple) or hasattr(other, "__array__"):
             raise TypeError(f"{self!r} cannot be compared with numbers; decode it with vkgemm.dequantize()")
         return NotImplemented
@@ -196,13 +196,19 @@ def join_rows(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArra
         return np.concatenate(parts, axis=-2)
     if any(part._transposed for part in parts):
         raise ValueError("concatenate: the rows of transposed weights are not whole blocks; drop the .T")
-    if not all(_share_order(part, parts[0]) for part in parts):
+    if not all(share_order(part, parts[0]) for part in parts):
         raise ValueError("concatenate: these act-order weights group their columns differently; multiply by each")
     blocks = np.concatenate([part._blocks for part in parts], axis=-2)
     return Quantized(blocks, parts[0].format, shapes[0][-1], order=parts[0]._order)
 
 
-def _share_order(a: Quantized, b: Quantized) -> bool:
+def regrouped_rows(w: Quantized, shape: tuple[int, ...]) -> Quantized:
+    """The rows of `w`, which is not transposed, as `[*shape, k]`."""
+    return Quantized(w._blocks.reshape(*shape, -1), w.format, w.shape[-1], order=w._order)
+
+
+def share_order(a: Quantized, b: Quantized) -> bool:
+    """Whether both keep their columns in one order, which only weights in act-order may not."""
     return a._order is b._order if a._order is None or b._order is None else np.array_equal(a._order, b._order)
 
 

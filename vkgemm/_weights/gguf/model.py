@@ -20,7 +20,7 @@ class GGUFModel(Mapping[str, Quantized | NDArray[Any]]):
 
     def __init__(self, shards: list[GGUFFile]) -> None:
         self.metadata: dict[str, Any] = shards[0].metadata
-        self._path = shards[0].path
+        self.path = shards[0].path
         self._homes: dict[str, GGUFFile] = {}
         for shard in shards:
             for name in shard.entries:
@@ -43,7 +43,7 @@ class GGUFModel(Mapping[str, Quantized | NDArray[Any]]):
         return len(self._homes)
 
     def __repr__(self) -> str:
-        return f"<GGUF model {str(self._path)!r}: {len(self)} tensors, {len(self.metadata)} metadata keys>"
+        return f"<GGUF model {str(self.path)!r}: {len(self)} tensors, {len(self.metadata)} metadata keys>"
 
 
 def load_gguf(path: str | os.PathLike[str]) -> GGUFModel:

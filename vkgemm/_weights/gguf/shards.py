@@ -39,6 +39,13 @@ def open_shards(path: Path) -> list[GGUFFile]:
     return shards
 
 
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards that a file's name implies, in order. Any other name gives itself."""
+    if not (match := _SHARD_NAME.fullmatch(name)) or not 0 < int(match["number"]) <= int(match["count"]):
+        return [name]
+    return [f"{match['stem']}-{n:05}-of-{match['count']}{match['suffix']}" for n in range(1, int(match["count"]) + 1)]
+
+
 def _place(file: GGUFFile) -> tuple[int, int]:
     """The file's shard number, from 1 as in file names, and the number of shards."""
     index, count = file.metadata.get("split.no", 0), file.metadata.get("split.count", 1)
@@ -58,4 +65,4 @@ def _shard_paths(path: Path, number: int, count: int) -> list[Path]:
             f"to find the others, its name must end in -{number:05}-of-{count:05}.gguf"
         )
         raise ValueError(about(path, cause))
-    return [path.with_name(f"{match['stem']}-{n:05}-of-{count:05}{match['suffix']}") for n in range(1, count + 1)]
+    return [path.with_name(name) for name in shard_names(path.name)]

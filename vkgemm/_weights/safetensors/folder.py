@@ -26,11 +26,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def find_tensors(path: Path) -> dict[str, Stored]:
     """Those of a file, of an index's shards, or of the model in a folder."""
-    path = _model_file(path) if path.is_dir() else path
-    return _sharded_tensors(path) if path.name.endswith(_INDEX) else list_tensors(path)
+    path = model_file(path) if path.is_dir() else path
+    return _sharded_tensors(path) if is_index(path) else list_tensors(path)
 
 
-def _model_file(folder: Path) -> Path:
+def is_index(path: Path) -> bool:
+    """Whether the file lists shards. A variant's is named as in `model.safetensors.index.fp16.json`."""
+    return ".safetensors.index." in path.name and path.suffix == ".json"
+
+
+def shards_in(index: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict) or not homes or not all(isinstance(home, str) for home in homes.values()):
+        raise ValueError(about(index, "the index has no weight_map from tensors' names to files' names"))
+    return homes
+
+
+def model_file(folder: Path) -> Path:
+    """The folder's one model: a safetensors file, or an index of them."""
     for name in (_SINGLE, f"model{_INDEX}"):  # in transformers' order
         if (folder / name).exists():
             return folder / name
@@ -46,9 +60,7 @@ def _model_file(folder: Path) -> Path:
 
 
 def _sharded_tensors(index: Path) -> dict[str, Stored]:
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not homes or not all(isinstance(home, str) for home in homes.values()):
-        raise ValueError(about(index, "the index has no weight_map from tensors' names to files' names"))
+    homes = shards_in(index)
     shards = {home: list_tensors(_shard_path(index, home)) for home in sorted(set(homes.values()))}
     for name, home in homes.items():
         if name not in shards[home]:

@@ -1,5 +1,6 @@
 """Which library quantized a checkpoint, and which of its tensors make up each layer."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,8 +16,10 @@ from vkgemm._weights.safetensors.layer import FLOATS, Config, Layer, Parts
 Reader = Callable[[Parts], Layer]
 
 METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "bitsandbytes")
-# Activations and the KV cache stay floats here, so their scales have no use.
-ACTIVATION_SCALES = re.compile(r"[._](input|output|activation|q|k|v|kv|prob)_(global_)?(scale(_ub)?|zero_point)$")
+_ACTIVATION_SCALE = re.compile(
+    r"(?P<owner>.*)(?P<joint>[._])(?:input|output|activation|(?P<cache>q|k|v|kv|prob))_(?:global_)?"
+    r"(?:scale(?:_ub)?|zero_point)"
+)
 _SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _PARTS = re.compile(r"(\.(qzeros|g_idx|weight_(scale|zero_point|shape|g_idx)|weight\.(absmax|quant_map))|_scale_inv)$")
 
@@ -77,6 +80,21 @@ def find_layers(tensors: Mapping[str, Stored], config: Config) -> Iterator[tuple
 
 def _unexplained(parts: Parts, config: Config) -> Layer:
     raise BadFileError("it is packed, but no config beside the file says how; keep it with its config.json")
+
+
+def is_activation_scale(tensor: Stored, modules: set[str], config: Config) -> bool:
+    """Whether a quantizer added the tensor for activations or the KV cache, which stay floats here.
+
+    A model's own parameters have such names too, as Gemma 3n's `altup.correct_output_scale` does. `modules` are the
+    quantized layers.
+    """
+    if not (match := _ACTIVATION_SCALE.fullmatch(tensor.name)):
+        return False
+    if match["owner"] in modules:
+        return True
+    # The cache's belong to the attention module. Each is one number, unless the config gives a scheme for them.
+    is_cache_scale = math.prod(tensor.shape) == 1 or bool(config.get("kv_cache_scheme"))
+    return bool(match["cache"]) and match["joint"] == "." and is_cache_scale
 
 
 def check_left_over(tensor: Stored, modules: set[str], config: Config) -> None:

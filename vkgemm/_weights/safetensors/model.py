@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -15,6 +15,12 @@ from vkgemm._weights.safetensors import makers
 from vkgemm._weights.safetensors.file import Stored, about
 from vkgemm._weights.safetensors.folder import find_tensors
 from vkgemm._weights.safetensors.layer import FLOATS, Layer, Parts
+
+
+class Outline(NamedTuple):
+    shape: tuple[int, ...]
+    nbytes: int
+    is_quantized: bool
 
 
 class SafetensorsModel(Mapping[str, Quantized | NDArray[Any]]):
@@ -29,6 +35,11 @@ class SafetensorsModel(Mapping[str, Quantized | NDArray[Any]]):
             raise ValueError(about(path, f"its quantization config is malformed ({quote(error)})")) from error
         self.shapes: Mapping[str, tuple[int, ...]] = {name: entry.shape for name, entry in self._entries.items()}
         self.nbytes: int = sum(entry.nbytes for entry in self._entries.values())
+
+    def outline(self, name: str) -> Outline:
+        """What a look-up would give, with nothing read."""
+        entry = self._entries[name]
+        return Outline(entry.shape, entry.nbytes, isinstance(entry, Layer))
 
     def __getitem__(self, name: str) -> Quantized | NDArray[Any]:
         with self._naming(quote(name)):
@@ -59,9 +70,9 @@ class SafetensorsModel(Mapping[str, Quantized | NDArray[Any]]):
                     rest.pop(part, None)
                 if name in rest:
                     raise BadFileError("it is stored both quantized and dense")
-        if layers or config:
-            rest = {name: tensor for name, tensor in rest.items() if not makers.ACTIVATION_SCALES.search(name)}
         modules = {name.removesuffix(".weight") for name in layers}
+        if layers or config:
+            rest = {name: each for name, each in rest.items() if not makers.is_activation_scale(each, modules, config)}
         for tensor in rest.values():
             makers.check_left_over(tensor, modules, config)
         entries: dict[str, Stored | Layer] = {**rest, **layers}

@@ -1,18 +1,20 @@
 """Gives a GGUF file's tensors the names and the row order that the transformers model has."""
 
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
+from transformers import PreTrainedModel
 
+from vkgemm._backend import GGUFModel
+from vkgemm._checkpoints.rope import TABLES
+from vkgemm._checkpoints.sizes import layer_of
 from vkgemm.torch._quantization.quantize import matrices_of
-from vkgemm.transformers._loading.host_weights import tensor_of
+from vkgemm.transformers._compat.gguf import Unconvert, interleaves_gate_and_up, unconverter
+from vkgemm.transformers._compat.pretrained import Readers
+from vkgemm.transformers._loading.host_weights import Stored, readers_of, tensor_of
 
-IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # transformers keeps a layer's experts in one tensor, or two, where the `gguf` package knows them one by one.
 _EXPERTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 _OTHER_NAMES = {
@@ -24,33 +26,34 @@ _OTHER_NAMES = {
 }
 
 
-def tensors_for(model: Any, file: Any, device: Any) -> dict[str, Callable[[], Any]]:
-    """For each of the model's names, what reads its tensor. Tensors that it has no place for keep their own names."""
+def renamed_readers(model: PreTrainedModel, file: GGUFModel, device: torch.device) -> Readers:
+    """Readers of the file's tensors under the model's names. Those that it has no place for keep their own."""
     architecture = file.metadata["general.architecture"]
     code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(code, file.metadata[f"{architecture}.block_count"])
-    processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config=model.config.to_dict())
+    unconvert = unconverter(architecture, model.config)
     transposed = {name for name, matrix in matrices_of(model) if matrix.is_transposed}
 
-    def read(name: str, sources: list[str]) -> Any:
-        parts = [_undone(processor, source, file[source], device) for source in sources]
+    def read(name: str, sources: list[str]) -> torch.Tensor:
+        parts = [_unconverted(unconvert, source, file[source], device) for source in sources]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        if len(parts) > 1 and not model.get_submodule(name.rpartition(".")[0]).is_concatenated:
+        if len(parts) > 1 and interleaves_gate_and_up(model.get_submodule(name.rpartition(".")[0])):
             whole = whole.index_select(1, torch.arange(whole.shape[1], device=device).view(2, -1).T.flatten())
         return whole.transpose(-2, -1) if name in transposed else whole
 
-    readers, unused = {}, set(file) - set(IN_THE_CONFIG)
+    readers, unused = {}, set(file) - set(TABLES)  # the config has those
     for name in model.state_dict():
         sources = _sources_of(name, names, file)
         if sources and unused.issuperset(sources):
             readers[name] = partial(read, name, sources)
             unused.difference_update(sources)
-    return readers | {name: partial(tensor_of, file[name], device) for name in unused}
+    return {**readers, **{name: read for name, read in readers_of(file, device).items() if name in unused}}
 
 
-def _sources_of(name: str, names: Any, file: Any) -> list[str]:
+def _sources_of(name: str, names: gguf.TensorNameMap, file: GGUFModel) -> list[str]:
+    """The names in the file of the tensors that make up one of the model's."""
     module, _, leaf = name.rpartition(".")
-    block = next((f"blk.{part}." for part in name.split(".") if part.isdigit()), "")
+    block = f"blk.{layer}." if (layer := layer_of(name)) else ""
     if leaf == "gate_up_proj" and (joined := f"{block}ffn_gate_up_exps.weight") in file:
         return [joined]
     if module.endswith("experts") and (parts := _EXPERTS.get(leaf.removesuffix("_bias"))):
@@ -62,18 +65,14 @@ def _sources_of(name: str, names: Any, file: Any) -> list[str]:
     return [found + suffix] if found else []
 
 
-def _undone(processor: Any, name: str, stored: Any, device: Any) -> Any:
-    """Without what llama.cpp's converter did to it."""
-    if len(stored.shape) == 1 or ".ssm_" in name or ".shortconv.conv" in name:
-        return tensor_of(processor.process(weights=np.asarray(stored), name=name).weights, device)
+def _unconverted(unconvert: Unconvert, name: str, stored: Stored, device: torch.device) -> torch.Tensor:
+    """The tensor without what llama.cpp's converter did to it."""
+    if len(stored.shape) == 1 or ".ssm_" in name:
+        return tensor_of(unconvert(name, np.asarray(stored)), device)
     tensor = tensor_of(stored, device)
     if len(stored.shape) > 2 or ".attn_" not in name:
         return tensor
     # A layer's rows are in the order of its biases.
     rows = np.arange(len(stored))
-    order = processor.process(weights=rows, name=name.replace(".weight", ".bias")).weights
+    order = unconvert(name.replace(".weight", ".bias"), rows)
     return tensor if np.array_equal(order, rows) else tensor.index_select(0, torch.from_numpy(order).to(device))
-
-
-def as_stored(file: Mapping[str, Any], device: Any) -> dict[str, Callable[[], Any]]:
-    return {name: partial(lambda name: tensor_of(file[name], device), name) for name in file}

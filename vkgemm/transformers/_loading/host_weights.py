@@ -1,53 +1,78 @@
 """Weights on their way to the device. They stay in blocks while transformers stacks and reorders their rows."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm.torch._compat import Wrapper, leaves, map_tree, operator
+from vkgemm._backend import regrouped_rows, share_order
+from vkgemm._checkpoints.errors import UnsupportedCheckpointError
+from vkgemm.torch._compat import Kernel, Wrapper, leaves, map_tree, operator
+from vkgemm.transformers._compat.pretrained import Readers
 
-DENSE_FORMATS = {"float16": "F16", "bfloat16": "BF16"}
+Stored = vg.Quantized | NDArray[np.generic]  # what `load_gguf` and `load_safetensors` give
+
+_SIXTEEN_BITS = {"float16": "F16", "bfloat16": "BF16"}
 _SAME = set(map(operator, ("detach", "alias", "clone", "_to_copy")))
 _BY_ROWS = set(map(operator, ("cat", "stack", "index_select", "index.Tensor", "slice.Tensor", "select.int")))
 _BY_ROWS |= set(map(operator, ("split.Tensor", "split_with_sizes", "unbind.int", "unsqueeze")))
 
 
-class Abandoned(BaseException):
-    """Carries an error past transformers, which would log it, load all the rest, and raise one with no cause."""
-
-
-def tensor_of(stored: Any, device: Any) -> Any:
-    """Of what `load_gguf` or `load_safetensors` gives. 16-bit matrices count as blocks, so are never widened."""
+def tensor_of(stored: Stored, device: torch.device) -> torch.Tensor:
+    """A file's tensor as one of PyTorch's. 16-bit matrices count as blocks, so are never widened."""
     if isinstance(stored, vg.Quantized):
         return HostWeights.over(stored, device)
-    if stored.dtype.name in DENSE_FORMATS and stored.ndim > 1 and stored.size:
-        return HostWeights.over(vg.from_blocks(stored, DENSE_FORMATS[stored.dtype.name], stored.shape), device)
-    return torch.from_numpy(stored.astype(np.float32 if stored.dtype.kind in "fV" else stored.dtype)).to(device)
+    if stored.dtype.name in _SIXTEEN_BITS and stored.ndim > 1 and stored.size:
+        return HostWeights.over(vg.from_blocks(stored, _SIXTEEN_BITS[stored.dtype.name], stored.shape), device)
+    return plain_tensor(stored).to(device)
+
+
+def plain_tensor(stored: Stored) -> torch.Tensor:
+    """A file's tensor on the CPU, with any floats as float32."""
+    values = vg.dequantize(stored) if isinstance(stored, vg.Quantized) else stored
+    return torch.from_numpy(values.astype(np.float32 if values.dtype.kind in "fV" else values.dtype))
+
+
+def readers_of(tensors: Mapping[str, Stored], device: torch.device | None) -> Readers:
+    """Readers of a file's tensors, under their own names. With no device, they give plain tensors."""
+
+    def read(name: str) -> torch.Tensor:
+        return tensor_of(tensors[name], device) if device else plain_tensor(tensors[name])
+
+    return {name: partial(read, name) for name in tensors}
 
 
 class HostWeights(Wrapper):
+    """Blocks in the host's memory that pass for floats on the device. Operators that only move rows keep them so."""
+
     weights: vg.Quantized  # [..., n, k]
     is_transposed: bool
 
     @staticmethod
-    def over(weights: vg.Quantized, device: Any, dtype: Any = torch.float32, is_transposed: bool = False) -> Any:
+    def over(
+        weights: vg.Quantized, device: torch.device, dtype: torch.dtype = torch.float32, is_transposed: bool = False
+    ) -> "HostWeights":
         shape = (weights.T if is_transposed else weights).shape
-        tensor = HostWeights.like(torch.empty(shape, dtype=dtype, device="meta"), device)
+        tensor: HostWeights = HostWeights.like(torch.empty(shape, dtype=dtype, device="meta"), device)
         tensor.weights, tensor.is_transposed = weights, is_transposed
         return tensor
 
-    def decoded(self) -> Any:
+    def decoded(self) -> torch.Tensor:
         weights = self.weights.T if self.is_transposed else self.weights
         return torch.from_numpy(vg.dequantize(weights)).to(self.device, self.dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, op: Kernel, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         kwargs, w = kwargs or {}, leaves(args)[0]
-        if op in _SAME and kwargs.get("device", w.device).type == w.device.type:
-            return cls.over(w.weights, kwargs.get("device", w.device), kwargs.get("dtype") or w.dtype, w.is_transposed)
-        if op is operator("transpose.int") and {each % w.ndim for each in args[1:]} == {w.ndim - 2, w.ndim - 1}:
+        if op in _SAME and (device := cast(torch.device, kwargs.get("device", w.device))).type == w.device.type:
+            return cls.over(w.weights, device, cast(torch.dtype, kwargs.get("dtype") or w.dtype), w.is_transposed)
+        if op is operator("transpose.int") and {each % w.ndim for each in leaves(args[1:])} == {w.ndim - 2, w.ndim - 1}:
             return cls.over(w.weights, w.device, w.dtype, not w.is_transposed)
         if op in _BY_ROWS and (result := _by_rows(op, args, kwargs)) is not None:
             return result
@@ -55,9 +80,12 @@ class HostWeights(Wrapper):
         return op(*args, **kwargs)
 
 
-def _by_rows(op: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the operator on the rows' numbers, to see where each goes. None if it does anything else."""
-    parts = leaves(args[0])
+def _by_rows(op: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """The operator's result, still in blocks, or None if it does anything but move whole rows.
+
+    It runs on the rows' numbers, to see where each goes.
+    """
+    parts: list[HostWeights] = leaves(args[0])
     if not all(isinstance(each, HostWeights) and not each.is_transposed for each in parts):
         return None
     first, counts = parts[0], [each.numel() // each.shape[-1] for each in parts]
@@ -66,34 +94,29 @@ def _by_rows(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     numbers = iter(torch.arange(sum(counts)).split(counts))
 
-    def stand_in(value: Any) -> Any:
+    def numbered(value: object) -> object:
         if isinstance(value, HostWeights):  # a row's first and last weight
             return (2 * next(numbers)[:, None] + torch.arange(2)).view(*value.shape[:-1], 2)
-        return value.cpu() if torch.is_tensor(value) else value
+        return value.cpu() if isinstance(value, torch.Tensor) else value
 
-    def on_meta(value: Any) -> Any:
-        return torch.empty(value.shape, dtype=value.dtype, device="meta") if torch.is_tensor(value) else value
+    def on_meta(value: object) -> object:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, torch.Tensor) else value
 
     if any(each.ndim < 2 or each.shape[-1] != width for each in leaves(op(*map_tree(on_meta, args), **kwargs))):
         return None
     try:
-        places = op(*map_tree(stand_in, args), **kwargs)
+        places = op(*map_tree(numbered, args), **kwargs)
     except (IndexError, RuntimeError):  # it reorders the columns
         return None
     if not all(each.shape[-1] == 2 and (each[..., 0] + 1 == each[..., 1]).all() for each in leaves(places)):
         return None
-    try:
-        rows = [_regrouped(each.weights, (count,)) for each, count in zip(parts, counts, strict=True)]
-        whole = rows[0] if len(rows) == 1 else vg.concatenate(rows)
-    except ValueError:
-        raise Abandoned(ValueError("experts in act-order cannot be stacked, since each has its own order")) from None
+    if not all(share_order(each.weights, first.weights) for each in parts):
+        raise UnsupportedCheckpointError("experts in act-order cannot be stacked, since each has its own order")
+    rows = [regrouped_rows(each.weights, (count,)) for each, count in zip(parts, counts, strict=True)]
+    whole = rows[0] if len(rows) == 1 else cast(vg.Quantized, vg.concatenate(rows))
 
-    def taken(place: Any) -> Any:
+    def taken(place: torch.Tensor) -> HostWeights:
         chosen = whole[place[..., 0].flatten().numpy() // 2]
-        return HostWeights.over(_regrouped(chosen, place.shape[:-1]), first.device, first.dtype)
+        return HostWeights.over(regrouped_rows(chosen, place.shape[:-1]), first.device, first.dtype)
 
     return map_tree(taken, places)
-
-
-def _regrouped(weights: Any, shape: tuple[int, ...]) -> Any:
-    return vg.Quantized(weights._blocks.reshape(*shape, -1), weights.format, weights.shape[-1], order=weights._order)

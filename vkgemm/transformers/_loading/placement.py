@@ -1,52 +1,68 @@
 """Which device holds each part of a model."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
-import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from vkgemm.torch._compat import NAME
-from vkgemm.torch._device.devices import index_of
-from vkgemm.transformers._loading.memory_budget import free_bytes
+from vkgemm.transformers._compat.pretrained import unsplit_classes
+from vkgemm.transformers._loading.memory_budget import Budget, MaxMemory, Sizes, device_named
+
+Place = int | str | torch.device
+DeviceMap = Place | Mapping[str, Place] | None  # as `load` takes it
+Places = dict[str, torch.device]  # by modules' names, of which "" is the whole model
 
 _SPREADING = ("auto", "balanced")
 
 
-def devices_in(device_map: Any) -> list[Any]:
-    if isinstance(device_map, str) and device_map in _SPREADING:
-        return list(dict.fromkeys(map(_device_at, range(max(torch.vk.device_count(), 1)))))
-    places = device_map.values() if isinstance(device_map, dict) else [device_map]
-    return list(dict.fromkeys(map(_device_at, places or [None])))
+def budget_for(device_map: DeviceMap, max_memory: MaxMemory | None) -> Budget:
+    """The devices that these two arguments of `load` allow, with their limits."""
+    places: list[Place | None]
+    if spreads := isinstance(device_map, str) and device_map in _SPREADING:
+        places = list(range(max(torch.get_device_module(NAME).device_count(), 1)))
+    else:
+        places = list(device_map.values()) if isinstance(device_map, Mapping) else [device_map]
+    devices = dict.fromkeys(device_named(each, "device_map") for each in places or [None])
+    return Budget.of(max_memory, list(devices), may_leave_out=spreads)
 
 
-def _device_at(place: Any) -> Any:
-    if not (place is None or isinstance(place, int) or str(place).startswith(NAME)):
-        raise ValueError(f"load: device_map must be 'auto', or name devices such as '{NAME}:1', not {place!r}")
-    return torch.device(NAME, index_of(place))
+def device_map_for(model: PreTrainedModel, asked: DeviceMap, sizes: Sizes, budget: Budget) -> dict[str, str]:
+    """A device map that fits the budget. accelerate follows one, but cannot measure our devices' memory."""
+    rooms = {device: budget.room_on(device) for device in budget.limits}
+    if len(rooms) == 1:
+        places = {"": next(iter(rooms))}
+    elif isinstance(asked, Mapping):
+        places = {name: device_named(place, "device_map") for name, place in asked.items()}
+    else:
+        places = _spread(model, sizes, rooms, sum(sizes.values()) / sum(rooms.values()))
+        if any(needed > rooms[device] for device, needed in _needs(model, places, sizes).items()):
+            places = _spread(model, sizes, rooms, 1.0)
+    budget.check_each(_needs(model, places, sizes))
+    return {name: str(device) for name, device in places.items()}
 
 
-def device_map_for(model: Any, asked: Any) -> dict[str, str]:
-    """accelerate follows it, but can count the memory of no device of ours. Each gets a run of whole layers."""
-    devices = devices_in(asked)
-    if len(devices) == 1:
-        return {"": str(devices[0])}
-    if isinstance(asked, dict):
-        return {name: str(_device_at(place)) for name, place in asked.items()}
-    ends = np.cumsum([free_bytes([each]) for each in devices], dtype=float)
-    ends *= sum(each.numel() for each in model.parameters()) / ends[-1]
-    places, owners, done = {}, dict[int, str](), 0
-    for name, weights in _units(model, "", model._no_split_modules or ()):
-        size = sum(each.numel() for each in weights if id(each) not in owners)
-        place = str(devices[ends[:-1].searchsorted(done + size / 2)])
-        places[name] = next((owners[id(each)] for each in weights if id(each) in owners), place)  # tied ones
-        owners |= dict.fromkeys(map(id, weights), places[name])
-        done += size
+def _spread(model: PreTrainedModel, sizes: Sizes, rooms: Mapping[torch.device, int], fullness: float) -> Places:
+    """Gives each device a run of whole layers, which fills about that share of its room."""
+    devices, ends = list(rooms), [end * fullness for end in accumulate(rooms.values())]
+    places: Places = {}
+    owners: dict[torch.Tensor, torch.device] = {}
+    used, index = Counter[torch.device](), 0
+    for name, weights in _units(model, "", unsplit_classes(model)):
+        size = sum(sizes.get(each, 0) for each in weights if each not in owners)
+        middle = used.total() + size / 2
+        while devices[index + 1 :] and (middle > ends[index] or used[devices[index]] + size > rooms[devices[index]]):
+            index += 1
+        places[name] = next((owners[each] for each in weights if each in owners), devices[index])  # tied ones
+        owners |= dict.fromkeys(weights, places[name])
+        used[places[name]] += size
     return places
 
 
-def _units(module: Any, path: str, whole: Any) -> Iterator[tuple[str, list[Any]]]:
-    """The parts that stay together, with their parameters."""
+def _units(module: torch.nn.Module, path: str, whole: set[str]) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    """The names of the parts that stay together, with their tensors. `whole` names classes that are never split."""
     if type(module).__name__ in whole or not any(True for _ in module.children()):
         yield path, list(module.parameters())
         return
@@ -54,3 +70,14 @@ def _units(module: Any, path: str, whole: Any) -> Iterator[tuple[str, list[Any]]
         yield name, [tensor]
     for name, child in module.named_children():
         yield from _units(child, f"{path}.{name}".lstrip("."), whole)
+
+
+def _needs(model: PreTrainedModel, places: Places, sizes: Sizes) -> Counter[torch.device]:
+    """The bytes that each device is to hold."""
+    needs = Counter[torch.device]()
+    for name, weight in model.named_parameters():
+        while name and name not in places:
+            name = name.rpartition(".")[0]
+        if name in places:  # otherwise accelerate says what the map lacks
+            needs[places[name]] += sizes.get(weight, 0)
+    return needs

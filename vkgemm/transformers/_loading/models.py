@@ -1,0 +1,130 @@
+"""Builds a source's model, checks that it fits, and fills it with the source's weights."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import transformers
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+import vkgemm as vg
+from vkgemm._checkpoints.errors import UnsupportedCheckpointError
+from vkgemm._checkpoints.sizes import StoredTensors, is_quantized
+from vkgemm._checkpoints.weight_files import fetch_safetensors
+from vkgemm.transformers import _layers
+from vkgemm.transformers._compat.gguf import renames_tensors
+from vkgemm.transformers._compat.pretrained import (
+    CUSTOM_GENERATE,
+    Loaded,
+    Readers,
+    from_pretrained,
+    use_custom_generate,
+)
+from vkgemm.transformers._compat.quantizer import Storage
+from vkgemm.transformers._loading import quantizer  # noqa: F401  (which registers what `Storage` means)
+from vkgemm.transformers._loading.gguf_tensors import renamed_readers
+from vkgemm.transformers._loading.host_weights import readers_of
+from vkgemm.transformers._loading.memory_budget import Budget, sizes_in, stored_sizes
+from vkgemm.transformers._loading.options import Options, refuse
+from vkgemm.transformers._loading.placement import device_map_for
+from vkgemm.transformers._loading.sources import Source
+
+_SIXTEEN_BITS: dict[object, str] = {torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+class _Weights(NamedTuple):
+    tensors: StoredTensors | None  # None if only transformers can read them, as with `pytorch_model.bin`
+    are_for_transformers: bool  # whether it can find and read them by itself
+
+
+def load_model(
+    source: Source,
+    config: PreTrainedConfig,
+    generation: GenerationConfig,
+    format: str | None,
+    budget: Budget,
+    asked: Options,
+) -> PreTrainedModel:
+    """The model, on the devices of `budget`. `format` is for its dense matrices."""
+    # We decode quantized layers ourselves, so transformers must not see their config.
+    stated = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
+    is_dense = source.gguf is None and not any(stated)
+    is_trainable = is_dense and asked.dtype is not None and not format
+    own_format = None if is_trainable else _SIXTEEN_BITS.get(config.dtype)
+    empty = _empty_model(config, config.dtype if asked.dtype == "auto" else asked.dtype, source.trusts_code)
+    if is_dense and not source.is_local:  # before a download. The file's type is not known yet
+        budget.check(empty, sizes_in(empty, None if is_trainable else format or "F16"))
+    tensors, are_for_transformers = _open_weights(source, config, is_dense, asked)
+    if tensors is None or is_trainable or (is_dense and format):
+        sizes = sizes_in(empty, format or own_format)
+    else:
+        sizes = stored_sizes(empty, tensors, format)
+    budget.check(empty, sizes, is_quantized=tensors is not None and is_quantized(tensors))
+
+    options: dict[str, object] = {
+        "config": empty.config,
+        "dtype": empty.dtype,
+        "device_map": device_map_for(empty, asked.device_map, sizes, budget),
+        "generation_config": generation,
+        "use_kernels": False,
+        **_layers.implementations_for(empty),
+    }
+    weights: str | Readers
+    if tensors is None or (is_trainable and are_for_transformers):
+        weights, storage = source.name, Storage(format=format or own_format)
+        options |= {**source.options, "variant": asked.variant, "use_safetensors": asked.use_safetensors}
+    else:
+        refuse(asked.others, ["adapter_kwargs", "disable_mmap"], "needs a dense checkpoint, a dtype and no format")
+        weights, storage = _readers(source, tensors, empty, None if is_trainable else next(iter(budget.limits)), format)
+    if not is_trainable:
+        options["quantization_config"] = storage
+    model = _checked(source, from_pretrained(type(empty), weights, options | asked.others))
+    if source.trusts_code and source.gguf is None and source.holds(CUSTOM_GENERATE):
+        use_custom_generate(model, source.name, source.options)
+    return model
+
+
+def _empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trusts_code: bool) -> PreTrainedModel:
+    family = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    build: Callable[..., PreTrainedModel] = family.from_config
+    with torch.device("meta"):
+        return build(config, dtype=dtype or torch.float32, trust_remote_code=trusts_code)
+
+
+def _open_weights(source: Source, config: PreTrainedConfig, is_dense: bool, asked: Options) -> _Weights:
+    """The checkpoint's tensors, fetched but not yet read."""
+    if source.gguf is not None:
+        given = {**asked.others, "variant": asked.variant, "use_safetensors": asked.use_safetensors}
+        refuse(given, ["variant", "use_safetensors", "key_mapping"], "does not apply to a GGUF file")
+        return _Weights(source.gguf, are_for_transformers=False)
+    files, stated_name = None, getattr(config, "transformers_weights", None)
+    if asked.use_safetensors is not False:
+        files = fetch_safetensors(source.fetch, asked.variant, stated_name, is_dense and not asked.use_safetensors)
+    if files is None and not is_dense:
+        raise UnsupportedCheckpointError(
+            f"{source.name!r} is quantized, so its weights must come from safetensors files"
+        )
+    return _Weights(vg.load_safetensors(files.path), files.has_usual_name) if files else _Weights(None, True)
+
+
+def _readers(
+    source: Source, tensors: StoredTensors, model: PreTrainedModel, device: torch.device | None, format: str | None
+) -> tuple[Readers, Storage]:
+    """What reads each tensor, and the `quantization_config` that goes with those. No device gives plain tensors."""
+    if source.gguf is None or device is None:
+        return readers_of(tensors, device), Storage(format=format)
+    architecture = source.gguf.metadata["general.architecture"]
+    if renames_tensors(architecture):
+        return readers_of(tensors, device), Storage(format=format, gguf_architecture=architecture)
+    return renamed_readers(model, source.gguf, device), Storage(format=format)
+
+
+def _checked(source: Source, loaded: Loaded) -> PreTrainedModel:
+    """The model, if it is the checkpoint's. transformers would go on with random weights, or without some."""
+    # AWQ may scale a layer's activations.
+    unused = [name for name in loaded.unused if source.gguf is not None or name.endswith(".act.scales")]
+    for problem, names in ("lacks", loaded.missing), ("has no use for", unused):
+        if names:
+            kind = type(loaded.model).__name__
+            raise ValueError(f"{source.name!r}: as a {kind}, it {problem} {len(names)} tensors: {names[:3]}")
+    return loaded.model

@@ -1,0 +1,92 @@
+"""Where a model comes from: a GGUF file, a folder or a repository on the hub."""
+
+import glob
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict, TypeVar
+
+import huggingface_hub
+
+import vkgemm as vg
+from vkgemm._backend import GGUFModel, shard_names
+
+T = TypeVar("T")
+
+
+class HubOptions(TypedDict, total=False):
+    """The options of a download that hold for any repository."""
+
+    cache_dir: str | Path | None
+    force_download: bool
+    local_files_only: bool
+    token: str | bool | None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a GGUF file's path, a folder or a hub name
+    gguf: GGUFModel | None
+    hub: HubOptions
+    revision: str | None
+    subfolder: str
+    trusts_code: bool
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).exists()
+
+    @property
+    def options(self) -> dict[str, object]:
+        """What any of transformers' `from_pretrained` needs, besides the name, to read from here."""
+        place = {"revision": self.revision, "subfolder": self.subfolder}
+        return {**self.hub, **{key: each for key, each in place.items() if each}, "trust_remote_code": self.trusts_code}
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """The model's folder, with those of its files that match any of the patterns."""
+        if self.is_local:
+            return Path(self.name, self.subfolder)
+        prefix = f"{glob.escape(self.subfolder)}/" if self.subfolder else ""
+        # A star would match in the folders below too, where other models may lie.
+        below = [f"{prefix}*/*"] if any("*" in each for each in patterns) else None
+        wanted = [prefix + each for each in patterns]
+        root = huggingface_hub.snapshot_download(
+            self.name, allow_patterns=wanted, ignore_patterns=below, revision=self.revision, **self.hub
+        )
+        return Path(root, self.subfolder)
+
+    def holds(self, name: str) -> Path | None:
+        """The path of one of the model's files, if it has that one."""
+        path = self.fetch([name, "config.json"]) / name  # the second, since the hub warns if nothing matches
+        return path if path.exists() else None
+
+    def read_with(self, from_pretrained: Callable[..., T]) -> T:
+        """What one of transformers' `from_pretrained` gives for this source."""
+        return from_pretrained(self.name, **self.options)
+
+
+def open_source(
+    name: str,
+    hub: HubOptions | None = None,
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    subfolder: str = "",
+    trusts_code: bool = False,
+) -> Source:
+    """The source that `load`'s arguments name. A GGUF file on the hub is fetched, with all its shards."""
+    hub, subfolder = hub or {}, subfolder.strip("/")
+    is_gguf = Path(name).is_file() or name.lower().endswith(".gguf")
+    if not (is_gguf or Path(name).is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+        raise FileNotFoundError(f"there is no file or folder {name!r}, and it is not a hub name")
+    if Path(name).is_file() and (gguf_file or subfolder):
+        raise ValueError(f"load: {'gguf_file' if gguf_file else 'subfolder'} needs a folder or a hub name, not a file")
+    if gguf_file and Path(name).is_dir():
+        name = str(Path(name, subfolder, gguf_file))
+    elif gguf_file:
+        paths = [
+            huggingface_hub.hf_hub_download(name, shard, subfolder=subfolder, revision=revision, **hub)
+            for shard in shard_names(gguf_file)
+        ]
+        name = paths[0]
+    return Source(name, vg.load_gguf(name) if is_gguf or gguf_file else None, hub, revision, subfolder, trusts_code)
