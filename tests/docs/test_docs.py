@@ -5,7 +5,6 @@ import inspect
 import json
 import re
 import shlex
-import textwrap
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -14,6 +13,7 @@ import vkgemm as vg
 from examples import linear as example
 from tests.examples import test_llama_example as llama
 from tests.support.lane_orders import HARDWARE
+from tests.support.pages import FENCE, PAGES, blocks, prose, spans
 from tests.support.paths import ROOT
 from vkgemm import _cli
 from vkgemm._core.caps import Caps
@@ -22,24 +22,7 @@ from vkgemm._oracle import tolerances
 from vkgemm._plan.attention import tilings as attention_tilings
 from vkgemm._plan.matmul import choice
 
-PAGES = {
-    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
-    for path in (ROOT / "README.md", ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md")))
-}
-FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.M | re.S)
 CALL = re.compile(r"(?:vg\.)?(\w+)\(((?:[^()]|\([^()]*\))*)\)")
-
-
-def blocks(page, language):
-    return [textwrap.dedent(body) for _, kind, body in FENCE.findall(PAGES[page]) if kind == language]
-
-
-def prose(page):
-    return FENCE.sub("", PAGES[page])
-
-
-def spans(page):
-    return re.findall(r"`([^`]+)`", prose(page))
 
 
 def is_signature(code):
@@ -147,6 +130,22 @@ def test_the_readmes_tables_repeat_measured_figures():
 
     assert figures(PAGES["README.md"])
     assert figures(PAGES["README.md"]) <= figures(PAGES["docs/performance.md"])
+
+
+@pytest.mark.parametrize("name", ["whole-models", "torch-models", "checkpoints", "serving", "paged", "adamw"])
+def test_a_sections_tables_have_the_figures_of_its_transcribed_file(name):
+    path = f"bench/results/h100-{name}.json"
+    (section,) = [each for each in PAGES["docs/performance.md"].split("\n## ") if path in each]
+    shown = {float(cell.replace(",", "")) for cell in re.findall(r"(?<=\| )[\d.,]+(?=%? \|)", section)}
+    assert shown
+    assert shown <= {value for row in json.loads((ROOT / path).read_bytes())["rows"] for value in row.values()}
+
+
+def test_nothing_asks_pip_for_our_name_which_is_someone_elses_on_pypi():
+    sources = [path for folder in ("vkgemm", "bench", "examples", "scripts") for path in (ROOT / folder).rglob("*.py")]
+    texts = PAGES | {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for path in sources}
+    by_name = re.compile(r"""pip3? install (?:-[\w-]+ )*\\?['"]?vkgemm\b|vkgemm\[[\w{]""")
+    assert [name for name, text in texts.items() if by_name.search(text)] == []
 
 
 def test_the_recorded_conformance_report_is_of_these_shaders_or_the_readme_says_not():

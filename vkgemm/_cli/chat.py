@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import vkgemm as vg
 from vkgemm._cli.arguments import add_model_arguments, number_in, size
-from vkgemm._cli.output import explained, print_json, print_message, printable, without_controls, write
+from vkgemm._cli.output import explained, missing_extra, print_json, print_message, printable, without_controls, write
 
 if TYPE_CHECKING:
     from vkgemm.transformers._generation.conversation import Answer, Conversation
@@ -78,7 +78,7 @@ def _open(options: argparse.Namespace) -> Conversation:
         from vkgemm.transformers import load
         from vkgemm.transformers._generation.conversation import Conversation
     except ImportError as error:
-        raise vg.VkgemmError(f"chat needs PyTorch and transformers: pip install 'vkgemm[torch]' ({error})") from None
+        raise missing_extra("chat", "torch", error) from None
     finally:
         gc.freeze()
         gc.enable()

@@ -41,6 +41,13 @@ def print_message(kind: str, message: object) -> None:
     print(f"vkgemm: {kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
+def missing_extra(command: str, extra: str, error: ImportError) -> VkgemmError:
+    """It names a folder to install from, because the package `vkgemm` on PyPI is not ours."""
+    return VkgemmError(
+        f"{command} needs Python 3.11 or later, and pip install '.[{extra}]' in vkgemm's clone ({error})"
+    )
+
+
 def print_json(document: object) -> None:
     write(json.dumps(document, indent=1, allow_nan=False) + "\n")
 

@@ -7,7 +7,7 @@ import socket
 
 import vkgemm as vg
 from vkgemm._cli.arguments import add_model_arguments, number_in, size
-from vkgemm._cli.output import explained
+from vkgemm._cli.output import explained, missing_extra
 
 PAGE_TOKENS = 64
 
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
             importlib.import_module(name)
         from vkgemm.transformers._serving.server import Server
     except ImportError as error:
-        raise vg.VkgemmError(f"serve needs more packages: pip install 'vkgemm[serve]' ({error})") from None
+        raise missing_extra("serve", "serve", error) from None
     loading = {name: getattr(options, name) for name in ("format", "tokenizer", "kv_format")}
     batching = {"page_size": PAGE_TOKENS, "max_batch_tokens": options.step_tokens}
     batching["max_requests_per_batch"] = options.requests

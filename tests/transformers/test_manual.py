@@ -1,0 +1,134 @@
+"""The manual's `py` examples, which need PyTorch, each as a program of its own. tests/docs runs the `python` ones."""
+
+import os
+import shlex
+import socket
+import string
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import gguf
+import pytest
+import transformers
+
+from tests.support.checkpoints import WORDS, random_model, write_folder, write_gguf
+from tests.support.pages import PAGES, blocks
+from tests.support.paths import ROOT
+
+HUB_NAME, GGUF_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct", "model-Q4_K_M.gguf"
+TEMPLATE = "{{ messages[0].content }}"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+VARIABLES = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT)}
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"]
+
+IMPORTS = "import torch, transformers\nfrom vkgemm.transformers import load\n"
+ON_CPU = f"transformers.AutoModelForCausalLM.from_pretrained({HUB_NAME!r})"
+LOGITS_ARE_THE_CPUS = f"""
+import transformers
+from tests.support.checkpoints import assert_same_logits, with_weights_of
+assert_same_logits(model(**inputs).logits, with_weights_of(model, {ON_CPU})(inputs["input_ids"].cpu()).logits)
+"""
+# By a part of an example: what its page leaves to the reader, and what must hold after it.
+AROUND = {
+    "fallbacks()": ("", "torch.testing.assert_close(y, model.cpu()(x.cpu()), rtol=1e-4, atol=1e-5)"),
+    "CompileConfig": (
+        f"""{IMPORTS}
+model, inputs = {ON_CPU}.to("vk"), dict(input_ids=torch.tensor([[5, 6, 7]], device="vk"), max_new_tokens=4)
+""",
+        "assert torch._dynamo.utils.counters['stats']['unique_graphs']",
+    ),
+    f'load("{HUB_NAME}"': ("", LOGITS_ARE_THE_CPUS),
+    "Trainer(": (
+        f"{IMPORTS}dataset = [dict.fromkeys(('input_ids', 'labels'), [5, 6, 7, 8])] * 2",
+        "assert any(each.any() for name, each in peft.load_peft_weights('adapter', 'cpu').items() if 'lora_B' in name)",
+    ),
+    "generate_batch(": (
+        f"{IMPORTS}texts, (model, tokenizer) = ['ab', 'cde'], load({GGUF_NAME!r})",
+        "assert [len(each.generated_tokens) for each in answers.values()] == [100, 100]",
+    ),
+    "openai.OpenAI(": ("", "assert reply.usage.completion_tokens and reply.choices[0].message.content"),
+    "init_process_group": (
+        "import torch\nmodel = torch.nn.Linear(2, 1)",
+        """
+model(torch.ones(3, 2, device="vk")).sum().backward()
+assert model.module.weight.grad.tolist() == [[3, 3]]
+torch.distributed.destroy_process_group()
+""",
+    ),
+}
+
+
+def add_vocabulary(writer):
+    special = {"<unk>": gguf.TokenType.UNKNOWN, "<s>": gguf.TokenType.CONTROL, "</s>": gguf.TokenType.CONTROL}
+    letters = ["▁", *string.printable][: WORDS - len(special)]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*special, *letters])
+    writer.add_token_types([*special.values()] + [gguf.TokenType.NORMAL] * len(letters))
+    writer.add_token_scores([0.0] * WORDS)
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template(TEMPLATE)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Tiny models bear the names that the examples use. They never choose the end token."""
+    model = random_model(num_hidden_layers=1, max_position_embeddings=128)
+    model.lm_head.weight.data[:3] = 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_folder(tmp_path / HUB_NAME, model))
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path / HUB_NAME)
+    write_gguf(tmp_path / GGUF_NAME, model, "llama", add_vocabulary)
+    return tmp_path
+
+
+@contextmanager
+def server(page, folder):
+    """The page's own command, on a free port, and with steps that a CPU driver compiles soon. Gives its address."""
+    (command,) = [line for code in blocks(page, "sh") for line in code.splitlines() if line.startswith("vkgemm serve")]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        host, port = unused.getsockname()
+    flags = f"--host {host} --port {port} --context 32 --cache-tokens 256 --step-tokens 4 --requests 4"
+    words = [sys.executable, "-m", *shlex.split(f"{command} {flags}")]
+    with subprocess.Popen(words, cwd=folder, env=os.environ | VARIABLES) as process:
+        try:
+            for _ in range(1200):
+                assert process.poll() is None
+                with suppress(ConnectionRefusedError), socket.create_connection((host, port)):
+                    break
+                time.sleep(0.25)
+            yield f"{host}:{port}"
+        finally:
+            process.terminate()
+
+
+def run(program, folder):
+    (folder / "example.py").write_text(program, encoding="utf-8")
+    command = [sys.executable, *(TORCHRUN if "LOCAL_RANK" in program else []), "example.py"]
+    done = subprocess.run(command, cwd=folder, env=os.environ | VARIABLES, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+EXAMPLES = {f"{page}-{number}": (page, code) for page in PAGES for number, code in enumerate(blocks(page, "py"), 1)}
+
+
+def test_each_example_has_one_check():
+    parts = [[part for part in AROUND if part in code] for _, code in EXAMPLES.values()]
+    assert [len(each) for each in parts] == [1] * len(EXAMPLES)
+    assert {part for (part,) in parts} == set(AROUND)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("page", "code"), EXAMPLES.values(), ids=EXAMPLES)
+def test_an_example_runs(page, code, folder):
+    ((given, check),) = [around for part, around in AROUND.items() if part in code]
+    program = "\n".join((given, code, check))
+    if "openai" in code:
+        assert "localhost:8000" in code
+        with server(page, folder) as address:
+            run(program.replace("localhost:8000", address), folder)
+    else:
+        run(program, folder)
