@@ -39,32 +39,42 @@ use_venv() {
     export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
 
-# set_up_python [NAME [REQUIREMENT...]]
+# choose_python MINOR: sets $python to the machine's own Python 3.MINOR or later, or else to conda-forge's.
+choose_python() {
+    for python in ${VKGEMM_PYTHON:+"$VKGEMM_PYTHON"} python3 python3.{14..10}; do
+        # Debian ships ensurepip, which venv needs, apart from the interpreter.
+        if "$python" -c "import ensurepip, sys; sys.exit(sys.version_info < (3, $1))" 2>/dev/null; then return; fi
+        [[ $python != "${VKGEMM_PYTHON:-}" ]] || fail "VKGEMM_PYTHON must name Python 3.$1 or later, with ensurepip"
+    done
+    use_conda_python 3.12
+}
+
 set_up_python() {
-    local python=${VKGEMM_PYTHON:-python3}
-    # Debian ships ensurepip, which venv needs, apart from the interpreter.
-    if ! "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
-        use_conda_python
-    fi
-    use_venv "${1:-venv}" "$python" "${@:2}"
+    local python
+    choose_python 10
+    use_venv venv "$python"
 }
 
 # Apart from the main one, which shows that the core needs no torch. PyTorch's operator suite imports expecttest.
 # Compiling all of torch's modules would take longer than the rest of its installation.
-set_up_torch_python() { set_up_python torch --no-compile torch==2.13.0 'transformers[serving]' expecttest peft; }
+set_up_torch_python() {
+    local python
+    choose_python 11  # for transformers
+    use_venv torch "$python" --no-compile torch==2.13.0 'transformers[serving]' expecttest peft
+}
 
 set_up_model_libraries() {
     python -m pip install --quiet --disable-pip-version-check sentence-transformers
 }
 
 use_conda_python() {
-    conda_install python python=3.10
-    python=$env_dir/python/bin/python
+    conda_install "python$1" "python=$1"
+    python=$env_dir/python$1/bin/python
 }
 
 set_up_oldest_python() {
     local python
-    use_conda_python
+    use_conda_python 3.10
     use_venv oldest "$python" 'numpy==1.26.*' 'ml_dtypes==0.5.*' 'filelock==3.13.*'
 }
 
