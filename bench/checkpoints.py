@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import peft  # type: ignore[import-not-found]
+import peft
 import tokenizers
 import torch
 import transformers
@@ -25,6 +25,7 @@ from vkgemm.transformers import load
 
 FORMAT_VERSION = 1
 PARTS = ("first_word", "generation", "lora", "encoding")
+VK = torch.get_device_module("vk")
 
 
 class Row(NamedTuple):
@@ -37,8 +38,8 @@ class Row(NamedTuple):
 def _median_seconds(call: Callable[[], Any]) -> float:
     for _ in range(3):  # they record, plan and capture
         call()
-    warm_up(call, torch.vk)
-    return statistics.median(seconds_of(call, torch.vk) for _ in range(3))
+    warm_up(call, VK)
+    return statistics.median(seconds_of(call, VK) for _ in range(3))
 
 
 class Workloads:
@@ -73,7 +74,7 @@ class Workloads:
         yield Row("First word", seconds, "s", 15)
         yield Row("Peak host memory past the file", (usage.ru_maxrss * 1024 - self.path.stat().st_size) / 1e9, "GB", 2)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def generation(self) -> Iterator[Row]:
         model, ids = self.model(), torch.randint(1000, (1, self.prompt), device="vk")
         options = {"max_new_tokens": self.new, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
@@ -99,16 +100,16 @@ class Workloads:
             optimizer.step()
             optimizer.zero_grad()
 
-        torch.vk.reset_peak_memory_stats()
+        VK.reset_peak_memory_stats()
         yield Row(f"LoRA in {dtype}", ids.numel() / _median_seconds(step), "tokens/s", 4000)
-        yield Row(f"Its peak memory in {dtype}", torch.vk.max_memory_allocated() / 1e9, "GB", 16)
+        yield Row(f"Its peak memory in {dtype}", VK.max_memory_allocated() / 1e9, "GB", 16)
 
     def encoding(self) -> Iterator[Row]:
         config = self.model().config
         del config.quantization_config
         with torch.device("vk"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        yield Row("quantize_ to Q4_K", seconds_of(lambda: vkgemm.torch.quantize_(model, "Q4_K"), torch.vk), "s", 30)
+        yield Row("quantize_ to Q4_K", seconds_of(lambda: vkgemm.torch.quantize_(model, "Q4_K"), VK), "s", 30)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -125,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 rows.append(row._asdict())
                 print(f"{row.name:<32}{row.figure:10.1f} {row.unit:<10}target {row.target}", flush=True)
     if options.out:
-        header = {"format_version": FORMAT_VERSION, "device": torch.vk.get_device_name()}
+        header = {"format_version": FORMAT_VERSION, "device": VK.get_device_name()}
         options.out.write_text(json.dumps(header | {"rows": rows}, indent=1) + "\n")
     return int(bool(vkgemm.torch.fallbacks()))
 

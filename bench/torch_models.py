@@ -38,7 +38,7 @@ class Workloads:
 
     def __init__(self, device: str, is_small: bool) -> None:
         self.device, self.is_small = device, is_small
-        self.backend = {"backend": "vkgemm", "mode": None} if device == "vk" else {}
+        self.backend: dict[str, Any] = {"backend": "vkgemm", "mode": None} if device == "vk" else {}
 
     def bert(self) -> Iterator[Row]:
         model, x = self._model("Bert", "AutoModel", torch.float16), self._ids(32, 128)
@@ -53,7 +53,7 @@ class Workloads:
         options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
         generate = partial(model.generate, self._ids(1, 16), **options)
         yield Row("Llama 8B generate", 30, generate, count)
-        config = transformers.CompileConfig(**self.backend)
+        config: Any = transformers.CompileConfig(**self.backend)  # its private field is annotated as None
         config._compile_all_devices = True
         compiled = partial(generate, cache_implementation="static", compile_config=config)
         yield Row("Llama 8B generate, compiled", 135, compiled, count)

@@ -6,14 +6,13 @@ import json
 import re
 import shlex
 
+import numpy as np
 import pytest
-from tokenizers import Tokenizer, models
 
 import vkgemm as vg
 from examples import linear as example
-from tests.examples import test_llama_example as llama
 from tests.support.lane_orders import HARDWARE
-from tests.support.pages import FENCE, PAGES, blocks, prose, spans
+from tests.support.pages import FENCE, HUB_NAME, PAGES, blocks, prose, spans
 from tests.support.paths import ROOT
 from vkgemm import _cli
 from vkgemm._core.caps import Caps
@@ -44,20 +43,26 @@ def docs_device(tmp_path_factory):
 
 
 @pytest.fixture
-def clone(tmp_path, monkeypatch):
-    """A folder with the test data, where a tiny model bears the name that would otherwise be downloaded."""
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
-    folder = tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct"
+def tiny_model(tmp_path, monkeypatch):
+    """It bears the name that would otherwise be downloaded."""
+    pytest.importorskip("transformers", reason="the Llama example needs transformers, and so Python 3.11")
+    from tokenizers import Tokenizer, models
+
+    from tests.examples import test_llama_example as llama
+
+    folder = tmp_path / HUB_NAME
     folder.mkdir(parents=True)
     llama.write_folder(folder, llama.random_weights("llama"), "llama", max_position_embeddings=256)
     Tokenizer(models.BPE({token: i for i, token in enumerate(llama.TOKENS)}, [])).save(str(folder / "tokenizer.json"))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: pytest.fail(f"would download {name}"))
-    monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.usefixtures("clone")
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)))
-def test_the_python_runs_and_gives_the_shapes_in_its_comments(docs_device, page):
+def test_the_python_runs_and_gives_the_shapes_in_its_comments(docs_device, page, tmp_path, monkeypatch, request):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    if any(HUB_NAME in code for code in snippets(page)):
+        request.getfixturevalue("tiny_model")
     names = {}
     for code in snippets(page):
         exec(compile(code, page, "exec"), names)
@@ -80,9 +85,7 @@ def test_signatures_are_the_real_ones(name, parameters):
     def described(function):
         return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
 
-    assert described(eval(f"lambda {' '.join(parameters.split())}: 0", {"np": llama.np})) == described(
-        getattr(vg, name)
-    )
+    assert described(eval(f"lambda {' '.join(parameters.split())}: 0", {"np": np})) == described(getattr(vg, name))
 
 
 def commands():

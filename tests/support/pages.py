@@ -9,6 +9,7 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
     for path in (*sorted(ROOT.glob("*.md")), ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md")))
 }
+HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the model that the examples name
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.M | re.S)
 
 

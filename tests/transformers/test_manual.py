@@ -14,10 +14,10 @@ import pytest
 import transformers
 
 from tests.support.checkpoints import WORDS, random_model, write_folder, write_gguf
-from tests.support.pages import PAGES, blocks
+from tests.support.pages import HUB_NAME, PAGES, blocks
 from tests.support.paths import ROOT
 
-HUB_NAME, GGUF_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct", "model-Q4_K_M.gguf"
+GGUF_NAME = "model-Q4_K_M.gguf"
 TEMPLATE = "{{ messages[0].content }}"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 VARIABLES = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT)}
