@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import vkgemm as vg
+from bench.model_accuracy import prefill_logits
 from bench.model_reference import reference_logits
 from examples.llama import from_gguf, from_hugging_face, text
 from examples.llama.checkpoint import Checkpoint
@@ -26,6 +27,8 @@ from tests.examples.test_llama_example import (
     write_folder,
     write_gguf,
 )
+from tests.support.hub import NAME, Hub
+from tests.support.paths import DATA
 
 
 def in_q8_0(weights):
@@ -92,6 +95,27 @@ def test_yarn_and_a_sliding_window_in_gguf(device, tmp_path, tensors):
     divisors = np.array([1, 1 / (0.5 + 0.5 / 4)] + [4] * 14, np.float32)
     config = replace(CONFIG, rope_gain=1 + 0.1 * np.log(4), window=5)
     assert_matches_reference(model, tensors | {"rope_freqs.weight": divisors}, config)
+
+
+def test_a_file_from_the_converter_gives_its_source_s_logits(device):
+    source = np.load(DATA / "converted" / "qwen3-yarn-attn_factor.npz")
+    model = Model(from_gguf.load(DATA / "converted" / "qwen3-yarn-attn_factor.gguf"), source["ids"].size, device)
+    logits = prefill_logits(model, source["ids"].ravel().tolist())
+    assert np.linalg.norm(logits - source["logits"]) < 5e-3 * np.linalg.norm(source["logits"])
+
+
+def test_a_gguf_key_that_would_be_dropped_is_refused(tmp_path, tensors):
+    with pytest.raises(ValueError, match=r"cannot apply 'llama\.logit_scale'"):
+        from_gguf.load(write_gguf(tmp_path / "m.gguf", tensors, **{"llama.logit_scale": 8.0}))
+
+
+def test_hub_weights_of_another_name(tmp_path, monkeypatch):
+    hub, weights = Hub(tmp_path, monkeypatch), random_weights("llama")
+    write_folder(hub.repository, weights, "llama")
+    (hub.repository / "model.safetensors").rename(hub.repository / "gptq_model-4bit.safetensors")
+    np.testing.assert_array_equal(
+        from_hugging_face.load(NAME, "F32").tensors["output.weight"], weights["output.weight"]
+    )
 
 
 @pytest.mark.parametrize(("head_dim", "architecture"), [(100, "llama"), (120, "qwen3")])

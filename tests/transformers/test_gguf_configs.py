@@ -73,6 +73,8 @@ DOWN = {"blk.0.ffn_down_exps.weight": (4, 32, 16)}
 OTHER_EPSILON = {"attention.layer_norm_rms_epsilon": None, "attention.layer_norm_epsilon": 0.125}
 WIDE = {"attention.key_length": 16}
 LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+HALF, GEMMA = {"factor": 0.5}, {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 3}
+TWO_ROPES = {"rope_parameters": LOCAL | {"full_attention": rope()["rope_parameters"]}}
 # The architecture, keys and tensors of a file, then the model type and settings that they mean.
 CASES = {
     "a factor with no type": ("llama", {"rope.scaling.factor": 4.0}, {}, "llama", rope("linear", factor=4.0)),
@@ -83,6 +85,34 @@ CASES = {
     "yarn": ("qwen3", YARN_KEYS | WIDE, {}, "qwen3", rope("yarn", **YARN) | {"head_dim": 16}),
     "Llama 3's table": llama_3(8192),
     "another table": llama_3(32),
+    "yarn's factor for attention": (
+        *("qwen2", YARN_KEYS | {"rope.scaling.yarn_attn_factor": 0.5}, {}, "qwen2"),
+        rope("yarn", **YARN),
+    ),
+    "yarn that shortens": ("qwen2", YARN_KEYS | {"rope.scaling.factor": 0.5}, {}, "qwen2", rope("yarn", **YARN | HALF)),
+    # In 16 positions, yarn keeps pair 0 and slows the others by 4. The table slows them all by 2 more.
+    "yarn and a table": (
+        *("llama", YARN_KEYS, {"rope_freqs.weight": [2] * 4}, "llama"),
+        rope("longrope", **YARN, short_factor=[2, 8, 8, 8], long_factor=[2, 8, 8, 8], attention_factor=1.138629),
+    ),
+    "the other norm's epsilon": ("llama", {"attention.layer_norm_epsilon": 9.0}, {}, "llama", {}),
+    "a size for each layer": ("llama", {"attention.head_count_kv": [2, 2]}, {}, "llama", {}),
+    "a window in one layer of Qwen3": (
+        *("qwen3", WINDOW | {"attention.sliding_window_pattern": [False, True]}, {}, "qwen3"),
+        {"head_dim": 8, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    ),
+    "Gemma 2 with a window everywhere": (
+        *("gemma2", WINDOW | {"attention.sliding_window_pattern": 0}, {}, "gemma2"),
+        GEMMA | {"layer_types": ["sliding_attention"] * 2},
+    ),
+    "Gemma 3 with its own pattern": (
+        *("gemma3", WINDOW | {"attention.sliding_window_pattern": 2}, {}, "gemma3_text"),
+        GEMMA | TWO_ROPES | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "Gemma 3 with a window and a cap of 0": (
+        *("gemma3", {"attention.sliding_window": 0, "final_logit_softcapping": 0.0}, {}, "gemma3_text"),
+        GEMMA | TWO_ROPES | {"layer_types": ["full_attention"] * 2},
+    ),
     "a window": ("llama", WINDOW, {}, "mistral", {"sliding_window": 3}),
     "a window in Qwen2": (
         *("qwen2", WINDOW, {}, "qwen2"),
@@ -170,6 +200,14 @@ def test_llama_3_needs_no_rope_that_reads_positions_on_the_host(tmp_path):
     assert config_of(write(tmp_path, *llama_3(8192)[:3])).rope_parameters["rope_type"] == "llama3"
 
 
+def test_qwen_3_5_s_list_of_recurrent_layers_comes_before_its_interval(tmp_path):
+    keys = {f"ssm.{name}": 4 for name in ("conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size")}
+    keys |= {"rope.dimension_sections": [2, 1, 1, 0], "full_attention_interval": 2}
+    assert config_of(write(tmp_path, "qwen35", keys)).layer_types == ["linear_attention", "full_attention"]
+    keys["attention.recurrent_layers"] = [False, True]
+    assert config_of(write(tmp_path, "qwen35", keys)).layer_types == ["full_attention", "linear_attention"]
+
+
 def test_the_last_shard_gives_the_whole_config(tmp_path):
     config = config_of(write(tmp_path, "llama", {}, {"output.weight": (40, 32)}, split_max_tensors=3))
     assert (config.vocab_size, config.hidden_size, config.tie_word_embeddings) == (40, 32, False)
@@ -197,6 +235,16 @@ def test_every_token_that_ends_a_turn_stops_generation(tmp_path):
         ("llama", {"embedding_length": None}, {}, "lacks 'llama.embedding_length'"),
         ("llama", OTHER_EPSILON, {}, "lacks 'llama.attention.layer_norm_rms_epsilon'"),
         ("qwen2", {"block_count": 2**30}, {}, "too few for 1073741824 layers"),
+        ("llama", {"rope.freq_base": 0.0}, {}, "freq_base' must be a positive number"),
+        ("llama", {"expert_count": 4}, {}, "lacks 'llama.expert_used_count'"),
+        ("gemma2", {"rope.freq_base_swa": 9.0}, {}, "cannot apply 'gemma2.rope.freq_base_swa'"),
+        (
+            "gemma4",
+            {"attention.sliding_window_pattern": [False, True], "attention.key_length_swa": 8},
+            {},
+            "end with a",
+        ),
+        ("gpt-oss", EXPERTS, DOWN, "lacks 'gpt-oss.attention.sliding_window'"),
         ("falcon", {}, {}, "one KV head"),
     ],
 )

@@ -4,23 +4,28 @@ import gc
 import json
 import re
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import vkgemm as vg
 from tests.support.checkpoints import (
     EXPERTS,
     assert_same_model,
+    random_ids,
     random_model,
     with_weights_of,
     write_folder,
     write_gguf,
     write_tokenizer,
 )
+from tests.support.paths import DATA
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers import load
+from vkgemm.transformers._loading.load import configs_of
 
 
 def formats(model):
@@ -74,6 +79,37 @@ def test_a_gguf_file_gives_its_model_and_stays_quantized(tmp_path, model_type, a
     matrices = [name for name, each in model.named_parameters() if each.ndim > 1 and min(each.shape[-2:]) >= 32]
     assert formats(model) == dict.fromkeys(matrices, "Q8_0")
     assert_same_model(model, cpu)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["qwen3-yarn-attn_factor", "gemma3-no-window"])
+def test_a_file_from_the_converter_gives_its_source_s_logits(tmp_path, name):
+    model, _ = load(DATA / "converted" / f"{name}.gguf", tokenizer=write_tokenizer(tmp_path))
+    source = np.load(DATA / "converted" / f"{name}.npz")
+    logits = model(torch.tensor(source["ids"]).view(1, -1).to("vk")).logits[0].cpu().numpy()
+    assert np.linalg.norm(logits - source["logits"]) < 2e-3 * np.linalg.norm(source["logits"])
+
+
+def test_a_gguf_file_s_sampling_settings_reach_generation(tmp_path):
+    def describe(writer):
+        writer.add_sampling_temp(5.0)
+        writer.add_sampling_top_k(2)
+
+    path = write_gguf(tmp_path / "m.gguf", cpu := random_model(), "llama", describe)
+    model, _ = load(path, tokenizer=write_tokenizer(tmp_path))
+    for settings in model.generation_config, configs_of(str(path)).generation:  # the second is the server's
+        assert (settings.do_sample, settings.temperature, settings.top_k) == (True, 5.0, 2)
+    ids = random_ids(1, 8)
+    drawn = {model.generate(ids.to("vk"), max_new_tokens=1)[0, -1].item() for _ in range(12)}
+    assert drawn == set(cpu(ids).logits[0, -1].topk(2).indices.tolist())
+
+
+def test_a_gguf_file_of_rotated_weights_is_refused(tmp_path):
+    path = write_gguf(
+        tmp_path / "m.gguf", random_model(), "llama", lambda writer: writer.add_uint32("prism.hadamard.version", 1)
+    )
+    with pytest.raises(vg.UnsupportedError, match=r"prism\.hadamard"):
+        load(path)
 
 
 def test_any_shard_of_a_split_file_serves(tmp_path):
@@ -194,6 +230,15 @@ def test_a_quantized_folder_gives_its_model_and_stays_quantized(tmp_path, model_
     projections = [name for name, each in model.named_parameters() if "_proj" in name and each.ndim > 1]
     assert formats(model) == dict.fromkeys(projections, format)
     assert_same_model(model, cpu)
+
+
+def test_a_quantized_gemma_3n_keeps_its_own_scales(tmp_path):
+    sizes = {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32, "laurel_rank": 32}
+    sizes |= {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]}
+    folder, cpu = packed_pair(tmp_path, random_model("gemma3n_text", **sizes), FP8, in_float8)
+    model, _ = load(folder)
+    assert "model.layers.0.altup.correct_output_scale" in model.state_dict()
+    torch.testing.assert_close({name: each.cpu() for name, each in model.state_dict().items()}, cpu.state_dict())
 
 
 def test_experts_in_act_order_are_refused(tmp_path):

@@ -121,6 +121,7 @@ def test_a_template_that_marks_the_generation_from_the_last_shard(tmp_path):
         ({"model": "rwkv"}, "unsupported kind 'rwkv'"),
         (BPE, "does not say which pre-tokenizer"),
         (BPE | {"pre": "\x1bnew"}, r"pre-tokenizer '\\x1bnew' is not supported"),
+        (BPE | {"pre": "qwen2", "metaspace.prepend_scheme": "first"}, "prepend_scheme 'first' is not supported"),
         (BPE | {"pre": "qwen2", "merges": ["q q"]}, "damaged"),
     ],
 )

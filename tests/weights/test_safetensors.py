@@ -118,6 +118,15 @@ def test_every_fp8_code_and_a_ragged_edge_of_blocks(tmp_path, device):
     assert_array_equal(vg.asarray(model["l.weight"], device=device).numpy(), expected)
 
 
+def test_only_a_quantizer_s_scales_are_hidden(tmp_path):
+    codes, one, many = np.ones((32, 32), ml_dtypes.float8_e4m3fn), np.ones((), np.float32), np.ones(8, np.float32)
+    layers = {"attn.k_proj.weight": codes, "attn.k_proj.weight_scale": one, "up": codes[None], "up_scale": one[None]}
+    added = dict.fromkeys(("attn.k_proj.input_scale", "attn.k_proj.k_scale", "attn.v_scale", "up_input_scale"), one)
+    own = {"altup.correct_output_scale": many, "mlp.output_scale": one, "attn.q_scale": many, "norm_k_scale": one}
+    model = vg.load_safetensors(write(tmp_path, layers | added | own, {"quant_method": "fp8"}))
+    assert set(model) == {"attn.k_proj.weight", "up", *own}
+
+
 def test_an_adapter_loads_beside_a_model_of_any_kind(tmp_path):
     write(tmp_path, {"lora_A.weight": np.ones((2, 4), np.float32)}, {"quant_method": "hqq"})
     assert list(vg.load_safetensors(tmp_path / "model.safetensors")) == ["lora_A.weight"]

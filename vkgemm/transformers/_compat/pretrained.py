@@ -33,7 +33,10 @@ class _Unread:
 
 
 def from_pretrained(kind: type[PreTrainedModel], weights: str | Readers, options: Mapping[str, object]) -> Loaded:
-    """A model of this class. `weights` is a folder or a hub name for transformers to read, or else our readers."""
+    """A model of this class. `weights` is a folder or a hub name for transformers to read, or else our readers.
+
+    With readers, `options` must give the config and the dtype.
+    """
     load: Callable[..., tuple[PreTrainedModel, dict[str, list[str]]]] = kind.from_pretrained  # type: ignore[assignment]
     if isinstance(weights, str):
         name, tensors = weights, None

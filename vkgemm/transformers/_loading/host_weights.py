@@ -76,8 +76,32 @@ class HostWeights(Wrapper):
             return cls.over(w.weights, w.device, w.dtype, not w.is_transposed)
         if op in _BY_ROWS and (result := _by_rows(op, args, kwargs)) is not None:
             return result
-        args, kwargs = map_tree(lambda each: each.decoded() if isinstance(each, cls) else each, (args, kwargs))
-        return op(*args, **kwargs)
+        return op(*map_tree(_widened, args), **map_tree(_widened, kwargs))
+
+
+class DecodedWeights(Wrapper):
+    """Quantized weights that had to be decoded, as when columns move. The type keeps `format` from encoding them."""
+
+    floats: torch.Tensor
+
+    @staticmethod
+    def over(values: torch.Tensor) -> "DecodedWeights":
+        tensor: DecodedWeights = DecodedWeights.like(values, values.device)
+        tensor.floats = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, op: Kernel, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        args, kwargs = map_tree(lambda each: each.floats if isinstance(each, cls) else each, (args, kwargs or {}))
+        return map_tree(lambda each: cls.over(each) if type(each) is torch.Tensor else each, op(*args, **kwargs))
+
+
+def _widened(value: object) -> object:
+    if not isinstance(value, HostWeights):
+        return value
+    return value.decoded() if value.weights.format in _SIXTEEN_BITS.values() else DecodedWeights.over(value.decoded())
 
 
 def _by_rows(op: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

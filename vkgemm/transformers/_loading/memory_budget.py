@@ -44,7 +44,7 @@ def stored_sizes(model: torch.nn.Module, tensors: StoredTensors, format: str | N
 
 
 class Budget(NamedTuple):
-    """The devices that may hold weights, and how many."""
+    """The devices that may hold weights, and how many bytes of them."""
 
     limits: dict[torch.device, int | None]  # in bytes. None leaves only the device's own limit
     off_device: tuple[str, ...] = ()  # what else `max_memory` offers
@@ -55,7 +55,10 @@ class Budget(NamedTuple):
         if not isinstance(max_memory, Mapping):
             return cls(dict.fromkeys(devices, None if max_memory is None else _bytes_in(max_memory)))
         stated = {key: _bytes_in(size) for key, size in max_memory.items()}
-        limits = {device_named(key, "max_memory"): size for key, size in stated.items() if key not in _OFF_DEVICE}
+        try:
+            limits = {device_named(key, "max_memory"): size for key, size in stated.items() if key not in _OFF_DEVICE}
+        except RuntimeError as error:  # there is no such device
+            raise ValueError(f"load: max_memory: {error}") from None
         lacking = [each for each in devices if each not in limits]
         if lacking == devices or (lacking and not may_leave_out):
             raise vg.UnsupportedError(

@@ -10,7 +10,7 @@ from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._quantization.quantize import Matrix, encoded, matrices_of
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.quantizer import WeightHook, register
-from vkgemm.transformers._loading.host_weights import HostWeights
+from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeights
 
 
 @register
@@ -31,6 +31,8 @@ class Quantizer(WeightHook):
 
 
 def _placed(tensor: torch.Tensor, matrix: Matrix | None, asked: str | None, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(tensor, DecodedWeights):
+        return tensor.floats.to(dtype)
     stored_format = None
     if isinstance(tensor, HostWeights):
         stored_format = tensor.weights.format
