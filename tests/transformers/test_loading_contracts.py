@@ -21,7 +21,9 @@ def test_readers_are_called_once_and_the_report_names_what_is_left_over():
     cpu, calls = random_model(), []
     tensors = cpu.state_dict()
     tensors["odd"] = tensors.pop("model.norm.weight")
-    loaded = pretrained.from_pretrained(type(cpu), readers(tensors, calls), {"config": cpu.config, "dtype": torch.float32})
+    loaded = pretrained.from_pretrained(
+        type(cpu), readers(tensors, calls), {"config": cpu.config, "dtype": torch.float32}
+    )
     assert (loaded.missing, loaded.unused) == (["model.norm.weight"], ["odd"])
     assert sorted(calls) == sorted(tensors.keys() - {"odd"})
     assert torch.equal(loaded.model.lm_head.weight, cpu.lm_head.weight)

@@ -25,8 +25,8 @@ def conversions(architecture: str, config: PreTrainedConfig) -> list[WeightTrans
 
 def unconverter(architecture: str, config: PreTrainedConfig) -> Unconvert:
     """What undoes the converter's changes to a tensor, for an architecture that transformers does not rename."""
-    processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config=config.to_dict())
-    process: Callable[..., GGUFTensor] = processor.process
+    kind: Callable[..., TensorProcessor] = TENSOR_PROCESSORS.get(architecture, TensorProcessor)
+    process: Callable[..., GGUFTensor] = kind(config=config.to_dict()).process
     return lambda name, values: process(weights=values, name=name).weights
 
 

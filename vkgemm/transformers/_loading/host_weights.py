@@ -66,7 +66,7 @@ class HostWeights(Wrapper):
         return torch.from_numpy(vg.dequantize(weights)).to(self.device, self.dtype)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override, unused-ignore]
         cls, op: Kernel, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         kwargs, w = kwargs or {}, leaves(args)[0]
@@ -91,7 +91,7 @@ class DecodedWeights(Wrapper):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override, unused-ignore]
         cls, op: Kernel, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         args, kwargs = map_tree(lambda each: each.floats if isinstance(each, cls) else each, (args, kwargs or {}))

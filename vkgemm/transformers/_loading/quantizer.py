@@ -47,7 +47,9 @@ def _placed(tensor: torch.Tensor, matrix: Matrix | None, asked: str | None, dtyp
 
 def _uploaded(host: HostWeights, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
     weights = vg.asarray(host.weights, device=device_at(index_of(host.device)))
-    if host.weights.format in DENSE and host.is_transposed != matrix.is_transposed:
-        return QuantizedTensor.over(weights.mT, dtype, matrix.is_transposed)
     # Blocks always run along the axis that a product sums over, whichever way the model holds them.
-    return QuantizedTensor.over(weights, dtype, host.is_transposed or matrix.is_transposed)
+    is_transposed = host.is_transposed or matrix.is_transposed
+    if host.weights.format in DENSE and host.is_transposed != matrix.is_transposed:
+        weights, is_transposed = weights.mT, matrix.is_transposed
+    uploaded: torch.Tensor = QuantizedTensor.over(weights, dtype, is_transposed)
+    return uploaded
