@@ -13,8 +13,8 @@ F32, Q4_0 = 0, 2
 WEIGHTS = {f"w{i}": np.arange(15, dtype=np.float32).reshape(3, 5) + i for i in range(3)}
 
 
-def write(path, tensors=WEIGHTS, configure=None, **options):
-    writer = gguf.GGUFWriter(path, "llama", **options)
+def write(path, tensors=WEIGHTS, configure=None, architecture="llama", **options):
+    writer = gguf.GGUFWriter(path, architecture, **options)
     if configure:
         configure(writer)
     for name, tensor in tensors.items():

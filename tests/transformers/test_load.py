@@ -4,6 +4,7 @@ import gc
 import json
 import re
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -22,6 +23,7 @@ from tests.support.checkpoints import (
     write_gguf,
     write_tokenizer,
 )
+from tests.support.gguf_files import write
 from tests.support.paths import DATA
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers import load
@@ -110,6 +112,27 @@ def test_a_gguf_file_of_rotated_weights_is_refused(tmp_path):
     )
     with pytest.raises(vg.UnsupportedError, match=r"prism\.hadamard"):
         load(path)
+
+
+def test_a_quantized_mamba_file(tmp_path):
+    cpu = random_model("mamba", time_step_rank=32, state_size=32)
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MAMBA, 2), {}
+    for name, each in cpu.state_dict().items():
+        values = -each.exp() if name.endswith("A_log") else each.squeeze()
+        if name.endswith("_proj.weight"):
+            values = vg.quantize(each.numpy(), "Q8_0")
+            each.copy_(torch.from_numpy(vg.dequantize(values)))
+        tensors[names.get_name(name, (".weight", ".bias"))] = values.numpy() if torch.is_tensor(values) else values
+
+    def describe(writer):
+        sizes = {"block_count": 2, "context_length": 64, "embedding_length": 64, "ssm.inner_size": 96}
+        for key, size in (sizes | {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.time_step_rank": 32}).items():
+            writer.add_uint32(f"mamba.{key}", size)
+        writer.add_layer_norm_rms_eps(1e-5)
+
+    model, _ = load(write(tmp_path / "m.gguf", tensors, describe, "mamba"), tokenizer=write_tokenizer(tmp_path))
+    assert formats(model)["backbone.layers.0.mixer.in_proj.weight"] == "Q8_0"
+    torch.testing.assert_close({name: each.cpu() for name, each in model.state_dict().items()}, cpu.state_dict())
 
 
 def test_any_shard_of_a_split_file_serves(tmp_path):

@@ -67,7 +67,7 @@ def _sources_of(name: str, names: gguf.TensorNameMap, file: GGUFModel) -> list[s
 
 def _unconverted(unconvert: Unconvert, name: str, stored: Stored, device: torch.device) -> torch.Tensor:
     """The tensor without what llama.cpp's converter did to it."""
-    if len(stored.shape) == 1 or ".ssm_" in name:
+    if len(stored.shape) == 1 or name.endswith((".ssm_a", ".ssm_conv1d.weight")):  # which are never quantized
         return tensor_of(unconvert(name, np.asarray(stored)), device)
     tensor = tensor_of(stored, device)
     if len(stored.shape) > 2 or ".attn_" not in name:
