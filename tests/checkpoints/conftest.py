@@ -1,3 +1,3 @@
 import pytest
 
-pytest.importorskip("transformers", reason="reading a checkpoint's config needs transformers, and so Python 3.11")
+pytest.importorskip("transformers", reason="this folder builds tokenizers, which needs transformers, and so Python 3.11")
