@@ -1,6 +1,6 @@
 """The one door from `vkgemm.torch` and `vkgemm.transformers` into the core's private parts."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from operator import attrgetter
 
 from vkgemm._core.dtypes import named_type
@@ -24,12 +24,14 @@ from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
 from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
+from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
 from vkgemm._weights.gguf.messages import quote
 from vkgemm._weights.gguf.model import GGUFModel
 from vkgemm._weights.gguf.shards import shard_names
 from vkgemm._weights.quantized import regrouped_rows, share_order
 
 __all__ = [
+    "LARGEST_EPS",
     "LEAST_PAGE",
     "VECTOR_BYTES",
     "CachedGraph",
@@ -94,7 +96,7 @@ def strides_of(array: Array) -> Shape:
     return array._layout.strides
 
 
-def layout_key(array: Array) -> Hashable:
+def layout_key(array: Array) -> tuple[type[Array], Layout]:
     """All that a plan depends on in an array."""
     return type(array), array._layout
 

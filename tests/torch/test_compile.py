@@ -90,15 +90,18 @@ def test_a_llama_layer_has_four_products_and_copies_nothing(device, monkeypatch,
     cpu, calls = Block(bias), []
     ours = copy.deepcopy(cpu).to("vk")
     fast, linear = compiled(ours), vg.linear
-    monkeypatch.setattr(
-        vg, "linear", lambda *args, **options: (calls.append(set(options)), linear(*args, **options))[1]
-    )
+
+    def noted(*args, **options):
+        calls.append({name for name, each in options.items() if each is not None and (name != "norm_eps" or each)})
+        return linear(*args, **options)
+
+    monkeypatch.setattr(vg, "linear", noted)
     for length in (3, 4, 4):
         args = block_inputs(length)
         assert_close(fast(*moved(args)), cpu(*args))
     norm = {"norm", "norm_eps"}
     # The last call repeats the dispatches of the one before.
-    assert [each - {"out_dtype"} for each in calls] == [norm, {"residual"}, norm, {"gate", "residual"}] * 2
+    assert [each - {"out_dtype", "out"} for each in calls] == [norm, {"residual"}, norm, {"gate", "residual"}] * 2
     args = moved(block_inputs(5))
     with device.profile() as profile:
         fast(*args)
@@ -275,3 +278,32 @@ def test_a_recording_lets_go_of_weights_that_are_dropped():
     del w
     gc.collect()
     assert torch.vk.memory_allocated() - before < 1 << 20
+
+
+def read_then_write(a, b):
+    r = b * 2 + 1
+    a.index_copy_(0, torch.arange(2, device=a.device), a.new_zeros(2))
+    return r * 3
+
+
+def write_then_read(a, b):
+    a.add_(1)
+    return b * 3
+
+
+def two_writes(a, b):
+    a.mul_(2)
+    b.add_(1)
+    return a + 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("function", [read_then_write, write_then_read, two_writes])
+def test_inputs_that_come_to_share_memory_see_each_others_writes_in_order(function, mode):
+    def calls(function, x, y):
+        shares = [(x[:4], y[:4])] * 3 + [(x[:4], x[:4]), (x[:4], x[1:5]), (x[:4], x[4:]), (x[:4], y[:4])]
+        return [function(a, b) for a, b in shares], x, y
+
+    with mode():
+        args = torch.arange(1.0, 9), torch.ones(8)
+        assert_close(calls(compiled(function), *moved(args)), calls(function, *args))

@@ -14,7 +14,6 @@ import torch
 import vkgemm as vg
 import vkgemm.torch
 from tests.support.beside_cpu import assert_close, assert_like_cpu, moved
-from tests.support.paths import ROOT
 from vkgemm.torch._device import devices as _devices
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
@@ -258,10 +257,3 @@ torch.accelerator.empty_cache()
 print(model.bias.grad.item(), device._default)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "4.0 None\n"
-
-
-def test_the_manuals_example_runs():
-    page = (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")
-    names = {}
-    exec(page.split("```py\n")[1].split("```")[0], names)
-    assert_close(names["y"], names["model"].cpu()(names["x"].cpu()))

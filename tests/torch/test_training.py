@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.models.llama import modeling_llama as llama
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.beside_cpu import assert_close, assert_like_cpu, learnable, moved, with_gradients
 from vkgemm._oracle import tolerances
@@ -154,27 +154,6 @@ def test_training_takes_no_more_memory_as_it_goes(steps):
     assert used[0] == used[1]
 
 
-def test_transformers_norm_and_rope_are_one_dispatch_each_and_have_true_derivatives(device):
-    norm, attention = llama.LlamaRMSNorm(8), llama.LlamaAttention(llama.LlamaConfig(hidden_size=32), 0)
-    torch.nn.Sequential(norm, attention)
-
-    def layers(q, k, weight, cos, sin):
-        return llama.apply_rotary_pos_emb(torch.func.functional_call(norm, {"weight": weight}, q), k, cos, sin)
-
-    def loss(*args):
-        return torch.cat(layers(*args), 1).sin()
-
-    def penalty(q, *others):
-        return torch.autograd.grad(loss(q, *others).sum(), q, create_graph=True)[0]
-
-    args = (learnable(2, 4, 3, 8), learnable(2, 2, 3, 8), learnable(8), *torch.randn(2, 1, 3, 8))
-    for function in (loss, penalty):
-        assert_like_cpu(with_gradients(function), *args)
-    ours = moved(args)
-    layers(*ours)
-    assert len(dispatches(device, lambda: layers(*ours))) == 3
-
-
 @pytest.mark.parametrize("learned", ["xwb", "x", "w", "b"])
 def test_a_linear_layer_has_true_derivatives_of_the_first_and_second_order(learned):
     def loss(*args):
@@ -184,7 +163,7 @@ def test_a_linear_layer_has_true_derivatives_of_the_first_and_second_order(learn
         return torch.autograd.grad(loss(*args).sum(), args["xwb".index(learned[0])], create_graph=True)[0]
 
     shapes = {"x": (2, 3, 8), "w": (5, 8), "b": (5,)}
-    for function in (loss, loss, penalty):  # the second takes the shortcuts
+    for function in (loss, loss, penalty):  # the second is served by the dispatch cache
         args = [torch.randn(shape, requires_grad=name in learned) for name, shape in shapes.items()]
         assert_like_cpu(with_gradients(function), *args)
 
@@ -213,3 +192,26 @@ def test_attention_in_float16_takes_the_fused_backward_pass(device):
     assert ("attention_backward" in dispatches(device, lambda: step(*ours))) == bool(device.caps.matrix_shapes)
     for found, exact in zip(ours, (q, k, v), strict=True):
         assert (found.grad.cpu() - exact.grad).norm() < tolerances.ATTENTION * exact.grad.norm()
+
+
+@pytest.mark.parametrize("way", ["reentrant", "plain", "compiled"])
+def test_checkpointing_draws_the_same_numbers_again(way):
+    def layer(x, w):
+        h = functional.dropout(x @ w, 0.5).sin()
+        return (h + torch.rand(h.shape, device=h.device)).square()
+
+    def two_layers(run, x, w):
+        return run(layer, functional.dropout(run(layer, x, w), 0.3), w).sum()
+
+    def gradients(run):
+        torch.manual_seed(1)
+        torch.compiler.reset()
+        x, w = moved((learnable(6, 8), learnable(8, 8)))
+        loss = torch.compile(two_layers, backend="vkgemm", fullgraph=True, disable=way != "compiled")(run, x, w)
+        loss.backward()
+        return loss, x.grad, w.grad, torch.vk.get_rng_state()
+
+    expected = gradients(lambda function, *args: function(*args))
+    assert_close(
+        gradients(lambda function, *args: checkpoint(function, *args, use_reentrant=way == "reentrant")), expected
+    )

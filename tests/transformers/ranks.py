@@ -46,6 +46,35 @@ def collectives():
     dist.barrier()
 
 
+def receives():
+    """Neither kind waits as it starts, and each says who sent."""
+    mine, theirs = torch.full((3,), RANK + 1.0, device="vk"), torch.zeros(3, device="vk")
+    work = dist.irecv(theirs)  # both ranks receive first, so this must not block
+    dist.send(mine, 1 - RANK)
+    work.wait()
+    assert theirs.tolist() == [2.0 - RANK] * 3
+    if RANK:
+        assert (dist.recv(theirs), theirs.tolist()) == (0, [7.0] * 3)
+    else:
+        dist.send(mine + 6, 1)
+    swap = [dist.P2POp(dist.irecv, theirs, 1 - RANK), dist.P2POp(dist.isend, mine * 2, 1 - RANK)]
+    for each in dist.batch_isend_irecv(swap):
+        each.wait()
+    assert theirs.tolist() == [4.0 - 2 * RANK] * 3
+
+
+def silence():
+    """A receive that times out raises, and leaves its tensor alone."""
+    x = torch.ones(1, device="vk")
+    for source in (1, None):
+        brief = dist.new_group(timeout=datetime.timedelta(seconds=1))
+        if not RANK:
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.recv(x, source, brief)
+        dist.barrier()
+    assert x.item() == 1
+
+
 def data_parallel():
     torch.manual_seed(0)
     cpu, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)), torch.randn(3, 2, 4, 8)
@@ -94,6 +123,8 @@ if __name__ == "__main__":
     torch.vk.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("vkgemm")
     collectives()
+    receives()
+    silence()
     data_parallel()
     tensor_parallel(sys.argv[1])
     assert not vkgemm.torch.fallbacks()

@@ -48,14 +48,22 @@ def test_each_request_gets_its_own_answer_or_error(pair, pages):
 @pytest.mark.parametrize("patience", [1, 1000])
 def test_after_the_warm_up_only_a_frequent_size_is_recorded(pair, monkeypatch, patience):
     model, cpu = pair
-    runs, forward, record = [], PagedSteps._forward, PagedSteps.record_general_graphs
+    runs, forward, record = [], PagedSteps._logits, PagedSteps.record_general_graphs
     monkeypatch.setattr("vkgemm.transformers._generation.paged_steps.PATIENCE", patience)
-    monkeypatch.setattr(PagedSteps, "_forward", lambda *args: runs.append(1) or forward(*args))
+    monkeypatch.setattr(PagedSteps, "_logits", lambda *args: runs.append(1) or forward(*args))
     monkeypatch.setattr(PagedSteps, "record_general_graphs", lambda *args: record(*args) or runs.clear())
     prompts = [*PROMPTS, random_ids(1, 70)[0].tolist()]  # past the narrowest table
     for prompt, result in zip(prompts, batched(model, prompts, warmup=True), strict=True):
         assert_greedy(cpu, prompt, result.generated_tokens)
     assert bool(runs) == (patience == 1)
+
+
+@pytest.mark.thorough
+def test_a_suppressed_token_is_never_drawn(pair):
+    model, cpu = pair
+    likeliest = batched(model, PROMPTS[1:2])[0].generated_tokens
+    answer = batched(model, PROMPTS[1:2], suppress_tokens=likeliest)[0].generated_tokens
+    assert_greedy(cpu, PROMPTS[1], answer, suppress_tokens=likeliest)
 
 
 @pytest.mark.rare

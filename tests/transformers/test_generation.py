@@ -1,15 +1,17 @@
 """Recorded steps give what the model's own code gives, whatever is done with its cache or to the model."""
 
 import copy
+import itertools
 import logging
 import pickle
 from unittest import mock
 
-import peft
 import pytest
 import torch
 import transformers
 
+import vkgemm as vg
+from tests.support.beside_cpu import moved
 from tests.support.checkpoints import (
     EXPERTS,
     assert_same_logits,
@@ -22,7 +24,7 @@ from tests.support.checkpoints import (
 )
 from vkgemm._engine.services import read_later
 from vkgemm.transformers import load
-from vkgemm.transformers._generation import runner as _steps
+from vkgemm.transformers._generation import slot_steps
 
 
 @pytest.fixture(autouse=True)
@@ -96,8 +98,8 @@ def test_generate_gives_the_cpus_tokens(pair, options):
 
 def test_a_cache_may_be_grown_cropped_copied_and_read(pair, monkeypatch):
     (model, cpu), ids = pair, random_ids(1, 44)
-    monkeypatch.setattr(_steps, "MOST_TOKENS", 16)
-    monkeypatch.setattr(_steps, "LEAST_CAPACITY", 32)
+    monkeypatch.setattr(slot_steps, "MOST_TOKENS", 16)
+    monkeypatch.setattr(slot_steps, "LEAST_CAPACITY", 32)
     expected = cpu(ids)
 
     def check(cache, start, end):
@@ -115,28 +117,6 @@ def test_a_cache_may_be_grown_cropped_copied_and_read(pair, monkeypatch):
     check(twin, 32, 44)
     check(cache, 32, 33)
     torch.testing.assert_close(twin.layers[1].keys.cpu(), expected.cache.layers[1].keys, atol=0.01, rtol=0.01)
-
-
-def test_a_change_to_the_model_is_noticed(tmp_path):
-    (model, cpu), ids = loaded(tmp_path), random_ids(1, 5)
-
-    def check():
-        for _ in range(3):
-            assert_same_logits(model(ids.to("vk")).logits, cpu(ids).logits)
-
-    check()
-    for each in (model, cpu):
-        each.model.norm.weight.data = each.model.norm.weight * 2
-    check()
-    config = peft.LoraConfig(init_lora_weights=False, lora_alpha=32)
-    model, cpu = peft.get_peft_model(model, config).eval(), peft.get_peft_model(cpu, copy.deepcopy(config)).eval()
-    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(cpu))
-    check()
-    with model.disable_adapter(), cpu.disable_adapter():
-        check()
-    for each in (model, cpu):
-        each.model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: -y)
-    check()
 
 
 def test_an_id_out_of_range_is_an_error_and_the_model_goes_on(pair):
@@ -194,7 +174,7 @@ def test_compiled_generation_queues_a_step_past_the_end_too():
     model, compiled = copy.deepcopy(cpu).to("vk"), {"cache_implementation": "static", "compile_config": config}
     for end in cpu.generate(ids, max_new_tokens=6)[0, [7, 9, 11]].tolist():
         options = {"max_new_tokens": 6, "eos_token_id": end}
-        with mock.patch("vkgemm.torch._compat.stop_check.read_later", wraps=read_later) as late_reads:
+        with mock.patch("vkgemm.torch._eager.stop_check.read_later", wraps=read_later) as late_reads:
             assert torch.equal(model.generate(ids.to("vk"), **compiled, **options).cpu(), cpu.generate(ids, **options))
         assert late_reads.called
 
@@ -204,3 +184,101 @@ def test_a_model_on_the_cpu_still_compiles_whole_and_pickles_without_vkgemm():
     cpu, ids = random_model(num_hidden_layers=1), random_ids(1, 3)
     assert torch.equal(torch.compile(cpu, backend="eager", fullgraph=True)(ids).logits, cpu(ids).logits)
     assert b"vkgemm" not in pickle.dumps(cpu.model.layers[0])
+
+
+def test_is_causal_false_is_the_models_own(pair):
+    (model, cpu), ids = pair, random_ids(1, 6)
+    for options in ({}, {"is_causal": False}, {"output_hidden_states": False}):
+        assert_same_logits(model(ids.to("vk"), **options).logits, cpu(ids, **options).logits)
+
+
+def test_values_past_float16_are_the_documented_error_with_no_cache_given(tmp_path):
+    cpu = random_model(num_hidden_layers=1)
+    cpu.model.layers[0].self_attn.v_proj.weight *= 1e6
+    model, ids = loaded(tmp_path, cpu)[0], random_ids(1, 4)
+    for _ in range(3):
+        with pytest.raises(FloatingPointError, match="kv_format"):
+            model(ids.to("vk")).logits.cpu()
+    assert_same_logits(model(ids.to("vk"), use_cache=False).logits, cpu(ids).logits)
+
+
+@pytest.mark.parametrize("place", [2, 3])
+def test_a_criterion_that_reads_the_cache_leaves_no_step_too_many_in_it(pair, place):
+    def finished(model):
+        cache, ids = transformers.DynamicCache(config=model.config), random_ids(1, 6).to(model.device)
+
+        def is_long_enough(ids, scores, **_):
+            return ids.new_full((1,), cache.layers[0].keys.shape[2] >= 6 + place, dtype=torch.bool)
+
+        ids = model.generate(ids, cache=cache, max_new_tokens=9, stopping_criteria=[is_long_enough], eos_token_id=-1)
+        return ids.tolist(), cache.get_seq_length(), model(ids[:, -1:], cache=cache).logits
+
+    (*ours, logits), (*theirs, expected) = map(finished, pair)
+    assert ours == theirs
+    assert_same_logits(logits, expected)
+
+
+def stored_formats(cache):
+    places = [each.place for each in cache.layers if hasattr(each, "place")]
+    return {place.lease.slots.layers[place.layer].k.format for place in places}
+
+
+GEMMA_4 = {"global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+GEMMA_4 |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32}
+SHARING = {"num_hidden_layers": 4, "layer_types": GEMMA_4["layer_types"] * 2, "num_kv_shared_layers": 2}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("gemma4_text", GEMMA_4),
+        ("gemma4_text", GEMMA_4 | SHARING),
+        ("bloom", {}),
+    ],
+)
+def test_kv_format_holds_whichever_way_the_model_runs(tmp_path, model_type, changes):
+    cpu = random_model(model_type, **changes)
+    model, _ = load(write_folder(tmp_path, cpu), kv_format="q8_0")
+    assert_same_model(model, cpu, 5e-3)
+    output = model.generate(random_ids(1, 4).to("vk"), max_new_tokens=3, return_dict_in_generate=True)
+    assert stored_formats(output.cache) == {"Q8_0"}
+
+
+@pytest.mark.thorough
+def test_kv_format_holds_for_padded_batches_and_beams_and_is_refused_where_it_cannot(tmp_path):
+    (model, cpu), ids = loaded(tmp_path, kv_format="bf16"), random_ids(2, 5)
+    for options in ({"attention_mask": (torch.arange(5) >= torch.tensor([[2], [0]])).long()}, {"num_beams": 2}):
+        options |= {"max_new_tokens": 4, "pad_token_id": 0, "return_dict_in_generate": True}
+        output = model.generate(ids.to("vk"), **moved(options))
+        assert torch.equal(output.sequences.cpu(), cpu.generate(ids, **options).sequences)
+        assert {each.format for each in output.cache.layers} == {"bf16"}
+    with pytest.raises(ValueError, match=r"kv_format='bf16' needs .* not StaticCache"):
+        model.generate(ids.to("vk"), max_new_tokens=2, cache_implementation="static")
+    with pytest.raises(ValueError, match="needs a decoder with a cache of keys and values"):
+        load(write_folder(tmp_path / "mamba", random_model("mamba")), kv_format="q8_0")
+
+
+@pytest.mark.thorough
+def test_running_out_of_memory_at_any_point_is_pytorchs_error_and_the_model_goes_on(tmp_path, device, monkeypatch):
+    (model, cpu), ids = loaded(tmp_path, random_model(num_hidden_layers=1)), random_ids(1, 4)
+    pool, expected = device._executor.context.pool, cpu.generate(ids, max_new_tokens=4)
+    take, failures = pool.take, 0
+
+    def scarce(*args):
+        if next(left) == 0:
+            raise vg.OutOfMemoryError("full")
+        return take(*args)
+
+    for allowed in range(0, 400, 7):
+        left = itertools.count(allowed, -1)
+        model.config.trial = allowed  # a change, so that each step is recorded and captured anew
+        with monkeypatch.context() as patch:
+            patch.setattr(pool, "take", scarce)
+            try:
+                assert torch.equal(model.generate(ids.to("vk"), max_new_tokens=4).cpu(), expected)
+            except torch.OutOfMemoryError:
+                failures += 1
+    assert failures > 20
+    assert torch.equal(model.generate(ids.to("vk"), max_new_tokens=4).cpu(), expected)

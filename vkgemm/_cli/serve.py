@@ -38,13 +38,12 @@ def run(options: argparse.Namespace) -> int:
     try:
         for name in ("fastapi", "openai", "uvicorn"):  # transformers would miss them only later
             importlib.import_module(name)
-        from vkgemm.transformers._serving.server import Server
+        from vkgemm.transformers._serving.server import Batching, Loading, Server
     except ImportError as error:
         raise missing_extra("serve", "serve", error) from None
-    loading = {name: getattr(options, name) for name in ("format", "tokenizer", "kv_format")}
-    batching = {"page_size": PAGE_TOKENS, "max_batch_tokens": options.step_tokens}
-    batching["max_requests_per_batch"] = options.requests
-    batching["num_blocks"] = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
+    loading = Loading(options.model, options.format, options.tokenizer, options.kv_format)
+    pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
+    batching = Batching(PAGE_TOKENS, pages, options.step_tokens, options.requests)
     with explained():
-        Server(options.model, loading, batching, host=options.host, port=options.port, max_model_len=options.context)
+        Server(loading, batching, options.host, options.port, options.context)
     return 0

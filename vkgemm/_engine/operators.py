@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
+
+Self = TypeVar("Self")
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -11,14 +13,14 @@ def _is_operand(value: Any) -> bool:
     return isinstance(value, Operators | Number | list | tuple | range) or hasattr(value, "__array__")
 
 
-def _binary(name: str) -> Callable[[Any, Any], Any]:
+def _binary(name: str) -> Callable[[Self, object], Self]:
     def method(self: Any, other: Any) -> Any:
         return FUNCTIONS[name](self, other) if type(other) is type(self) or _is_operand(other) else NotImplemented
 
     return method
 
 
-def _three_forms(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+def _three_forms(name: str) -> tuple[Callable[[Self, object], Self], ...]:
     """Plain, reflected and in place."""
     return (
         _binary(name),
@@ -27,7 +29,7 @@ def _three_forms(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
     )
 
 
-def _unary(name: str) -> Callable[[Any], Any]:
+def _unary(name: str) -> Callable[[Self], Self]:
     return lambda self: FUNCTIONS[name](self)
 
 
@@ -57,7 +59,8 @@ class Operators:
     __xor__, __rxor__, __ixor__ = _three_forms("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _three_forms("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _three_forms("bitwise_right_shift")
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
+    __eq__: Callable[..., Any] = _binary("equal")  # where `object`'s give a bool
+    __ne__: Callable[..., Any] = _binary("not_equal")
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __neg__, __pos__ = _unary("negative"), _unary("positive")

@@ -1,13 +1,14 @@
 """The rewrites of a traced graph, in their order."""
 
-from typing import Any
+from torch.fx import GraphModule
 
-from vkgemm.torch._compiler import chains, in_place, layers, products
+from vkgemm.torch._compiler import chains, in_place, layers, products, random_state
 
 
-def fuse(module: Any) -> None:
+def fuse(module: GraphModule) -> None:
     for rewrite in (*layers.REWRITES, *products.REWRITES, chains.join_chains):
         rewrite(module.graph)
         module.graph.eliminate_dead_code()
+    random_state.keep_random_state(module.graph)
     in_place.write_in_place(module.graph)  # last, since the others may move a step
     module.recompile()

@@ -1,27 +1,32 @@
-"""Finds the layers that models write out in steps, and gives each to one kernel."""
+"""Finds the layers that models write out in steps, and gives each to its fused operator."""
 
 from operator import getitem
-from typing import Any
+from typing import cast
 
-import numpy as np
 import torch
+from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
-import vkgemm as vg
-from vkgemm._ops.general.expression import defer
+from vkgemm._backend import LARGEST_EPS
+from vkgemm.torch._compat import is_same
 from vkgemm.torch._compiler.graphs import (
     CAST,
     RESHAPES,
     are_floats,
     aten,
+    calls_of,
     is_given_out,
-    is_same,
     is_view,
     matched,
+    only_user,
+    operand,
     replace,
+    tensor_of,
     value_of,
 )
-from vkgemm.torch._device.constants import fixture
-from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor
+from vkgemm.torch._fused.attention import attention
+from vkgemm.torch._fused.norms import layer_norm, rms_norm
+from vkgemm.torch._fused.rope import rope
 
 ADD, MULTIPLY = aten.add.Tensor, aten.mul.Tensor
 _MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), ["axis"], True)
@@ -35,7 +40,6 @@ _HALVES = [
     (aten.neg.default, (aten.slice.Tensor, "x", "axis", "half", "end")),
     (aten.slice.Tensor, "x", "axis", 0, "half"),
 ]
-_SIGNS = ((-1.0,), (1.0,))
 _ROTATION = (ADD, (MULTIPLY, "x", "cos"), (MULTIPLY, (aten.cat.default, _HALVES, -1), "sin"))
 
 _NEVER_WRITTEN = (aten.addmm.default, aten.mm.default, aten.native_layer_norm.default)
@@ -43,89 +47,80 @@ _COPIES = (aten.clone.default, (aten.expand.default, (aten.unsqueeze.default, "h
 _REPEATED_HEADS = [(reshape, _COPIES, "size") for reshape in RESHAPES]
 
 
-def _join_rms_norms(graph: Any) -> None:
+def _is_epsilon(value: object) -> bool:
+    return isinstance(value, float) and 0 < value < LARGEST_EPS
+
+
+def _join_rms_norms(graph: Graph) -> None:
     for node in list(reversed(graph.nodes)):  # so that a final cast is met first
         if node.users and (found := matched(node, *_RMS_NORMS)) and are_floats(node, found["x"], found["weight"]):
-            x, weight, eps, result = found["x"], found["weight"], found["eps"], value_of(node)
+            x, weight, eps, result = found["x"], found["weight"], found["eps"], tensor_of(node)
             is_on_rows = found["axis"] in (-1, result.ndim - 1) and is_same(
-                value_of(weight).shape, value_of(x).shape[-1:]
+                tensor_of(weight).shape, tensor_of(x).shape[-1:]
             )
-            if is_on_rows and value_of(x).ndim and isinstance(eps, float) and eps > 0 and result.is_contiguous():
-                if x.target is CAST and value_of(x).dtype == torch.float32 and are_floats(x.args[0]):
-                    x = x.args[0]
-                replace(node, rms_norm, x, weight, eps, result.dtype)
+            if is_on_rows and tensor_of(x).ndim and _is_epsilon(eps) and result.is_contiguous():
+                replace(node, rms_norm.op, _before_widening(x), weight, eps, result.dtype)
 
 
-def rms_norm(x: Any, weight: Any, eps: float, dtype: Any) -> Any:
-    return as_tensor(vg.rms_norm(as_array(x), as_array(weight), eps, out_dtype=DTYPES[dtype]))
+def _before_widening(x: Argument) -> Argument:
+    if isinstance(x, Node) and x.target is CAST and tensor_of(x).dtype == torch.float32 and are_floats(x.args[0]):
+        return x.args[0]
+    return x
 
 
-def _drop_layer_norm_statistics(graph: Any) -> None:
-    for norm in graph.find_nodes(op="call_function", target=aten.native_layer_norm.default):
-        for user in list(norm.users):
-            if len(norm.users) == 1 and matched(user, (getitem, "norm", 0)) and value_of(user).is_contiguous():
-                replace(user, aten.layer_norm.default, *norm.args)
+def _drop_layer_norm_statistics(graph: Graph) -> None:
+    for norm in calls_of(graph, aten.native_layer_norm.default):
+        x, _, *gains, eps = norm.args
+        operands = [x, *filter(None, gains)]
+        is_plain = are_floats(*operands) and len({tensor_of(each).dtype for each in operands}) == 1 and _is_epsilon(eps)
+        user = only_user(norm)
+        if is_plain and user and matched(user, (getitem, "norm", 0)) and tensor_of(user).is_contiguous():
+            replace(user, layer_norm.op, *norm.args)
 
 
-def _join_rotations(graph: Any) -> None:
+def _join_rotations(graph: Graph) -> None:
     """Rope, as `x * cos + cat([-second_half, first_half]) * sin`."""
-    for node in graph.find_nodes(op="call_function", target=ADD):
-        if (found := matched(node, _ROTATION)) and are_floats(*(operands := [found[n] for n in ("x", "cos", "sin")])):
-            x, half, end, size = (
-                value_of(found["x"]),
-                *map(value_of, (found["half"], found["end"])),
-                value_of(node).shape,
-            )
-            has_halves = found["axis"] in (-1, x.ndim - 1) and isinstance(end, int) and is_same(size[-1], 2 * half)
-            if has_halves and end >= 2 * half and is_same(size, x.shape) and are_floats(node):
-                replace(node, rotated, *operands, value_of(node).dim_order(), value_of(node).dtype)
+    for node in calls_of(graph, ADD):
+        if (found := matched(node, _ROTATION)) and are_floats(node, found["x"], found["cos"], found["sin"]):
+            x, result, end = tensor_of(found["x"]), tensor_of(node), value_of(found["end"])
+            width = 2 * cast(int, value_of(found["half"]))
+            has_halves = isinstance(end, int) and is_same(result.shape[-1], width) and end >= width
+            if has_halves and found["axis"] in (-1, x.ndim - 1) and is_same(result.shape, x.shape):
+                replace(node, rope.op, found["x"], found["cos"], found["sin"], False, result.dim_order(), result.dtype)
 
 
-def rotated(x: Any, cos: Any, sin: Any, order: tuple[int, ...], dtype: Any) -> Any:
-    result = torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
-    out, x, cos, sin = (as_array(each.expand(x.shape).unflatten(-1, (2, -1))) for each in (result, x, cos, sin))
-    straight, crossed = (defer(each).astype(np.float32) for each in (x, x[..., ::-1, :]))
-    turned = straight * defer(cos) + crossed * defer(fixture(x.device, _SIGNS)) * defer(sin)
-    turned.astype(out.dtype).call(out).run()
-    return result
-
-
-def _share_repeated_heads(graph: Any) -> None:
+def _share_repeated_heads(graph: Graph) -> None:
     """Models copy each KV head for every query head that uses it, which our attention does not need."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.vkgemm.attention.default):
-        q, k, v, *options = node.args
-        heads = [_before_repeats(each) for each in (k, v)]
-        if all(heads) and is_same(*(value_of(each).shape[1] for each in heads)):
-            node.args = (q, *heads, *options)
+    for node in calls_of(graph, attention.op):
+        k, v = _before_repeats(operand(node, 1)), _before_repeats(operand(node, 2))
+        if k and v and is_same(tensor_of(k).shape[1], tensor_of(v).shape[1]):
+            node.args = (node.args[0], k, v, *node.args[3:])
 
 
-def _before_repeats(node: Any) -> Any:
-    if found := matched(node, *_REPEATED_HEADS):
-        few, many, copies = value_of(found["heads"]).shape, value_of(node).shape, value_of(node.args[0]).shape
-        if (
-            len(few) == 4
-            and is_same((few[0], *few[2:]), (many[0], *many[2:]))
-            and is_same((*copies[:2], *copies[3:]), few)
-        ):
-            return found["heads"]
+def _before_repeats(node: Node) -> Node | None:
+    if (found := matched(node, *_REPEATED_HEADS)) and isinstance(heads := found["heads"], Node):
+        few, many, copies = tensor_of(heads).shape, tensor_of(node).shape, tensor_of(node.args[0]).shape
+        is_repeat = len(few) == 4 and is_same((few[0], *few[2:]), (many[0], *many[2:]))
+        if is_repeat and is_same((*copies[:2], *copies[3:]), few):
+            return heads
     return None
 
 
-def _drop_copies(graph: Any) -> None:
+def _drop_copies(graph: Graph) -> None:
     """As dropout leaves when it is off. No later rewrite writes to the result of a product or a norm."""
-    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
-        source = owner = node.args[0]
+    for node in calls_of(graph, aten.clone.default):
+        source = owner = operand(node)
         while is_view(owner):
-            owner = owner.args[0]
-        is_alike = value_of(source).is_contiguous() and value_of(node).is_contiguous()
+            owner = operand(owner)
+        is_alike = tensor_of(source).is_contiguous() and tensor_of(node).is_contiguous()
         if owner.target in _NEVER_WRITTEN and is_alike and not is_given_out(node):
             node.replace_all_uses_with(source)
 
 
-def _share_ranges(graph: Any) -> None:
+def _share_ranges(graph: Graph) -> None:
     """Each layer of a static cache counts its new tokens' places anew."""
-    firsts: dict[str, Any] = {}
-    for node in graph.find_nodes(op="call_function", target=aten.arange.start_step):
+    firsts: dict[str, Node] = {}
+    for node in calls_of(graph, aten.arange.start_step):
         if all(user.target is ADD for user in node.users):  # so that nothing writes it, or gives it out
             node.replace_all_uses_with(firsts.setdefault(repr((node.args, node.kwargs)), node))
 

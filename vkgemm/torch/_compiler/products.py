@@ -1,136 +1,131 @@
-"""Makes one product of those that share an input, and gives a product the steps before and after it."""
+"""Makes one product of those that share an input, and gives a product the steps before and after it.
 
-import itertools
+After the first rewrite each product is `vkgemm::linear(x, weight, bias)`, with all its other arguments by name.
+"""
+
+from collections.abc import Hashable
 from operator import getitem
-from typing import Any
 
-import vkgemm as vg
+from torch.fx import Graph, Node
+from torch.fx.node import Argument
+
+from vkgemm.torch._compat import is_same, schema_of
 from vkgemm.torch._compiler.graphs import (
     RESHAPES,
     are_floats,
     aten,
     before_reshapes,
+    calls_of,
+    insert,
     is_given_out,
-    is_same,
     matched,
     only_user,
+    operand,
     replace,
-    value_of,
+    tensor_of,
 )
-from vkgemm.torch._compiler.layers import rms_norm
-from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor
-from vkgemm.torch._dispatch.runners import operands_of
-from vkgemm.torch._quantization.joined import side_by_side, weights_side_by_side
-from vkgemm.torch._quantization.tensor import product as quantized_product
-from vkgemm.torch._quantization.tensor import weights_of
+from vkgemm.torch._fused.linear import linear
+from vkgemm.torch._fused.norms import rms_norm
+from vkgemm.torch._quantization.joined import joined_linear
 
 MOST_JOINED = 4  # so that a joined result is never many times the size of those that the model asked for
 _ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}
 _GATED = (aten.mul.Tensor, (aten.silu.default, "gate"), "up")
+_NAMED = [each.name for each in schema_of(linear.op).arguments[3:]]
+_PLAIN = {"columns", "format", "dtype"}
 
 
-def _linear(x: Any, weight: Any, bias: Any, size: Any = None, *, dtype: Any, **options: Any) -> Any:
-    """The weight is `[k, n]`, or the handle of quantized ones."""
-    y = _multiplied(x, weights_of(weight) if weight.ndim == 1 else as_array(weight).T, bias, dtype, options)
-    return y if size is None else y.view(size)
+def _find_products(graph: Graph) -> None:
+    for node in calls_of(graph, linear.op):  # those of quantized weights
+        named = {name: each for name, each in zip(_NAMED, node.args[3:], strict=False) if each}
+        node.args, node.kwargs = node.args[:3], {**named, **node.kwargs, "dtype": tensor_of(node).dtype}
+    for node in calls_of(graph, aten.mm.default, aten.addmm.default):
+        *bias, x, weight = (operand(node, place) for place in range(len(node.args)))
+        is_plain = not node.kwargs and all(is_same(tensor_of(each).shape, tensor_of(node).shape[1:]) for each in bias)
+        if is_plain and are_floats(node, *node.args) and len({tensor_of(each).dtype for each in node.args}) == 1:
+            stored = operand(weight) if weight.target is aten.t.default else insert(node, None, aten.t.default, weight)
+            replace(node, linear.op, x, stored, bias[0] if bias else None, dtype=tensor_of(node).dtype)
 
 
-def _multiplied(x: Any, weights: vg.Array, bias: Any, dtype: Any, options: dict[str, Any]) -> Any:
-    """x, the gate and the residual may have any shape with the right elements."""
-    columns, depth = weights.shape
-    widths = {"gate": depth, "residual": columns}
-    options = options | {name: options[name].reshape(-1, width) for name, width in widths.items() if name in options}
-    x, bias = as_array(x.reshape(-1, depth)), None if bias is None else as_array(bias)
-    return as_tensor(vg.linear(x, weights, bias, out_dtype=DTYPES[dtype], **operands_of(options)))
+def _plain_products(graph: Graph) -> list[Node]:
+    return [each for each in calls_of(graph, linear.op) if _PLAIN.issuperset(each.kwargs)]
 
 
-def _joined_linear(x: Any, weights: list[Any], biases: list[Any], *, dtype: Any, **options: Any) -> Any:
-    """The weights are `[n, k]`, or handles."""
-    if weights[0].ndim == 1:
-        whole, parts = weights_side_by_side(weights), list(map(weights_of, weights))
-    else:
-        dense = side_by_side(weights)
-        whole, parts = None if dense is None else as_array(dense), list(map(as_array, weights))
-    bias = side_by_side(biases) if biases else None
-    if whole is None or (biases and bias is None):
-        return [_multiplied(x, each, bias, dtype, options) for each, bias in itertools.zip_longest(parts, biases)]
-    return _multiplied(x, whole, bias, dtype, options).split(list(map(len, parts)), 1)
-
-
-def _find_products(graph: Any) -> None:
-    for node in [each for each in graph.nodes if each.target in (aten.mm.default, aten.addmm.default)]:
-        *bias, x, weight = node.args
-        is_plain = not node.kwargs and all(is_same(value_of(each).shape, value_of(node).shape[1:]) for each in bias)
-        if is_plain and are_floats(node, *node.args) and len({value_of(each).dtype for each in node.args}) == 1:
-            replace(node, _linear, x, weight, bias[0] if bias else None, dtype=value_of(node).dtype)
-    for node in graph.find_nodes(op="call_function", target=quantized_product):
-        x, handle, bias, _, is_linear, format = node.args
-        if is_linear and value_of(x).ndim == 2 and are_floats(node, x):
-            replace(node, _linear, x, handle, bias, dtype=value_of(node).dtype).meta["format"] = format
-
-
-def _join_siblings(graph: Any) -> None:
+def _join_siblings(graph: Graph) -> None:
     """Such as q, k and v. Each result then has gaps between its rows, which the trace did not foresee."""
     if any("as_strided" in str(node.target) for node in graph.nodes):
         return
-    families: dict[Any, dict[Any, Any]] = {}
-    for node in graph.find_nodes(op="call_function", target=_linear):
-        x, weight, bias = node.args
-        stored = weight.args[0] if weight.target is aten.t.default else "format" in node.meta and weight
-        if stored and all(each.op == "placeholder" for each in (stored, bias) if each) and not is_given_out(node):
-            likeness = (before_reshapes(x), str(value_of(x).shape[1]), bias is None, node.meta.get("format"))
-            families.setdefault(likeness, {})[node] = stored
-    for family in [each for each in families.values() if 1 < len(each) <= MOST_JOINED]:
-        nodes, biases = list(family), [each.args[2] for each in family if each.args[2]]
-        with graph.inserting_before(nodes[0]):
-            joined = graph.call_function(
-                _joined_linear, (nodes[0].args[0], [*family.values()], biases), nodes[0].kwargs
-            )
-        for place, node in enumerate(nodes):
-            replace(node, getitem, joined, place)
-    for node in graph.nodes:
-        if node.target in RESHAPES:
-            node.target = aten.reshape.default  # which copies where it must
+    families: dict[Hashable, list[Node]] = {}
+    for node in _plain_products(graph):
+        x, weight, bias = (operand(node, place) for place in range(3))
+        if all(each.op == "placeholder" for each in (weight, bias) if each) and not is_given_out(node):
+            likeness = (before_reshapes(x), str(tensor_of(x).shape[1:]), bias is None, str(node.kwargs.get("format")))
+            families.setdefault(likeness, []).append(node)
+    for family in families.values():
+        if 1 < len(family) <= MOST_JOINED and tensor_of(family[0]).ndim == 2:
+            weights, biases = ([each.args[place] for each in family if each.args[place]] for place in (1, 2))
+            first = family[0]
+            columns = [each.kwargs.get("columns") or _rows_of(operand(each, 1), first) for each in family]
+            y = insert(first, None, joined_linear.op, first.args[0], weights, biases, columns, first.kwargs["dtype"])
+            parts = insert(first, None, aten.split_with_sizes.default, y, columns, 1)
+            for place, node in enumerate(family):
+                replace(node, getitem, parts, place)
+    for node in calls_of(graph, *RESHAPES):
+        node.target = aten.reshape.default  # which copies where it must
 
 
-def _join_earlier_steps(graph: Any) -> None:
+def _rows_of(weight: Node, user: Node) -> Argument:
+    rows = tensor_of(weight).shape[0]
+    return rows if isinstance(rows, int) else insert(user, rows, aten.sym_size.int, weight, 0)
+
+
+def _join_earlier_steps(graph: Graph) -> None:
     """A norm or a gate."""
-    for product in [each for each in graph.nodes if each.target in (_linear, _joined_linear)]:
-        steps = [product.args[0]]
+    for product in (*_plain_products(graph), *calls_of(graph, joined_linear.op)):
+        x = operand(product)
+        steps = [x]
         while steps[-1].target in RESHAPES:
-            steps.append(steps[-1].args[0])
+            steps.append(operand(steps[-1]))
         source = steps[-1]
         if not all(map(only_user, steps)):
             continue
-        if source.target is rms_norm and is_same(value_of(source).shape[-1], value_of(steps[0]).shape[1]):
-            x, weight, eps, _ = source.args
-            product.args, product.kwargs = (x, *product.args[1:]), {**product.kwargs, "norm": weight, "norm_eps": eps}
-        elif (found := matched(source, _GATED)) and all(_is_like(each, source) for each in found.values()):
-            product.args, product.kwargs = (found["up"], *product.args[1:]), {**product.kwargs, "gate": found["gate"]}
+        if source.target is rms_norm.op and is_same(tensor_of(source).shape[-1], tensor_of(x).shape[-1]):
+            product.update_arg(0, _shaped_like(x, source.args[0]))
+            product.kwargs = {**product.kwargs, "norm": source.args[1], "eps": source.args[2]}
+        elif (found := matched(source, _GATED)) and all(_is_like(found[name], source) for name in ("gate", "up")):
+            product.update_arg(0, _shaped_like(x, found["up"]))
+            product.update_kwarg("gate", _shaped_like(x, found["gate"]))
 
 
-def _join_later_steps(graph: Any) -> None:
+def _shaped_like(x: Node, other: Argument) -> Argument:
+    """`other` after the reshapes that gave x."""
+    return insert(x, None, aten.reshape.default, other, x.args[1]) if x.target in RESHAPES else other
+
+
+def _join_later_steps(graph: Graph) -> None:
     """An activation, a residual, or both."""
-    for product in graph.find_nodes(op="call_function", target=_linear):
-        steps, options = _with_reshapes([product]), dict(product.kwargs)
-        if (user := only_user(steps[-1])) and user.target in _ACTIVATIONS and not user.kwargs:
-            steps, options["activation"] = _with_reshapes([*steps, user]), _ACTIVATIONS[user.target]
-        if (user := only_user(steps[-1])) and user.target is aten.add.Tensor and not user.kwargs and user.users:
-            other = user.args[user.args[0] is steps[-1]]
-            if other is not steps[-1] and _is_like(other, user) and _is_like(steps[-1], user):
-                steps, options["residual"] = [*steps, user], other
-        if len(options) > len(product.kwargs) and value_of(steps[-1]).is_contiguous():
-            size = next((each.args[1] for each in reversed(steps) if each.target in RESHAPES), None)
-            replace(steps[-1], _linear, *product.args, size, **options)
+    for product in calls_of(graph, linear.op):
+        last = _after_reshapes(product)
+        if {"activation", "residual"} & product.kwargs.keys():
+            continue
+        if (user := only_user(last)) and user.target in _ACTIVATIONS and not user.kwargs:
+            product.update_kwarg("activation", _ACTIVATIONS[user.target])
+            user.replace_all_uses_with(last)
+            graph.erase_node(user)
+            last = _after_reshapes(last)
+        if (user := only_user(last)) and user.target is aten.add.Tensor and not user.kwargs and user.users:
+            other = user.args[user.args[0] is last]
+            if other is not last and _is_like(other, user) and _is_like(last, user) and tensor_of(user).is_contiguous():
+                replace(user, linear.op, *product.args, **product.kwargs, residual=other)
 
 
-def _with_reshapes(steps: list[Any]) -> list[Any]:
-    user = only_user(steps[-1])
-    return _with_reshapes([*steps, user]) if user and user.target in RESHAPES else steps
+def _after_reshapes(node: Node) -> Node:
+    user = only_user(node)
+    return _after_reshapes(user) if user and user.target in RESHAPES else node
 
 
-def _is_like(node: Any, other: Any) -> bool:
-    ours, theirs = value_of(node), value_of(other)
+def _is_like(node: Argument, other: Node) -> bool:
+    ours, theirs = tensor_of(node), tensor_of(other)
     return are_floats(node) and ours.dtype == theirs.dtype and is_same(ours.shape, theirs.shape)
 
 

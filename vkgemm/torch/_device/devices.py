@@ -3,14 +3,14 @@
 import functools
 import os
 import threading
-from typing import Any
 
 import torch
 
 import vkgemm as vg
-from vkgemm._engine.device import opened_default
-from vkgemm._engine.discovery import other_gpus
+from vkgemm._backend import opened_default, other_gpus
 from vkgemm.torch._compat import NAME
+
+DeviceLike = torch.device | str | int | None
 
 _further_selectors = functools.cache(other_gpus)
 _opened: dict[int, vg.Device] = {}
@@ -27,8 +27,8 @@ def device_count() -> int:
     return 1 + len(_further_selectors()) if is_available() else 0
 
 
-def index_of(device: Any) -> int:
-    """Of whatever PyTorch takes as a device. "vk" alone is vk:0."""
+def index_of(device: DeviceLike) -> int:
+    """The index of whatever PyTorch takes as a device. "vk" alone is vk:0."""
     index = device if isinstance(device, int | None) else torch.device(device).index
     if not index or index < 0 or index == _chosen:
         return 0
@@ -37,7 +37,7 @@ def index_of(device: Any) -> int:
     return index
 
 
-def set_device(device: Any) -> None:
+def set_device(device: DeviceLike) -> None:
     """PyTorch gives a backend in Python no current device but vk:0, so that becomes the chosen GPU."""
     global _chosen
     if index := index_of(device):
@@ -62,5 +62,5 @@ def index_holding(array: vg.Array) -> int | None:
 
 
 def devices_in_use() -> list[vg.Device]:
-    """It opens none."""
+    """The devices that are open. This opens none."""
     return [each for each in (opened_default(), *_opened.values()) if each]

@@ -2,39 +2,46 @@
 
 import types
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 
 import vkgemm as vg
-from vkgemm._engine.services import most_in_use, trim_pool
-from vkgemm.torch._compat import NAME, claim_backend
-from vkgemm.torch._device import faults as _bounds
-from vkgemm.torch._device import random as _random
-from vkgemm.torch._device.devices import device_at, device_count, devices_in_use, index_of, is_available, set_device
-from vkgemm.torch._device.storages import serve_bare_storages
+from vkgemm._backend import most_in_use, trim_pool
+from vkgemm.torch._compat import NAME, claim_backend, serve_bare_storages
+from vkgemm.torch._device import random
+from vkgemm.torch._device.devices import (
+    DeviceLike,
+    device_at,
+    device_count,
+    devices_in_use,
+    index_of,
+    is_available,
+    set_device,
+)
+from vkgemm.torch._device.faults import raise_faults
+from vkgemm.torch._device.storages import new_storage
 
 
-def _device(device: Any) -> vg.Device:
+def _device(device: DeviceLike) -> vg.Device:
     return device_at(index_of(device))
 
 
-def _synchronize(device: Any = None) -> None:
+def _synchronize(device: DeviceLike = None) -> None:
     _device(device).synchronize()
-    _bounds.raise_if_broken(_device(device))
+    raise_faults(_device(device))
 
 
-def _on_device(device: Any) -> nullcontext[int]:
+def _on_device(device: DeviceLike) -> nullcontext[int]:
     """PyTorch enters this round calls that name their device too."""
     return nullcontext(index_of(device))
 
 
-def _free_and_total(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     memory = _device(device).memory()
     return max(memory.limit - memory.reserved, 0), memory.limit
 
 
-def _reset_peak(device: Any = None) -> None:
+def _reset_peak(device: DeviceLike = None) -> None:
     most_in_use(_device(device), from_now=True)
 
 
@@ -56,15 +63,14 @@ MEMBERS = {
     "max_memory_allocated": lambda device=None: most_in_use(_device(device)),
     "reset_peak_memory_stats": _reset_peak,
     "memory_reserved": lambda device=None: _device(device).memory().reserved,
-    "mem_get_info": _free_and_total,
+    "mem_get_info": mem_get_info,
     "empty_cache": _empty_cache,
-    "manual_seed": _random.manual_seed,
-    "manual_seed_all": _random.manual_seed,
-    "get_rng_state": _random.get_rng_state,
-    "set_rng_state": _random.set_rng_state,
+    "manual_seed": random.manual_seed,
+    "manual_seed_all": random.manual_seed,
+    "get_rng_state": random.get_rng_state,
+    "set_rng_state": random.set_rng_state,
     "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
     "is_bf16_supported": lambda: True,
-    "_is_in_bad_fork": lambda: False,
 }
 
 
@@ -72,4 +78,4 @@ def claim() -> None:
     module = types.ModuleType(f"torch.{NAME}", "vkgemm's device. Each member is like the one of `torch.cuda`.")
     vars(module).update(MEMBERS)
     claim_backend(module)
-    serve_bare_storages()
+    serve_bare_storages(lambda nbytes, device: new_storage(nbytes, index_of(device)))

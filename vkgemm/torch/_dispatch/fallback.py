@@ -1,15 +1,13 @@
-"""Any operator that has no way on the device runs on the CPU, and says so once."""
+"""Any operator that has no way on the device runs on the CPU, and says why once."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 
-from vkgemm._core.warn import warn
-from vkgemm._engine.trace import forbid_repeats
+from vkgemm._backend import forbid_repeats, warn
 from vkgemm.torch._compat import NAME, map_tree
 from vkgemm.torch._device.tensors import check_writable, empty_strided, is_ours, to_host, write_from_host
-from vkgemm.torch._dispatch.signatures import Signature, device_of
+from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature, device_of
 
 # They write their running statistics, though their schemas do not say so.
 _SECRET_WRITES = {"native_batch_norm": slice(3, 5), "batch_norm_update_stats": slice(1, 3)}
@@ -21,19 +19,21 @@ def fallbacks() -> Counter[str]:
     return _counts.copy()
 
 
-def run_on_cpu(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_on_cpu(signature: Signature, args: Args, kwargs: Kwargs, reason: str) -> object:
     forbid_repeats()
-    device = device_of(args, kwargs)
-    copies: dict[int, tuple[Any, Any]] = {}  # by the identity of each tensor of ours: it, and its copy
+    device, name = device_of(args, kwargs), signature.short_name
+    copies: dict[
+        int, tuple[torch.Tensor, torch.Tensor]
+    ] = {}  # by the identity of each tensor of ours: it, and its copy
 
-    def on_host(value: Any) -> Any:
+    def on_host(value: object) -> object:
         if isinstance(value, torch.device) and value.type == NAME:
             return torch.device("cpu")
         if is_ours(value) and id(value) not in copies:
             copies[id(value)] = (value, torch.empty_like(value, device="cpu").copy_(to_host(value)))
         return copies[id(value)][1] if is_ours(value) else value
 
-    def on_device(value: Any) -> Any:
+    def on_device(value: object) -> object:
         if not isinstance(value, torch.Tensor):
             return value
         if given := [tensor for tensor, copy in changed if copy is value]:
@@ -46,13 +46,11 @@ def run_on_cpu(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, An
         write_from_host(tensor, value)
         return tensor
 
-    written = [*signature.written(args, kwargs), *args[_SECRET_WRITES.get(signature.short_name, slice(0))]]
+    written = [*signature.written(args, kwargs), *args[_SECRET_WRITES.get(name, slice(0))]]
     result = signature.call(map_tree(on_host, args), map_tree(on_host, kwargs))
-    if signature.short_name not in _counts:
-        warn(
-            f"vkgemm: {signature.short_name} ran on the CPU, which is slow; vkgemm.torch.fallbacks() counts such calls"
-        )
-    _counts[signature.short_name] += 1
+    if name not in _counts:
+        warn(f"vkgemm: {name} ran on the CPU, which is slow: {reason}. vkgemm.torch.fallbacks() counts such calls")
+    _counts[name] += 1
     changed = [copies[id(tensor)] for tensor in written if is_ours(tensor)]
     for tensor, copy in changed:
         if tensor.shape != copy.shape:

@@ -1,16 +1,19 @@
 """What an operator's schema says of a call: which tensors it writes, and what it gives back."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import torch
 
-from vkgemm.torch._compat import NAME, leaves, schema_of
-from vkgemm.torch._device.devices import index_of
+from vkgemm.torch._compat import NAME, Kernel, OpOverload, leaves, schema_of
+from vkgemm.torch._device.devices import DeviceLike, index_of
+
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
 
 
-def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """An operator's lists do not nest, so this is far quicker than PyTorch's trees."""
+def flattened(args: Args, kwargs: Kwargs) -> Iterator[object]:
+    """A call's values. An operator's lists do not nest, so this is far quicker than PyTorch's trees."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, list | tuple):
             yield from value
@@ -18,17 +21,21 @@ def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
             yield value
 
 
-def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [each for each in leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def device_of(args: Args, kwargs: Kwargs) -> int:
     """The index of the one device that a call's tensors are on, the CPU aside."""
     found = {each.get_device() for each in flattened(args, kwargs) if isinstance(each, torch.Tensor)} - {-1}
     if len(found) > 1:
         names = " and ".join(f"{NAME}:{index}" for index in sorted(found))
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {names}")
-    return found.pop() if found else index_of(kwargs.get("device"))
+    return found.pop() if found else index_of(cast(DeviceLike, kwargs.get("device")))
 
 
 class Signature:
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: OpOverload) -> None:
         self.op, schema = op, schema_of(op)
         self.short_name = schema.name.removeprefix("aten::")
         self.name = self.short_name + f".{schema.overload_name}" * bool(schema.overload_name)
@@ -42,14 +49,13 @@ class Signature:
         self.family = self.short_name.removesuffix("_" * self.is_in_place)  # of all its overloads and forms
         self._tensor_places = [place for place, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: Args, kwargs: Kwargs) -> object:
         """PyTorch hands a kernel a number in a tensor's place, but takes that back only through another overload."""
         has_number = any(
             not isinstance(args[place], torch.Tensor) for place in self._tensor_places if place < len(args)
         )
-        return (self.op.overloadpacket if has_number else self.op)(*args, **kwargs)
+        function: Kernel = self.op.overloadpacket if has_number else self.op
+        return function(*args, **kwargs)
 
-    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-        for place, name in self._written:
-            given = args[place] if place < len(args) else kwargs.get(name)
-            yield from (tensor for tensor in leaves(given) if tensor is not None)
+    def written(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self._written])

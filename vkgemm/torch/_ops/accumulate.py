@@ -1,47 +1,45 @@
 """Adding into places that may repeat. Sorted, the repeats are neighbours, so it needs no atomics."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 import vkgemm as vg
+from vkgemm._backend import broadcasts_to, share_buffer
+from vkgemm.torch._device.errors import require
+
+Key = tuple[vg.Array | slice, ...]  # arrays of integers, and whole slices
+
+_next_place = vg.fuse(lambda outer, index, size: outer * size + index.astype(np.int64) % size)
+_with_earlier = vg.fuse(lambda sums, earlier, is_same_row: vg.where(is_same_row, sums + earlier, sums))
 
 
-def add_at(x: Any, key: tuple[Any, ...], values: Any) -> None:
-    """`x[key] += values`, with every repeat counted. The key holds arrays of integers and whole slices."""
-    rows: Any = 0
+def add_at(x: vg.Array, key: Key, values: vg.Array) -> None:
+    """`x[key] += values`, with every repeat counted."""
     if any(isinstance(each, slice) for each in key):
         leading, rows = x.ndim, vg.arange(x.size, dtype=vg.int64, device=x.device).reshape(x.shape)[key]
     else:
-        leading = len(key)
-        for index, size in zip(key, x.shape, strict=False):
+        leading, rows = len(key), _next_place(0, key[0], x.shape[0])
+        for index, size in zip(key[1:], x.shape[1:], strict=False):
             rows = _next_place(rows, index, size)
     shape = (*rows.shape, *x.shape[leading:])
+    require_fit(values, shape)
     if not math.prod(shape):
         return
-    addends = vg.zeros(shape, _sum_dtype(x), device=x.device).copy_from(values)
+    addends = vg.zeros(shape, x.dtype if x.dtype.kind in "iub" else np.float32, device=x.device).copy_from(values)
     table = x.reshape(math.prod(x.shape[:leading]), -1)
     _add_rows(table, rows.reshape(-1), addends.reshape(rows.size, -1))
-    if table._buffer is not x._buffer:
+    if not share_buffer(table, x):
         x.copy_from(table.reshape(x.shape))
 
 
-def _sum_dtype(x: Any) -> Any:
-    return x.dtype if x.dtype.kind in "iub" else np.float32
+def require_fit(values: vg.Array, shape: tuple[int, ...]) -> None:
+    """PyTorch's meta kernels leave this check out."""
+    fits = broadcasts_to(values.shape, (1,) * (values.ndim - len(shape)) + shape)
+    require(fits, "its values do not broadcast to the indexed shape")
 
 
-@vg.fuse
-def _next_place(outer: Any, index: Any, size: int) -> Any:
-    return outer * size + index.astype(np.int64) % size
-
-
-@vg.fuse
-def _with_earlier(sums: Any, earlier: Any, is_same_row: Any) -> Any:
-    return vg.where(is_same_row, sums + earlier, sums)
-
-
-def _add_rows(table: Any, rows: Any, addends: Any) -> None:
+def _add_rows(table: vg.Array, rows: vg.Array, addends: vg.Array) -> None:
     rows, order = vg.topk(rows, len(rows), largest=False)
     sums, reach = addends[order], 1
     while reach < len(rows):  # each round doubles how many of its row's earlier addends a sum holds

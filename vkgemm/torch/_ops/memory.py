@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
+from torch import Tensor
 
-from vkgemm._ops.general.creation import filled
-from vkgemm._plan.checks import broadcasts_to
-from vkgemm._plan.layout import contiguous_strides
+from vkgemm._backend import broadcasts_to, contiguous_strides, filled
 from vkgemm.torch._compat import Kernel, composite, operator, without_data
+from vkgemm.torch._device.devices import DeviceLike
 from vkgemm.torch._device.storages import new_storage
 from vkgemm.torch._device.tensors import (
     DTYPES,
@@ -24,29 +24,35 @@ from vkgemm.torch._device.tensors import (
     to_host,
     write_from_host,
 )
-from vkgemm.torch._dispatch.dispatch_cache import run_shortcut
+from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.torch._dispatch.pointwise import CAST, run_pointwise
 from vkgemm.torch._dispatch.signatures import Signature
 
 
-def _strides(size: Sequence[int], memory_format: Any) -> Any:
+def _strides(size: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
     if memory_format in (None, torch.contiguous_format):
         return contiguous_strides(tuple(max(each, 1) for each in size))
     return torch.empty(size, device="meta", memory_format=memory_format).stride()
 
 
-def _empty(size: Sequence[int], memory_format: Any = None, **options: Any) -> Any:
-    return empty_strided(size, _strides(size, memory_format), **options)
+def _empty(
+    size: Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: DeviceLike = None,
+    memory_format: torch.memory_format | None = None,
+    **_: object,
+) -> Tensor:
+    return empty_strided(size, _strides(size, memory_format), dtype, device)
 
 
-def _set_whole(tensor: Any, storage: Any) -> Any:
+def _set_whole(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
     return set_storage(tensor, storage, 0, (storage.nbytes() // tensor.itemsize,), (1,))
 
 
-def _resize(tensor: Any, size: Sequence[int], memory_format: Any = None) -> Any:
+def _resize(tensor: Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None) -> Tensor:
     if tensor.shape == tuple(size) and memory_format is None:
         return tensor
-    storage, offset, stride = tensor.untyped_storage(), tensor.storage_offset(), _strides(size, memory_format)
+    storage, offset, stride = tensor.untyped_storage(), int(tensor.storage_offset()), _strides(size, memory_format)
     needed = (offset + span_of(size, stride)) * tensor.itemsize
     if needed > storage.nbytes():
         old, storage = storage, new_storage(needed, tensor.get_device())
@@ -55,9 +61,9 @@ def _resize(tensor: Any, size: Sequence[int], memory_format: Any = None) -> Any:
     return set_storage(tensor, storage, offset, size, stride)
 
 
-def _copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
+def _copy(source: Tensor | float, target: Tensor, non_blocking: bool = False) -> Tensor:
     check_writable(target)
-    if not isinstance(source, torch.Tensor):
+    if not isinstance(source, Tensor):
         return target.fill_(source)
     if not broadcasts_to(source.size(), target.size()):  # a lazy module's parameter refuses `shape`
         raise RuntimeError(f"a tensor of size {source.shape} does not broadcast to {target.shape}")
@@ -73,7 +79,7 @@ def _copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
     return target
 
 
-def _fill(tensor: Any, value: Any) -> Any:
+def _fill(tensor: Tensor, value: float) -> Tensor:
     converted_value = torch.full((), value, dtype=tensor.dtype, device="cpu")
     if tensor.dtype not in DTYPES or tensor.is_neg():
         write_from_host(_without_repeats(tensor), converted_value)
@@ -83,7 +89,7 @@ def _fill(tensor: Any, value: Any) -> Any:
     return tensor
 
 
-def _without_repeats(tensor: Any) -> Any:
+def _without_repeats(tensor: Tensor) -> Tensor:
     """PyTorch lets an expanded tensor be filled."""
     return tensor[tuple(slice(None if step else 1) for step in tensor.stride())] if 0 in tensor.stride() else tensor
 
@@ -91,24 +97,25 @@ def _without_repeats(tensor: Any) -> Any:
 _TO_COPY = Signature(operator("_to_copy"))
 
 
-def _to_copy(tensor: Any, **options: Any) -> Any:
-    if tensor.is_cpu and tensor.size() == (0,) and options.get("layout", torch.strided) == torch.strided:
-        return empty_strided((0,), (1,), options.get("dtype") or tensor.dtype, options["device"])  # as caches start
-    stays = is_ours(tensor) and options.get("device", tensor.device) == tensor.device and not options.get("pin_memory")
-    is_cast = stays and tensor.dtype != options.get("dtype") and {tensor.dtype, options.get("dtype")} <= DTYPES.keys()
-    if is_cast and tensor.numel() and not tensor.is_neg() and options.get("layout", torch.strided) == torch.strided:
+def _to_copy(tensor: Tensor, **options: object) -> object:
+    dtype, device = cast(tuple[torch.dtype | None, DeviceLike], (options.get("dtype"), options.get("device")))
+    is_strided = options.get("layout", torch.strided) == torch.strided
+    if tensor.is_cpu and tensor.size() == (0,) and is_strided:
+        return empty_strided((0,), (1,), dtype or tensor.dtype, device)  # as caches start
+    stays = is_ours(tensor) and device in (None, tensor.device) and not options.get("pin_memory")
+    is_cast = stays and tensor.dtype != dtype and {tensor.dtype, dtype} <= DTYPES.keys()
+    if is_cast and tensor.numel() and not tensor.is_neg() and is_strided:
         return run_pointwise(CAST, _TO_COPY, (tensor,), options)
     # `non_blocking` would ask for pinned memory, which has no allocator.
     return composite(_TO_COPY.op)(tensor, **{**options, "non_blocking": False})
 
 
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
-OPERATORS: dict[str, Kernel] = {
+MEMORY: dict[str, Kernel] = {
     **{name: without_data(operator(name)) for name in (*_VIEWS, "set_.source_Tensor")},
-    # PyTorch's own steps resize their result, which keeps them from having shortcuts of their own.
+    # PyTorch's own steps resize their result, which keeps them out of the dispatch cache.
     **{
-        name: partial(run_shortcut, composite(operator(name)))
-        for name in ("arange", "arange.start", "arange.start_step")
+        name: partial(run_cached, composite(operator(name))) for name in ("arange", "arange.start", "arange.start_step")
     },
     "empty_strided": empty_strided,
     "empty.memory_format": _empty,
@@ -116,11 +123,11 @@ OPERATORS: dict[str, Kernel] = {
     "set_": lambda tensor: _set_whole(tensor, new_storage(0, tensor.get_device())),
     "set_.source_Storage": _set_whole,
     "set_.source_Storage_storage_offset": set_storage,
-    "_copy_from": partial(run_shortcut, _copy),
+    "_copy_from": partial(run_cached, _copy),
     "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
-    "_to_copy": partial(run_shortcut, _to_copy),
-    "fill_.Scalar": partial(run_shortcut, _fill),
-    "zero_": lambda tensor: run_shortcut(_fill, tensor, 0),
+    "_to_copy": partial(run_cached, _to_copy),
+    "fill_.Scalar": partial(run_cached, _fill),
+    "zero_": lambda tensor: run_cached(_fill, tensor, 0),
     "record_stream": lambda tensor, stream: None,  # there is one queue
     "_local_scalar_dense": lambda tensor: to_host(tensor).item(),
 }

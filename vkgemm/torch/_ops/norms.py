@@ -1,50 +1,65 @@
 """Norms and softmax as autograd uses them, in a few passes each."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 import vkgemm as vg
-from vkgemm.torch._compat import Kernel
-from vkgemm.torch._ops.functions import with_an_axis
-
-
-def _rows(x: Any, shape: list[int]) -> Any:
-    if not x.size:
-        raise NotImplementedError
-    return x.reshape(-1, math.prod(shape))
-
-
-def _line(x: Any) -> Any:
-    return None if x is None else x.reshape(-1)
-
+from vkgemm import Array
+from vkgemm._backend import LARGEST_EPS
+from vkgemm.torch._device.errors import require
+from vkgemm.torch._dispatch.runners import ArrayFunction
+from vkgemm.torch._ops.functions import require_floats, with_an_axis
 
 _squared_deviation = vg.fuse(lambda x, mean: vg.square(x - mean))
 _wide_product = vg.fuse(lambda a, b: a.astype(np.float32) * b)
 _weighed_product = vg.fuse(lambda a, b, c: a.astype(np.float32) * b * c)
 
 
-def _layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
-    x = _rows(x, shape)
+def require_epsilon(eps: float) -> None:
+    require(0 <= eps < LARGEST_EPS, "its epsilon is negative or huge")
+
+
+def _rows(x: Array, shape: Sequence[int]) -> Array:
+    require(x.size, "a tensor is empty")
+    return x.reshape(-1, math.prod(shape))
+
+
+def layer_norm(x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float) -> Array:
+    """x normed over its last axes, which have this shape, as rows."""
+    require_floats(x, *(each for each in (weight, bias) if each is not None))
+    require_epsilon(eps)
+    weight, bias = (None if each is None else each.reshape(-1) for each in (weight, bias))
+    normed: Array = vg.layer_norm(_rows(x, shape), weight, bias, eps)
+    return normed
+
+
+def _layer_norm_with_statistics(
+    x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
+    normed, x = layer_norm(x, shape, weight, bias, eps), _rows(x, shape)
     mean = vg.mean(x, 1, dtype=np.float32, keepdims=True)
-    variance = _squared_deviation(x, mean).mean(1)
-    return vg.layer_norm(x, _line(weight), _line(bias), eps), mean, vg.fuse(lambda v: vg.rsqrt(v + eps))(variance)
+    return normed, mean, vg.fuse(lambda variance: vg.rsqrt(variance + eps))(_squared_deviation(x, mean).mean(1))
 
 
-def _layer_norm_backward(dy: Any, x: Any, shape: list[int], *saved: Any) -> Any:
-    mean, rstd, weight, _, (wants_x, wants_weight, wants_bias) = saved
+def _layer_norm_backward(
+    dy: Array, x: Array, shape: list[int], mean: Array, rstd: Array, weight: Array | None, _: object, wants: list[bool]
+) -> tuple[Array | None, ...]:
+    wants_x, wants_weight, wants_bias = wants
     dy, x, mean, rstd = _rows(dy, shape), _rows(x, shape), mean.reshape(-1, 1), rstd.reshape(-1, 1)
     normed, dx = vg.fuse(lambda x, mean, rstd: (x.astype(np.float32) - mean) * rstd)(x, mean, rstd), None
     if wants_x:
-        scaled = _wide_product(dy, 1.0 if weight is None else _line(weight))
+        scaled = _wide_product(dy, 1.0 if weight is None else weight.reshape(-1))
         means = (each.mean(1, keepdims=True) for each in (scaled, scaled * normed))
         combine = vg.fuse(lambda scaled, normed, rstd, a, b: ((scaled - a - normed * b) * rstd).astype(x.dtype))
         dx = combine(scaled, normed, rstd, *means)
     return dx, (dy * normed).sum(0) if wants_weight else None, dy.sum(0) if wants_bias else None
 
 
-def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float, wants_weight: bool) -> tuple[Any, Any]:
+def rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float, wants_weight: bool) -> tuple[Array, Array | None]:
+    """The gradients of x, as rows, and of the weight."""
     dy, x = _rows(dy, weight.shape), _rows(x, weight.shape)
     scale = vg.fuse(lambda mean: vg.rsqrt(mean + eps))(_wide_product(x, x).mean(1, keepdims=True))
     along = _weighed_product(dy, x, weight).mean(1, keepdims=True)
@@ -53,18 +68,20 @@ def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float, wants_weight: bo
     return across(dy, x, weight, scale, along), dw
 
 
-def _softmax_backward(dy: Any, y: Any, dim: int, input_dtype: Any) -> Any:
+def _softmax_backward(dy: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
     total = with_an_axis(_wide_product(dy, y)).sum(dim, keepdims=True)
-    return vg.fuse(lambda dy, y, total: ((dy - total) * y).astype(dy.dtype))(dy, y, total)
+    dx: Array = vg.fuse(lambda dy, y, total: ((dy - total) * y).astype(dy.dtype))(dy, y, total)
+    return dx
 
 
-def _log_softmax_backward(dy: Any, y: Any, dim: int, input_dtype: Any) -> Any:
+def _log_softmax_backward(dy: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
     total = vg.sum(with_an_axis(dy), dim, dtype=np.float32, keepdims=True)
-    return vg.fuse(lambda dy, y, total: (dy - vg.exp(y.astype(np.float32)) * total).astype(dy.dtype))(dy, y, total)
+    dx: Array = vg.fuse(lambda dy, y, total: (dy - vg.exp(y.astype(np.float32)) * total).astype(dy.dtype))(dy, y, total)
+    return dx
 
 
-NORMS: dict[str, Kernel] = {
-    "native_layer_norm": _layer_norm,
+NORMS: dict[str, ArrayFunction] = {
+    "native_layer_norm": _layer_norm_with_statistics,
     "native_layer_norm_backward": _layer_norm_backward,
     "_softmax_backward_data": _softmax_backward,
     "_log_softmax_backward_data": _log_softmax_backward,

@@ -3,22 +3,34 @@
 The last result of each is a workspace for a fused backward pass, and so is empty.
 """
 
-from typing import Any
+from torch import Tensor
 
 from vkgemm.torch._compat import Kernel
 
 
-def _biased(gates: Any, bias: Any) -> Any:
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-def _lstm(from_input: Any, from_hidden: Any, cell: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+def _lstm(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, ...]:
     admit, keep, fresh, show = (_biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)).chunk(4, 1)
     cell = keep.sigmoid() * cell + admit.sigmoid() * fresh.tanh()
     return show.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
 
 
-def _gru(from_input: Any, from_hidden: Any, hidden: Any, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+def _gru(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, ...]:
     inputs, hiddens = _biased(from_input, input_bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
     reset, keep = ((inputs[gate] + hiddens[gate]).sigmoid() for gate in (0, 1))
     fresh = (inputs[2] + reset * hiddens[2]).tanh()

@@ -1,36 +1,39 @@
 """`quantize_`, and the weights of a model that it encodes."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 import vkgemm as vg
+from vkgemm._backend import quantize_array
 from vkgemm._checkpoints.formats import DENSE, checked_format, layer_format
-from vkgemm._ops.quantize import quantize_array
 from vkgemm.torch._compat import NAME
+from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.torch._device.tensors import as_array, is_ours
 from vkgemm.torch._quantization.tensor import QuantizedTensor
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class Matrix(NamedTuple):
     """A parameter that only products or lookups read."""
 
-    module: Any
+    module: torch.nn.Module
     name: str
     is_transposed: bool = False  # stored as [..., k, n]
     is_table: bool = False
 
     def format_for(self, asked: str) -> str | None:
-        """None if it is better left as it is."""
+        """The format that it gets, or None if it is better left as it is."""
         shape = getattr(self.module, self.name).shape
         rows, width = (shape[-1], shape[-2]) if self.is_transposed else shape[-2:]
         return layer_format(asked, rows, width, self.is_table)
 
 
-def matrices_of(model: Any) -> Iterator[tuple[str, Matrix]]:
-    """With their full names. Two of transformers' layers are known by their attributes, so as not to import it."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+def matrices_of(model: torch.nn.Module) -> Iterator[tuple[str, Matrix]]:
+    """A model's matrices, with their full names. Two of transformers' layers are known without importing it."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
     for path, module in model.named_modules(remove_duplicate=False):
         found = []
         if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D":
@@ -38,13 +41,18 @@ def matrices_of(model: Any) -> Iterator[tuple[str, Matrix]]:
         elif isinstance(module, torch.nn.Embedding) and module.max_norm is None:
             found = [Matrix(module, "weight", is_table=True)]
         elif hasattr(module, "has_gate") and hasattr(module, "is_transposed"):  # the experts of a layer
-            found = [Matrix(module, name, module.is_transposed) for name in ("gate_up_proj", "up_proj", "down_proj")]
+            found = [
+                Matrix(module, name, bool(module.is_transposed)) for name in ("gate_up_proj", "up_proj", "down_proj")
+            ]
         for each in found:
             if each.name in dict(module.named_parameters(recurse=False)):
                 yield f"{path}.{each.name}".lstrip("."), each
 
 
-def encoded(weight: Any, format: str, is_transposed: bool, device: Any, dtype: Any) -> Any:
+@with_torch_errors
+def encoded(
+    weight: torch.Tensor, format: str, is_transposed: bool, device: torch.device, dtype: torch.dtype
+) -> QuantizedTensor:
     stored = weight.detach().to(device)
     dense = as_array(stored.mT if is_transposed else stored)
     weights = dense.astype(DENSE[format]) if format in DENSE else quantize_array(dense, format)
@@ -53,7 +61,7 @@ def encoded(weight: Any, format: str, is_transposed: bool, device: Any, dtype: A
     return QuantizedTensor.over(weights, dtype, is_transposed)
 
 
-def quantize_(model: Any, format: str) -> Any:
+def quantize_(model: Model, format: str) -> Model:
     """Encode the weights of the model's linear layers and embeddings, one at a time, and move it to the device.
 
     They become frozen, and keep their dtype, which is that of the activations. Gives the same model.

@@ -6,15 +6,18 @@ import operator
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import transformers
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
-from vkgemm.transformers._loading.tokenizers import end_tokens
-from vkgemm.transformers._state.cache import new_cache
+from vkgemm.torch._compat import assert_later
+from vkgemm.transformers._generation.stopping import end_tokens
+from vkgemm.transformers._state.cache import can_drop_tokens, new_cache
 
 # A checkpoint's generation config can ask for what a conversation cannot use, or for NaN to be hidden.
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
@@ -39,12 +42,12 @@ class Answer(NamedTuple):
 class Conversation:
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
         system: str | None,
         context: int | None,
         max_tokens: int | None,
-        **sampling: Any,
+        **sampling: object,
     ) -> None:
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         self._context, self._max_tokens = context or 2**31, max_tokens or 2**31
@@ -54,7 +57,7 @@ class Conversation:
 
     def restart(self) -> None:
         self._messages = list(self._opening)
-        self._cache: Any = None
+        self._cache: DynamicCache = new_cache(self._model)
         self._cached: list[int] = []
 
     def answer(self, prompt: str, show: Callable[[str], None]) -> Answer:
@@ -72,10 +75,10 @@ class Conversation:
                 self._cached = (ids + streamer.ids)[: self._cache.get_seq_length()]
             except KeyboardInterrupt:
                 interruption.is_asked = True
-                streamer.end()
+                cast(Callable[[], None], streamer.end)()
         tokens, end = streamer.ids, time.perf_counter()
         has_ended = bool(tokens) and tokens[-1] in self._ends
-        text = self._tokenizer.decode(tokens[:-1] if has_ended else tokens, **_DECODING)
+        text = cast(str, self._tokenizer.decode(tokens[:-1] if has_ended else tokens, **_DECODING))
         if self._tokenizer.chat_template:
             self._messages = [*messages, {"role": "assistant", "content": text}]
         limit = "max_tokens" if len(tokens) == self._max_tokens else "context"
@@ -97,18 +100,16 @@ class Conversation:
     def _rewind_to(self, ids: list[int]) -> int:
         """A template may write earlier turns anew. The last token is always computed, since its logits are needed."""
         common = len(list(takewhile(bool, map(operator.eq, self._cached, ids[:-1]))))
-        if common:
-            # A sliding window or a recurrent state may have nothing to go back to.
-            with suppress(RuntimeError, ValueError):
-                if common < len(self._cached):
-                    self._cache.crop(common - len(self._cached))
-                return common
+        if common and (common == len(self._cached) or can_drop_tokens(self._cache)):
+            if common < len(self._cached):
+                self._cache.crop(common - len(self._cached))
+            return common
         self._cache = new_cache(self._model)
         return 0
 
     def _generate(self, ids: list[int], count: int, streamer: _Streamer, interruption: _Interruption) -> None:
         inputs = torch.tensor([ids], device=self._model.device)
-        self._model.generate(
+        cast(Callable[..., object], self._model.generate)(
             inputs,
             attention_mask=torch.ones_like(inputs),
             cache=self._cache,
@@ -123,37 +124,37 @@ class Conversation:
         )
 
 
-class _Streamer(transformers.TextStreamer):  # type: ignore[misc]
-    def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
+class _Streamer(transformers.TextStreamer):
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, **_DECODING)
         self._show = show
         self.ids: list[int] = []
         self.first_time: float | None = None
 
-    def put(self, value: Any) -> None:
+    def put(self, value: Tensor) -> None:
         if not self.next_tokens_are_prompt:
             self.ids += value.flatten().tolist()
             self.first_time = self.first_time or time.perf_counter()
-        super().put(value)
+        cast(Callable[[Tensor], None], super().put)(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._show(text)
 
 
-class _FiniteLogits(transformers.LogitsProcessor):  # type: ignore[misc]
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
+class _FiniteLogits(transformers.LogitsProcessor):
+    def __call__(self, input_ids: Tensor, scores: torch.FloatTensor) -> torch.FloatTensor:
         cause = "the model's logits are NaN or infinite: its weights are damaged, or its values overflow"
-        torch._assert_async(scores.max().isfinite(), cause)  # raised before the token is read, with no wait of its own
+        assert_later(scores.max().isfinite(), cause)  # raised before the token is read, with no wait of its own
         return scores
 
 
-class _Interruption(transformers.StoppingCriteria):  # type: ignore[misc]
+class _Interruption(transformers.StoppingCriteria):
     """Ctrl-C stops after the token in hand, which keeps the cache whole. A second one stops at once."""
 
     is_asked = False
 
-    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        return input_ids.new_full((1,), self.is_asked, dtype=torch.bool)
+    def __call__(self, input_ids: Tensor, scores: Tensor, **_: object) -> torch.BoolTensor:
+        return cast(torch.BoolTensor, input_ids.new_full((1,), self.is_asked, dtype=torch.bool))
 
     @contextmanager
     def listening(self) -> Iterator[_Interruption]:

@@ -2,22 +2,25 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._ops.sampling import checked_option
-from vkgemm._plan.plan import next_power_of_two
+from vkgemm._backend import checked_option, next_power_of_two
+from vkgemm.transformers._compat.batching import RequestState, fork_of, prompt_length_of
+
+Options = Mapping[str, object]
 
 _DRAWING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
-NEUTRAL = _DRAWING | _PENALTIES
+NEUTRAL: dict[str, object] = {**_DRAWING, **_PENALTIES}
 
 
-def options_in(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those among a generation config's fields."""
+def options_in(settings: Options) -> dict[str, object]:
+    """The sampling options among a generation config's fields."""
     given = {name: settings[name] for name in NEUTRAL if settings.get(name) is not None}
     return given if settings.get("do_sample") else given | {"temperature": 0.0}
 
@@ -27,17 +30,19 @@ class Sampler:
 
     tensors_required = 0
 
-    def __init__(self, defaults: Mapping[str, Any], seed: int | None) -> None:
+    def __init__(self, defaults: Options, seed: int | None, suppressed: Sequence[int] = ()) -> None:
+        self._suppressed = list(suppressed)  # tokens that are never drawn
+        self._allowed: vg.Array | None = None
         self._defaults = NEUTRAL | dict(defaults)
         self.check_kwargs(self._defaults)
-        self._seed = torch.randint(2**31, (), device="cpu").item() if seed is None else seed
-        self._last_rows: list[Any] = []
-        self._on_device: dict[str, Any] = {}
+        self._seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+        self._last_rows: list[tuple[str, Options]] = []
+        self._on_device: dict[str, vg.Array] = {}
 
-    def fill_defaults(self, _: Any) -> None:
+    def fill_defaults(self, _: object) -> None:
         """It has no rows among the manager's tensors."""
 
-    def check_kwargs(self, options: Mapping[str, Any]) -> None:
+    def check_kwargs(self, options: Options) -> None:
         for name, value in options.items():
             if name not in (*NEUTRAL, "seed"):
                 raise ValueError(f"batched generation on vk has no option {name!r}; it has seed, {', '.join(NEUTRAL)}")
@@ -45,13 +50,18 @@ class Sampler:
                 raise ValueError(f"{name} must be one number, not {value!r}")
 
     def draw(
-        self, states: Sequence[Any], newest: Mapping[str, int], logits: vg.Array, lengths: vg.Array, out: Any = None
+        self,
+        states: Sequence[RequestState],
+        newest: Mapping[str, int],
+        logits: vg.Array,
+        lengths: vg.Array,
+        out: vg.Array | None = None,
     ) -> vg.Array:
         """A request's draws depend on its seed and its length, and so not on the others in the step.
 
         `newest` has, by request, any token that its state does not hold yet.
         """
-        rows = [(each.request_id, each.logit_processor_kwargs) for each in states]
+        rows: list[tuple[str, Options]] = [(each.request_id, each.logit_processor_kwargs) for each in states]
         padding = len(logits) - len(rows)
         if rows != self._last_rows or len(logits) != len(self._on_device["seed"]):
             options = [self._options_of(*each) for each in rows] + [NEUTRAL | {"temperature": 0, "seed": 0}] * padding
@@ -60,24 +70,27 @@ class Sampler:
             columns["seed"] = np.array([checked_option("seed", each["seed"]) for each in options])
             self._on_device = {name: vg.asarray(each, device=logits.device) for name, each in columns.items()}
             self._last_rows = rows
+        if self._suppressed:
+            if self._allowed is None:
+                self._allowed = vg.asarray(~np.isin(range(logits.shape[1]), self._suppressed), device=logits.device)
+            logits = vg.where(self._allowed, logits, -np.inf)
         history = self._history(states, newest, len(logits)) if self._on_device.keys() & _PENALTIES else None
         tokens: vg.Array = vg.sample(logits, step=lengths, history=history, out=out, **self._on_device)
         return tokens
 
-    def _options_of(self, request_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _options_of(self, request_id: str, given: Options) -> dict[str, object]:
         options = {"seed": zlib.crc32(request_id.encode(), self._seed % 2**32), **self._defaults, **given}
-        if "seed" in given and (child := request_id.partition("__child#")[2]):
-            options["seed"] ^= zlib.crc32(child.encode())
+        if "seed" in given and (fork := fork_of(request_id)):
+            options["seed"] = cast(int, given["seed"]) ^ zlib.crc32(fork.encode())
         return options
 
-    def _history(self, states: Sequence[Any], newest: Mapping[str, int], rows: int) -> Any:
+    def _history(self, states: Sequence[RequestState], newest: Mapping[str, int], rows: int) -> NDArray[np.int32]:
         """A repetition penalty counts the prompt, as in transformers. OpenAI's two, without it, do not."""
         seen = []
         for each in states:
             tokens, options = each.initial_tokens + each.generated_tokens, self._defaults | each.logit_processor_kwargs
             tokens += [newest[each.request_id]] if each.request_id in newest else []
-            prompt = each._true_initial_tokens or len(each.initial_tokens)  # a request that was set aside starts anew
-            seen.append(tokens[prompt:] if options["repetition_penalty"] == 1 else tokens)
+            seen.append(tokens[prompt_length_of(each) :] if options["repetition_penalty"] == 1 else tokens)
         history = np.full((rows, next_power_of_two(max(map(len, seen)))), -1, np.int32)
         for row, tokens in zip(history, seen, strict=False):
             row[: len(tokens)] = tokens

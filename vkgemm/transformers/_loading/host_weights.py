@@ -12,6 +12,7 @@ import vkgemm as vg
 from vkgemm._backend import regrouped_rows, share_order
 from vkgemm._checkpoints.errors import UnsupportedCheckpointError
 from vkgemm.torch._compat import Kernel, Wrapper, leaves, map_tree, operator
+from vkgemm.torch._dispatch.signatures import tensors_in
 from vkgemm.transformers._compat.pretrained import Readers
 
 Stored = vg.Quantized | NDArray[np.generic]  # what `load_gguf` and `load_safetensors` give
@@ -69,10 +70,11 @@ class HostWeights(Wrapper):
     def __torch_dispatch__(  # type: ignore[override, unused-ignore]
         cls, op: Kernel, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
-        kwargs, w = kwargs or {}, leaves(args)[0]
+        kwargs, w = kwargs or {}, cast(HostWeights, leaves(args)[0])
         if op in _SAME and (device := cast(torch.device, kwargs.get("device", w.device))).type == w.device.type:
             return cls.over(w.weights, device, cast(torch.dtype, kwargs.get("dtype") or w.dtype), w.is_transposed)
-        if op is operator("transpose.int") and {each % w.ndim for each in leaves(args[1:])} == {w.ndim - 2, w.ndim - 1}:
+        axes = cast(Sequence[int], args[1:])
+        if op is operator("transpose.int") and {each % w.ndim for each in axes} == {w.ndim - 2, w.ndim - 1}:
             return cls.over(w.weights, w.device, w.dtype, not w.is_transposed)
         if op in _BY_ROWS and (result := _by_rows(op, args, kwargs)) is not None:
             return result
@@ -109,7 +111,7 @@ def _by_rows(op: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -
 
     It runs on the rows' numbers, to see where each goes.
     """
-    parts: list[HostWeights] = leaves(args[0])
+    parts = cast(list[HostWeights], leaves(args[0]))
     if not all(isinstance(each, HostWeights) and not each.is_transposed for each in parts):
         return None
     first, counts = parts[0], [each.numel() // each.shape[-1] for each in parts]
@@ -126,13 +128,13 @@ def _by_rows(op: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -
     def on_meta(value: object) -> object:
         return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, torch.Tensor) else value
 
-    if any(each.ndim < 2 or each.shape[-1] != width for each in leaves(op(*map_tree(on_meta, args), **kwargs))):
+    if any(each.ndim < 2 or each.shape[-1] != width for each in tensors_in(op(*map_tree(on_meta, args), **kwargs))):
         return None
     try:
         places = op(*map_tree(numbered, args), **kwargs)
     except (IndexError, RuntimeError):  # it reorders the columns
         return None
-    if not all(each.shape[-1] == 2 and (each[..., 0] + 1 == each[..., 1]).all() for each in leaves(places)):
+    if not all(each.shape[-1] == 2 and (each[..., 0] + 1 == each[..., 1]).all() for each in tensors_in(places)):
         return None
     if not all(share_order(each.weights, first.weights) for each in parts):
         raise UnsupportedCheckpointError("experts in act-order cannot be stacked, since each has its own order")

@@ -4,13 +4,12 @@ import copy
 import os
 from typing import NamedTuple
 
-import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-import vkgemm as vg
 from vkgemm._backend import kv_type
 from vkgemm._checkpoints.formats import checked_format
-from vkgemm.transformers._generation.runner import Stepper
+from vkgemm.torch._device.errors import with_torch_errors
+from vkgemm.transformers._generation.forward import install_forward
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
 from vkgemm.transformers._loading.memory_budget import MaxMemory
 from vkgemm.transformers._loading.models import load_model
@@ -25,6 +24,7 @@ class Configs(NamedTuple):
     generation: GenerationConfig
 
 
+@with_torch_errors
 def load(
     name_or_path: str | os.PathLike[str],
     *,
@@ -48,13 +48,10 @@ def load(
     )
     configs = _configs(source, asked)
     text_codec = read_tokenizer(source if tokenizer is None else _another_source(tokenizer, asked))
-    try:
-        with budget.enforced():
-            model = load_model(source, *configs, format, budget, asked)
-        model.name_or_path = model.config.name_or_path = source.name
-        Stepper.install(model, kv_format)
-    except vg.OutOfMemoryError as error:
-        raise torch.OutOfMemoryError(str(error)) from None
+    with budget.enforced():
+        model = load_model(source, *configs, format, budget, asked)
+    model.name_or_path = model.config.name_or_path = source.name
+    install_forward(model, kv_format)
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(model.device))  # or `Trainer` would move it to the CPU
     return model, text_codec
 

@@ -2,7 +2,7 @@
 
 import os
 
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from vkgemm._backend import quote
 from vkgemm._checkpoints.gguf_tokenizer import build_tokenizer
@@ -27,9 +27,3 @@ def read_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     if tokenizer.vocab_size <= len(tokenizer.all_special_tokens) + 1:
         raise ValueError(f"{source.name!r} holds no usable tokenizer (its vocabulary is missing); {REMEDY}")
     return tokenizer
-
-
-def end_tokens(generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The ids that end an answer. A checkpoint may name them in its generation config, its tokenizer, or both."""
-    ends = generation.eos_token_id
-    return sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})

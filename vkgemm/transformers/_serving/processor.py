@@ -1,22 +1,16 @@
 """Runs the steps that transformers' scheduler chooses, and gives it each step's tokens while the next one runs."""
 
-import copy
-import types
-from collections.abc import Callable
-from typing import Any
+from transformers import PreTrainedConfig
 
-import torch
-from transformers.generation.continuous_batching import continuous_api as api
-from transformers.generation.continuous_batching.requests import RequestState
-
-from vkgemm._engine.services import read_later
-from vkgemm._plan.plan import ceil_div
-from vkgemm.transformers._generation.paged_steps import Chunk, PagedSteps, drawn_in_row, padded_counts
-from vkgemm.transformers._generation.runner import NOT_FINITE
+from vkgemm._backend import ceil_div, read_later
+from vkgemm.transformers._compat.batching import BlockAllocator, Manager, Processor, RequestState
+from vkgemm.transformers._generation.forward import NOT_FINITE
+from vkgemm.transformers._generation.paged_steps import PagedSteps, drawn_in_row, padded_counts
 from vkgemm.transformers._generation.sampling import Sampler
+from vkgemm.transformers._state.pages import Chunk
 
 
-def context_of(config: Any) -> int:
+def context_of(config: PreTrainedConfig) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
 
@@ -25,55 +19,14 @@ def pages_for(tokens: int, page_size: int) -> int:
     return tokens // page_size + 2
 
 
-class Ledger(api.PagedAttentionCache):  # type: ignore[misc]
-    """It counts the pages of one layer with no memory. Layers with a sliding window keep all their tokens too."""
+class StepProcessor(Processor):
+    def __init__(self, manager: Manager, steps: PagedSteps, sampler: Sampler, most_requests: int) -> None:
+        self._pages = BlockAllocator(manager.continuous_batching_config, steps.store.copy_page)
+        super().__init__(manager, self._pages)
+        self._steps, self._sampler, self._most_requests = steps, sampler, most_requests
 
-    def __init__(self, config: Any, steps: PagedSteps) -> None:
-        states = [(torch.Size((1, 1, 1, 32)), torch.float16, "meta")] * 2
-        super().__init__(types.SimpleNamespace(num_hidden_layers=1), config, torch.device("meta"), {0: states})
-        self._store = steps.store
-
-    def pages_of(self, request_id: str) -> list[int]:
-        pages: list[int] = self.layer_to_allocator[0].block_table[request_id]
-        return pages
-
-    def perform_cache_copy(self, copies: Any) -> None:
-        for source, target in zip(*copies[self.layer_to_allocator[0].layer_type], strict=True):
-            for pages in self._store.layers.values():
-                pages.copy_page(source, target)
-
-
-class _Exchange:
-    """What the processor's other methods need of its inputs and outputs."""
-
-    compute_stream = None
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def prepare_batch_tensors(self, requests_in_batch: list[Any], **_: Any) -> None:
-        self.next_batch = requests_in_batch
-
-    def prepare_batch_update(self) -> tuple[Any, Any, None]:
-        return [each for each, _ in self.results], [token for _, token in self.results], None
-
-    def reset(self) -> None:
-        self.next_batch, self.results = list[Any](), list[tuple[Any, int]]()
-        self.running: list[tuple[int, Any]] = []  # the rows of the last step that draw a token
-        self.read_drawn: Callable[[], Any] | None = None
-
-
-class Processor(api.ContinuousBatchProcessor):  # type: ignore[misc]
-    def __init__(self, steps: PagedSteps, distributed_helper: Any, **parts: Any) -> None:
-        helper = copy.copy(distributed_helper)
-        helper.set_tp_seed = lambda *_: None  # each request has a seed of its own
-        super().__init__(
-            **parts, distributed_helper=helper, model_device=torch.device("meta"), model_dtype=torch.float16
-        )
-        self._steps, self.inputs_and_outputs = steps, _Exchange()
-
-    def _generation_step(self, _: Any) -> None:
-        exchange, active = self.inputs_and_outputs, self.scheduler.active_requests
+    def run_step(self) -> None:
+        exchange, active = self.exchange, self.scheduler.active_requests
         batch = [each for each in exchange.next_batch if each.query_length]  # others only wait to be forked
         # Since the last step, a request may have ended, been cancelled, or been set aside to start anew.
         last = [(row, each) for row, each in exchange.running if active.get(each.state.request_id) is each.state]
@@ -81,35 +34,30 @@ class Processor(api.ContinuousBatchProcessor):  # type: ignore[misc]
         chunks = [self._chunk_of(each.state, rows.get(each.state.request_id)) for each in batch]
         outputs = self._steps.logits_of(chunks) if chunks else None
 
-        drawn = exchange.read_drawn().tolist() if exchange.read_drawn else []
+        drawn = exchange.read_drawn() if exchange.read_drawn else []
         if outputs:
             newest, out = {name: drawn[row] for name, row in rows.items()}, self._steps.drawn[: len(outputs[0])]
-            self.logit_processor.draw([each.state for each in batch], newest, *outputs, out)
-            exchange.read_drawn = read_later(out)
+            self._sampler.draw([each.state for each in batch], newest, *outputs, out)
+            read = read_later(out)
+            exchange.read_drawn = lambda: read().tolist()
         exchange.running = [(row, each) for row, each in enumerate(batch) if each.has_new_token]
         for each in batch:
             if not each.has_new_token:  # a step later, transformers would take it for done, and share none of it
-                self.cache.mark_complete_blocks(each.state, each.complete_blocks)
-        self._report([(each, drawn[row]) for row, each in last])
+                self._pages.mark_complete_blocks(each.state, each.complete_blocks)
+        # A row with NaN drew -1. Rows do not mix, so the others are sound.
+        exchange.results = [(each, drawn[row]) for row, each in last if drawn[row] >= 0]
+        self.fail((each.state for row, each in last if drawn[row] < 0), FloatingPointError(NOT_FINITE))
 
-    def _report(self, results: list[tuple[Any, int]]) -> None:
-        self.inputs_and_outputs.results = [(each, token) for each, token in results if token >= 0]
-        for each, token in results:
-            if token < 0:  # rows do not mix, so the others are sound
-                self._handle_request_error(FloatingPointError(NOT_FINITE), each.state)
-                self.scheduler.finish_request(each.state.request_id)
-                self.scheduler.block_new_requests = False
-
-    def _chunk_of(self, state: Any, last_row: int | None) -> Chunk:
+    def _chunk_of(self, state: RequestState, last_row: int | None) -> Chunk:
         tokens = state.tokens_to_process if last_row is None else [drawn_in_row(last_row)]
-        chunk = Chunk(tokens, state.position_offset, self.cache.pages_of(state.request_id))
+        chunk = Chunk(tokens, state.position_offset, self._pages.pages_of(state.request_id))
         state.position_offset += len(tokens)
         state.tokens_to_process = tokens[-1:]  # the scheduler counts them before it has the next
         return chunk
 
-    def warmup(self, _: Any) -> None:
+    def warmup(self, model: object) -> None:
         """Records and compiles now, which would otherwise hold up the first requests."""
-        most_rows, store = min(self.cb_config.max_requests_per_batch, self.max_batch_tokens), self._steps.store
+        most_rows, store = min(self._most_requests, self._steps.most_tokens), self._steps.store
         for rows in padded_counts(most_rows) * 2:
             try_step(self._steps, rows, rows)
         most_width = min(pages_for(context_of(self.config), store.page_size), store.pages)
@@ -117,7 +65,7 @@ class Processor(api.ContinuousBatchProcessor):  # type: ignore[misc]
 
 
 def try_step(steps: PagedSteps, tokens: int, rows: int) -> None:
-    """On a page that the ledger never gives out."""
+    """Runs a step on a page that the allocator never gives out."""
     count = tokens // rows
     logits, lengths = steps.logits_of([Chunk([0] * count, 0, [0] * ceil_div(count, steps.store.page_size))] * rows)
     Sampler({}, 0).draw([RequestState("", [0])], {}, logits, lengths)

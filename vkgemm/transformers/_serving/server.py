@@ -2,76 +2,99 @@
 
 import functools
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
-import transformers
-from transformers.cli.serve import Serve
-from transformers.cli.serving import model_manager, utils
-from transformers.generation.continuous_batching.requests import RequestStatus
+from transformers import (
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from vkgemm.transformers._generation.runner import Stepper
+import vkgemm as vg
+from vkgemm.torch._device.errors import require
+from vkgemm.transformers._compat.server import (
+    BatchRunner,
+    GenerateRunner,
+    ModelLoader,
+    Serve,
+    Settings,
+    patch_front_end,
+    serve_runners,
+)
 from vkgemm.transformers._generation.sampling import NEUTRAL, options_in
+from vkgemm.transformers._generation.stopping import end_tokens
 from vkgemm.transformers._loading.load import configs_of, load
-from vkgemm.transformers._loading.tokenizers import end_tokens, tokenizer_of
-from vkgemm.transformers._serving.batching import BatchManager
-from vkgemm.transformers._serving.errors import reshape_errors
-from vkgemm.transformers._state.slots import Unrecordable
+from vkgemm.transformers._loading.tokenizers import tokenizer_of
+from vkgemm.transformers._serving.batching import BatchManager, is_loaded
 
 _LOOK_BACK = 8  # tokens beyond a stop string's length, which may itself take several for a character
 _one_tokenizer_of = functools.cache(tokenizer_of)  # not on the loader, which is pickled for the model's process
 
 
-class _Loader(model_manager.ModelLoader):  # type: ignore[misc]
+class Loading(NamedTuple):
+    """The arguments of `load`."""
+
+    name: str
+    format: str | None
+    tokenizer: str | None
+    kv_format: str
+
+
+class Batching(NamedTuple):
+    """Fields of a `ContinuousBatchingConfig`."""
+
+    page_size: int
+    num_blocks: int | None
+    max_batch_tokens: int | None
+    max_requests_per_batch: int | None
+
+
+class _Loader(ModelLoader):
     """It has one model, whatever name it is asked for."""
 
-    def __init__(self, source: str, options: dict[str, Any]) -> None:
+    def __init__(self, loading: Loading) -> None:
         super().__init__()
-        self._source, self._options = source, options
+        self._loading = loading
 
-    def load_config(self, _: str) -> tuple[Any, Any]:
-        config, generation = configs_of(self._source)
+    def load_config(self, model_id: str) -> tuple[PreTrainedConfig, GenerationConfig]:
+        config, generation = configs_of(self._loading.name)
         if config.is_encoder_decoder:
             raise ValueError("transformers' server takes no encoder-decoder model")
         # Otherwise a request's temperature would be ignored. OpenAI's default is to sample.
         vars(generation).update({"temperature": 0.0} if generation.do_sample is False else {}, do_sample=True)
-        generation.eos_token_id = end_tokens(generation, self.load_processor(_)) or None
+        generation.eos_token_id = end_tokens(generation, self.load_processor(model_id)) or None
         return config, generation
 
-    def load_processor(self, _: str) -> Any:
-        return _one_tokenizer_of(self._source if (name := self._options["tokenizer"]) is None else name)
+    def load_processor(self, model_id: str) -> PreTrainedTokenizerBase:  # type: ignore[override]
+        return _one_tokenizer_of(self._loading.name if (name := self._loading.tokenizer) is None else name)
 
-    def load_model_and_processor(self, *_: Any, **__: Any) -> tuple[Any, Any]:
-        model_manager.CBGenerateRunner = _runner_for  # this is the model's process, and the server offers no hook
-        return load(self._source, **self._options)
-
-
-class _Engine(model_manager.EngineClient):  # type: ignore[misc]
-    async def _send_request(self, method: str, args: Any, streamer: Any = None) -> Any:
-        """In place, so that an answer that fills the context is reported as cut short."""
-        if method == "generate" and (context := self.generation_state.context_length(self.model_config)):
-            inputs, settings = args
-            if not isinstance(most := settings["max_new_tokens"], int) or most < 1:
-                raise ValueError(f"max_tokens must be a positive integer, not {most!r}")
-            settings["max_new_tokens"] = min(most, context - utils.prompt_length(inputs))
-        try:
-            return await super()._send_request(method, args, streamer)
-        except RuntimeError as error:
-            if type(error) is RuntimeError:  # the server would keep the cause to itself, and clients would retry
-                raise ValueError(str(error)) from None
-            raise
+    def load_model_and_processor(  # type: ignore[override]
+        self, *_: object, **__: object
+    ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+        serve_runners(_runner_for)  # this is the model's process
+        name, format, tokenizer, kv_format = self._loading
+        return load(name, format=format, tokenizer=tokenizer, kv_format=kv_format)
 
 
-class _Batches(utils.CBGenerateRunner):  # type: ignore[misc]
-    """The original drops a request's seed, penalties and stop strings."""
+class _Stops(NamedTuple):
+    strings: list[str]
+    client_streams: bool
+
+
+class _Batches(BatchRunner):
+    """transformers' own drops a request's seed, penalties and stop strings."""
 
     manager: BatchManager
 
-    def __init__(self, *args: Any) -> None:
-        self._stops: dict[int, tuple[list[str], bool]] = {}  # and whether the client takes a stream
-        super().__init__(*args)
+    def __init__(self, *args: object) -> None:
+        self._stops: dict[int, _Stops] = {}  # first, since the constructor starts a thread that reads it
+        cast(Callable[..., None], super().__init__)(*args)
 
-    def generate(self, request_id: int, inputs: Any, settings: dict[str, Any], stream: bool) -> None:
+    def generate(self, request_id: int, inputs: dict[str, list[int]], settings: Settings, stream: bool) -> None:
         stops, seed = settings.pop("stop_strings", None) or [], settings.pop("seed", None)
         stops = [stops] if isinstance(stops, str) else stops
         if not isinstance(stops, list) or not all(isinstance(each, str) and each for each in stops):
@@ -80,58 +103,53 @@ class _Batches(utils.CBGenerateRunner):  # type: ignore[misc]
         if not all(isinstance(each, int | None) for each in (ends if isinstance(ends, list) else [ends])):
             raise ValueError("eos_token_id must be an integer, or a list of them")
         known = (*NEUTRAL, "do_sample", "max_new_tokens", "eos_token_id")
-        options = {name: each for name, each in settings.items() if name not in known and each is not None}
+        options: Settings = {name: each for name, each in settings.items() if name not in known and each is not None}
         options |= options_in(settings) | ({} if seed is None else {"seed": seed})
         options.setdefault("temperature", 1.0)
         try:
             self.manager.check_request(inputs["input_ids"], settings["max_new_tokens"], **options)
-        except TypeError as error:
+        except TypeError as error:  # a value of the wrong type is the client's mistake too, and gets status 400
             raise ValueError(str(error)) from None
         self._stops = {each: kept for each, kept in self._stops.items() if each in self.active_requests}
-        self._stops |= {request_id: (stops, stream)} if stops else {}
+        self._stops |= {request_id: _Stops(stops, stream)} if stops else {}
         options |= {"max_new_tokens": settings["max_new_tokens"], "eos_token_id": ends}
-        super().generate(request_id, inputs, {"options": options}, stream or bool(stops))  # to see each token
+        self.enqueue(request_id, inputs, options, stream or bool(stops))  # to see each token
 
-    def _build_continuous_batching_kwargs(self, settings: dict[str, Any]) -> Any:
-        return settings["options"]
+    def client_streams(self, request_id: int) -> bool | None:
+        return stops.client_streams if (stops := self._stops.get(request_id)) else None
 
-    def _collect_output(self, output: Any, *lists: Any) -> None:
-        request_id = int(output.request_id)
-        if (entry := self.active_requests.get(request_id)) and (stopping := self._stops.get(request_id)):
-            stops, entry[0] = stopping
-            tokens, reach = output.generated_tokens, max(len(each.encode()) for each in stops) + _LOOK_BACK
-            if any(each in self.processor.decode(tokens[-reach:]) for each in stops):
-                self.manager.cancel_request(output.request_id)
-                output.status = RequestStatus.FINISHED
-        super()._collect_output(output, *lists)
+    def must_stop(self, request_id: int, tokens: list[int]) -> bool:
+        stops = self._stops[request_id].strings
+        reach = max(len(each.encode()) for each in stops) + _LOOK_BACK
+        return any(each in self.processor.decode(tokens[-reach:]) for each in stops)
 
 
-class _OneAtATime(utils.GenerateRunner):  # type: ignore[misc]
-    def generate(self, request_id: int, inputs: Any, settings: dict[str, Any], stream: bool) -> None:
+class _OneAtATime(GenerateRunner):
+    def generate(self, request_id: int, inputs: dict[str, list[int]], settings: Settings, stream: bool) -> None:
         """The server expected batches, and so sent lists."""
         settings["do_sample"] = settings["do_sample"] and settings["temperature"] != 0
         super().generate(request_id, {"input_ids": torch.tensor([inputs["input_ids"]])}, settings, stream)
 
 
-def _runner_for(model: Any, tokenizer: Any, send_results: Any, *batching: Any) -> Any:
+def _runner_for(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, send_results: Callable[..., None], *batching: object
+) -> _Batches | _OneAtATime:
     try:
-        if not isinstance(model.base_model.forward, Stepper):
-            raise Unrecordable("it has an attention of its own")
+        require(is_loaded(model), "it has an attention of its own")
         return _Batches(model, tokenizer, send_results, *batching)
-    except Unrecordable as error:
+    except vg.UnsupportedError as error:
         logging.getLogger("vkgemm").warning("This model takes one request at a time, since %s", error)
         return _OneAtATime(model, tokenizer, send_results)
 
 
-class Server(Serve):  # type: ignore[misc]
+class Server(Serve):
     """Making one serves until the process is stopped."""
 
-    def __init__(self, source: str, loading: dict[str, Any], batching: dict[str, Any], **options: Any) -> None:
-        self._loader, self._batching = _Loader(source, loading), transformers.ContinuousBatchingConfig(**batching)
-        super().__init__(source, continuous_batching=True, **options)
+    def __init__(self, loading: Loading, batching: Batching, host: str, port: int, context: int | None) -> None:
+        self._loader, self._batching = _Loader(loading), ContinuousBatchingConfig(**batching._asdict())
+        super().__init__(loading.name, continuous_batching=True, host=host, port=port, max_model_len=context)
 
-    def run(self) -> None:
+    def run(self, *args: object, **kwargs: object) -> None:
         self.loader, self.generation_state.cb_config = self._loader, self._batching
-        model_manager.EngineClient = _Engine
-        reshape_errors()
-        super().run()
+        patch_front_end()
+        cast(Callable[..., None], super().run)(*args, **kwargs)

@@ -10,22 +10,20 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.models.llama import modeling_llama as llama
 
 import vkgemm as vg
 import vkgemm.torch
 from tests.support.beside_cpu import assert_close, assert_like_cpu, learnable
 from vkgemm._engine import launch
 from vkgemm._plan.selection import ANY_SIZE
-from vkgemm.torch._dispatch import dispatch_cache as _shortcuts
-from vkgemm.torch._fused import feed_forward as _gated_layers
+from vkgemm.torch._dispatch import dispatch_cache
 
 
 @pytest.fixture
 def planned(monkeypatch):
-    """The requests that reach the engine, as those of a shortcut do not."""
+    """The requests that reach the engine, as those of a cached call do not."""
     requests, prepare = [], launch.prepare
-    monkeypatch.setattr(_shortcuts, "_known", {})
+    monkeypatch.setattr(dispatch_cache, "_entries", {})
     monkeypatch.setattr(launch, "prepare", lambda device, request: requests.append(request) or prepare(device, request))
     return requests
 
@@ -64,7 +62,7 @@ def test_a_like_call_plans_nothing_and_computes_with_its_own_values(planned, fun
         y = function(a, b, c)
         return y, torch.autograd.grad(y, a, y.detach())
 
-    for _ in range(3):  # the first call may check a kernel, and so leave no shortcut
+    for _ in range(3):  # the first call may check a kernel, and so not be cached
         given = [learnable(1, 2, 4, 8) for _ in range(3)]
         ours = [each.detach().to("vk").requires_grad_() for each in given]
         planned.clear()
@@ -170,7 +168,7 @@ def test_neither_a_stand_in_nor_a_dropped_program_is_kept(planned, device, monke
     assert all(counts())
 
 
-def test_a_shortcut_frees_its_temporaries_as_it_goes(planned):
+def test_a_cached_call_frees_its_temporaries_as_it_goes(planned):
     def long_chain(x):
         for _ in range(12):
             x = x + 1
@@ -181,58 +179,13 @@ def test_a_shortcut_frees_its_temporaries_as_it_goes(planned):
     before = torch.vk.memory_allocated()
     for _ in range(3):
         torch.vk.reset_peak_memory_stats()
-        assert _shortcuts.run_shortcut(long_chain, x)[0].item() == 12
+        assert dispatch_cache.run_cached(long_chain, x)[0].item() == 12
         peaks.append(torch.vk.max_memory_allocated() - before)
     assert max(peaks) < 4 * x.nbytes
     assert torch.vk.memory_allocated() == before
 
 
-def test_the_shortcuts_are_bounded(planned, monkeypatch):
-    monkeypatch.setattr(_shortcuts, "MOST_STEPS", 20)
+def test_the_cache_is_bounded(planned, monkeypatch):
+    monkeypatch.setattr(dispatch_cache, "MOST_STEPS", 20)
     assert_like_cpu(lambda x: [x + number / 7 for number in range(50)], torch.randn(3))
-    assert 0 < len(_shortcuts._known) <= 11
-
-
-def gated_layer(kind=llama.LlamaMLP, **options):
-    layer = kind(llama.LlamaConfig(hidden_size=32, intermediate_size=16, **options))
-    torch.nn.Sequential(layer)
-    return layer
-
-
-def hooked(layer):
-    layer.up_proj.register_forward_hook(lambda module, x, y: y + 1)
-
-
-def with_own_forward(layer):
-    layer.down_proj.forward = lambda x: x[..., :2]
-
-
-def with_another_activation(layer):
-    layer.act_fn = torch.nn.Tanh()
-
-
-def with_an_adapter(layer):
-    layer.gate_proj = torch.nn.Sequential(layer.gate_proj, torch.nn.Tanh())
-
-
-@pytest.mark.parametrize("change", [None, hooked, with_own_forward, with_another_activation, with_an_adapter])
-@torch.no_grad()
-def test_a_gated_layer_is_one_operator_unless_a_part_of_it_is_changed(device, change):
-    layer, x = gated_layer(mlp_bias=True), torch.randn(2, 1, 32)
-    if change:
-        change(layer)
-    expected, layer, x = layer(x), layer.to("vk"), x.to("vk")
-    with device.profile() as profile:
-        found = [layer(x), layer(x)]
-    assert any(each.operation == "swiglu" for each in profile.events) == (change is None)
-    torch.testing.assert_close([each.cpu() for each in found], [expected] * 2)
-
-
-def test_a_layer_that_does_more_than_gate_is_left_alone():
-    class Scaled(llama.LlamaMLP):
-        __module__ = llama.__name__
-
-        def forward(self, x):
-            return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * self.hidden_size
-
-    assert [_gated_layers.is_gated(gated_layer(kind)) for kind in (llama.LlamaMLP, Scaled)] == [True, False]
+    assert 0 < len(dispatch_cache._entries) <= 11

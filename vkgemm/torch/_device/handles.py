@@ -1,0 +1,33 @@
+"""A handle is a plain tensor of one byte that carries quantized weights through operators and traced graphs."""
+
+import torch
+
+import vkgemm as vg
+from vkgemm._backend import SplitArray, layout_key
+from vkgemm.torch._compat import storage_at
+from vkgemm.torch._device.devices import index_holding
+from vkgemm.torch._device.storages import storage_over
+from vkgemm.torch._device.tensors import tensor_over
+
+
+def handle_of(weights: vg.Array) -> torch.Tensor:
+    index = index_holding(weights) or 0
+    storage = storage_at(0, 1, index) if type(weights) is SplitArray else storage_over(weights, 1, index)
+    place_weights(storage, weights)
+    return tensor_over(storage, torch.uint8)
+
+
+def place_weights(storage: torch.UntypedStorage, weights: vg.Array) -> None:
+    notes = vars(storage)
+    notes.update(weights=weights, layout=layout_key(weights))  # the second is for the dispatch cache's keys
+    if "array" in notes:
+        notes["array"] = weights
+
+
+def is_handle(value: object) -> bool:
+    return type(value) is torch.Tensor and "weights" in vars(value.untyped_storage())
+
+
+def weights_of(handle: torch.Tensor) -> vg.Array:
+    weights: vg.Array = vars(handle.untyped_storage())["weights"]
+    return weights

@@ -1,0 +1,67 @@
+"""`vkgemm::rms_norm` and `vkgemm::layer_norm`. Neither stores statistics."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+import vkgemm as vg
+from vkgemm.torch._device.errors import require
+from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array, require_uniform
+from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
+from vkgemm.torch._fused.operator import Context, FusedOperator, Gradients
+from vkgemm.torch._ops import norms
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
+    """x `[..., d]` and weight `[d]`. Unless the result's dtype is given, all three must have one."""
+    if dtype is None:
+        require_uniform(x, weight)
+    require(x.ndim and weight.shape == x.shape[-1:], "its weight does not match the last axis")
+    norms.require_epsilon(eps)
+    return as_tensor(vg.rms_norm(as_array(x), as_array(weight), eps, out_dtype=DTYPES[dtype or x.dtype]))
+
+
+def _save_rms_norm(context: Context, _: Tensor, x: Tensor, weight: Tensor, eps: float, *__: object) -> None:
+    context.save_for_backward(x, weight)
+    context.numbers = (eps,)
+
+
+def _rms_norm_gradients(context: Context, dy: Tensor) -> Gradients:
+    (x, weight), eps = context.saved_tensors, cast(float, context.numbers[0])
+    if can_bypass_autograd((dy, x, weight)):
+        return run_cached(_gradients_on_arrays, dy, x, weight, eps, context.needs_input_grad[1])
+    wide, scaled = x.float(), dy.float() * weight  # in steps, which have derivatives of their own
+    scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    normed = wide * scale
+    dx = (scaled - normed * (scaled * normed).mean(-1, keepdim=True)) * scale
+    return dx, (dy * normed).reshape(-1, len(weight)).sum(0)
+
+
+def _gradients_on_arrays(dy: Tensor, x: Tensor, weight: Tensor, eps: float, wants_weight: bool) -> Gradients:
+    dx, dw = norms.rms_norm_backward(as_array(dy), as_array(x), as_array(weight), eps, wants_weight)
+    return as_tensor(dx.reshape(x.shape)), None if dw is None else as_tensor(dw)
+
+
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """x normed over its last axes, which have this shape."""
+    require_uniform(x, weight, bias)
+    shapes = {tuple(shape), x.shape[-len(shape) :], *(each.shape for each in (weight, bias) if each is not None)}
+    require(shape and len(shapes) == 1, "its shape does not match the last axes")
+    normed = norms.layer_norm(as_array(x), shape, optional_array(weight), optional_array(bias), eps)
+    return as_tensor(normed.reshape(x.shape))
+
+
+rms_norm = FusedOperator(
+    "rms_norm(Tensor x, Tensor weight, float eps, ScalarType? dtype=None) -> Tensor",
+    _rms_norm,
+    lambda x, weight, eps, dtype=None: x.new_empty(x.shape, dtype=dtype),
+)
+rms_norm.set_backward(_save_rms_norm, _rms_norm_gradients)
+# With gradients, PyTorch's own operator serves, since its backward pass needs the statistics.
+layer_norm = FusedOperator(
+    "layer_norm(Tensor x, SymInt[] shape, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    _layer_norm,
+    lambda x, *_: x.new_empty(x.shape),
+)

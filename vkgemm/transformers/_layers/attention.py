@@ -1,0 +1,74 @@
+"""Attention and its mask: on the store inside a recorded step, and otherwise on the tensors that a cache gives."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from vkgemm.torch._device.errors import require
+from vkgemm.transformers._compat.layers import causal_mask_function, repeat_kv, usual_attention, usual_mask
+from vkgemm.transformers._state.recorded import ON_DEVICE, CausalMask, Opaque, PendingKV
+
+_ODD_MASK = Opaque("its mask is not the usual causal one")
+
+
+def mask(*, q_offset: object = 0, **options: object) -> object:
+    """An odd mask fails a recording only where a layer uses it."""
+    if q_offset is not ON_DEVICE:
+        return usual_mask(q_offset=q_offset, **options)
+    window, config = cast(int | None, options.get("local_size")), options["config"]
+    is_window = window and window == getattr(config, "sliding_window", None) and not options.get("use_vmap")
+    is_causal = options["mask_function"] is causal_mask_function or is_window
+    return CausalMask(window) if is_causal and not getattr(config, "attention_chunk_size", None) else _ODD_MASK
+
+
+def attention(
+    module: Module,
+    q: Tensor,
+    k: Tensor | PendingKV,
+    v: Tensor | PendingKV,
+    attention_mask: Tensor | CausalMask | None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    dropout: float = 0.0,
+    **others: object,
+) -> tuple[Tensor, None]:
+    """q is `[b, heads, tokens, d]`, and the result `[b, tokens, heads, dv]`. `s_aux` holds the sinks."""
+    is_causal = bool(getattr(module, "is_causal", True)) if is_causal is None else is_causal
+    if isinstance(k, PendingKV) or isinstance(v, PendingKV) or isinstance(attention_mask, Opaque):
+        is_usual = isinstance(attention_mask, CausalMask) and is_causal and others.get("position_bias") is None
+        require(isinstance(k, PendingKV) and v is k and is_usual, "its attention is not the usual causal one")
+        window = cast(CausalMask, attention_mask).window
+        return cast(PendingKV, k).attend(q, scaling, window, softcap, s_aux), None
+    if softcap is None and s_aux is None:
+        options = {"scaling": scaling, "is_causal": is_causal, "dropout": dropout, **others}
+        return usual_attention(module, q, k, v, attention_mask, **options)[0], None
+    if attention_mask is None and q.shape[2] > 1 and is_causal:
+        attention_mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()
+    return _in_steps(q, k, v, attention_mask, scaling or q.shape[3] ** -0.5, softcap, s_aux, dropout), None
+
+
+def _in_steps(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+    dropout: float,
+) -> Tensor:
+    """For a soft cap or sinks, which `scaled_dot_product_attention` lacks."""
+    k, v = (repeat_kv(each, q.shape[1] // k.shape[1]) for each in (k, v))
+    logits = (q @ k.mT).float() * scale
+    logits = (logits / cap).tanh() * cap if cap else logits
+    if mask is not None:
+        logits = logits + mask if mask.is_floating_point() else logits.masked_fill(~mask, torch.finfo(logits.dtype).min)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.float()[:, None, None].expand(*logits.shape[:3], 1)], 3)
+    weights = torch.nn.functional.dropout(logits.softmax(3)[..., : k.shape[2]], dropout)
+    return (weights.to(v.dtype) @ v).transpose(1, 2).contiguous()

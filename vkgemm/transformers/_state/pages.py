@@ -1,0 +1,104 @@
+"""Keys and values of many sequences on pages, and the inputs of a step that say whose each token is."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vkgemm as vg
+from vkgemm._backend import Pages, ceil_div
+from vkgemm.transformers._state.store import AttentionOptions, Store
+
+Words = TypeVar("Words", vg.Array, NDArray[np.int32])
+
+
+class Chunk(NamedTuple):
+    """A sequence's part of a step."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+
+
+class StepSize(NamedTuple):
+    tokens: int
+    rows: int
+    width: int  # of the block table
+    is_ragged: bool
+
+    @property
+    def words(self) -> int:
+        return 3 * self.tokens + (3 + self.width) * self.rows + 1
+
+
+class StepInputs(Generic[Words]):
+    """The parts of one array, so that one upload brings them all."""
+
+    def __init__(self, size: StepSize, packed: Words) -> None:
+        ends: list[int] = np.cumsum(
+            [size.tokens] * 3 + [size.rows] * 2 + [size.rows + 1, size.rows * size.width]
+        ).tolist()
+        parts = (packed[first:end] for first, end in zip([0, *ends], ends, strict=False))
+        self.size = size
+        self.packed: Words = packed
+        self.ids: Words = next(parts)
+        self.positions: Words = next(parts)
+        self.slots: Words = next(parts)
+        self.lasts: Words = next(parts)
+        self.lengths: Words = next(parts)
+        self.offsets: Words = next(parts)
+        self.table: Words = next(parts).reshape(size.rows, size.width)
+
+
+def packed(size: StepSize, chunks: Sequence[Chunk], page: int) -> NDArray[np.int32]:
+    """A step's inputs on the host, padded to a size."""
+    host = StepInputs(size, np.zeros(size.words, np.int32))
+    counts, starts = np.array([(len(each.tokens), each.start) for each in chunks]).T
+    for row, each in zip(host.table, chunks, strict=False):
+        row[: len(each.pages)] = each.pages
+    ends, owners = counts.cumsum(), np.repeat(np.arange(len(chunks)), counts)
+    positions = np.arange(total := ends[-1]) + (starts - ends + counts)[owners]
+    host.ids[:total], host.positions[:total] = [token for each in chunks for token in each.tokens], positions
+    host.slots[:total], host.slots[total:] = host.table[owners, positions // page] * page + positions % page, -1
+    host.lasts[: len(ends)], host.lengths[: len(ends)] = ends - 1, starts + counts
+    host.offsets[1 : len(ends)], host.offsets[len(ends) :] = ends[:-1], total
+    return host.packed
+
+
+class PagedStore(Store):
+    capacity = 1 << 29
+    inputs: StepInputs[vg.Array]  # of the step in hand
+
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.pages, self.page_size = pages, page_size
+        self.layers: dict[int, Pages] = {}
+
+    def attend(
+        self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
+    ) -> None:
+        if layer not in self.layers:
+            self.layers[layer] = Pages(k.device, (self.pages, k.shape[1], self.page_size, k.shape[3]), format, format)
+        pages, inputs = self.layers[layer], self.inputs
+        pages.writing("a step", k, v, inputs.slots).run()
+        if not inputs.size.is_ragged:  # one token each, which needs no schedule
+            q, out = (each.transpose(2, 1, 0, 3) for each in (q, out))
+        vg.attention(
+            q,
+            pages.k,
+            pages.v,
+            causal=True,
+            block_table=inputs.table,
+            kv_lengths=inputs.lengths,
+            q_offsets=inputs.offsets if inputs.size.is_ragged else None,
+            out=out,
+            **options,
+        )
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pages in self.layers.values():
+            pages.copy_page(source, target)
+
+    def page_bytes(self) -> int:
+        """The size of a page over all layers, once a step has run."""
+        return ceil_div(sum(each.k.nbytes + each.v.nbytes for each in self.layers.values()), self.pages)

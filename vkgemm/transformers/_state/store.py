@@ -1,0 +1,43 @@
+"""Where a recorded step keeps its keys and values, and in which format."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, TypedDict
+
+from transformers import PreTrainedModel
+
+import vkgemm as vg
+
+DEFAULT_FORMAT = "f16"
+LARGE_BIAS = 16  # of queries or keys. Qwen2's reach hundreds, and then float16 loses the logits
+
+
+class AttentionOptions(TypedDict, total=False):
+    """Those of `vg.attention`."""
+
+    scale: float | None
+    window: tuple[int, int]
+    softcap: float
+    sinks: vg.Array
+    path: Literal["plain"]
+    qk_precision: Literal["float16"]
+
+
+class Store(ABC):
+    capacity: int  # the most tokens of one sequence
+
+    @abstractmethod
+    def attend(
+        self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
+    ) -> None:
+        """Adds k and v to a layer, and writes q's causal attention to `out`. All are `[b, heads, tokens, d]`."""
+
+
+def formats_of(model: PreTrainedModel, layers: int, asked: str) -> list[str]:
+    """The format of each layer's keys and values."""
+    formats = [asked] * layers
+    for module in model.modules():
+        if hasattr(module, "is_causal") and (index := getattr(module, "layer_idx", None)) in range(layers):
+            biases = [each.detach() for name, each in module.named_parameters() if name.endswith("bias")]
+            if index is not None and any(each.abs().max().item() > LARGE_BIAS for each in biases):
+                formats[index] = "f32"
+    return formats
