@@ -154,6 +154,8 @@ KERNELS = (
     Kernel("merge_two"),
     Kernel("kv_append"),
     Kernel("kv_advance"),
+    Kernel("delta_rule"),
+    Kernel("causal_conv"),
     Kernel("elementwise"),
     Kernel("gather_rows"),
     Kernel("rms_norm"),

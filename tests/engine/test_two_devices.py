@@ -44,6 +44,13 @@ OPERANDS = {
     vg.sample: {"logits": X, "temperature": SQUARE[0], "seed": IDS[0], "history": IDS, "out": IDS[0]},
     vg.topk_softmax: {"logits": X, "weights": SQUARE, "ids": IDS},
     vg.adamw_step: {"params": X, "grads": X, "m": X, "v": X, "step": [1]},
+    vg.gated_delta_rule: {
+        **dict.fromkeys(("q", "k", "v", "out"), HEADS),
+        **dict.fromkeys(("g", "beta"), HEADS[..., 0]),
+        "state": np.zeros((1, HEADS.shape[2], 32, 32), np.float32),
+        "lengths": [1],
+    },
+    vg.causal_conv: {"x": X[None], "weight": X.T, "state": X.T[None].copy(), "bias": ROW, "offsets": [0, 1]},
     vg.KVCache.append: {"k": HEADS, "v": HEADS, "rope_factors": ROW[:16]},
     vg.KVCache.attend: {"q": HEADS, "k": HEADS, "v": HEADS, "rope_factors": ROW[:16], "out": HEADS},
 }

@@ -45,6 +45,8 @@ def configurations(caps, every_format):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
             elif every_format and dispatch.module == "kv_append":
                 name += f" {variant}"
+            elif dispatch.module == "delta_rule":
+                name += f" {variant}"
             found.setdefault(name, dispatch)
     return found
 
@@ -91,6 +93,8 @@ def _plans(caps, every_format):
         for queries in (1, 512):
             yield f"{format} paged", plans.paged_attention(caps, format, 8, queries, 8192, 128, is_ragged=True)
         yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
+    for d, type in ((128, "F32"), (256, "BF16")):
+        yield from ((f"{type} d={d}", plan) for plan in plans.recurrent_layer(caps, 4, 512, d, type, is_ragged=True))
     yield from (("", plan) for plan in plans.small_operations(caps, 512, 1024))
     yield from (("", plan) for plan in plans.general_operations(caps, 512, 1024))
 

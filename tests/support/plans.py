@@ -21,6 +21,8 @@ from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.experts import plan_moe
 from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.pack import plan_pack
+from vkgemm._plan.recurrent.conv import plan_causal_conv
+from vkgemm._plan.recurrent.delta_rule import plan_delta_rule
 from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
 from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
@@ -106,6 +108,15 @@ def steps(caps, batch, kv_heads, group, capacity, d):
     if stepping := stepping_for(caps, q, new, new, cache, cache):
         options = (stepping, Rotation(1e4, "neox"), None)
         yield plan_step(caps, q, new, new, cache, cache, counts, counts, counts, None, None, False, options)
+
+
+def recurrent_layer(caps, sequences, tokens, d, type="F32", heads=32, is_ragged=False):
+    outer = (1, sequences * tokens) if is_ragged else (sequences, tokens)
+    bounds = (integers(sequences + 1), None) if is_ragged else (None, integers(sequences))
+    x, weight = contiguous(type, (*outer, heads * d)), contiguous(type, (heads * d, 4))
+    yield plan_causal_conv(caps, x, weight, floats(sequences, heads * d, 4), None, *bounds, None, False, True)
+    q, gates, state = contiguous(type, (*outer, heads, d)), floats(*outer, heads), floats(sequences, heads, d, d)
+    yield plan_delta_rule(caps, q, q, q, gates, gates, state, *bounds, None, False, (None, True))
 
 
 def weight_passes(caps, format, n, k):

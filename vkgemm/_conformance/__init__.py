@@ -20,6 +20,7 @@ from vkgemm._conformance import (
     matmul,
     merge_attention,
     paged,
+    recurrent,
     rms_norm,
     rope,
     sampling,
@@ -35,7 +36,7 @@ __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
 _ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache, kv_steps, paged)
 _SMALL = (rms_norm, rope, elementwise, embedding, selection, sampling, adamw)
-_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, *_SMALL, chains, lines, indexing, arrays)
+_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, recurrent, *_SMALL, chains, lines, indexing, arrays)
 
 
 def all_cases() -> list[Case]:

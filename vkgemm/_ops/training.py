@@ -1,35 +1,15 @@
 """`adamw_step`."""
 
-import itertools
 import math
 from typing import Any
 
-import numpy as np
-
-from vkgemm._engine.array import Array, upload
-from vkgemm._engine.host import HostData
-from vkgemm._ops.call import Call, Immediate, is_writable, operation, require
+from vkgemm._engine.array import Array
+from vkgemm._ops.call import Call, Immediate, operation, require
+from vkgemm._ops.in_place import InPlaceCall, check_targets
 from vkgemm._plan.adamw import plan_adamw
 from vkgemm._plan.checks import real_number, whole_number
 
-WRITTEN_SLOTS = (0, 2, 3)
 LOG_OF_ZERO = -200.0  # any power of it is 0 in float32
-
-
-class _Update(Call):
-    """Writes to its inputs, so host arrays get the results back."""
-
-    __slots__ = ("originals",)
-    originals: tuple[Any, ...]
-
-    def run(self) -> None:
-        if self.on_host:
-            self.plan()  # refuses bad input before any upload
-            self.inputs = [upload(self.device, each) if type(each) is HostData else each for each in self.inputs]
-        super().run()
-        for slot in WRITTEN_SLOTS:
-            if isinstance(self.originals[slot], np.ndarray):
-                self.originals[slot][...] = self.inputs[slot].numpy()
 
 
 @operation
@@ -52,7 +32,7 @@ def adamw_step(
     """
     op, arrays = "adamw_step", {"params": params, "grads": grads, "m": m, "v": v}
     require(op, **arrays)
-    _check_targets(arrays)
+    check_targets(op, arrays, ("params", "m", "v"))
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"{op}: betas must be a pair of numbers, not {betas!r}")
     both = [real_number(op, "each beta", beta, 0, 1) for beta in betas]
@@ -66,21 +46,6 @@ def adamw_step(
         Immediate(op, "2f", *(math.log(beta) if beta else LOG_OF_ZERO for beta in both)),
         Immediate(op, "2f", real_number(op, "eps", eps, 0), decay),
     )
-    call = _Update(op, plan_adamw, (*arrays.values(), *numbers), None, None)
-    call.originals = tuple(arrays.values())
+    call = InPlaceCall(op, plan_adamw, (*arrays.values(), *numbers), None, None)
+    call.targets = {0: params, 2: m, 3: v}
     return call
-
-
-def _check_targets(arrays: dict[str, Any]) -> None:
-    for name, value in arrays.items():
-        if name != "grads" and not is_writable(value):
-            raise TypeError(f"adamw_step: {name} is updated in place, so it must be an Array or a writable ndarray")
-    for (name, value), (other_name, other) in itertools.combinations(arrays.items(), 2):
-        if _share_memory(value, other):
-            raise ValueError(f"adamw_step: {name} and {other_name} overlap; give each an array of its own")
-
-
-def _share_memory(one: Any, other: Any) -> bool:
-    if isinstance(one, Array) and isinstance(other, Array):
-        return not one._layout.quantized and bool(one.nbytes) and one._overlaps(other)
-    return isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and np.may_share_memory(one, other)

@@ -11,6 +11,7 @@ INTEGER_PRODUCT = 1e-6
 RELAXED_SUMS = 2e-2  # accumulate="float16" or "int32"
 ATTENTION = 5e-3
 SMALL_OPERATION = 1e-5  # and the optimizer
+RECURRENCE = 1e-5  # a row is all of a token, or one head or channel of the state
 # These three are for each element.
 FUNCTION = 1e-6
 STEEP_FUNCTION = 5e-5  # pow and the GELUs
