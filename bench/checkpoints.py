@@ -24,7 +24,7 @@ from bench.torch_models import seconds_of, warm_up
 from vkgemm.transformers import load
 
 FORMAT_VERSION = 1
-PARTS = ("first_word", "generation", "lora", "encoding")
+PARTS = ("first_word", "lora", "encoding")
 VK = torch.get_device_module("vk")
 
 
@@ -45,7 +45,7 @@ def _median_seconds(call: Callable[[], Any]) -> float:
 class Workloads:
     def __init__(self, folder: Path, is_small: bool) -> None:
         self.folder, self.path = folder, folder / "model.gguf"
-        self.prompt, self.new = (8, 4) if is_small else (shapes.PROMPT_TOKENS, shapes.GENERATED_TOKENS)
+        self.prompt = 8 if is_small else shapes.PROMPT_TOKENS
         sizes, words = (
             (shapes.SMALL, shapes.SMALL_VOCABULARY) if is_small else (shapes.LLAMA_3_8B, shapes.LLAMA_3_VOCABULARY)
         )
@@ -53,7 +53,7 @@ class Workloads:
             codec = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(words)}, "w0"))
             codec.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
             transformers.PreTrainedTokenizerFast(tokenizer_object=codec).save_pretrained(folder)
-            shapes.write_model(self.path, sizes, words, has_words=True)
+            shapes.write_model(self.path, sizes, words)
 
     def model(self, **options: Any) -> Any:
         return load(self.path, tokenizer=self.folder, **options)[0]
@@ -73,15 +73,6 @@ class Workloads:
                 raise RuntimeError("vkgemm chat failed")
         yield Row("First word", seconds, "s", 15)
         yield Row("Peak host memory past the file", (usage.ru_maxrss * 1024 - self.path.stat().st_size) / 1e9, "GB", 2)
-
-    @torch.no_grad()
-    def generation(self) -> Iterator[Row]:
-        model, ids = self.model(), torch.randint(1000, (1, self.prompt), device="vk")
-        options = {"max_new_tokens": self.new, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
-        yield Row(
-            "generate", self.new / _median_seconds(lambda: model.generate(ids[:, :16], **options)), "tokens/s", 320
-        )
-        yield Row("Prompt", self.prompt / _median_seconds(lambda: model(ids, logits_to_keep=1)), "tokens/s", 16_000)
 
     def lora(self) -> Iterator[Row]:
         for dtype in ("bfloat16", "float32"):

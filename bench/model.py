@@ -9,15 +9,13 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 import vkgemm as vg
+from bench.synthetic_files import Shapes, write_file
 from examples.llama import from_gguf
 from examples.llama.checkpoint import Config
 from examples.llama.model import Model
@@ -31,82 +29,13 @@ GENERATION_TARGET, PROMPT_TARGET, MEMORY_TARGET, REPLAY_TARGET_US = 1.5, 1.3, 1.
 LLAMA_3_8B = Config(32, 4096, 14336, 32, 8, 128, context=8192, eps=1e-5, rope_base=5e5, rope_style="adjacent")
 SMALL = replace(LLAMA_3_8B, layers=2, width=256, ffn_width=512, heads=4, kv_heads=2, head_dim=64)
 LLAMA_3_VOCABULARY, SMALL_VOCABULARY = 128256, 1024
-DISTINCT_ROWS = 256
 
 
-def add_sizes(writer: gguf.GGUFWriter, c: Config) -> None:
-    """The keys that every model has."""
-    writer.add_block_count(c.layers)
-    writer.add_context_length(c.context)
-    writer.add_embedding_length(c.width)
-    writer.add_feed_forward_length(c.ffn_width)
-    writer.add_head_count(c.heads)
-    writer.add_head_count_kv(c.kv_heads)
-    writer.add_layer_norm_rms_eps(c.eps)
-    writer.add_rope_freq_base(c.rope_base)
-
-
-def _add_words(writer: gguf.GGUFWriter, count: int) -> None:
-    """llama-server needs them. "w5" is one token. The end is the last, which greedy choice among equal rows misses."""
-    kinds = gguf.TokenType
-    rest = {"▁": kinds.NORMAL, "▁w": kinds.NORMAL} | {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
-    rest |= {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
-    words = {f"▁w{i}": kinds.NORMAL for i in range(count - len(rest))} | rest
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(words))
-    writer.add_token_types(list(words.values()))
-    writer.add_add_bos_token(False)
-    writer.add_unk_token_id(count - 3)
-    writer.add_bos_token_id(count - 2)
-    writer.add_eos_token_id(count - 1)
-
-
-def write_model(
-    path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA_3_VOCABULARY, has_words: bool = False
-) -> None:
-    """Random Q4_K weights and a Q6_K output, for timing only. Rows repeat, since encoding all would take minutes."""
-    c, rng = config, np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "llama")
-    add_sizes(writer, c)
-    writer.add_rope_dimension_count(c.head_dim)
-    writer.add_vocab_size(vocabulary)
-    if has_words:
-        _add_words(writer, vocabulary)
-    else:
-        writer.add_tokenizer_model("none")
-
-    @cache
-    def rows(k: int, format: str) -> NDArray[np.uint8]:
-        return vg.quantize(rng.standard_normal((DISTINCT_ROWS, k), np.float32) * 0.02, format).blocks
-
-    @cache
-    def blocks(n: int, k: int, format: str) -> NDArray[np.uint8]:
-        return rows(k, format)[rng.integers(0, DISTINCT_ROWS, n)]
-
-    def add_matrix(name: str, n: int, k: int, format: str = "Q4_K") -> None:
-        writer.add_tensor(f"{name}.weight", blocks(n, k, format), raw_dtype=gguf.GGMLQuantizationType[format])
-
-    q, kv, ones = c.heads * c.head_dim, c.kv_heads * c.head_dim, np.ones(c.width, np.float32)
-    add_matrix("token_embd", vocabulary, c.width)
-    add_matrix("output", vocabulary, c.width, "Q6_K")
-    writer.add_tensor("output_norm.weight", ones)
-    for i in range(c.layers):
-        writer.add_tensor(f"blk.{i}.attn_norm.weight", ones)
-        writer.add_tensor(f"blk.{i}.ffn_norm.weight", ones)
-        for name, n in (
-            ("attn_q", q),
-            ("attn_k", kv),
-            ("attn_v", kv),
-            ("ffn_gate", c.ffn_width),
-            ("ffn_up", c.ffn_width),
-        ):
-            add_matrix(f"blk.{i}.{name}", n, c.width)
-        add_matrix(f"blk.{i}.attn_output", c.width, q)
-        add_matrix(f"blk.{i}.ffn_down", c.width, c.ffn_width)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def write_model(path: Path, config: Config = LLAMA_3_8B, vocabulary: int = LLAMA_3_VOCABULARY) -> None:
+    """Random Q4_K weights and a Q6_K output."""
+    c = config
+    shapes = Shapes("llama", c.layers, c.width, c.ffn_width, c.heads, c.kv_heads, c.head_dim, vocabulary)
+    write_file(path, replace(shapes, is_mixed=False, context=c.context, rope_base=c.rope_base))
 
 
 def load_model(path: Path, device: vg.Device | None = None) -> Model:
@@ -175,10 +104,12 @@ def measure(model: Model) -> dict[str, float]:
     return figures
 
 
-def run_llama_bench(program: Path, path: Path) -> dict[str, Any]:
-    """The prompt test runs several times and its best counts, because it is over before an idle GPU's clocks rise."""
-    prompts = ",".join([str(PROMPT_TOKENS)] * PROMPT_ROUNDS)
-    options = f"-fa 1 -p {prompts} -n {GENERATED_TOKENS} -r {REPEATS} -o json".split()
+def run_llama_bench(
+    program: Path, path: Path, prompt_tokens: int = PROMPT_TOKENS, new_tokens: int = GENERATED_TOKENS
+) -> dict[str, Any]:
+    """A short prompt runs several times and its best counts, because it is over before an idle GPU's clocks rise."""
+    prompts = ",".join([str(prompt_tokens)] * (PROMPT_ROUNDS if prompt_tokens <= PROMPT_TOKENS else 1))
+    options = f"-fa 1 -p {prompts} -n {new_tokens} -r {REPEATS} -o json".split()
     done = subprocess.run([program.resolve(), "-m", path, *options], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"llama-bench ended with status {done.returncode}:\n{done.stderr[-2000:]}")

@@ -75,7 +75,14 @@ def encoded(weights, format_of):
 
 def write_gguf(path, tensors, architecture="llama", c=CONFIG, **keys):
     writer = gguf.GGUFWriter(path, architecture)
-    model_bench.add_sizes(writer, c)
+    writer.add_block_count(c.layers)
+    writer.add_context_length(c.context)
+    writer.add_embedding_length(c.width)
+    writer.add_feed_forward_length(c.ffn_width)
+    writer.add_head_count(c.heads)
+    writer.add_head_count_kv(c.kv_heads)
+    writer.add_layer_norm_rms_eps(c.eps)
+    writer.add_rope_freq_base(c.rope_base)
     writer.add_key_length(c.head_dim)
     writer.add_token_list(TOKENS)
     writer.add_token_merges(["h i", "1 2"])
