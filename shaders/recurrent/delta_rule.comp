@@ -152,10 +152,12 @@ void storeTile(uint first, uint count) {
     }
 }
 
-uint rowOf(uint held) { return (held / 4 * SLICES + ownSlice()) * 4 + held % 4; }
+// Counted from the slice's first row. It is a constant, so one address in registers serves them all.
+uint rowOf(uint held) { return held / 4 * 4 * SLICES + held % 4; }
 
 bool isInState(uint held) {
-    return (4 * FOURS == DK || rowOf(held) < DK) && (DV % COLUMNS == 0 || firstColumn + ownColumn() < DV);
+    bool hasRow = 4 * FOURS == DK || 4 * ownSlice() + rowOf(held) < DK;
+    return hasRow && (DV % COLUMNS == 0 || firstColumn + ownColumn() < DV);
 }
 
 void main() {
@@ -174,9 +176,9 @@ void main() {
 
     fetchTile(sequence.start);
     Address matrix = rowAddress(p.state, index * VALUE_HEADS + head, DK * DV, F32);
-    WordsOut column = WordsOut(matrix + 4 * (firstColumn + ownColumn()));
+    WordsOut slice = WordsOut(matrix + 4 * (4 * ownSlice() * DV + firstColumn + ownColumn()));
     UNROLL for (uint i = 0; i < 4 * HELD; i++) {
-        if (isInState(i)) state[i / 4][i % 4] = uintBitsToFloat(column.at[rowOf(i) * DV]);
+        if (isInState(i)) state[i / 4][i % 4] = uintBitsToFloat(slice.at[rowOf(i) * DV]);
     }
     for (uint first = sequence.start; first < sequence.end; first += TILE) {
         uint count = min(sequence.end - first, TILE);
@@ -186,6 +188,6 @@ void main() {
         storeTile(first, count);
     }
     UNROLL for (uint i = 0; i < 4 * HELD; i++) {
-        if (isInState(i)) column.at[rowOf(i) * DV] = floatBitsToUint(state[i / 4][i % 4]);
+        if (isInState(i)) slice.at[rowOf(i) * DV] = floatBitsToUint(state[i / 4][i % 4]);
     }
 }

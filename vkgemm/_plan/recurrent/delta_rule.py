@@ -16,6 +16,7 @@ from vkgemm._plan.recurrent.sequences import check_state, count_sequences, lower
 OP = "gated_delta_rule"
 NAMES = ("q", "k", "v", "g", "beta")
 LARGEST_KEY = 512
+THREADS, MOST_ROWS, TILES = 128, 32, (8, 4, 2, 1)
 LONGEST_SCAN = 4096  # tokens of one dispatch, whose workgroups cannot be cut short for the watchdog
 INSTRUCTIONS = 10  # for each element of the state and each token, with the time spent at barriers
 
@@ -42,9 +43,9 @@ class Scan(NamedTuple):
 
 def choose_scan(caps: Caps, dk: int) -> Scan:
     # An invocation holds its rows three times over: of the state, of a key and of a query.
-    rows = 32 if lane_registers(caps, caps.subgroup_size) > 128 else 16
+    rows = MOST_ROWS if lane_registers(caps, caps.subgroup_size) > 128 else 16
     slices = max(next_power_of_two(ceil_div(dk, rows)), 4)
-    scans = [Scan(slices, 128 // slices, tile) for tile in (8, 4, 2, 1)]
+    scans = [Scan(slices, THREADS // slices, tile) for tile in TILES]
     for scan in scans:
         if scan.shared_bytes(dk) <= caps.max_shared_memory:
             return scan
