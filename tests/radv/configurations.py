@@ -43,9 +43,7 @@ def configurations(caps, every_format):
                 name += f" {variant} {dispatch.constants['RESULT'].name}"
             elif chosen and chosen.kernel == kernel_of(dispatch.module):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
-            elif every_format and dispatch.module == "kv_append":
-                name += f" {variant}"
-            elif dispatch.module == "delta_rule":
+            elif dispatch.module == "delta_rule" or (every_format and dispatch.module == "kv_append"):
                 name += f" {variant}"
             found.setdefault(name, dispatch)
     return found
