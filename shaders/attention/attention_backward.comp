@@ -7,6 +7,7 @@
 #include "lib/subgroup_matrices.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
+#include "attention/softmax.glsl"
 
 const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3;  // as `Result` in vkgemm/_plan/attention/backward.py
 
@@ -46,7 +47,6 @@ const uint WIDTH = RESULT == VALUES ? DV : D, RESULT_BLOCKS = RESULT == VALUES ?
 const uint VALUES_AT = 2 * D_BLOCKS, LINE_PIECES = VALUES_AT + (RESULT == SOFTMAXES ? 0 : 2 * DV_BLOCKS);
 const uint PITCH = LINE_PIECES + 1, LOADS = (BLOCK * PITCH + THREADS - 1) / THREADS;
 const uint SUMS_PITCH = 2 * BLOCK / 4 + 1, OWN_ROWS = THREADS / LANES * SHAPE_M;
-const float LOWEST = -3.4028234e38;
 
 shared uvec4 tile[BLOCK * PITCH];
 shared uvec4 blocks[OWN_ROWS * SUMS_PITCH];  // each row has two blocks' sums, or one block's elements
@@ -69,7 +69,8 @@ float logitOf(float score, uint own, uint other, uint head) {
     Address row = rowOf(p.mask, strides, head, OWNS_KEYS ? other : own, MASK_TYPE);
     float mask = loadOne(row, (OWNS_KEYS ? own : other) * strides.w, MASK_TYPE);
     precise float masked = logit + mask;
-    return MASK_TYPE != U8 ? masked : mask != 0 ? logit : MINUS_INFINITY;
+    if (MASK_TYPE == U8) return mask != 0 ? logit : MINUS_INFINITY;
+    return isMinusInfinity(mask) ? mask : masked;  // the logit may be NaN
 }
 
 // While it is being found, a softmax has the sum itself.
@@ -86,11 +87,13 @@ Eight factorsOf(uint turn, uint firstOther, uint head) {
     Eight factors = sumsAt(place, 0), gradients = NEEDS_VALUES ? sumsAt(place, 1) : Eight(0);
     UNROLL for (uint i = 0; i < 8; i++) {
         uint column = 8 * place.y + i;
-        float value = logitOf(factors[i / 4][i % 4], firstOwn + place.x, firstOther + column, head);
+        float logit = logitOf(factors[i / 4][i % 4], firstOwn + place.x, firstOther + column, head);
         vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[column * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
-        precise float belowPeak = value - softmax.x;
-        if (RESULT != SOFTMAXES) value = exp(min(belowPeak, 0)) * softmax.y;
-        factors[i / 4][i % 4] = NEEDS_VALUES ? value * (gradients[i / 4][i % 4] - softmax.z) : value;
+        precise float belowPeak = logit - softmax.x;
+        float factor = exp(min(belowPeak, 0)) * softmax.y;
+        if (NEEDS_VALUES) factor *= gradients[i / 4][i % 4] - softmax.z;
+        // A hidden key gets nothing, even if its value or the query's softmax is NaN.
+        factors[i / 4][i % 4] = RESULT == SOFTMAXES ? logit : isMinusInfinity(logit) ? 0 : factor;
     }
     return factors;
 }

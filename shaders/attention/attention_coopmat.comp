@@ -14,6 +14,7 @@ layout(constant_id = 3) const uint SHAPE_M = 16;    // a shape that the device a
 layout(constant_id = 4) const uint SHAPE_N = 16;
 layout(constant_id = 5) const uint SHAPE_K = 16;
 layout(constant_id = 6) const bool MAY_DIVERGE = true;  // lavapipe needs every subgroup to meet the same barriers
+layout(constant_id = 7) const bool KEEPS_QUERIES = true;  // in registers, and not in shared memory
 
 const uint SLICES = 1;
 
@@ -23,7 +24,8 @@ const uint SLICES = 1;
 
 const uint ROW_LANES = THREADS / TILE_ROWS, LANE_FOURS = SHAPE_N / 4 / ROW_LANES;  // neighbouring lanes share a row
 const uint KEY_MATRICES = TILE_KEYS / SHAPE_N, VALUE_MATRICES = V_PART / SHAPE_N, D_STEPS = K_PIECES * 8 / SHAPE_K;
-const bool KEEPS_QUERIES = D_STEPS <= 16 && D <= 128;  // in registers; longer ones stay in shared memory
+// A query's low parts follow its high ones.
+const uint Q_PIECES = (Q_SPLIT ? 2 : 1) * K_PIECES, Q_STEPS = Q_PIECES * 8 / SHAPE_K, Q_PITCH = Q_PIECES + 1;
 const uint PITCH = (TILE_KEYS / 8 > SHAPE_N / 4 ? TILE_KEYS / 8 : SHAPE_N / 4) + 1;
 // A top is set this far above the highest score, and a score may pass it by LEEWAY before its weight nears 2^16.
 const float HEADROOM = 1.5, LEEWAY = 1.3;
@@ -33,14 +35,15 @@ const float HEADROOM = 1.5, LEEWAY = 1.3;
 #define Floats coopmat<float, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
 #define Halves coopmat<float16_t, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
+#define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 #define EACH_ELEMENT(e, matrix) UNROLL for (int e = 0; e < matrix.length(); e++)
 
 shared uvec4 exchange[TILE_ROWS * PITCH];  // between a subgroup's matrices and the lanes that own its rows
-shared uvec4 queryTile[KEEPS_QUERIES ? 1 : TILE_ROWS * K_PITCH];
+shared uvec4 queryTile[KEEPS_QUERIES ? 1 : TILE_ROWS * Q_PITCH];
 
 uint firstRow, row, rowLane, qExponent;
 float top = LOWEST;
-MatrixA queries[KEEPS_QUERIES ? D_STEPS : 1];
+MatrixA queries[KEEPS_QUERIES ? Q_STEPS : 1];
 Floats scores[KEY_MATRICES], sums[VALUE_MATRICES];
 Floats tops, weightSums;  // a row's top in all its columns; and columns that add up to its sum
 
@@ -69,8 +72,10 @@ Floats inAllColumns(float ofRow) {
 }
 
 uvec4 queryPiece(uint piece) {
-    return piece < D / 8 ? packEight(amplified(loadEight(queryAddress(row), piece, Q_TYPE), gainOf(qExponent)))
-                         : uvec4(0);
+    bool isLow = Q_SPLIT && piece >= K_PIECES;
+    piece -= isLow ? K_PIECES : 0;
+    if (piece >= D / 8) return uvec4(0);
+    return narrowQuery(fetchDense(queryAddress(row), piece, Q_TYPE), gainOf(qExponent), isLow);
 }
 
 MatrixA queryMatrix(uint step) {
@@ -85,19 +90,31 @@ MatrixA queryMatrix(uint step) {
 
 void loadQueries() {
     qExponent = queryExponent(row);
-    if (KEEPS_QUERIES) UNROLL for (uint step = 0; step < D_STEPS; step++) queries[step] = queryMatrix(step);
-    else for (uint piece = rowLane; piece < K_PIECES; piece += ROW_LANES)
-        queryTile[row * K_PITCH + piece] = queryPiece(piece);
+    if (KEEPS_QUERIES) UNROLL for (uint step = 0; step < Q_STEPS; step++) queries[step] = queryMatrix(step);
+    else for (uint piece = rowLane; piece < Q_PIECES; piece += ROW_LANES)
+        queryTile[row * Q_PITCH + piece] = queryPiece(piece);
+}
+
+MatrixA queriesAt(uint step) {
+    MatrixA query = queries[KEEPS_QUERIES ? step : 0];
+    if (!KEEPS_QUERIES) coopMatLoad(query, queryTile, firstRow * Q_PITCH + step * SHAPE_K / 8, Q_PITCH, ROW_MAJOR);
+    return query;
+}
+
+MatrixB keysOf(uint j, uint step) {
+    MatrixB keys;
+    coopMatLoad(keys, kvTile, j * SHAPE_N * K_PITCH + step * SHAPE_K / 8, K_PITCH, COLUMN_MAJOR);
+    return keys;
 }
 
 void multiplyKeys(uint step) {
-    MatrixA query = queries[KEEPS_QUERIES ? step : 0];
-    uint piece = step * SHAPE_K / 8;
-    if (!KEEPS_QUERIES) coopMatLoad(query, queryTile, firstRow * K_PITCH + piece, K_PITCH, ROW_MAJOR);
+    MatrixA query = queriesAt(step), lowQuery = query;
+    if (Q_SPLIT) lowQuery = queriesAt(Q_STEPS - D_STEPS + step);
     UNROLL for (uint j = 0; j < KEY_MATRICES; j++) {
-        MatrixB keys;
-        coopMatLoad(keys, kvTile, j * SHAPE_N * K_PITCH + piece, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+        MatrixB keys = keysOf(j, step);
         scores[j] = coopMatMulAdd(query, keys, scores[j]);
+        if (Q_SPLIT) scores[j] = coopMatMulAdd(lowQuery, keys, scores[j]);
+        if (K_SPLIT) scores[j] = coopMatMulAdd(query, keysOf(j, D_STEPS + step), scores[j]);
     }
 }
 
@@ -168,26 +185,33 @@ void addValues() {
     }
 }
 
-void finishRows() {
-    putFloats(weightSums);
+float sumOfColumns(Floats floats) {
+    putFloats(floats);
     float sum = 0;
     UNROLL for (uint i = 0; i < LANE_FOURS; i++) sum += dot(readFour(i), vec4(1));
     UNROLL for (uint other = 1; other < ROW_LANES; other *= 2) sum += subgroupShuffleXor(sum, other);
-    RowEnd end = finishRow(row, 0, Softmax(top, sum), rowLane == 0);
+    return sum;
+}
+
+void finishRows() {
+    Floats sizes = Floats(0);
+    UNROLL for (uint j = 0; j < VALUE_MATRICES; j++) EACH_ELEMENT(e, sizes) sizes[e] += abs(sums[j][e]);
+    Softmax softmax = Softmax(top, sumOfColumns(weightSums));
+    RowEnd end = finishOrDefer(row, 0, softmax, sumOfColumns(sizes), qExponent, rowLane == 0);
     [[dont_unroll]] for (uint j = 0; j < VALUE_MATRICES; j++) {
         subgroupBarrier();
         EACH_OF_16(each, VALUE_MATRICES,
                    if (each == j) coopMatStore(sums[each], exchange, firstRow * PITCH, PITCH, ROW_MAJOR))
         subgroupBarrier();
         for (uint i = 0; i < LANE_FOURS; i++) {
-            storeSums(end, row, j * SHAPE_N + 4 * fourOf(i), readFour(i).xy);
-            storeSums(end, row, j * SHAPE_N + 4 * fourOf(i) + 2, readFour(i).zw);
+            storeSums(end, j * SHAPE_N + 4 * fourOf(i), readFour(i).xy);
+            storeSums(end, j * SHAPE_N + 4 * fourOf(i) + 2, readFour(i).zw);
         }
     }
 }
 
 void main() {
-    if (!findTile()) return;
+    if (!findTile(groupIndex())) return;
     fetchFirstTiles();
     loadIq4Table();
     firstRow = gl_SubgroupID * SHAPE_M;
@@ -211,4 +235,5 @@ void main() {
         addValues();
     }
     finishRows();
+    redoDeferredRows();
 }

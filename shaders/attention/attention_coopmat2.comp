@@ -13,10 +13,11 @@ layout(constant_id = 2) const uint TILE_KEYS = 64;
 const uint SLICES = 1;
 
 #define SHARED_TILES
+#define SECOND_DISPATCH  // in one pipeline with the second pass, the main loop takes 1.4 times as long
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
 
-const uint PADDED_D = K_PIECES * 8;
+const uint PADDED_D = K_PIECES * 8, Q_PITCH = K_PIECES + 1;
 
 #define Floats(columns) coopmat<float, gl_ScopeWorkgroup, TILE_ROWS, columns, gl_MatrixUseAccumulator>
 #define MatrixA(columns) coopmat<float16_t, gl_ScopeWorkgroup, TILE_ROWS, columns, gl_MatrixUseA>
@@ -25,7 +26,7 @@ const uint PADDED_D = K_PIECES * 8;
 
 shared uint qExponents[TILE_ROWS];
 shared Softmax finished[TILE_ROWS];
-shared float rowFactors[TILE_ROWS];
+shared float rowFactors[TILE_ROWS];  // before that, the sizes of the rows' sums
 shared Address rowAddresses[TILE_ROWS];  // of the queries, and then of the results
 
 uint tileKey;
@@ -36,21 +37,30 @@ float queryElement(ELEMENT, const in float unused) {
     return column < D ? amplified(loadOne(rowAddresses[row], column, Q_TYPE), queryGain(row)) : 0;
 }
 
+float highElement(ELEMENT, const in float exact) { return widenHalves(packHalf2x16(vec2(exact))).x; }
+
+float lowElement(ELEMENT, const in float exact) {
+    return widenHalves(lowPart(vec2(exact), packHalf2x16(vec2(exact)))).x;
+}
+
 // By wide loads, through the keys' tile, unless that is too small.
-MatrixA(PADDED_D) loadQueries() {
-    if (TILE_ROWS * K_PITCH > kvTile.length()) {
+MatrixA(PADDED_D) loadQueries(bool isLow) {
+    if (TILE_ROWS * Q_PITCH > kvTile.length()) {
         Floats(PADDED_D) wide = Floats(PADDED_D)(0);
         coopMatPerElementNV(wide, wide, queryElement);
+        if (isLow) coopMatPerElementNV(wide, wide, lowElement);
+        else if (Q_SPLIT) coopMatPerElementNV(wide, wide, highElement);
         return MatrixA(PADDED_D)(wide);
     }
+    if (isLow) barrier();  // the high parts have been read
     for (uint i = gl_LocalInvocationIndex; i < TILE_ROWS * K_PIECES; i += THREADS) {
         uint row = i / K_PIECES, piece = i % K_PIECES;
         DensePiece bits = piece < D / 8 ? fetchDense(rowAddresses[row], piece, Q_TYPE) : ZERO_PIECE;
-        kvTile[row * K_PITCH + piece] = decodeKv(bits, piece, Q_TYPE, queryGain(row));
+        kvTile[row * Q_PITCH + piece] = narrowQuery(bits, queryGain(row), isLow);
     }
     barrier();
     MatrixA(PADDED_D) queries;
-    coopMatLoad(queries, kvTile, 0, K_PITCH, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatLoad(queries, kvTile, 0, Q_PITCH, gl_CooperativeMatrixLayoutRowMajor);
     return queries;
 }
 
@@ -63,28 +73,35 @@ float weight(ELEMENT, const in float score, const in float top) { return weightO
 float shrinkage(ELEMENT, const in float gap) { return exp(gap * scoreUnit()); }
 float maximum(const in float a, const in float b) { return max(a, b); }
 float total(const in float a, const in float b) { return a + b; }
+float totalSize(const in float a, const in float b) { return abs(a) + abs(b); }
 float either(const in float a, const in float b) { return a; }
 
-float shareSoftmax(ELEMENT, const in float top, const in float sum) {
+float shareSoftmax(ELEMENT, const in float top, const in float sum, const in float size) {
     if (column == 0) finished[row] = Softmax(top, sum);
+    if (column == 0) rowFactors[row] = size;
     return top;
 }
 
 float storeElement(ELEMENT, const in float sum) {
-    storeSum(RowEnd(rowAddresses[row], rowFactors[row]), row, column, sum);
+    storeSum(RowEnd(rowAddresses[row], rowFactors[row]), column, sum);
     return sum;
 }
 
 void main() {
-    if (!findTile()) return;
-    fetchFirstTiles();
+    if (!findTile(groupIndex())) return;
+    if (!IS_SECOND_PASS) fetchFirstTiles();
     loadIq4Table();
+    if (IS_SECOND_PASS) {
+        redoDeferredRows();
+        return;
+    }
     for (uint row = gl_LocalInvocationIndex; row < TILE_ROWS; row += THREADS) {
         qExponents[row] = queryExponent(row);
         rowAddresses[row] = queryAddress(row);
     }
     barrier();
-    MatrixA(PADDED_D) queries = loadQueries();
+    MatrixA(PADDED_D) queries = loadQueries(false), lowQueries = queries;
+    if (Q_SPLIT) lowQueries = loadQueries(true);
     Floats(TILE_KEYS) tops = Floats(TILE_KEYS)(LOWEST), weightSums = Floats(TILE_KEYS)(0);
     Floats(V_PART) sums = Floats(V_PART)(0), wideShrinks;
 
@@ -93,6 +110,11 @@ void main() {
         MatrixB(PADDED_D, TILE_KEYS) keys;
         coopMatLoad(keys, kvTile, 0, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
         Floats(TILE_KEYS) scores = coopMatMulAdd(queries, keys, Floats(TILE_KEYS)(0)), newTops, shrinks, rowSums;
+        if (Q_SPLIT) scores = coopMatMulAdd(lowQueries, keys, scores);
+        if (K_SPLIT) {
+            coopMatLoad(keys, kvTile, K_PIECES, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
+            scores = coopMatMulAdd(queries, keys, scores);
+        }
         readyValues(tileKey);
         if (Q_TYPE == F16) scores = scores * scoreScale(UNSCALED);
         else coopMatPerElementNV(scores, scores, scaled);
@@ -110,10 +132,12 @@ void main() {
         sums = coopMatMulAdd(MatrixA(TILE_KEYS)(scores), values, sums * (wideShrinks * valueShrink));
     }
 
-    coopMatPerElementNV(tops, tops, shareSoftmax, weightSums);
+    Floats(TILE_KEYS) sizes;
+    coopMatReduceNV(sizes, sums, gl_CooperativeMatrixReduceRowNV, totalSize);
+    coopMatPerElementNV(tops, tops, shareSoftmax, weightSums, sizes);
     barrier();
     for (uint row = gl_LocalInvocationIndex; row < TILE_ROWS; row += THREADS) {
-        RowEnd end = finishRow(row, 0, finished[row], true);
+        RowEnd end = finishOrDefer(row, 0, finished[row], rowFactors[row], qExponents[row], true);
         rowAddresses[row] = end.values;
         rowFactors[row] = end.factor;
     }

@@ -28,8 +28,9 @@ const uint FRAGMENT_PAIRS = ROW_SUMS / 2, ROW_PAIRS = KEY_FRAGMENTS * FRAGMENT_P
 const uint QUERY_FOURS = LANE_DEPTH / 4;
 
 uint firstLaneRow, slice;
-uvec2 queries[D_STEPS * LANE_ROWS * QUERY_FOURS];  // as words: an array of matrices this long would leave the registers
-Own operands[FRAGMENTS];  // queries, and then weights
+// As words, two of high parts and two of low ones: an array of matrices this long would leave the registers.
+uvec4 queries[D_STEPS * LANE_ROWS * QUERY_FOURS];
+Own operands[FRAGMENTS], lowQueries[FRAGMENTS];  // the operands are queries, and then weights
 Sums products[FRAGMENTS * KEY_FRAGMENTS], sums[FRAGMENTS * V_FRAGMENTS];
 vec2 scores[LANE_ROWS * ROW_PAIRS];
 Softmax softmaxes[LANE_ROWS];  // each lane sums its own weights, until the end
@@ -43,6 +44,11 @@ uint laneRow(uint r) { return firstLaneRow + ROW_SPAN * r; }
 float rowMax(float value) {
     UNROLL for (uint bit = 1; bit < ROW_LANES; bit *= 2)
         value = max(value, subgroupShuffleXor(value, bit * PART_STRIDE));
+    return value;
+}
+
+float rowSum(float value) {
+    UNROLL for (uint bit = 1; bit < ROW_LANES; bit *= 2) value += subgroupShuffleXor(value, bit * PART_STRIDE);
     return value;
 }
 
@@ -62,16 +68,19 @@ vec2 queryPair(uint r, uint step, uint i) {
     return widenTwo(Words(row).at[column / 2], Q_TYPE);
 }
 
-uint queryWord(uint r, uint step, uint i) {
+// High and low.
+uvec2 queryParts(uint r, uint step, uint i) {
     vec2 pair = queryPair(r, step, i);
     float gain = gainOf(qExponents[r]);
-    return packHalf2x16(vec2(amplified(pair.x, gain), amplified(pair.y, gain)));
+    pair = vec2(amplified(pair.x, gain), amplified(pair.y, gain));
+    uint high = packHalf2x16(pair);
+    return uvec2(high, Q_SPLIT ? lowPart(pair, high) : 0);
 }
 
 void keepQuery(uint r, uint step) {
     UNROLL for (uint i = 0; i < QUERY_FOURS; i++)
         queries[(step * LANE_ROWS + r) * QUERY_FOURS + i] =
-            uvec2(queryWord(r, step, 2 * i), queryWord(r, step, 2 * i + 1));
+            uvec4(queryParts(r, step, 2 * i), queryParts(r, step, 2 * i + 1)).xzyw;
 }
 
 void startRow(uint r) {
@@ -85,23 +94,36 @@ void startRow(uint r) {
 
 void startFragment(uint f) { EACH_OF_32(j, V_FRAGMENTS, sums[f * V_FRAGMENTS + j] = noSums()) }
 
-Sixteen queryWords(uint r, uint step) {
+uvec2 queryFour(uint at, bool isLow) { return isLow ? queries[at].zw : queries[at].xy; }
+
+Sixteen queryWords(uint r, uint step, bool isLow) {
     if (r >= LANE_ROWS) return NO_WORDS;
     uint first = (step * LANE_ROWS + r) * QUERY_FOURS;
-    return Sixteen(uvec4(queries[first], queries[first + 1 % QUERY_FOURS]),
-                   uvec4(queries[first + 2 % QUERY_FOURS], queries[first + 3 % QUERY_FOURS]));
+    return Sixteen(uvec4(queryFour(first, isLow), queryFour(first + 1 % QUERY_FOURS, isLow)),
+                   uvec4(queryFour(first + 2 % QUERY_FOURS, isLow), queryFour(first + 3 % QUERY_FOURS, isLow)));
+}
+
+Own queryFragment(uint f, uint step, bool isLow) {
+    uint r = f * FRAGMENT_ROWS;
+    return ownFragment(queryWords(r, step, isLow), queryWords(r + FRAGMENT_ROWS - 1, step, isLow));
 }
 
 void multiplyKeys(uint step, uint j) {
     Other keys;
-    LOAD_OTHER(keys, kvTile, (slice * PART_KEYS + OTHER_HEIGHT * j) * K_PITCH + step * (DEPTH / 8), K_PITCH, ALONG_K);
+    uint first = (slice * PART_KEYS + OTHER_HEIGHT * j) * K_PITCH + step * (DEPTH / 8);
+    LOAD_OTHER(keys, kvTile, first, K_PITCH, ALONG_K);
     EACH_OF_2(f, FRAGMENTS, uint at = f * KEY_FRAGMENTS + j;
-              products[at] = multiplyAdd(operands[f], keys, step == 0 ? noSums() : products[at]))
+              products[at] = multiplyAdd(operands[f], keys, step == 0 ? noSums() : products[at]);
+              if (Q_SPLIT) products[at] = multiplyAdd(lowQueries[f], keys, products[at]))
+    if (!K_SPLIT) return;
+    LOAD_OTHER(keys, kvTile, first + K_PIECES, K_PITCH, ALONG_K);
+    EACH_OF_2(f, FRAGMENTS, uint at = f * KEY_FRAGMENTS + j;
+              products[at] = multiplyAdd(operands[f], keys, products[at]))
 }
 
 void multiplyStep(uint step) {
-    EACH_OF_2(f, FRAGMENTS, uint r = f * FRAGMENT_ROWS;
-              operands[f] = ownFragment(queryWords(r, step), queryWords(r + FRAGMENT_ROWS - 1, step)))
+    EACH_OF_2(f, FRAGMENTS, operands[f] = queryFragment(f, step, false);
+              if (Q_SPLIT) lowQueries[f] = queryFragment(f, step, true))
     EACH_OF_8(j, KEY_FRAGMENTS, multiplyKeys(step, j))
 }
 
@@ -184,20 +206,28 @@ void storeFragment(RowEnd end, uint r, uint j) {
     UNROLL for (uint i = 0; i < FRAGMENT_PAIRS; i++) {
         vec2 pair = pairOf(sums[r / FRAGMENT_ROWS * V_FRAGMENTS + j], r, i);
         uint column = OTHER_HEIGHT * j + otherRowOf(2 * i), step = MOVE_BITS(1u, OTHER_ROW_TABLE);
-        if (step == 1) storeSums(end, laneRow(r), column, pair);
-        else UNROLL for (uint e = 0; e < 2; e++) storeSum(end, laneRow(r), column + e * step, pair[e]);
+        if (step == 1) storeSums(end, column, pair);
+        else UNROLL for (uint e = 0; e < 2; e++) storeSum(end, column + e * step, pair[e]);
     }
 }
 
+vec2 sizesInFragment(uint r, uint j) {
+    vec2 sizes = vec2(0);
+    UNROLL for (uint i = 0; i < FRAGMENT_PAIRS; i++)
+        sizes += abs(pairOf(sums[r / FRAGMENT_ROWS * V_FRAGMENTS + j], r, i));
+    return sizes;
+}
+
 void endRow(uint r) {
-    UNROLL for (uint bit = 1; bit < ROW_LANES; bit *= 2)
-        softmaxes[r].sum += subgroupShuffleXor(softmaxes[r].sum, bit * PART_STRIDE);
-    RowEnd end = finishRow(laneRow(r), slice, softmaxes[r], rowPart() == 0);
+    vec2 sizes = vec2(0);
+    EACH_OF_32(j, V_FRAGMENTS, sizes += sizesInFragment(r, j))
+    Softmax softmax = Softmax(softmaxes[r].top, rowSum(softmaxes[r].sum));
+    RowEnd end = finishOrDefer(laneRow(r), slice, softmax, rowSum(sizes.x + sizes.y), qExponents[r], rowPart() == 0);
     EACH_OF_32(j, V_FRAGMENTS, storeFragment(end, r, j))
 }
 
 void main() {
-    if (!findTile()) return;
+    if (!findTile(groupIndex())) return;
     fetchFirstTiles();
     loadIq4Table();
     firstLaneRow = gl_SubgroupID % ROW_PARTS * ROW_SPAN * LANE_ROWS + ownRow();
@@ -216,4 +246,5 @@ void main() {
         EACH_OF_4(step, PART_KEYS / DEPTH, addValues(step))
     }
     EACH_OF_4(r, LANE_ROWS, endRow(r))
+    redoDeferredRows();
 }

@@ -115,7 +115,7 @@ void stageQueriesAndKeys(uint firstPiece) {
     }
     EACH_LOAD(K_COUNT) {
         uint index = pieceAt(load, K_COUNT), piece = index % CHUNK_PIECES;
-        Eight values = decodeKv(nextKeys[load], firstPiece + piece, K_TYPE, gainOf(kExponent));
+        Eight values = widenKv(nextKeys[load], firstPiece + piece, K_TYPE, gainOf(kExponent));
         values = Eight(crossed(values[0]), crossed(values[1]));
         if (isOwnLoad(load, K_COUNT)) stageEight(KEYS_AT + index / CHUNK_PIECES * PITCH + 2 * piece, values);
     }
@@ -124,7 +124,7 @@ void stageQueriesAndKeys(uint firstPiece) {
 void stageValues() {
     EACH_LOAD(V_COUNT) {
         uint index = pieceAt(load, V_COUNT);
-        Eight values = decodeKv(nextValues[load], tile.column / 8 + index % V_PIECES, V_TYPE, gainOf(vExponent));
+        Eight values = widenKv(nextValues[load], tile.column / 8 + index % V_PIECES, V_TYPE, gainOf(vExponent));
         if (isOwnLoad(load, V_COUNT)) stageEight(VALUES_AT + 2 * index, values);
     }
 }
@@ -211,18 +211,28 @@ void addValues(uint tileKey) {
     }
 }
 
-void endRow(uint i) {
+float sumOfParts(uint i) {
     vec4 parts = vec4(0);
     UNROLL for (uint four = 0; four < ROW_THREADS / 4; four++)
         parts += staged[PARTS_AT + rowOf(i) * ROW_THREADS / 4 + four];
-    RowEnd end = finishRow(rowOf(i), 0, Softmax(softmaxes[i].top, dot(parts, vec4(1))), rowThread == 0);
+    return dot(parts, vec4(1));
+}
+
+void shareSize(uint i) {
+    vec4 sizes = vec4(0);
+    EACH_OF_4(c, PART_FOURS, sizes += abs(sums[i * PART_FOURS + c]))
+    sharePart(i, dot(sizes, vec4(1)));
+}
+
+void endRow(uint i) {
+    RowEnd end = finishOrDefer(rowOf(i), 0, softmaxes[i], sumOfParts(i), exponentOfRow(rowOf(i)), rowThread == 0);
     EACH_OF_4(c, PART_FOURS, vec4 values = sums[i * PART_FOURS + c];
-              storeSums(end, rowOf(i), 4 * fourOf(c), values.xy);
-              storeSums(end, rowOf(i), 4 * fourOf(c) + 2, values.zw))
+              storeSums(end, 4 * fourOf(c), values.xy);
+              storeSums(end, 4 * fourOf(c) + 2, values.zw))
 }
 
 void main() {
-    if (!findTile()) return;
+    if (!findTile(groupIndex())) return;
     loadIq4Table();
     if (gl_LocalInvocationIndex < TILE_ROWS) {
         queryRows[gl_LocalInvocationIndex] = queryAddress(gl_LocalInvocationIndex);
@@ -249,5 +259,10 @@ void main() {
     barrier();
     EACH_OF_8(i, PART_ROWS, sharePart(i, softmaxes[i].sum))
     barrier();
+    EACH_OF_8(i, PART_ROWS, softmaxes[i].sum = sumOfParts(i))
+    barrier();
+    EACH_OF_8(i, PART_ROWS, shareSize(i))
+    barrier();
     EACH_OF_8(i, PART_ROWS, endRow(i))
+    redoDeferredRows();
 }

@@ -34,10 +34,17 @@ void fetchTile(uint head, uint first) {
     EACH_OF_8(load, LOADS, nextTile[load] = fetchForTile(head, first, gl_LocalInvocationIndex + load * THREADS))
 }
 
+// Turns infinities and NaN into large numbers, by clearing the last bit of an exponent that is all ones.
+uvec4 madeFinite(uvec4 words) {
+    const uint DIGITS = TYPE == F16 ? 10 : 7, LAST_BITS = 0x00010001u << DIGITS, SIGNS = 0x80008000u;
+    return words ^ (((words & (SIGNS - LAST_BITS)) + LAST_BITS) & SIGNS) >> (15 - DIGITS);
+}
+
+// dq multiplies hidden keys by 0, so they must be finite. A query that sees such a key has a softmax of NaN already.
 void stageTile() {
     UNROLL for (uint load = 0; load < LOADS; load++) {
         uint at = gl_LocalInvocationIndex + load * THREADS;
-        if (at < BLOCK * PITCH) tile[at] = nextTile[load];
+        if (at < BLOCK * PITCH) tile[at] = RESULT == QUERIES ? madeFinite(nextTile[load]) : nextTile[load];
     }
 }
 

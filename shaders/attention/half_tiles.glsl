@@ -1,5 +1,27 @@
 // Tiles of keys and values for the float16 kernels. The next tile waits in registers while this one is used.
 
+// Rounding q or k to float16 would move each logit in proportion to its size. So an operand with more digits is split
+// into a high part and a low one, which is what the rounding left. The two low parts' product is too small to matter.
+layout(constant_id = 18) const bool Q_SPLIT = false;
+layout(constant_id = 19) const bool K_SPLIT = false;
+
+// The hidden zero is there because NVIDIA's compiler takes a number that is narrowed and widened again for itself.
+uint lowPart(vec2 exact, uint high) {
+    precise vec2 rest = exact - widenHalves(high | HIDDEN_ZERO);
+    return packHalf2x16(rest);
+}
+
+uvec4 lowPart(Eight exact, uvec4 high) {
+    return uvec4(lowPart(exact[0].xy, high.x), lowPart(exact[0].zw, high.y),
+                 lowPart(exact[1].xy, high.z), lowPart(exact[1].zw, high.w));
+}
+
+// Either part of a piece of q.
+uvec4 narrowQuery(DensePiece bits, float gain, bool isLow) {
+    uvec4 high = decodeKv(bits, 0, Q_TYPE, gain);
+    return isLow ? lowPart(widenKv(bits, 0, Q_TYPE, gain), high) : high;
+}
+
 const uint K_PIECES = (D + 15) / 16 * 2, V_PIECES = V_PART / 8;  // in a row of the tile
 // One load brings a piece of a dense row, or a chunk of a quantized one.
 const uint K_ROW_LOADS = K_TYPE >= Q8_0 ? K_PIECES / 4 : K_PIECES;
@@ -90,7 +112,8 @@ float agreeOnExponents() {
 #define VALUE_ROW(key) (key)
 #endif
 
-const uint K_PITCH = K_PIECES + 1, V_PITCH = V_PIECES + 1;  // one spare piece keeps rows in different banks
+// A key's low parts follow its high ones. One spare piece keeps rows in different banks.
+const uint K_PITCH = (K_SPLIT ? 2 : 1) * K_PIECES + 1, V_PITCH = V_PIECES + 1;
 // With one buffer the values replace the keys: two more barriers, but twice as many workgroups fit on a unit.
 layout(constant_id = 31) const bool ONE_BUFFER = false;
 const uint KEYS_END = TILE_KEYS * K_PITCH, VALUES_AT = ONE_BUFFER ? 0 : KEYS_END;
@@ -99,11 +122,17 @@ shared uvec4 kvTile[KEYS_END > VALUES_END ? KEYS_END : VALUES_END];
 
 const uint K_LOAD_PIECES = K_PIECES / K_ROW_LOADS, V_LOAD_PIECES = V_PIECES / V_ROW_LOADS;
 
+void stageKeyPiece(uint at, DensePiece bits, uint i) {
+    uvec4 high = decodeKv(bits, i, K_TYPE, gainOf(kExponent));
+    kvTile[at] = high;
+    if (K_SPLIT) kvTile[at + K_PIECES] = lowPart(widenKv(bits, i, K_TYPE, gainOf(kExponent)), high);
+}
+
 void stageKeyLoad(uint load) {
     uvec2 place = placeOf(load, K_ROW_LOADS, K_TYPE);
     if (!inTile(place, K_ROW_LOADS)) return;
-    EACH_OF_4(i, K_LOAD_PIECES, kvTile[place.x * K_PITCH + place.y * K_LOAD_PIECES + i] =
-                                    decodeKv(pieceOf(nextKeys[load], i, K_TYPE), i, K_TYPE, gainOf(kExponent)))
+    EACH_OF_4(i, K_LOAD_PIECES,
+              stageKeyPiece(place.x * K_PITCH + place.y * K_LOAD_PIECES + i, pieceOf(nextKeys[load], i, K_TYPE), i))
 }
 
 void stageValueLoad(uint load) {

@@ -29,16 +29,35 @@ DensePiece fetchKey(uint key, uint piece) { return fetchKv(keysAt(key), key, pie
 DensePiece fetchValue(uint key, uint piece) { return fetchKv(valuesAt(key), key, tile.column / 8 + piece, DV, V_TYPE); }
 
 // Codes are centred on zero, and the offset moved to match.
-Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain) {
+Pair levelsOf(DensePiece bits, uint piece, uint pair, uint type) {
+    return type == Q8_0     ? bytePair(bits.front.xy, pair, 128)
+           : type == IQ4_NL ? TABLE_PAIR(iq4Table, bits.front.x, pair)
+                            : codePair(bits.front.xy, codeWidths(type), piece % 4, pair, halfRange(type));
+}
+
+// The scale and the offset.
+vec2 lineOf(DensePiece bits, uint type, float gain) {
     vec2 line = widenHalves(bits.front.z) * gain;
-    Pair levels = type == Q8_0     ? bytePair(bits.front.xy, pair, 128)
-                  : type == IQ4_NL ? TABLE_PAIR(iq4Table, bits.front.x, pair)
-                                   : codePair(bits.front.xy, codeWidths(type), piece % 4, pair, halfRange(type));
-    return hasOffset(type) ? fma(levels, Pair(line.x), Pair(line.y + halfRange(type) * line.x)) : levels * Pair(line.x);
+    return vec2(line.x, line.y + halfRange(type) * line.x);
+}
+
+Eight widenKv(DensePiece bits, uint piece, uint type, float gain) {
+    if (!isQuantized(type)) return amplified(widenEight(bits, type), gain);
+    vec2 line = lineOf(bits, type, gain);
+    Eight levels = Eight(levelsOf(bits, piece, 0, type), levelsOf(bits, piece, 1, type),
+                         levelsOf(bits, piece, 2, type), levelsOf(bits, piece, 3, type));
+    return hasOffset(type) ? levels * line.x + line.y : levels * line.x;
 }
 
 #ifdef HALF_MATH
 
+Pair decodeKvPair(DensePiece bits, uint piece, uint pair, uint type, float gain) {
+    vec2 line = lineOf(bits, type, gain);
+    Pair levels = levelsOf(bits, piece, pair, type);
+    return hasOffset(type) ? fma(levels, Pair(line.x), Pair(line.y)) : levels * Pair(line.x);
+}
+
+// As float16.
 uvec4 decodeKv(DensePiece bits, uint piece, uint type, float gain) {
     if (!isQuantized(type)) return type == F16 ? bits.front : packEight(amplified(widenEight(bits, type), gain));
     return uvec4(packFloat2x16(decodeKvPair(bits, piece, 0, type, gain)),
@@ -52,14 +71,6 @@ float kvPeak(DensePiece bits, uint type) {
     if (!isQuantized(type)) return peakOf(widenEight(bits, type));
     vec2 line = abs(widenHalves(bits.front.z));
     return hasOffset(type) ? 2 * halfRange(type) * line.x + line.y : halfRange(type) * line.x;
-}
-
-#else
-
-Eight decodeKv(DensePiece bits, uint piece, uint type, float gain) {
-    if (!isQuantized(type)) return amplified(widenEight(bits, type), gain);
-    return Eight(decodeKvPair(bits, piece, 0, type, 1), decodeKvPair(bits, piece, 1, type, 1),
-                 decodeKvPair(bits, piece, 2, type, 1), decodeKvPair(bits, piece, 3, type, 1));
 }
 
 #endif

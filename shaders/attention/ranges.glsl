@@ -1,18 +1,21 @@
 // Operands that may be outside the range of a kernel's arithmetic are scaled into it (lib/exponents.glsl): each query
 // and each tile of keys by its own peak, and values by the highest peak so far, so that no pass is needed beforehand.
 
+const bool WIDE_K = K_TYPE == F32 || K_TYPE == BF16, WIDE_V = V_TYPE == F32 || V_TYPE == BF16;
 #ifdef HALF_MATH
 const bool K_SCALED = K_TYPE != F16, V_SCALED = V_TYPE != F16;
 #else
-const bool K_SCALED = K_TYPE == F32 || K_TYPE == BF16, V_SCALED = V_TYPE == F32 || V_TYPE == BF16;
+const bool K_SCALED = WIDE_K, V_SCALED = WIDE_V;
 #endif
 const bool KV_SCALED = K_SCALED || V_SCALED;
 
-uint kExponent = UNSCALED, vExponent = V_SCALED ? 0 : UNSCALED;
+const uint NO_VALUES = V_SCALED ? 0 : UNSCALED;  // their exponent before the first
+uint kExponent = UNSCALED, highestKExponent = 0, vExponent = NO_VALUES;
 
 // Takes a tile's exponents. Returns the factor by which the weighted sums so far must shrink, to match its values.
 float adoptExponents(uvec2 exponents) {
     if (K_SCALED) kExponent = exponents.x;
+    if (K_SCALED) highestKExponent = max(highestKExponent, kExponent);
     if (!V_SCALED) return 1;
     int earlierShift = shiftOf(vExponent);
     vExponent = max(vExponent, exponents.y);
@@ -31,9 +34,10 @@ float scoreScale(uint qExponent) {
 }
 
 // Of a whole row of q, by one invocation.
-uint queryExponent(uint row) {
+uint peakExponentOfQuery(uint row) {
     float peak = 0;
-    for (uint piece = 0; Q_TYPE != F16 && piece < D / 8; piece++)
-        peak = max(peak, peakOf(loadEight(queryAddress(row), piece, Q_TYPE)));
-    return Q_TYPE == F16 ? UNSCALED : exponentOf(peak);
+    for (uint piece = 0; piece < D / 8; piece++) peak = max(peak, peakOf(loadEight(queryAddress(row), piece, Q_TYPE)));
+    return exponentOf(peak);
 }
+
+uint queryExponent(uint row) { return Q_TYPE == F16 ? UNSCALED : peakExponentOfQuery(row); }

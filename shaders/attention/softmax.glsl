@@ -12,6 +12,9 @@ const float TOP_POWER = 14;  // the top weight is 2^14, which keeps small ones o
 const float TOP_POWER = 0;
 #endif
 
+// By its bits, because a compiler may assume finite numbers.
+bool isMinusInfinity(float score) { return floatBitsToUint(score) == 0xFF800000u; }
+
 // Not fused with the product that made the score, whose rounding could leave a huge score far from its own top.
 float gapOf(float score, float top) {
     precise float gap = score - top;

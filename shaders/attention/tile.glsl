@@ -36,6 +36,7 @@ layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer T
 
 layout(push_constant) uniform Arguments {
     Address q, k, v, result, lse, mask, ranges, lengths, slopes, sinks, blockTable, schedule, parts, softmaxes, table;
+    Address deferrals;  // for second_pass.glsl
 } p;
 #define t Table(p.table)
 
@@ -135,8 +136,8 @@ bool takeItem(uint index) {
 
 // False for a workgroup past the end. It sets every field even then: NVIDIA's driver 580 can lose a spilled value
 // that some path leaves unset (docs/devices.md).
-bool findTile() {
-    uint index = groupIndex(), rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
+bool findTile(uint index) {
+    uint rowTiles = ceilDiv(t.queries * GROUP, TILE_ROWS);
     tile.column = takeDigit(index, V_PARTS) * V_PART;
     tile.kvHead = takeDigit(index, t.kvHeads);
     bool hasWork = SCHEDULED || RAGGED ? takeItem(index) : takeEvenShare(index, rowTiles);
@@ -195,6 +196,7 @@ float adjustScore(float score, Query query, uint key) {
 
 // Where a row's values go, and the factor that turns its weighted sums into them.
 struct RowEnd { Address values; float factor; };
+const Address NOWHERE = 0;
 
 // A schedule splits the keys of only some sequences.
 bool isPartial() { return PARTIAL && (!SCHEDULED || tile.splits * SLICES > 1); }
@@ -209,14 +211,15 @@ RowEnd finishRow(uint row, uint slice, Softmax softmax, bool writer) {
     if (isPartial()) {
         uint64_t partRow = SCHEDULED ? uint64_t(query.index - tile.firstQuery) * heads + query.head : flatRow;
         uint64_t part = uint64_t(tile.firstPart) * heads + (partRow * tile.splits + tile.split) * SLICES + slice;
-        vec4 facts = vec4(softmax.top, softmax.sum, shiftOf(vExponent), 0);
+        // A part with no keys must not set the scale of the others.
+        vec4 facts = vec4(softmax.top, softmax.sum, shiftOf(softmax.sum == 0 ? NO_VALUES : vExponent), 0);
         if (writer) Words4Out(p.softmaxes + part * V_PARTS * 16).at[tile.column / V_PART] = floatBitsToUint(facts);
-        return RowEnd(p.parts + part * DV * 4, shareOf(softmax.top, softmax));
+        return RowEnd(row < tile.rows ? p.parts + part * DV * 4 : NOWHERE, shareOf(softmax.top, softmax));
     }
     Softmax whole = HAS_SINKS ? withSink(softmax, loadOne(p.sinks, query.head, F32)) : softmax;
     if (writer && tile.column == 0 && p.lse != 0) storeOne(p.lse + flatRow * 4, 0, F32, logSumOf(whole));
-    return RowEnd(p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE),
-                  shareOf(softmax.top, whole));
+    Address values = p.result + offsetOf(t.outStrides, query.head, query.index) * sizeOf(Q_TYPE);
+    return RowEnd(row < tile.rows ? values : NOWHERE, shareOf(softmax.top, whole));
 }
 
 // A part stays scaled, for attention_merge.comp.
@@ -225,15 +228,15 @@ float finalValue(float sum, float factor) {
     return V_SCALED && !isPartial() ? unscaleResult(mean, shiftOf(vExponent)) : mean;
 }
 
-void storeSum(RowEnd end, uint row, uint column, float sum) {
-    if (row >= tile.rows || column >= V_PART || tile.column + column >= DV) return;
+void storeSum(RowEnd end, uint column, float sum) {
+    if (end.values == NOWHERE || column >= V_PART || tile.column + column >= DV) return;
     if (isPartial()) storeOne(end.values, tile.column + column, F32, finalValue(sum, end.factor));
     else storeOne(end.values, tile.column + column, Q_TYPE, finalValue(sum, end.factor));
 }
 
 // `column` is even, and counts within this workgroup's part.
-void storeSums(RowEnd end, uint row, uint column, vec2 sums) {
-    if (row >= tile.rows || column >= V_PART || tile.column + column >= DV) return;
+void storeSums(RowEnd end, uint column, vec2 sums) {
+    if (end.values == NOWHERE || column >= V_PART || tile.column + column >= DV) return;
     uint at = (tile.column + column) / 2;
     vec2 values = vec2(finalValue(sums.x, end.factor), finalValue(sums.y, end.factor));
     if (isPartial() || Q_TYPE == F32) Words2Out(end.values).at[at] = floatBitsToUint(values);
@@ -241,3 +244,4 @@ void storeSums(RowEnd end, uint row, uint column, vec2 sums) {
 }
 
 #include "attention/kv_reads.glsl"
+#include "attention/second_pass.glsl"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import vkgemm as vg
 from tests.support.paths import ROOT
 from vkgemm._conformance import all_cases
-from vkgemm._conformance.expect import F16, expect_close, expect_log_sums
+from vkgemm._conformance.expect import F16, F32, expect_close, expect_log_sums
 from vkgemm._core.caps import Caps
 from vkgemm._oracle import reference
 from vkgemm._plan.attention.arguments import parse_options
@@ -18,6 +18,7 @@ from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.problem import KV_TYPES
 from vkgemm._plan.layout import contiguous
 from vkgemm._plan.paths import path_rejection
+from vkgemm._plan.selection import restricted
 
 H100 = Caps.from_json(json.loads((ROOT / "bench/results/h100-check.json").read_text())["device"])
 PATHS = ("coopmat2", "coopmat", "plain")
@@ -166,6 +167,48 @@ def test_random_calls_match_the_reference(device, path, call):
     expected, expected_lse = reference.attention(*host, **options)
     expect_close(out, expected, F16, 5e-3)
     expect_log_sums(lse, expected_lse, 5e-3)
+
+
+@given(seed=st.integers(0, 99), number=st.sampled_from([1e12, -1e30, 3e38, np.inf, np.nan]), is_added=st.booleans())
+def test_masked_keys_are_as_if_absent(device, seed, number, is_added):
+    q, k, v = (each.astype(F32) for each in operands(20, 70, seed=seed))
+    kept = np.random.default_rng(seed).random(70) < seed / 99
+    expected, expected_lse = reference.attention(q, k[:, :, kept], v[:, :, kept])
+    k[:, :, ~kept] = v[:, :, ~kept] = number
+    out, lse = vg.attention(q, k, v, mask=np.where(kept, 0, -np.inf).astype(F32) if is_added else kept, return_lse=True)
+    expect_close(out, expected, F32, 5e-3)
+    expect_log_sums(lse, expected_lse, 5e-3)
+
+
+@pytest.mark.thorough
+def test_the_matrix_units_keep_widely_spread_logits_unless_they_may_round(device):
+    if reason := path_rejection("coopmat", device.caps):
+        pytest.skip(reason)
+    q, k, v = operands(20, 70, d=16)
+    q = q.astype(F32) * F32.type(333.3)
+    expected, _ = reference.attention(q, k, v)
+    with restricted(kernel="attention_direct" if device.caps.lane_orders else "attention_coopmat"):
+        exact, rounded = (vg.attention(q, k, v, qk_precision=each) for each in ("float32", "float16"))
+    assert reference.row_error(exact, expected) < 5e-3 < reference.row_error(rounded, expected) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("q_type", "k_type", "precision", "are_split"),
+    [
+        ("F32", "F32", "float32", (True, True)),
+        ("F32", "F16", "float32", (True, False)),
+        ("F16", "Q8_0", "float32", (False, True)),
+        ("BF16", "BF16", "float32", (False, False)),
+        ("F32", "Q8_0", "float16", (False, False)),
+    ],
+)
+def test_only_operands_with_more_digits_than_float16_are_split(q_type, k_type, precision, are_split):
+    q, kv = contiguous(q_type, (1, 32, 512, 128)), contiguous(k_type, (1, 8, 512, 128))
+    options = parse_options(None, None, True, None, False, None, precision)
+    plan = plan_attention(H100, q, kv, kv, *[None] * 7, False, options)
+    constants = plan._dispatches[0].constants
+    assert (plan.path, constants["Q_SPLIT"], constants["K_SPLIT"]) == ("coopmat", *are_split)
+    assert ("terms" in plan._choice.key) == any(are_split)  # a tuned choice for one is not taken for the other
 
 
 @given(cut=st.integers(0, 70), seed=st.integers(0, 99))

@@ -60,6 +60,7 @@ def idle(device, monkeypatch):
         ({"sinks": ones(2, 4)}, ValueError, r"sinks must have shape \(4,\)"),
         ({"out": ones(2, 4, 3, 16)}, ValueError, r"\(2, 4, 3, 32\)"),
         ({"out": [0.0]}, TypeError, "out must be an Array"),
+        ({"qk_precision": "bfloat16"}, ValueError, "qk_precision must be"),
         ({"path": "flash"}, ValueError, "path must be None or one of"),
         ({"path": "matvec"}, vg.UnsupportedError, "no matvec kernel"),
     ],

@@ -16,6 +16,15 @@ from vkgemm._weights.samples import random_weights
 MASK = np.random.default_rng(0).random((5, 45)) < 0.7
 
 
+def on_the_smallest_tile(device, problem, sliced, splits):
+    offered = candidates(problem, device.caps, "coopmat")
+    smallest = min(
+        (each for each in offered if each.kernel == "attention_direct" and (each.tiling.parts > 1) == sliced),
+        key=lambda each: (each.tiling.tile_keys, each.tiling.tile_rows),
+    )
+    return restricted(candidate=smallest._replace(splits=splits))
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "queries", "d", "k_format", "v_format", "sliced", "splits", "options"),
     [
@@ -34,14 +43,27 @@ def test_matches_the_reference(
 ):
     q = np.random.default_rng(0).standard_normal((1, 2, queries, d)).astype(dtype)
     k, v = (random_weights(format, (1, 1, 45, d), seed, size=1) for seed, format in enumerate((k_format, v_format)))
-    with emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device:
-        offered = candidates(Problem(1, 2 * queries, 45, d, d, k_format, v_format), device.caps, "coopmat")
-        smallest = min(
-            (each for each in offered if each.kernel == "attention_direct" and (each.tiling.parts > 1) == sliced),
-            key=lambda each: (each.tiling.tile_keys, each.tiling.tile_rows),
-        )
-        with restricted(candidate=smallest._replace(splits=splits)):
-            out, lse = vg.attention(q, vg.asarray(k, device=device), v, **options, return_lse=True)
+    with (
+        emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device,
+        on_the_smallest_tile(device, Problem(1, 2 * queries, 45, d, d, k_format, v_format), sliced, splits),
+    ):
+        out, lse = vg.attention(q, vg.asarray(k, device=device), v, **options, return_lse=True)
     expected, expected_lse = reference.attention(q, k, v, **options)
     expect_close(out, expected, dtype, tolerances.ATTENTION)
     expect_log_sums(lse, expected_lse, tolerances.ATTENTION)
+
+
+@pytest.mark.parametrize("name", [tiered(name) for name in HARDWARE if name != "nvidia"])
+def test_widely_spread_float32_logits_and_a_value_that_only_the_last_query_sees(tmp_path, monkeypatch, name):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 1, rows, 16), np.float32) for rows in (19, 45, 45))
+    q *= 300
+    expected, _ = reference.attention(q, k, v, causal=True)
+    v[:, :, -1] = np.nan
+    with (
+        emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device,
+        on_the_smallest_tile(device, Problem(1, 19, 45, 16, 16, "F32", "F32", 2, 2), True, 1),
+    ):
+        out = vg.attention(q, vg.asarray(k, device=device), v, causal=True)
+    expect_close(out[:, :, :-1], expected[:, :, :-1], F32, tolerances.ATTENTION)
+    assert np.isnan(out[:, :, -1]).all()

@@ -121,6 +121,7 @@ def test_writing_a_quantized_cache_points_to_append(device):
         (ValueError, "scale", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"scale": np.nan}),
         (ValueError, "rope_base", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"rope_style": "neox"}),
         (ValueError, "style", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"rope_base": 10, "rope_style": "odd"}),
+        (ValueError, "qk_precision", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"qk_precision": 16}),
         (TypeError, "causl", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"causl": True}),
     ],
 )
@@ -129,6 +130,13 @@ def test_a_mistake_in_attend_leaves_the_cache_as_it_was(device, error, message, 
     with pytest.raises(error, match=message):
         cache.attend(*(vg.zeros(shape, device=device) for shape in shapes), **options)
     assert cache.lengths.numpy().tolist() == [0]
+
+
+def test_a_step_stays_one_dispatch_when_q_may_be_rounded(device):
+    cache, token = vg.KVCache(1, 1, 1, 8, device=device), vg.ones((1, 1, 1, 8), device=device)
+    with device.profile() as profile:
+        cache.attend(token, token, token, qk_precision="float16")
+    assert "attention_step" in str(profile)
 
 
 def test_attending_to_a_full_cache_raises_as_appending_does(device):

@@ -24,7 +24,7 @@ TOO_LONG = {
     "weigh_experts": lambda caps: plans.moe_linear(caps, "F16", 1, 20_000, 70_000, 8, 8),
     "route_experts": lambda caps: plans.moe_linear(caps, "F16", 1 << 22, 2, 1, 8, 8),
     "attention_plain": lambda caps: plans.attention(caps, "F16", 1, 1, 1 << 20, 8),
-    "attention_merge": lambda caps: plans.attention(caps, "F16", 1, 1 << 25, 1 << 17, 8, heads=1, kv_heads=1),
+    "attention_merge": lambda caps: plans.attention(caps, "F16", 1, (1 << 29) - 1, 2048, 8, heads=1, kv_heads=1),
     "kv_append": lambda caps: plans.append(caps, "Q8_0", 1, 1, 1, 1 << 20),
 }
 
@@ -75,7 +75,7 @@ def test_long_products_are_split(device, path):
     np.testing.assert_array_equal(vg.scaled_mm(x.astype(np.int8), w.astype(np.int8), 1, 1, path=path), x @ w.T)
 
 
-@pytest.mark.parametrize(("keys", "d"), [(150_000, 8), (3, 204_800)])
+@pytest.mark.parametrize(("keys", "d"), [(150_000, 8), (200, 3_700)])
 def test_long_attention_is_split(device, keys, d):
     q, k = (ternary((1, 1, rows, d), np.float16, seed=rows) for rows in (1, keys))
     v = np.linspace(0, 1, keys * 8).reshape(1, 1, keys, 8).astype(np.float16)  # the last keys matter most

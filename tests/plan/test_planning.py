@@ -88,7 +88,8 @@ def check_fits(plan, caps):
 
 
 def main_dispatch(plan):
-    (found,) = [each for each in plan._dispatches if each.module.split(".")[0] == plan._choice.candidate.kernel]
+    first_passes = (each for each in plan._dispatches if not each.constants.get("IS_SECOND_PASS"))
+    (found,) = [each for each in first_passes if each.module.split(".")[0] == plan._choice.candidate.kernel]
     return found
 
 

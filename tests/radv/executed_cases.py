@@ -27,6 +27,7 @@ WANTED = (
     r"scaled_mm/INT2_ROW/rows-by-rows/coopmat",
     r"attention/F16/ragged/(coopmat|plain)",
     r"attention/(Q8_0/ragged|F16/d40|F16/causal|F16/mask-causal|F16/lq1-split)/.*direct",
+    r"attention/(F32/spread-100|F16/hidden-by-causal)/(coopmat|plain)|attention_backward/F16/hidden-by-causal/auto",
     r"attention/F16/ragged-packed-self/plain|attention_backward/B?F16/(d8-dv8|d16-dv128|mask-of-booleans)/auto",
     r"matmul/BF16/bfloats-(a-b.T|a.T-b)/.*bfloat|sample/F32/each-row-its-own/",
     r"(gated_delta_rule|causal_conv)/(F32/(ragged-with-margins|joined-128)|F16/plain)/",

@@ -5,6 +5,7 @@ from vkgemm._conformance import (
     arrays,
     attention,
     attention_backward,
+    attention_hidden,
     attention_options,
     attention_ranges,
     elementwise,
@@ -34,7 +35,16 @@ from vkgemm._conformance.runner import default_jobs, run_cases
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
 _PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
-_ATTENTION = (attention, attention_options, attention_ranges, merge_attention, kv_cache, kv_steps, paged)
+_ATTENTION = (
+    attention,
+    attention_options,
+    attention_ranges,
+    attention_hidden,
+    merge_attention,
+    kv_cache,
+    kv_steps,
+    paged,
+)
 _SMALL = (rms_norm, rope, elementwise, embedding, selection, sampling, adamw)
 _FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, recurrent, *_SMALL, chains, lines, indexing, arrays)
 

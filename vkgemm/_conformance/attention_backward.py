@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._conformance.case import AUTO, Case, Route, generator
-from vkgemm._conformance.expect import FLOATS, expect_close
+from vkgemm._conformance.expect import F32, FLOATS, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, TOKENS_FIRST, Layout, upload
 from vkgemm._conformance.products import normal
 from vkgemm._oracle import reference, tolerances
@@ -33,15 +33,18 @@ class _Backward:
     mask: str | None = None
     dy_powers: tuple[float, float] = (0, 0)  # of two, from the first query to the last
     v_size: float = 1
+    k_offset: float = 0
+    formats: tuple[str, ...] = ("F16", "BF16")
+    k_format: str | None = None  # and v's, if not as q
     rare: bool = True
     large: bool = False
 
     def cases(self) -> Iterator[Case]:
-        for format in ("F16", "BF16"):
+        for format in self.formats:
             for route in ROUTES:
                 run, rare = functools.partial(self._run, FLOATS[format], route), self.rare or route is not AUTO
                 yield Case(
-                    "attention_backward", format, self.name, run, route, None, self.large, rare or format != "F16"
+                    "attention_backward", format, self.name, run, route, None, self.large, rare or format == "BF16"
                 )
 
     def _run(self, dtype: np.dtype[Any], route: Route, device: vg.Device) -> float:
@@ -49,17 +52,21 @@ class _Backward:
         dy, q = (normal(rng, (2, heads, self.queries, size)) for size in (self.dv, self.d))
         k, v = (normal(rng, (2, kv_heads, self.keys, size)) for size in (self.d, self.dv))
         dy *= 2 ** np.linspace(*self.dy_powers, self.queries, dtype=np.float32)[:, None]
-        dy, q, k, v = (each.astype(dtype) for each in (dy, q, k, v * self.v_size))
+        dy, q = dy.astype(dtype), q.astype(dtype)
+        k, v = (each.astype(FLOATS.get(self.k_format or "", dtype)) for each in (k + self.k_offset, v * self.v_size))
         options: dict[str, Any] = self.options | {"mask": self._mask(rng)}
         y, lse = reference.attention(q, k, v, **options)
+        if dtype == F32:  # the forward pass's own result, which is further off than its rounding
+            y = vg.attention(upload(device, q), k, v, **options).numpy()
         given = [upload(device, each, self.layout) for each in (dy, q, k, v, y.astype(dtype))]
         given.append(upload(device, lse.astype(np.float32)))
         found = vg.attention_backward(*given, path=route.path, **options)
+        expected = reference.attention_backward(dy, q, k, v, **options)
         # A head counts as one row, since a query's gradient may cancel to nothing. `out` has been rounded too.
         tolerance = tolerances.ATTENTION + tolerances.rounding(dtype)
         return max(
-            expect_close(_by_heads(ours.numpy()), _by_heads(exact), dtype, tolerance)
-            for ours, exact in zip(found, reference.attention_backward(dy, q, k, v, **options), strict=True)
+            expect_close(_by_heads(ours.numpy()), _by_heads(exact), operand.dtype, tolerance)
+            for ours, exact, operand in zip(found, expected, (q, k, v), strict=True)
         )
 
     def _mask(self, rng: np.random.Generator) -> NDArray[Any] | None:
@@ -93,6 +100,10 @@ def _problems() -> Iterator[_Backward]:
         yield _Backward(name, layout=LAYOUTS[name])
     for d, dv in ((8, 8), (64, 64), (80, 16), (16, 128), (20, 20), (136, 8)):
         yield _Backward(f"d{d}-dv{dv}", {"causal": True}, 40, 50, d, dv, (3, 3))
+    single = functools.partial(_Backward, formats=("F32",))
+    for k_format in ("F32", "F16"):
+        yield single(f"spread-{k_format}-keys", {"scale": 20}, k_format=k_format, rare=False)
+        yield single(f"offset-{k_format}-keys", {"causal": True}, k_offset=100, k_format=k_format, rare=False)
     for d in (64, 128):
         yield _Backward(f"long-d{d}", {"causal": True}, 700, 700, d, d, (8, 2), TOKENS_FIRST, large=True)
 

@@ -78,6 +78,7 @@ class Attention:
     mask_layout: Layout = ALIGNED
     kv_view: Any = ...  # the part of k and v that the call is given
     out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
+    qk_precision: str = "float32"
     return_lse: bool = True
     splits: int | None = 1
     tallest_tile: bool = False
@@ -143,6 +144,7 @@ class Attention:
             v,
             tallest_tile=self.tallest_tile,
             **options,
+            qk_precision=self.qk_precision,
             return_lse=self.return_lse,
             out=out.view if out else None,
         )

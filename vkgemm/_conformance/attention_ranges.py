@@ -1,5 +1,6 @@
-"""`attention` on values that float16 cannot hold, or whose sums it cannot."""
+"""`attention` on values that float16 cannot hold, whose sums it cannot, or for whose logits it has too few digits."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,13 +9,13 @@ from numpy.typing import NDArray
 
 from vkgemm._conformance.attention_call import Attention, Maker
 from vkgemm._conformance.case import Case
-from vkgemm._conformance.expect import BF16, F32
+from vkgemm._conformance.expect import BF16, F16, F32
 from vkgemm._conformance.layouts import Shape
 from vkgemm._conformance.products import normal
 
 
 def cases() -> Iterator[Case]:
-    for group in (_within_float16, _beyond_float16):
+    for group in (_within_float16, _beyond_float16, _large_logits):
         for problem in group():
             yield from problem.cases()
 
@@ -26,6 +27,10 @@ def _all(value: float) -> Maker:
 def _sized(first: float, last: float | None = None) -> Maker:
     """Rows whose size goes from `first` to `last` along the sequence."""
     return lambda rng, shape: normal(rng, shape) * np.geomspace(first, last or first, shape[2])[:, None]
+
+
+def _around(offset: float) -> Maker:
+    return lambda rng, shape: normal(rng, shape) + offset
 
 
 def _one_nan(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
@@ -78,3 +83,25 @@ def _beyond_float16() -> Iterator[Attention]:
                 splits=splits,
                 rare=format != "F32",
             )
+
+
+def _large_logits() -> Iterator[Attention]:
+    """The size of q is the standard deviation of the logits."""
+    single = functools.partial(Attention, q_dtype=F32, k_format="F32")
+    for spread in (32, 100, 1000):
+        yield single(f"spread-{spread}", make_q=_sized(spread))
+    for offset in (100, 3000):
+        yield single(f"key-offset-{offset}", make_k=_around(offset))
+    yield single("spread-split", {"causal": True}, make_q=_sized(100), splits=3)
+    for d, format in ((72, "F32"), (128, "F32"), (256, "Q8_0")):
+        yield single(f"spread-d{d}", k_format=format, make_q=_sized(300), d=d, rare=True)
+    for format in ("F16", "BF16", "Q8_0", "Q4_1", "IQ4_NL"):
+        rare = format not in ("F16", "Q8_0")
+        yield Attention("spread-float32-q", q_dtype=F32, k_format=format, make_q=_sized(1000), rare=rare)
+    for dtype, format in ((F16, "F32"), (F16, "Q5_0"), (BF16, "BF16")):
+        yield Attention(f"spread-{dtype.name}-q", q_dtype=dtype, k_format=format, make_q=_sized(1000), rare=True)
+    large = functools.partial(single, batch=1, heads=32, kv_heads=8, keys=1100, d=128, splits=None, large=True)
+    for format in ("F32", "F16", "Q8_0"):
+        yield single("rounded-q-and-k", k_format=format, qk_precision="float16", rare=format != "F16")
+        for queries in (1, 521):
+            yield large(f"large-spread-lq{queries}", queries=queries, k_format=format, make_q=_sized(100))

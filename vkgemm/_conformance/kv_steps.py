@@ -86,6 +86,8 @@ def cases() -> Iterator[Case]:
         _Steps("step-many", starts=tuple(range(0, 640, 10)), heads=8, rare=True),
         *(_Steps(f"step-{name}", layout=layout, rare=True) for name, layout in LAYOUTS.items()),
         _Steps("prompt", tokens=5),
+        _Steps("step-spread", dtype=F32, style=None, scale=30),
+        _Steps("prompt-spread", tokens=5, dtype=F32, style=None, scale=30, rare=True),
         _Steps("step", format="Q8_0"),
     )
     return (Case("KVCache", each.format, f"attend-{each.name}", each.run, rare=each.rare) for each in every)

@@ -42,7 +42,11 @@ def _given(a_dtype: np.dtype[Any], b_dtype: np.dtype[Any], shape: Shape, layout:
     b_lse[..., :3, :1] = np.array([[0], [-np.inf], [-np.inf]])
     a_lse[..., 3, :] += 1000
     b_lse[..., 3:, :] += 1000
-    out, lse = vg.merge_attention(*(upload(device, values, layout) for values in (a, a_lse, b, b_lse)))
+    # A side with no keys may hold anything.
+    given = [
+        np.where(np.isneginf(sums)[..., None], np.array(np.nan, x.dtype), x) for x, sums in ((a, a_lse), (b, b_lse))
+    ]
+    out, lse = vg.merge_attention(*(upload(device, values, layout) for values in (given[0], a_lse, given[1], b_lse)))
     expected, expected_lse = reference.merge_attention(a, a_lse, b, b_lse)
     expect_log_sums(lse.numpy(), expected_lse, _TOLERANCE)
     return expect_close(out.numpy(), expected, a_dtype, _TOLERANCE)

@@ -35,6 +35,7 @@ class _Problem:
     holes: Sequence[int] = ()  # page numbers, which replace a sequence's pages from the second on
     format: str = "F16"
     q_dtype: np.dtype[Any] = F16
+    spread: float = 1  # of the logits
     heads: int = HEADS
     d: int = D
     splits: int | None = 3
@@ -68,6 +69,8 @@ def _problems() -> Iterator[_Problem]:
     yield even("paged-holes-split", holes=(-1,), has_mask=True, options=_EVERY_OPTION)
     for format in sorted(KV_TYPES.keys() - {"F16"}):
         yield mixed("paged-ragged-holes", holes=(-1,), format=format, q_dtype=F32)
+    for format in ("F16", "F32", "Q8_0"):
+        yield mixed("paged-ragged-spread", format=format, q_dtype=F32, spread=300)
     for d in (40, 128, 256):
         yield mixed(f"paged-ragged-d{d}", d=d, page=64, splits=None)
     yield mixed("ragged-batch", page=0)
@@ -84,7 +87,8 @@ def _attention(problem: _Problem, route: Route, device: vg.Device) -> float:
     is_self = problem.queries == problem.keys
     offsets = np.cumsum([2 * (not is_self), *problem.queries])
     shape = (1, offsets[-1] + 3) if problem.is_ragged else (count, problem.queries[0])
-    q = normal(rng, (shape[0], problem.heads, shape[1], problem.d)).astype(problem.q_dtype)
+    q = normal(rng, (shape[0], problem.heads, shape[1], problem.d))
+    q = (q * problem.spread).astype(problem.q_dtype)
     slots, table = _slots(problem, rng, q.shape[2] if is_self else 0)
     entries, length = slots.pop()
     values = np.full((2, entries * length, KV_HEADS, problem.d), np.nan, F32)

@@ -83,11 +83,11 @@ def _gradients(options: Options, grad_out: Array, out: Array, lse: Array, *opera
     if all(each is None for each in operands[4:]):
         with suppress(UnsupportedError):
             return Call(OP, plan_backward, (grad_out, out, *operands[:4]), None, options).run()
-    return _Backward(options, grad_out, out, lse, *operands).gradients()
+    return _Backward(options, grad_out, lse, *operands).gradients()
 
 
 class _Backward:
-    def __init__(self, options: Options, grad_out: Array, out: Array, lse: Array, *operands: Any) -> None:
+    def __init__(self, options: Options, grad_out: Array, lse: Array, *operands: Any) -> None:
         self.q, k, v, mask, lengths, slopes, sinks = operands
         self.options, self.grad_out, self.device = options, grad_out, self.q.device
         self.k, self.v = (each.astype(np.float32) if each._layout.quantized else each for each in (k, v))
@@ -96,10 +96,9 @@ class _Backward:
         self.mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
         self.slopes = None if slopes is None else slopes.reshape(-1, self.heads, 1, 1)
         self.lengths = None if lengths is None else clip(lengths, 0, self.lk).reshape(-1, 1, 1, 1)
-        if self.lengths is not None:  # unused slots may hold NaN
-            is_used = arange(self.lk, device=self.device)[:, None] < self.lengths
-            self.k, self.v = where(is_used, self.k, 0), where(is_used, self.v, 0)
-        self.row_terms = fuse(lambda a, b: a.astype(np.float32) * b)(grad_out, out).sum(-1, keepdims=True)
+        # A product with a 16-bit operand rounds the other to float16.
+        self.widens = not options.may_round and options.path != "coopmat2"
+        self.unit_keys, self.key_sizes = _sizes_apart(self.k, np.float32 if self.widens else np.float16)
         self.key_shares = _key_shares(lse[..., None], None if sinks is None else sinks[:, None, None])
 
     def gradients(self) -> tuple[Array, Array, Array]:
@@ -108,15 +107,19 @@ class _Backward:
         for block in self._blocks():
             rows, keys = ((block.sequences, slice(None), each) for each in block[1:])
             q, grad_out, k = self._grouped(self.q[rows]), self._grouped(self.grad_out[rows]), self.k[keys]
-            shape = (*self.q[rows].shape[:3], k.shape[2])
-            scores = self._product(q, k.mT).reshape(shape)
-            weights = _shared_out(softmax(self._logits(scores, block)), self.key_shares[rows])
-            dv[keys] += self._product(self._grouped(weights).mT, grad_out)
-            d_weights = self._product(grad_out, self.v[keys].mT).reshape(shape)
-            d_scores = _d_scores(weights, d_weights, self.row_terms[rows], scores, self.scale, self.options.softcap)
-            dq[rows] = self._product(self._grouped(d_scores), k).reshape(dq[rows].shape)
-            dk[keys] += self._product(self._grouped(d_scores).mT, q)
-            del scores, weights, d_weights, d_scores  # before the next block's are made
+            scores = self._product(q, k.mT)
+            logits = self._logits(scores.reshape(*self.q[rows].shape[:3], k.shape[2]), block)
+            weights = self._grouped(_shared_out(softmax(logits), logits, self.key_shares[rows]))
+            del logits
+            dv[keys] += self._product(weights.mT, grad_out)
+            d_weights = self._product(grad_out, self.v[keys].mT)
+            # Not from `out`, whose error would be multiplied by whatever offset the keys share.
+            row_terms = _weighted(weights, d_weights).sum(-1, keepdims=True)
+            d_scores = _d_scores(weights, d_weights, row_terms, scores, self.scale, self.options.softcap)
+            del scores, weights, d_weights
+            dq[rows] = self._product(d_scores * self.key_sizes[keys].mT, self.unit_keys[keys]).reshape(dq[rows].shape)
+            dk[keys] += self._product(d_scores.mT, q)
+            del d_scores  # before the next block's are made
         return dq, asarray(dk, self.k.dtype), asarray(dv, self.v.dtype)
 
     def _blocks(self) -> list[_Block]:
@@ -138,6 +141,8 @@ class _Backward:
         return x.reshape(len(x), self.kv_heads, -1, x.shape[3])
 
     def _product(self, a: Array, b: Array) -> Any:
+        if self.widens:
+            a, b = asarray(a, np.float32), asarray(b, np.float32)
         return matmul(a, b, out_dtype=np.float32, path=self.options.path)
 
     def _logits(self, scores: Array, block: _Block) -> Any:
@@ -155,7 +160,7 @@ class _Backward:
             if slopes is not None:
                 x = x - slopes.astype(np.float32) * abs(ahead)
             if mask is not None:
-                x = where(mask, x, -math.inf) if mask.dtype == np.bool_ else x + mask
+                x = where(mask, x, -math.inf) if mask.dtype == np.bool_ else _added(x, mask)
             if options.reach_left < NO_LIMIT:
                 x = where(ahead < -options.reach_left, -math.inf, x)
             if options.reach_right < NO_LIMIT:
@@ -163,6 +168,22 @@ class _Backward:
             return x if lengths is None else where(keys < lengths, x, -math.inf)
 
         return logits(scores, keys, positions, mask, lengths, slopes)
+
+
+def _sizes_apart(k: Array, dtype: type[np.floating[Any]]) -> tuple[Array, Array]:
+    """Finite keys of about unit size, and their sizes `[..., lk, 1]`.
+
+    dq is a sum over hidden keys too, with factors of 0. In this form they can neither make it NaN nor take the others'
+    digits. A query that does see a key which is not finite has weights of NaN already.
+    """
+    finite = fuse(lambda x: where(abs(x) < math.inf, x.astype(np.float32), 0.0))(k)
+    sizes = clip(abs(finite).max(-1, keepdims=True), 1e-37, 1e37)  # their inverses are normal numbers too
+    return asarray(finite / sizes, dtype), sizes
+
+
+def _added(logits: Any, mask: Any) -> Any:
+    """Minus infinity hides even a logit of NaN."""
+    return where(mask == -math.inf, -math.inf, logits + mask)
 
 
 def _part(x: Array | None, block: _Block) -> Array | None:
@@ -182,15 +203,21 @@ def _key_shares(lse: Any, sinks: Any) -> Any:
 
 
 @fuse
-def _shared_out(weights: Any, shares: Any) -> Any:
-    """A row with no keys has a softmax of NaN, and its share is 0 but for the rounding of its sink."""
-    return where((weights != weights) & (shares < 1e-4), 0.0, weights * shares)
+def _shared_out(weights: Any, logits: Any, shares: Any) -> Any:
+    """A hidden key weighs nothing, even where its row's softmax is NaN, as that of a row with no keys is."""
+    return where(logits == -math.inf, 0.0, weights * shares)
+
+
+@fuse
+def _weighted(weights: Any, terms: Any) -> Any:
+    """A hidden key's term may be NaN."""
+    return where(weights == 0, 0.0, weights * terms)
 
 
 @fuse
 def _d_scores(weights: Any, d_weights: Any, row_terms: Any, scores: Any, scale: float, softcap: float | None) -> Any:
-    d_scores = weights * (d_weights - row_terms) * scale
-    if not softcap:
-        return d_scores
-    capped = tanh(scores * (scale / softcap))
-    return d_scores * (1 - capped * capped)
+    terms = (d_weights - row_terms) * scale
+    if softcap:
+        capped = tanh(scores * (scale / softcap))
+        terms = terms * (1 - capped * capped)
+    return _weighted(weights, terms)

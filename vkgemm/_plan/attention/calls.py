@@ -13,7 +13,7 @@ from vkgemm._plan.attention.choice import ATTENTION
 from vkgemm._plan.attention.cost import estimate_us
 from vkgemm._plan.attention.masks import broadcast_mask, find_ranges
 from vkgemm._plan.attention.merge import merge_parts
-from vkgemm._plan.attention.problem import KV_TYPES, Problem
+from vkgemm._plan.attention.problem import KV_TYPES, Problem, terms_for
 from vkgemm._plan.attention.schedule import most_ragged_tiles, needs_schedule, plan_schedule
 from vkgemm._plan.checks import result_layout
 from vkgemm._plan.copy import PIECE, aligned_rows, as_rows, contiguous_as, copy, packed_copy, rows_are_aligned
@@ -21,6 +21,8 @@ from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import (
     INDEXED_BYTES,
+    LAUNCH_US,
+    LONGEST_DISPATCH_US,
     TRAILING_ZEROS,
     Builder,
     Operand,
@@ -33,9 +35,10 @@ from vkgemm._plan.plan import (
 STAND_IN_SIZES: dict[str, Any] = {"heads": 1024, "rows": 16, "keys": 512}  # small tiles compile soonest
 HALF_WEIGHT_SCALE = 2.0**-14  # undoes TOP_POWER in shaders/attention/softmax.glsl
 LATE_SCALES = (1e-6, 1e6)  # well inside those that cannot overflow or vanish in the exponential
-TURNS_FOR_A_KEY = 4  # of the kernels' loops, for each 128 columns: what a key counts as in `longest_sum`
+TURNS_FOR_A_KEY = 16  # of the second pass's loops, for each 128 columns: what a key counts as in `longest_sum`
 ZEROS_AT, ZEROS_FOR_A_COLUMN = 256, 9  # bytes after the table, which hold a row or a band (attention/pages.glsl)
 TURNS_FOR_A_TILE = 40  # of the plain kernel, likewise
+TURNS_FOR_A_VALUE = 17  # of the second pass
 
 
 def plan_attention(
@@ -63,11 +66,12 @@ def plan_attention(
 
     group, usual_keys = heads // kv_heads, keys // batch.sequences if batch.has_packed_keys else keys
     sizes = (batch.sequences * kv_heads, batch.queries * group, _keys_seen(batch.queries, usual_keys, options))
-    problem = Problem(*sizes, round_up(d, PIECE), round_up(dv, PIECE), k.type, v.type)
+    terms = (1, 1) if options.may_round else (terms_for(q.type), terms_for(k.type))
+    problem = Problem(*sizes, round_up(d, PIECE), round_up(dv, PIECE), k.type, v.type, *terms)
     candidate = _choose(builder, problem, options.path)
     if 4 * max(k.strides[2], v.strides[2]) >= 2 * INDEXED_BYTES:
         raise UnsupportedError("attention: the rows of k or v are too far apart; make them contiguous with astype")
-    check_turns(builder, TURNS_FOR_A_TILE * ceil_div(d, 128), f"d = {d:,}")  # no split is shorter than a tile
+    check_turns(builder, _least_turns(problem, min(keys, 2 * candidate.tiling.tile_keys)), f"d = {d:,}")
     least_splits = ceil_div(keys, longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128)))
     candidate = candidate._replace(splits=max(candidate.splits, least_splits))
     tiling, parts = candidate.tiling, candidate.splits * candidate.tiling.parts
@@ -105,6 +109,9 @@ def plan_attention(
     ranges = masks and not batch.is_ragged and find_ranges(builder, masks, group, tiling.tile_rows, estimate)
     arguments |= {"ranges": ranges.read() if ranges else 0, "schedule": schedule.items.read() if schedule else starts}
     arguments |= {"parts": 0, "softmaxes": 0}
+    arguments["deferrals"] = (
+        builder.scratch("I32", (groups, tiling.tile_rows)).write() if tiling.redoes_rows_apart else 0
+    )
     if is_partial := parts > 1 or bool(schedule):
         count = heads * (schedule.parts if schedule else planes * queries * parts)
         values = builder.scratch("F32", (count, problem.dv))
@@ -114,7 +121,7 @@ def plan_attention(
         )
     scale = 1 / math.sqrt(d) if options.scale is None else options.scale
     are_scores_bare = q.type == k.type == "F16" and not ((mask and mask.type != "BOOL") or slopes or options.softcap)
-    constants = tiling.constants(caps) | {
+    constants = tiling.constants(problem, caps) | {
         "LATE_SCALE": tiling.scales_late and are_scores_bare and LATE_SCALES[0] < scale < LATE_SCALES[1],
         "D": problem.d,
         "DV": problem.dv,
@@ -158,8 +165,11 @@ def plan_attention(
         "items": items,
         TRAILING_ZEROS: ZEROS_AT + ZEROS_FOR_A_COLUMN * max(problem.d, problem.dv + tiling.v_part) if pages else 0,
     }
-    lanes = tiling.lanes(problem, caps)
-    builder.dispatch(tiling.module(caps), tiling.threads(caps), groups, constants, arguments, estimate, table, lanes)
+    grid, lanes = (tiling.module(caps), tiling.threads(caps), groups), tiling.lanes(problem, caps)
+    builder.dispatch(*grid, constants, arguments, estimate, table, lanes)
+    if tiling.redoes_rows_apart:  # it usually has nothing to do, but a long call's must be cut into parts all the same
+        redoing_us = estimate if estimate > LONGEST_DISPATCH_US else LAUNCH_US
+        builder.dispatch(*grid, constants | {"IS_SECOND_PASS": True}, arguments, redoing_us, table, lanes)
     if is_partial:
         facts = {"values": values.read(), "softmaxes": softmaxes.read(), "dv": problem.dv, "vPart": tiling.v_part}
         facts["sumScale"] = 1 if tiling.path == "plain" else HALF_WEIGHT_SCALE
@@ -173,6 +183,12 @@ def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:
     sizes = STAND_IN_SIZES if builder.for_any_size else {"rows": bucket(problem.rows), "keys": bucket(problem.keys)}
     candidate: Candidate = builder.choose(ATTENTION, problem._replace(**sizes), path)
     return candidate._replace(splits=1) if builder.for_any_size else candidate
+
+
+def _least_turns(problem: Problem, keys: int) -> int:
+    """Of a split of so many keys, which cannot be cut shorter than whole tiles. The second pass takes each alone."""
+    reads = 2 if problem.k_type in ("F32", "BF16") else 1
+    return TURNS_FOR_A_TILE * ceil_div(problem.d, 128) + keys * (reads * problem.d // PIECE + TURNS_FOR_A_VALUE)
 
 
 def _keys_seen(queries: int, keys: int, options: Options) -> int:

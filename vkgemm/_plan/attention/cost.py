@@ -55,13 +55,14 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     slowed = keys * spill_slowdown(caps, registers, tiling.lanes(problem, caps), least=1.5)
 
     product_rate = rates.instructions if tiling.path == "plain" else rates.matrix_products
-    decoded = problem.d * (problem.k_type != "F16") + tiling.v_part * (problem.v_type != "F16")
+    products, k_terms = (1, 1) if tiling.path == "plain" else (problem.score_products, problem.k_terms)
+    decoded = k_terms * problem.d * (problem.k_type != "F16") + tiling.v_part * (problem.v_type != "F16")
     k_bytes, v_bytes = element_bytes(problem.k_type), element_bytes(problem.v_type)
-    width, partial_bytes = problem.d + tiling.v_part, candidate.partial_bytes(problem)
+    width, partial_bytes = k_terms * problem.d + tiling.v_part, candidate.partial_bytes(problem)
     return Terms(
         memory=problem.heads * problem.keys * (problem.d * k_bytes + problem.dv * v_bytes) / rates.memory_bytes,
         cache=keys * (problem.d * k_bytes + tiling.v_part * v_bytes) * rates.units / rates.cache_bytes,
-        product=slowed * tiling.tile_rows * width / product_rate,
+        product=slowed * tiling.tile_rows * (products * problem.d + tiling.v_part) / product_rate,
         score=slowed * tiling.tile_rows / rates.instructions,
         decode=slowed * decoded / rates.instructions,
         operand_read=slowed * width * tiling.tile_rows / tiling.rows_for_each_read(caps) / rates.instructions,

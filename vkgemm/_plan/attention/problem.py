@@ -18,13 +18,26 @@ class Problem(NamedTuple):
     dv: int
     k_type: str
     v_type: str
+    # The float16 numbers in which the matrix kernels hold an element: 2 for a high and a low part.
+    q_terms: int = 1
+    k_terms: int = 1
+
+    @property
+    def score_products(self) -> int:
+        return self.q_terms + self.k_terms - 1
 
     @property
     def tuning_key(self) -> str:
+        terms = f", q_terms={self.q_terms}, k_terms={self.k_terms}" * (self.score_products > 1)
         return (
             f"Problem(heads={self.heads}, rows={self.rows}, keys={self.keys}, d={self.d}, dv={self.dv}"
-            f", k_type='{self.k_type}', v_type='{self.v_type}')"
+            f", k_type='{self.k_type}', v_type='{self.v_type}'{terms})"
         )
+
+
+def terms_for(type: str) -> int:
+    """Once it is scaled, bfloat16 fits in float16's digits. A quantized element is a product, which does not."""
+    return 1 if type in ("F16", "BF16") else 2
 
 
 def element_bytes(type: str) -> float:

@@ -26,6 +26,7 @@ STAGED_TILES = (
     (8, 32, False),
     (8, 48, False),
 )
+SPLIT_STAGED_TILES = (*STAGED_TILES, (2, 16, True))  # split queries may leave no room for four subgroups
 CPU_STAGED_TILES = ((1, 16, True), (4, 16, False))
 # Rows, keys, invocations, and the same.
 TENSOR_TILES = (
@@ -44,6 +45,7 @@ class Tiling(ABC):
     path: ClassVar[str]
     caution: ClassVar[float] = 1  # multiplies the estimate, where the model is known to flatter a kernel
     scales_late: ClassVar[bool] = True  # whether it can take LATE_SCALE (shaders/attention/ranges.glsl)
+    redoes_rows_apart: ClassVar[bool] = False  # in a dispatch of their own (shaders/attention/second_pass.glsl)
 
     tile_rows: int
     tile_keys: int
@@ -65,7 +67,7 @@ class Tiling(ABC):
         """Of each invocation, roughly."""
 
     @abstractmethod
-    def constants(self, caps: Caps) -> dict[str, int]: ...
+    def constants(self, problem: Problem, caps: Caps) -> dict[str, int]: ...
 
     @property
     def parts(self) -> int:
@@ -98,8 +100,13 @@ class Tiling(ABC):
         return sum(count * each for count, each in zip(self.loads(problem, caps), words, strict=True))
 
     def _tile_bytes(self, problem: Problem, caps: Caps, one_buffer: bool) -> int:
-        pitches = (round_up(problem.d, 16) + 8, self.v_part + 8)
-        return 2 * self.tile_keys * (max(pitches) if one_buffer else sum(pitches)) + 2 * self.threads(caps)
+        pitches = (problem.k_terms * round_up(problem.d, 16) + 8, self.v_part + 8)
+        small = 2 * self.threads(caps) + 4 * self.parts * self.tile_rows  # exponents, and which rows are deferred
+        return 2 * self.tile_keys * (max(pitches) if one_buffer else sum(pitches)) + small
+
+
+def _split_constants(problem: Problem) -> dict[str, int]:
+    return {"Q_SPLIT": problem.q_terms > 1, "K_SPLIT": problem.k_terms > 1}
 
 
 def _load_length(type: str) -> int:
@@ -128,8 +135,12 @@ class Direct(Tiling):
         widths = (32,) if caps.kind == "cpu" else (128, 256)
         for v_part in {_even_part(problem, width, atom.other_height) for width in widths}:
             for subgroups, part_keys, lane_rows, slices, one_buffer in _direct_tiles(atom, caps):
+                # Split queries make a lane's second row dear, which one tile of few queries would leave empty.
+                if problem.q_terms > 1 and slices > 1 and lane_rows > 1 and problem.rows <= atom.row_span:
+                    continue
                 # Any wider, and four rows spill in the hottest loop. 48 keys pay only where 64 do not fit.
-                if (lane_rows < 4 or problem.d + v_part <= 128) and (part_keys != 48 or problem.d + v_part > 256):
+                q_width, k_width = (terms * problem.d + v_part for terms in (problem.q_terms, problem.k_terms))
+                if (lane_rows < 4 or q_width <= 128) and (part_keys != 48 or k_width > 256):
                     rows = subgroups * lane_rows * atom.row_span
                     yield cls(rows, part_keys * slices, v_part, lane_rows, slices, one_buffer)
 
@@ -148,11 +159,14 @@ class Direct(Tiling):
 
     def registers(self, problem: Problem, caps: Caps) -> int:
         atom = _atom(caps)
-        held = (self.v_part + self.tile_keys // self.slices) // atom.row_lanes + problem.d // atom.k_lanes // 2
+        query = problem.q_terms * problem.d // atom.k_lanes // 2
+        held = (self.v_part + self.tile_keys // self.slices) // atom.row_lanes + query
         return self.lane_rows * held + self.fetch_registers(problem, caps) + 34
 
-    def constants(self, caps: Caps) -> dict[str, int]:
-        return _atom(caps).constants() | {
+    def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
+        return {
+            **_atom(caps).constants(),
+            **_split_constants(problem),
             "LANE_ROWS": self.lane_rows,
             "ONE_BUFFER": self.one_buffer,
             "PART_KEYS": self.tile_keys // self.slices,
@@ -202,7 +216,8 @@ class Staged(Tiling):
             return
         # On a CPU, each unrolled product costs the compiler a tenth of a second.
         v_part = _even_part(problem, 32 if caps.kind == "cpu" else 8 * shape.n, shape.n)
-        for subgroups, keys, one_buffer in CPU_STAGED_TILES if caps.kind == "cpu" else STAGED_TILES:
+        tiles = CPU_STAGED_TILES if caps.kind == "cpu" else SPLIT_STAGED_TILES if problem.q_terms > 1 else STAGED_TILES
+        for subgroups, keys, one_buffer in tiles:
             if keys <= 4 * shape.n:
                 yield cls(subgroups * shape.m, keys, v_part, one_buffer)
 
@@ -210,26 +225,30 @@ class Staged(Tiling):
         return self.tile_rows // shape_constants(caps, "F32")["SHAPE_M"] * caps.subgroup_size
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
-        query_bytes = 2 * (round_up(problem.d, 16) + 8) if problem.d > 128 else 0
+        query_bytes = 0 if _keeps_queries(problem, caps) else 2 * (problem.q_terms * round_up(problem.d, 16) + 8)
         exchange_bytes = max(2 * self.tile_keys, 4 * shape_constants(caps, "F32")["SHAPE_N"]) + 16
         return self._tile_bytes(problem, caps, self.one_buffer) + self.tile_rows * (query_bytes + exchange_bytes) + 16
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        sums = (
-            self.tile_rows
-            * (self.v_part + self.tile_keys + 32 + problem.d // 2 * (problem.d <= 128))
-            // self.threads(caps)
-        )
+        query = problem.q_terms * problem.d // 2 * _keeps_queries(problem, caps)
+        sums = self.tile_rows * (self.v_part + self.tile_keys + 32 + query) // self.threads(caps)
         return sums + self.fetch_registers(problem, caps) + 30
 
-    def constants(self, caps: Caps) -> dict[str, int]:
+    def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
         return {
             "TILE_ROWS": self.tile_rows,
             "TILE_KEYS": self.tile_keys,
+            **_split_constants(problem),
             **shape_constants(caps, "F32"),
             "ONE_BUFFER": self.one_buffer,
             "MAY_DIVERGE": caps.kind != "cpu" or self.threads(caps) == caps.subgroup_size,
+            "KEEPS_QUERIES": _keeps_queries(problem, caps),
         }
+
+
+def _keeps_queries(problem: Problem, caps: Caps) -> bool:
+    """In registers. That unrolls their products, and for split operands a CPU's compiler would take minutes."""
+    return problem.q_terms * problem.d <= 128 and (caps.kind != "cpu" or problem.score_products == 1)
 
 
 @dataclass(frozen=True)
@@ -237,6 +256,7 @@ class Tensor(Tiling):
     kernel = "attention_coopmat2"
     path = "coopmat2"
     caution = 1.4  # the direct kernel was faster on every problem timed, short sequences too
+    redoes_rows_apart = True
 
     invocations: int
     one_buffer: bool
@@ -262,14 +282,15 @@ class Tensor(Tiling):
         return caps.coopmat2_reserved_shared_memory + tiles + 24 * self.tile_rows
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        held = self.tile_rows * (self.v_part + problem.d // 2 + self.tile_keys) // self.invocations
+        held = self.tile_rows * (self.v_part + problem.q_terms * problem.d // 2 + self.tile_keys) // self.invocations
         needed = held + self.fetch_registers(problem, caps) + 40
         return min(needed, 255) if self.tile_keys == 16 else needed  # the last resort for wide heads may spill
 
-    def constants(self, caps: Caps) -> dict[str, int]:
+    def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
         return {
             "TILE_ROWS": self.tile_rows,
             "TILE_KEYS": self.tile_keys,
+            **_split_constants(problem),
             "ONE_BUFFER": self.one_buffer,
         }
 
@@ -301,7 +322,7 @@ class Plain(Tiling):
         scoring = (self.tile_rows + self.tile_keys) * (self.chunk_d + 4)
         weights = self.tile_rows * (self.tile_keys + 4)
         parts_end = max(scoring, weights) + self.tile_rows * self.row_threads
-        return 4 * max(parts_end, weights + self.chunk_keys * self.v_part) + 12 * self.tile_rows + 8
+        return 4 * max(parts_end, weights + self.chunk_keys * self.v_part) + 16 * self.tile_rows + 8
 
     def registers(self, problem: Problem, caps: Caps) -> int:
         return self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows + 60
@@ -315,7 +336,7 @@ class Plain(Tiling):
     def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
         return (0, 0)
 
-    def constants(self, caps: Caps) -> dict[str, int]:
+    def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
         return {
             "PART_ROWS": self.part_rows,
             "PART_KEYS": self.tile_keys // self.row_threads,
