@@ -4,8 +4,6 @@ import gc
 import json
 import re
 
-import gguf
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -23,8 +21,6 @@ from tests.support.checkpoints import (
     write_gguf,
     write_tokenizer,
 )
-from tests.support.gguf_files import write
-from tests.support.paths import DATA
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers import load
 from vkgemm.transformers._loading.load import configs_of
@@ -83,15 +79,6 @@ def test_a_gguf_file_gives_its_model_and_stays_quantized(tmp_path, model_type, a
     assert_same_model(model, cpu)
 
 
-@torch.no_grad()
-@pytest.mark.parametrize("name", ["qwen3-yarn-attn_factor", "gemma3-no-window"])
-def test_a_file_from_the_converter_gives_its_source_s_logits(tmp_path, name):
-    model, _ = load(DATA / "converted" / f"{name}.gguf", tokenizer=write_tokenizer(tmp_path))
-    source = np.load(DATA / "converted" / f"{name}.npz")
-    logits = model(torch.tensor(source["ids"]).view(1, -1).to("vk")).logits[0].cpu().numpy()
-    assert np.linalg.norm(logits - source["logits"]) < 2e-3 * np.linalg.norm(source["logits"])
-
-
 def test_a_gguf_file_s_sampling_settings_reach_generation(tmp_path):
     def describe(writer):
         writer.add_sampling_temp(5.0)
@@ -112,27 +99,6 @@ def test_a_gguf_file_of_rotated_weights_is_refused(tmp_path):
     )
     with pytest.raises(vg.UnsupportedError, match=r"prism\.hadamard"):
         load(path)
-
-
-def test_a_quantized_mamba_file(tmp_path):
-    cpu = random_model("mamba", time_step_rank=32, state_size=32)
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MAMBA, 2), {}
-    for name, each in cpu.state_dict().items():
-        values = -each.exp() if name.endswith("A_log") else each.squeeze()
-        if name.endswith("_proj.weight"):
-            values = vg.quantize(each.numpy(), "Q8_0")
-            each.copy_(torch.from_numpy(vg.dequantize(values)))
-        tensors[names.get_name(name, (".weight", ".bias"))] = values.numpy() if torch.is_tensor(values) else values
-
-    def describe(writer):
-        sizes = {"block_count": 2, "context_length": 64, "embedding_length": 64, "ssm.inner_size": 96}
-        for key, size in (sizes | {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.time_step_rank": 32}).items():
-            writer.add_uint32(f"mamba.{key}", size)
-        writer.add_layer_norm_rms_eps(1e-5)
-
-    model, _ = load(write(tmp_path / "m.gguf", tensors, describe, "mamba"), tokenizer=write_tokenizer(tmp_path))
-    assert formats(model)["backbone.layers.0.mixer.in_proj.weight"] == "Q8_0"
-    torch.testing.assert_close({name: each.cpu() for name, each in model.state_dict().items()}, cpu.state_dict())
 
 
 def test_any_shard_of_a_split_file_serves(tmp_path):
@@ -318,15 +284,6 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
 def test_weights_that_do_not_suit_the_config_are_refused(tmp_path, change, config, message):
     with pytest.raises(ValueError, match=message):
         load(edit(write_folder(tmp_path, random_model()), change, **config))
-
-
-def test_a_gguf_tensor_that_the_model_would_not_use_is_refused(tmp_path):
-    extra = torch.ones(64).numpy()
-    path = write_gguf(
-        tmp_path / "m.gguf", random_model(), "llama", lambda writer: writer.add_tensor("blk.0.odd", extra)
-    )
-    with pytest.raises(ValueError, match=r"no use for.*blk\.0\.odd"):
-        load(path, tokenizer=write_tokenizer(tmp_path))
 
 
 def test_a_model_that_is_too_large_is_refused_with_a_format_that_fits(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 from tests.support.paths import DATA
 from vkgemm import Quantized, dequantize, from_blocks, quantize
+from vkgemm._weights.quantized import permuted_columns, share_order
 
 with np.load(DATA / "blocks.npz") as archive:
     SOURCE = archive["source"]
@@ -207,3 +208,12 @@ def test_a_newer_pickle_asks_for_an_upgrade(experts, monkeypatch):
 def test_importing_vkgemm_does_not_import_gguf():
     script = "import sys, vkgemm; print('gguf' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(("format", "run"), [("Q8_0", 32), ("Q8_0", 16), ("Q4_K", 256), ("Q6_K", 128), ("F16", 1)])
+def test_permuted_columns_lose_nothing_and_need_an_order_only_where_blocks_break(format, run):
+    w = quantize(np.random.default_rng(run).standard_normal((3, 768)), format)
+    columns = np.roll(np.arange(768).reshape(-1, run), 1, axis=0).ravel()
+    moved = permuted_columns(w, columns)
+    assert np.array_equal(dequantize(moved), dequantize(w)[:, columns])
+    assert (moved.format, share_order(moved, w)) == (format, run not in (16, 128))

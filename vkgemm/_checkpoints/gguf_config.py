@@ -1,5 +1,8 @@
 """A GGUF file's config. Each of the architecture's keys reaches it, or is known to change nothing, or is refused."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from vkgemm._checkpoints.architectures import ARCHITECTURES, VARIANTS, Architecture
 from vkgemm._checkpoints.errors import UnsupportedCheckpointError
 from vkgemm._checkpoints.gguf_generation import stop_ids
@@ -10,15 +13,22 @@ from vkgemm._weights.gguf.model import GGUFModel
 
 def model_settings(file: GGUFModel) -> Settings:
     """The arguments of `AutoConfig.for_model`. Their `rope_parameters` state the file's rope tensors too."""
-    try:
+    with naming_the_file(file):
         return _settings(Keys(file))
+
+
+@contextmanager
+def naming_the_file(file: GGUFModel) -> Iterator[None]:
+    """Begin a refusal's message with the file's name."""
+    try:
+        yield
     except ValueError as error:
         kind = UnsupportedCheckpointError if isinstance(error, UnsupportedCheckpointError) else ValueError
         raise kind(about(file.path, error)) from None
 
 
 def _settings(keys: Keys) -> Settings:
-    file, row = keys.file, _architecture(keys)
+    file, row = keys.file, architecture_of(keys)
     if "prism.hadamard.version" in file.metadata:
         raise UnsupportedCheckpointError("its weights are rotated ('prism.hadamard'), which is not supported")
     if keys.size("block_count") > len(file):
@@ -35,9 +45,9 @@ def _settings(keys: Keys) -> Settings:
     return settings | {"vocab_size": vocabulary, "tie_word_embeddings": "output.weight" not in file}
 
 
-def _architecture(keys: Keys) -> Architecture:
+def architecture_of(keys: Keys) -> Architecture:
     name = keys.architecture
     if name not in ARCHITECTURES:
         known = ", ".join(sorted(ARCHITECTURES))
         raise UnsupportedCheckpointError(f"the architecture {quote(name)} is not supported; these are: {known}")
-    return next((row for key, row in VARIANTS.get(name, {}).items() if keys.get(key, 0)), ARCHITECTURES[name])
+    return next((row for sign, row in VARIANTS.get(name, {}).items() if keys.shows(sign)), ARCHITECTURES[name])

@@ -35,6 +35,13 @@ class Keys:
         self._values = {key.removeprefix(prefix): each for key, each in file.metadata.items() if key.startswith(prefix)}
         self._read: set[str] = set()
 
+    @property
+    def layers(self) -> int:
+        """The model's. The file's last blocks may be others, which predict tokens further ahead."""
+        if (layers := self.size("block_count") - self.size("nextn_predict_layers", 0)) < 1:
+            raise ValueError("it has only layers that predict ahead, and so is no model by itself")
+        return layers
+
     def get(self, key: str, default: object = None) -> object:
         """The key's value. With no default, the file must have it."""
         self._read.add(key)
@@ -67,10 +74,24 @@ class Keys:
         counts = [each for each in values if isinstance(each, int) and each >= 0]
         if not len(counts) == len(values) == layers:
             raise ValueError(f"{self._name(key)} must give an integer for each of {layers} layers, not {quote(value)}")
-        return counts
+        return counts[: self.layers]
 
     def has_list(self, key: str) -> bool:
         return isinstance(self._values.get(key), list)
+
+    def in_a_layer(self, tensor: str) -> str | None:
+        """The full name of a tensor such as "attn_q.bias" in the first layer that has one, fused or not."""
+        forms = tensor, tensor.replace("attn_q.", "attn_qkv.")
+        names = (f"blk.{layer}.{form}" for layer in range(self.layers) for form in forms)
+        return next((name for name in names if name in self.file), None)
+
+    def shows(self, sign: str) -> bool:
+        """Whether a key of this name is set, or a layer has such a tensor."""
+        return bool(self.get(sign, 0) or self.in_a_layer(sign))
+
+    def width(self, tensor: str) -> int:
+        """The last axis of a tensor such as "ffn_down.weight", in the first layer that has one."""
+        return self.shape(self.in_a_layer(tensor) or f"blk.0.{tensor}")[-1]
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         if tensor not in self.file:

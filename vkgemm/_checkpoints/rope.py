@@ -13,7 +13,7 @@ from vkgemm._weights.gguf.messages import quote
 
 # Tensors that divide the frequencies: one for any length, or a pair for short and for long sequences.
 TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_LLAMA_3 = {"low_freq_factor": 1.0, "original_max_position_embeddings": 8192}
 
 
 class Scaling(NamedTuple):
@@ -33,7 +33,7 @@ def rope_parameters(keys: Keys, rotated: int) -> Settings:
     yarn: Settings = {
         "factor": factor,
         "original_max_position_embeddings": original,
-        "attention_factor": gain * _yarn_gain(factor),
+        "attention_factor": gain * gain_of_yarn(factor),
         "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1.0),
         "truncate": bool(keys.get("rope.scaling.yarn_truncate", keys.architecture != "gpt-oss")),
@@ -53,9 +53,10 @@ def rope_parameters(keys: Keys, rotated: int) -> Settings:
     tables, gain = [divisors * table for table in tables] or [divisors], yarn_gain if kind == "yarn" else gain
     if gain == 1 and len(tables) == 1:
         table = tables[0]
-        llama_3 = rope("llama3", factor=float(table.max()), **_LLAMA_3)
-        if np.allclose(table, scaling(llama_3, rotated).divisors, rtol=1e-5, atol=0):
-            return llama_3
+        for high in 4.0, 1 + 1e-9:  # as in Llama 3, and in Llama 4, whose 1 transformers would warn of
+            llama_3 = rope("llama3", factor=float(table.max()), high_freq_factor=high, **_LLAMA_3)
+            if np.allclose(table, scaling(llama_3, rotated).divisors, rtol=1e-5, atol=0):
+                return llama_3
         stops_slow_pairs = np.all((table == 1) | (table > 1e20)) and np.all(np.diff(table) >= 0)  # as in Gemma 4
         if stops_slow_pairs and rotated == head_size(keys):
             return rope("proportional", partial_rotary_factor=share(int(np.sum(table == 1)), len(table)))
@@ -109,9 +110,9 @@ def scaling(rope: Mapping[str, object], rotated: int) -> Scaling:
         if rope.get("truncate", True):
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, rotated - 1)
-        kept, gain = 1 - np.clip((pairs - first) / max(last - first, 1e-3), 0, 1), _yarn_gain(factor)
+        kept, gain = 1 - np.clip((pairs - first) / max(last - first, 1e-3), 0, 1), gain_of_yarn(factor)
         if rope.get("mscale") and rope.get("mscale_all_dim"):
-            gain = _yarn_gain(factor, number("mscale")) / _yarn_gain(factor, number("mscale_all_dim"))
+            gain = gain_of_yarn(factor, number("mscale")) / gain_of_yarn(factor, number("mscale_all_dim"))
         gain = number("attention_factor", gain)
     return Scaling(1 / (kept + (1 - kept) / factor), gain)
 
@@ -126,5 +127,5 @@ def _tables(keys: Keys, rotated: int) -> list[NDArray[np.float64]]:
     return tables
 
 
-def _yarn_gain(factor: float, strength: float = 1.0) -> float:
+def gain_of_yarn(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))

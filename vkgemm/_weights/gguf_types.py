@@ -1,4 +1,4 @@
-"""GGUF's tensor types: those of the `gguf` package, and two newer ones for which its version 0.19 has no code."""
+"""GGUF's tensor types: those of the `gguf` package, and three newer ones for which its version 0.19 has no code."""
 
 from functools import cache
 from typing import NamedTuple
@@ -22,7 +22,8 @@ def gguf_types() -> dict[str, GgufType]:
     import gguf
 
     known = {kind.name: GgufType(kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
-    return known | {"Q1_0": GgufType(41, 128, _LOW_BIT_BYTES), "Q2_0": GgufType(42, 64, _LOW_BIT_BYTES)}
+    low_bits = {"Q1_0": GgufType(41, 128, _LOW_BIT_BYTES), "Q2_0": GgufType(42, 64, _LOW_BIT_BYTES)}
+    return known | low_bits | {"F8_E4M3": GgufType(43, 1, 1)}
 
 
 def decode_low_bits(row: NDArray[np.uint8], format: str) -> NDArray[np.float32]:

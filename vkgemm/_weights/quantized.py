@@ -24,6 +24,7 @@ DENSE_DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F64": np.dtype("<f8"),
     "I8": np.dtype("i1"),
     "I16": np.dtype("<i2"),
@@ -205,6 +206,22 @@ def join_rows(weights: Iterable[Quantized | NDArray[Any]]) -> Quantized | NDArra
 def regrouped_rows(w: Quantized, shape: tuple[int, ...]) -> Quantized:
     """The rows of `w`, which is not transposed, as `[*shape, k]`."""
     return Quantized(w._blocks.reshape(*shape, -1), w.format, w.shape[-1], order=w._order)
+
+
+def permuted_columns(w: Quantized | NDArray[Any], columns: NDArray[np.intp]) -> Quantized | NDArray[Any]:
+    """`w[..., columns]`, losing nothing. `w` is neither transposed nor in act-order.
+
+    Where whole blocks move, the result is like any other weight. Otherwise it keeps the order beside its blocks,
+    and each product gathers its input first.
+    """
+    if not isinstance(w, Quantized):
+        return np.take(w, columns, axis=-1)
+    block_weights, block_bytes = _block_size(w.format, w.shape[-1])
+    runs = columns.reshape(-1, block_weights)
+    if not np.all(runs == runs[:, :1] // block_weights * block_weights + np.arange(block_weights)):
+        return Quantized(w.blocks, w.format, w.shape[-1], order=np.argsort(columns).astype(np.int32))
+    blocks = np.take(_split_rows(w.blocks, block_bytes), runs[:, 0] // block_weights, axis=-2)
+    return Quantized(blocks.reshape(w.blocks.shape), w.format, w.shape[-1])
 
 
 def share_order(a: Quantized, b: Quantized) -> bool:

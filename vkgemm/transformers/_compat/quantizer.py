@@ -5,12 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightTransform
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
-
-from vkgemm.transformers._compat import gguf
 
 METHOD = "vkgemm"
 
@@ -20,7 +17,6 @@ class Storage(QuantizationConfigMixin):
     """The `quantization_config` that makes `from_pretrained` use the hook."""
 
     format: str | None = None  # of the dense matrices. None keeps each one's own
-    gguf_architecture: str | None = None  # set only if transformers is to rename a GGUF file's tensors
     quant_method: str = METHOD  # type: ignore[assignment]  # an enum of transformers' own methods
 
 
@@ -47,10 +43,6 @@ class WeightHook(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         self.prepare(model)
-
-    def update_weight_conversions(self, usual: list[WeightTransform], model: PreTrainedModel) -> list[WeightTransform]:
-        architecture = self.quantization_config.gguf_architecture
-        return gguf.conversions(architecture, model.config) if architecture else usual
 
     def param_element_size(self, *_: object, **__: object) -> float:
         """Or transformers would first allocate the whole model's size in floats, to warm CUDA's allocator."""

@@ -1,78 +1,84 @@
-"""Gives a GGUF file's tensors the names and the row order that the transformers model has."""
+"""Gives a GGUF file's tensors the names that the transformers model has, and joins those that it holds as one."""
 
+from collections.abc import Container, Sequence
 from functools import partial
 
 import gguf
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from vkgemm._backend import GGUFModel
-from vkgemm._checkpoints.rope import TABLES
+from vkgemm._checkpoints.gguf_tensors import restored_tensors
 from vkgemm._checkpoints.sizes import layer_of
 from vkgemm.torch._quantization.quantize import matrices_of
-from vkgemm.transformers._compat.gguf import Unconvert, interleaves_gate_and_up, unconverter
+from vkgemm.transformers._compat.gguf import interleaves_gate_and_up
 from vkgemm.transformers._compat.pretrained import Readers
-from vkgemm.transformers._loading.host_weights import Stored, readers_of, tensor_of
+from vkgemm.transformers._loading.host_weights import tensor_of
 
-# transformers keeps a layer's experts in one tensor, or two, where the `gguf` package knows them one by one.
-_EXPERTS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
-_OTHER_NAMES = {
-    "e_score_correction_bias": "exp_probs_b.bias",
-    "sinks": "attn_sinks.weight",
-    "layer_scalar": "layer_output_scale.weight",
-    "per_expert_scale": "ffn_down_exps.scale",
-    "scale": "ffn_gate_inp.scale",
+_HEAD = "lm_head.weight"
+# By how a name ends, what the `gguf` package does not know: each way that a layer of a file may hold that tensor.
+_IN_A_LAYER = {
+    "experts.gate_up_proj": ["ffn_gate_exps.weight ffn_up_exps.weight", "ffn_gate_up_exps.weight"],
+    "experts.gate_up_proj_bias": ["ffn_gate_exps.bias ffn_up_exps.bias"],
+    "experts.up_proj": ["ffn_up_exps.weight"],
+    "experts.down_proj": ["ffn_down_exps.weight"],
+    "experts.down_proj_bias": ["ffn_down_exps.bias"],
+    "shared_mlp.input_linear.weight": ["ffn_gate_shexp.weight ffn_up_shexp.weight", "ffn_gate.weight ffn_up.weight"],
+    "shared_mlp.output_linear.weight": ["ffn_down_shexp.weight", "ffn_down.weight"],
+    "router.weight": ["ffn_gate_inp.weight"],
+    "router.scale": ["ffn_gate_inp.scale"],
+    "per_expert_scale": ["ffn_down_exps.scale"],
+    "e_score_correction_bias": ["exp_probs_b.bias"],
+    "expert_bias": ["exp_probs_b.bias"],
+    "sinks": ["attn_sinks.weight"],
+    "layer_scalar": ["layer_output_scale.weight"],
+    "in_proj_qkv.weight": ["attn_qkv.weight"],
+    "in_proj_z.weight": ["attn_gate.weight"],
+    "in_proj_a.weight": ["ssm_alpha.weight"],
+    "in_proj_b.weight": ["ssm_beta.weight"],
+    "dt_bias": ["ssm_dt.bias"],
 }
 
 
 def renamed_readers(model: PreTrainedModel, file: GGUFModel, device: torch.device) -> Readers:
-    """Readers of the file's tensors under the model's names. Those that it has no place for keep their own."""
-    architecture = file.metadata["general.architecture"]
+    """Readers of the file's tensors under the model's names. A file with more tensors, or fewer, is refused."""
+    architecture, state = file.metadata["general.architecture"], model.state_dict()
     code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(code, file.metadata[f"{architecture}.block_count"])
-    unconvert = unconverter(architecture, model.config)
+    sources = {name: _sources_of(name, names, file) for name in state if name != _HEAD}
+    sources |= {_HEAD: ["output.weight"]} if "output.weight" in file else {}  # or else it is the embedding
+    wanted = {source: tuple(state[name].shape) for name, each in sources.items() for source in each}
+    tensors = restored_tensors(file, wanted)
+    refuse_mismatch(str(file.path), model, sorted(wanted.keys() - tensors), sorted(tensors.keys() - wanted))
     transposed = {name for name, matrix in matrices_of(model) if matrix.is_transposed}
 
-    def read(name: str, sources: list[str]) -> torch.Tensor:
-        parts = [_unconverted(unconvert, source, file[source], device) for source in sources]
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        if len(parts) > 1 and interleaves_gate_and_up(model.get_submodule(name.rpartition(".")[0])):
+    def read(name: str) -> torch.Tensor:
+        parts = [tensor_of(tensors[source].read(), device) for source in sources[name]]
+        has_experts = ".experts." in name
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, int(has_experts))
+        if "experts.gate_up" in name and interleaves_gate_and_up(model.get_submodule(name.rpartition(".")[0])):
             whole = whole.index_select(1, torch.arange(whole.shape[1], device=device).view(2, -1).T.flatten())
         return whole.transpose(-2, -1) if name in transposed else whole
 
-    readers, unused = {}, set(file) - set(TABLES)  # the config has those
-    for name in model.state_dict():
-        sources = _sources_of(name, names, file)
-        if sources and unused.issuperset(sources):
-            readers[name] = partial(read, name, sources)
-            unused.difference_update(sources)
-    return {**readers, **{name: read for name, read in readers_of(file, device).items() if name in unused}}
+    return {name: partial(read, name) for name in sources}
 
 
-def _sources_of(name: str, names: gguf.TensorNameMap, file: GGUFModel) -> list[str]:
+def refuse_mismatch(checkpoint: str, model: PreTrainedModel, missing: Sequence[str], unused: Sequence[str]) -> None:
+    """transformers would go on with random weights, or without some."""
+    for problem, names in ("has no use for", unused), ("lacks", missing):
+        if names:
+            raise ValueError(
+                f"{checkpoint!r}: as a {type(model).__name__}, it {problem} {len(names)} tensors: {names[:3]}"
+            )
+
+
+def _sources_of(name: str, names: gguf.TensorNameMap, file: Container[str]) -> list[str]:
     """The names in the file of the tensors that make up one of the model's."""
+    if ways := next((ways for end, ways in _IN_A_LAYER.items() if name.endswith(f".{end}")), None):
+        choices = [[f"blk.{layer_of(name)}.{part}" for part in way.split()] for way in ways]
+        return next((each for each in choices if each[0] in file), choices[0])
     module, _, leaf = name.rpartition(".")
-    block = f"blk.{layer}." if (layer := layer_of(name)) else ""
-    if leaf == "gate_up_proj" and (joined := f"{block}ffn_gate_up_exps.weight") in file:
-        return [joined]
-    if module.endswith("experts") and (parts := _EXPERTS.get(leaf.removesuffix("_bias"))):
-        return [f"{block}ffn_{part}_exps.{'bias' if leaf.endswith('_bias') else 'weight'}" for part in parts]
-    if leaf in _OTHER_NAMES:
-        return [block + _OTHER_NAMES[leaf]]
     path, suffix = (module, f".{leaf}") if leaf in ("weight", "bias") else (name, "")
-    found = names.get_name(path) or names.get_name(path.partition(".")[2])
-    return [found + suffix] if found else []
-
-
-def _unconverted(unconvert: Unconvert, name: str, stored: Stored, device: torch.device) -> torch.Tensor:
-    """The tensor without what llama.cpp's converter did to it."""
-    if len(stored.shape) == 1 or name.endswith((".ssm_a", ".ssm_conv1d.weight")):  # which are never quantized
-        return tensor_of(unconvert(name, np.asarray(stored)), device)
-    tensor = tensor_of(stored, device)
-    if len(stored.shape) > 2 or ".attn_" not in name:
-        return tensor
-    # A layer's rows are in the order of its biases.
-    rows = np.arange(len(stored))
-    order = unconvert(name.replace(".weight", ".bias"), rows)
-    return tensor if np.array_equal(order, rows) else tensor.index_select(0, torch.from_numpy(order).to(device))
+    within = path.partition(".")[2]
+    found = next(filter(None, map(names.get_name, (path, within, f"backbone.{within}"))), None)
+    return [found + suffix if found else name]

@@ -6,16 +6,14 @@ from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._backend import regrouped_rows, share_order
 from vkgemm._checkpoints.errors import UnsupportedCheckpointError
+from vkgemm._checkpoints.gguf_steps import Stored
 from vkgemm.torch._compat import Kernel, Wrapper, leaves, map_tree, operator
 from vkgemm.torch._dispatch.signatures import tensors_in
 from vkgemm.transformers._compat.pretrained import Readers
-
-Stored = vg.Quantized | NDArray[np.generic]  # what `load_gguf` and `load_safetensors` give
 
 _SIXTEEN_BITS = {"float16": "F16", "bfloat16": "BF16"}
 _SAME = set(map(operator, ("detach", "alias", "clone", "_to_copy")))

@@ -12,7 +12,7 @@ from vkgemm._checkpoints.errors import UnsupportedCheckpointError
 from vkgemm._checkpoints.sizes import StoredTensors, is_quantized
 from vkgemm._checkpoints.weight_files import fetch_safetensors
 from vkgemm.transformers import _layers
-from vkgemm.transformers._compat.gguf import renames_tensors
+from vkgemm.transformers._compat.llama4 import route_experts
 from vkgemm.transformers._compat.pretrained import (
     CUSTOM_GENERATE,
     Loaded,
@@ -22,7 +22,7 @@ from vkgemm.transformers._compat.pretrained import (
 )
 from vkgemm.transformers._compat.quantizer import Storage
 from vkgemm.transformers._loading import quantizer  # noqa: F401  (which registers what `Storage` means)
-from vkgemm.transformers._loading.gguf_tensors import renamed_readers
+from vkgemm.transformers._loading.gguf_tensors import refuse_mismatch, renamed_readers
 from vkgemm.transformers._loading.host_weights import readers_of
 from vkgemm.transformers._loading.memory_budget import Budget, sizes_in, stored_sizes
 from vkgemm.transformers._loading.options import Options, refuse
@@ -75,7 +75,11 @@ def load_model(
         options |= {**source.options, "variant": asked.variant, "use_safetensors": asked.use_safetensors}
     else:
         refuse(asked.others, ["adapter_kwargs", "disable_mmap"], "needs a dense checkpoint, a dtype and no format")
-        weights, storage = _readers(source, tensors, empty, None if is_trainable else next(iter(budget.limits)), format)
+        device, storage = next(iter(budget.limits)), Storage(format=format)
+        if source.gguf is None:
+            weights = readers_of(tensors, None if is_trainable else device)
+        else:
+            weights = renamed_readers(empty, source.gguf, device)
     if not is_trainable:
         options["quantization_config"] = storage
     model = _checked(source, from_pretrained(type(empty), weights, options | asked.others))
@@ -88,7 +92,9 @@ def _empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trus
     family = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     build: Callable[..., PreTrainedModel] = family.from_config
     with torch.device("meta"):
-        return build(config, dtype=dtype or torch.float32, trust_remote_code=trusts_code)
+        model = build(config, dtype=dtype or torch.float32, trust_remote_code=trusts_code)
+    route_experts(model)
+    return model
 
 
 def _open_weights(source: Source, config: PreTrainedConfig, is_dense: bool, asked: Options) -> _Weights:
@@ -107,24 +113,9 @@ def _open_weights(source: Source, config: PreTrainedConfig, is_dense: bool, aske
     return _Weights(vg.load_safetensors(files.path), files.has_usual_name) if files else _Weights(None, True)
 
 
-def _readers(
-    source: Source, tensors: StoredTensors, model: PreTrainedModel, device: torch.device | None, format: str | None
-) -> tuple[Readers, Storage]:
-    """What reads each tensor, and the `quantization_config` that goes with those. No device gives plain tensors."""
-    if source.gguf is None or device is None:
-        return readers_of(tensors, device), Storage(format=format)
-    architecture = source.gguf.metadata["general.architecture"]
-    if renames_tensors(architecture):
-        return readers_of(tensors, device), Storage(format=format, gguf_architecture=architecture)
-    return renamed_readers(model, source.gguf, device), Storage(format=format)
-
-
 def _checked(source: Source, loaded: Loaded) -> PreTrainedModel:
-    """The model, if it is the checkpoint's. transformers would go on with random weights, or without some."""
+    """The model, if it is the checkpoint's."""
     # AWQ may scale a layer's activations.
     unused = [name for name in loaded.unused if source.gguf is not None or name.endswith(".act.scales")]
-    for problem, names in ("lacks", loaded.missing), ("has no use for", unused):
-        if names:
-            kind = type(loaded.model).__name__
-            raise ValueError(f"{source.name!r}: as a {kind}, it {problem} {len(names)} tensors: {names[:3]}")
+    refuse_mismatch(source.name, loaded.model, loaded.missing, unused)
     return loaded.model

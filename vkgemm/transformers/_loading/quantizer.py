@@ -9,6 +9,7 @@ from vkgemm._checkpoints.formats import DENSE
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._quantization.quantize import Matrix, encoded, matrices_of
 from vkgemm.torch._quantization.tensor import QuantizedTensor
+from vkgemm.transformers._compat.llama4 import route_experts
 from vkgemm.transformers._compat.quantizer import WeightHook, register
 from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeights
 
@@ -16,6 +17,7 @@ from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeight
 @register
 class Quantizer(WeightHook):
     def prepare(self, model: PreTrainedModel) -> None:
+        route_experts(model)
         self._matrices = dict(matrices_of(model))
 
     def place(self, name: str, loaded: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
