@@ -11,7 +11,7 @@ from vkgemm._plan.rates import rates_of
 from vkgemm._plan.recurrent.sequences import check_state, count_sequences, lower_bounds, staging_for
 
 OP = "causal_conv"
-RUN = 8
+RUN = 4  # tokens that an invocation loads together; on an H100, more help a prompt and slow a single token
 MOST_RUNS = 16  # of one invocation, where a ragged batch's tokens all belong to one sequence
 MOST_KEPT = 64  # an invocation holds them in registers
 

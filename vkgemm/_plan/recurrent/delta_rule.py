@@ -16,9 +16,11 @@ from vkgemm._plan.recurrent.sequences import check_state, count_sequences, lower
 OP = "gated_delta_rule"
 NAMES = ("q", "k", "v", "g", "beta")
 LARGEST_KEY = 512
-THREADS, MOST_ROWS, TILES = 128, 32, (8, 4, 2, 1)
+THREADS = 128
+MOST_ROWS = 32  # of the state, in one invocation; 16 rows are slower on an H100
+TILES = (8, 4, 2, 1)
 LONGEST_SCAN = 4096  # tokens of one dispatch, whose workgroups cannot be cut short for the watchdog
-INSTRUCTIONS = 10  # for each element of the state and each token, with the time spent at barriers
+INSTRUCTIONS = 14  # the time for each element of the state and each token, measured on an H100
 
 
 class Scan(NamedTuple):
