@@ -19,6 +19,7 @@ class Hub:
         (self.snapshot.parents[1] / "refs" / "main").write_text(COMMIT)
         monkeypatch.setattr(huggingface_hub, "snapshot_download", self._snapshot_download)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", self._download)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, **_: _files_in(self.repository))
 
     def fetch_settings(self):
         """The config and the tokenizer, which transformers would download by itself."""
@@ -27,7 +28,7 @@ class Hub:
     def fetched_weights(self):
         return {name for name in _files_in(self.snapshot) if not name.endswith(".json")}
 
-    def _snapshot_download(self, name, allow_patterns, ignore_patterns, **_):
+    def _snapshot_download(self, name, allow_patterns, ignore_patterns=None, **_):
         files = _files_in(self.repository)
         for file in filter_repo_objects(files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
             self._download(name, file)

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, TypeVar
@@ -11,8 +12,11 @@ import huggingface_hub
 
 import vkgemm as vg
 from vkgemm._backend import GGUFModel, shard_names
+from vkgemm._checkpoints.gguf_tags import tagged_file
 
 T = TypeVar("T")
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+_TAGGED = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*):(?P<tag>[\w.-]+)")
 
 
 class HubOptions(TypedDict, total=False):
@@ -76,17 +80,47 @@ def open_source(
 ) -> Source:
     """The source that `load`'s arguments name. A GGUF file on the hub is fetched, with all its shards."""
     hub, subfolder = hub or {}, subfolder.strip("/")
+    if (tagged := _TAGGED.fullmatch(name)) and not Path(name).exists():
+        if gguf_file:
+            raise ValueError(f"load: the tag in {name!r} and gguf_file both name a file; give one of them")
+        name, prefix = tagged["repository"], f"{subfolder}/" if subfolder else ""
+        files = [path.removeprefix(prefix) for path in _files_of(name, hub, revision) if path.startswith(prefix)]
+        path = _fetched_gguf(name, tagged_file(name, files, tagged["tag"]), hub, revision, subfolder)
+        return Source(path, vg.load_gguf(path), hub, revision, subfolder, trusts_code)
     is_gguf = Path(name).is_file() or name.lower().endswith(".gguf")
-    if not (is_gguf or Path(name).is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+    if not (is_gguf or Path(name).is_dir() or re.fullmatch(_HUB_NAME, name)):
         raise FileNotFoundError(f"there is no file or folder {name!r}, and it is not a hub name")
     if Path(name).is_file() and (gguf_file or subfolder):
         raise ValueError(f"load: {'gguf_file' if gguf_file else 'subfolder'} needs a folder or a hub name, not a file")
     if gguf_file and Path(name).is_dir():
         name = str(Path(name, subfolder, gguf_file))
     elif gguf_file:
-        paths = [
-            huggingface_hub.hf_hub_download(name, shard, subfolder=subfolder, revision=revision, **hub)
-            for shard in shard_names(gguf_file)
-        ]
-        name = paths[0]
+        name = _fetched_gguf(name, gguf_file, hub, revision, subfolder)
     return Source(name, vg.load_gguf(name) if is_gguf or gguf_file else None, hub, revision, subfolder, trusts_code)
+
+
+def _fetched_gguf(repository: str, file: str, hub: HubOptions, revision: str | None, subfolder: str) -> str:
+    paths = [
+        huggingface_hub.hf_hub_download(repository, shard, subfolder=subfolder, revision=revision, **hub)
+        for shard in shard_names(file)
+    ]
+    return paths[0]
+
+
+def _files_of(repository: str, hub: HubOptions, revision: str | None) -> list[str]:
+    """Where the hub is not to be asked or does not answer, those in the cache, as for any other model."""
+    if hub.get("local_files_only"):
+        return _cached_files_of(repository, hub, revision)
+    try:
+        return huggingface_hub.list_repo_files(repository, revision=revision, token=hub.get("token"))
+    except Exception:  # the errors of the hub's HTTP client share no class with its own
+        with suppress(FileNotFoundError):
+            return _cached_files_of(repository, hub, revision)
+        raise
+
+
+def _cached_files_of(repository: str, hub: HubOptions, revision: str | None) -> list[str]:
+    root = huggingface_hub.snapshot_download(
+        repository, allow_patterns=[], revision=revision, cache_dir=hub.get("cache_dir"), local_files_only=True
+    )
+    return [path.relative_to(root).as_posix() for path in Path(root).rglob("*.gguf")]
