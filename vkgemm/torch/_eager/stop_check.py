@@ -3,7 +3,7 @@
 transformers does so for CUDA and MPS, and drops the extra step's tokens and scores itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -22,18 +22,28 @@ _Read = Callable[[], NDArray[np.int64]]
 class Streamer(Protocol):
     def put(self, tokens: torch.Tensor, /) -> None: ...
 
+    def end(self) -> None: ...
+
 
 class Cache(Protocol):
+    @property
+    def layers(self) -> Sequence[object]: ...
+
     def crop(self, tokens: int, /) -> None: ...
 
 
 def _packet(unfinished: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """All that the host needs of a step: any fault, whether to go on, and the tokens."""
-    parts = flag_of(as_array(tokens).device).array, as_array(unfinished).any(), as_array(tokens)
-    return as_tensor(vg.concat([each.astype(vg.int64).reshape(-1) for each in parts]))
+    """All that the host needs of a step: any fault, whether each row goes on, and each row's token."""
+    rows, device = len(tokens), as_array(tokens).device
+    packet = vg.empty(1 + 2 * rows, vg.int64, device=device)
+    packet[:1] = flag_of(device).array
+    packet[1 : 1 + rows], packet[1 + rows :] = (as_array(each).reshape(-1) for each in (unfinished, tokens))
+    return as_tensor(packet)
 
 
 class LateStopCheck:
+    """`is_returned` says that the cache outlives `generate`. Without `is_late`, each step is waited for."""
+
     def __init__(
         self,
         ids: torch.Tensor,
@@ -41,12 +51,13 @@ class LateStopCheck:
         cache: Cache,
         is_returned: bool,
         streamer: Streamer | None = None,
+        is_late: bool = True,
     ) -> None:
         self._max_length, self._streamer, self._device = max_length, streamer, as_array(ids).device
         # Decided now: by the end, a stopping criterion or a hook may have taken the cache off the fast path.
-        self._kept_cache = cache if _is_replayed(cache) else None
+        self._kept_cache = cache if is_returned and _is_replayed(cache) else None
         self._read_last: _Read | None = None
-        self._is_first, self._extra_steps = True, 0
+        self._is_late, self._is_first, self._extra_steps = is_late, True, 0
 
     @staticmethod
     def is_supported(cache: object, is_returned: bool, is_assistant: bool, is_compiled: bool = False) -> bool:
@@ -55,22 +66,32 @@ class LateStopCheck:
 
     def __call__(self, unfinished: torch.Tensor, tokens: torch.Tensor, length: int) -> bool:
         read = read_later(as_array(run_cached(_packet, unfinished, tokens)))
-        if self._read_last and self._has_ended(self._read_last):
-            self._extra_steps = 1
+        if self.catch_up():
             return True
         is_last = self._max_length is not None and length >= self._max_length
-        if self._is_first or is_last:  # the first word should not wait for the second
+        if self._is_first or is_last or not self._is_late:  # the first word should not wait for the second
             self._is_first = False
             return self._has_ended(read) or is_last
         self._read_last = read
+        for layer in () if self._kept_cache is None else self._kept_cache.layers:
+            if save := getattr(layer, "save", None):
+                save()  # a recurrent state cannot drop a token, and so needs a copy to go back to
         return False
+
+    def catch_up(self) -> bool:
+        """Waits for a step that is still unread, and says whether the one queued since was too many."""
+        read, self._read_last = self._read_last, None
+        if read and self._has_ended(read):
+            self._extra_steps = 1
+        return bool(self._extra_steps)
 
     def _has_ended(self, read: _Read) -> bool:
         packet = read()
+        unfinished, tokens = packet[1:].reshape(2, -1)
         raise_faults(self._device, is_flag_down=not packet[0])
         if self._streamer is not None:
-            self._streamer.put(torch.from_numpy(packet[2:]))
-        return not packet[1]
+            self._streamer.put(torch.from_numpy(tokens))
+        return not unfinished.any()
 
     def finish(self) -> int:
         """The number of steps that ran past the end."""

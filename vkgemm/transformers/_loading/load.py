@@ -10,6 +10,7 @@ from vkgemm._backend import kv_type
 from vkgemm._checkpoints.formats import checked_format
 from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.transformers._generation.forward import install_forward
+from vkgemm.transformers._generation.generate import install_generate
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
 from vkgemm.transformers._loading.memory_budget import MaxMemory
 from vkgemm.transformers._loading.models import load_model
@@ -52,6 +53,7 @@ def load(
         model = load_model(source, *configs, format, budget, asked)
     model.name_or_path = model.config.name_or_path = source.name
     install_forward(model, kv_format)
+    install_generate(model)
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(model.device))  # or `Trainer` would move it to the CPU
     return model, text_codec
 

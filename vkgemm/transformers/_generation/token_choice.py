@@ -1,0 +1,140 @@
+"""The choice of each row's next token, as a list of transformers' logits processors would make it."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import LogitsProcessor, LogitsProcessorList, RepetitionPenaltyLogitsProcessor
+
+import vkgemm as vg
+from vkgemm._backend import defer
+from vkgemm.torch._device.faults import flag_any
+from vkgemm.torch._device.random import next_stream
+from vkgemm.torch._device.tensors import as_array, as_tensor
+from vkgemm.torch._dispatch.dispatch_cache import run_cached
+
+SEEDED_STEPS = 64  # whose seeds are made at once
+NO_CHANCE = "no token can be drawn: the scores hold NaN, or are all -inf"
+
+# What `vg.sample` can do, in its order, by the name that both it and the processor have for the number.
+_WARPERS: dict[str, Callable[..., Callable[..., object]]] = {
+    "temperature": transformers.TemperatureLogitsWarper,
+    "top_k": transformers.TopKLogitsWarper,
+    "top_p": transformers.TopPLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
+}
+# These neither keep nor write the scores that they are given, and make no two equal, but for -inf.
+_TAME = {
+    *_WARPERS.values(),
+    RepetitionPenaltyLogitsProcessor,
+    transformers.MinLengthLogitsProcessor,
+    transformers.MinNewTokensLengthLogitsProcessor,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.NoRepeatNGramLogitsProcessor,
+    transformers.SuppressTokensAtBeginLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor,
+}
+
+
+class _Warper(NamedTuple):
+    name: str
+    number: float
+
+
+class TokenChoice:
+    """The last of the processors ride in the draw, where they can. Each step's logits and scores go to any lists."""
+
+    def __init__(
+        self, processors: LogitsProcessorList, samples: bool, logits: list[Tensor] | None, scores: list[Tensor] | None
+    ) -> None:
+        self._samples, self._logits, self._scores = samples, logits, scores
+        self._has_others = not _TAME.issuperset(map(type, processors))
+        self._stages = list(map(_stage_for, processors))
+        self._in_draw: dict[str, float] | None = None  # until the logits' dtype is known
+        self._seeds: Iterator[Tensor] | None = None
+
+    def choose(self, logits: Tensor, ids: Callable[[], Tensor], newest: Tensor) -> Tensor:
+        """Tokens `[batch]` from logits `[batch, words]`. `ids` gives the tokens so far, and `newest` their last."""
+        if self._in_draw is None:
+            self._in_draw = self._take_warpers(may_tie=self._has_others or logits.dtype != torch.float32)
+        is_seen = self._has_others or self._logits is not None or self._scores is not None
+        scores = logits.to(newest.device, torch.float32, copy=is_seen)
+        if self._logits is not None:
+            self._logits.append(scores)
+        for stage in self._stages:
+            if isinstance(stage, _Warper):
+                scores = run_cached(_warp, scores, *stage)
+            elif isinstance(stage, _Penalty):
+                scores = stage.apply(scores.to(newest.device), ids, newest)
+            else:
+                scores = stage(ids(), scores)
+        if self._scores is not None:
+            self._scores.append(scores)
+        if not self._samples:
+            return scores.argmax(-1).to(newest.device)
+        self._seeds = self._seeds or _seeds_for(newest)
+        return run_cached(_draw, scores.to(newest.device, torch.float32), next(self._seeds), **self._in_draw)
+
+    def _take_warpers(self, may_tie: bool) -> dict[str, float]:
+        """Moves the stages that the draw can do into its options.
+
+        Where equal scores lie at top-p's cut, the draw keeps them all, and transformers only as many as it needs.
+        """
+        options: dict[str, float] = {}
+        for name in reversed(_WARPERS) if self._samples and self._scores is None else ():
+            last = self._stages[-1] if self._stages else None
+            if isinstance(last, _Warper) and last.name == name and not (name == "top_p" and may_tie):
+                options[name] = last.number
+                self._stages.pop()
+        return options
+
+
+class _Penalty:
+    """A repetition penalty that keeps a mask of the tokens seen, so that a step's work does not grow with them."""
+
+    def __init__(self, penalty: float) -> None:
+        self._penalty = penalty
+        self._state: tuple[Tensor, Tensor] | None = None
+
+    def apply(self, scores: Tensor, ids: Callable[[], Tensor], newest: Tensor) -> Tensor:
+        if self._state is None:
+            rows, words = scores.shape
+            seen = scores.new_zeros((rows, words + 1), dtype=torch.bool)  # the last is for ids that have no logit
+            seen.scatter_(1, ids().clamp(max=words), True)
+            self._state = seen[:, :words].contiguous(), torch.arange(words, device=scores.device)
+        return run_cached(_penalize, scores, *self._state, newest, self._penalty)
+
+
+def _stage_for(processor: LogitsProcessor) -> _Warper | _Penalty | Callable[..., Tensor]:
+    if type(processor) is RepetitionPenaltyLogitsProcessor and processor.prompt_ignore_length is None:
+        return _Penalty(processor.penalty)
+    for name, kind in _WARPERS.items():
+        # One that a user made may have another filter value, or keep more tokens.
+        if type(processor) is kind and vars(processor) == vars(_WARPERS[name](number := getattr(processor, name))):
+            return _Warper(name, min(number, 2**31 - 1) if name == "top_k" else number)
+    return LogitsProcessorList([processor])
+
+
+def _penalize(scores: Tensor, seen: Tensor, words: Tensor, newest: Tensor, penalty: float) -> Tensor:
+    x, mask = defer(as_array(scores)), as_array(seen)
+    (defer(mask) | (defer(as_array(words)) == defer(as_array(newest)))).call(mask).run()
+    return as_tensor(vg.where(defer(mask), vg.where(x < 0, x * penalty, x / penalty), x).evaluate())
+
+
+def _warp(scores: Tensor, name: str, number: float) -> Tensor:
+    return cast(Tensor, _WARPERS[name](number)(None, scores))
+
+
+def _draw(scores: Tensor, seeds: Tensor, **options: float) -> Tensor:
+    tokens = vg.sample(as_array(scores), seed=as_array(seeds), **options)
+    flag_any(tokens, lambda each: each < 0, (RuntimeError, NO_CHANCE))
+    return as_tensor(tokens)
+
+
+def _seeds_for(rows: Tensor) -> Iterator[Tensor]:
+    """Each step's seeds `[batch]`. They take one draw of the device's random state, which `torch.manual_seed` sets."""
+    stream = next_stream(as_array(rows).device, None)
+    while True:
+        yield from as_tensor(stream.integers(-(2**31), 2**31, (SEEDED_STEPS, len(rows)))).unbind()
