@@ -13,6 +13,7 @@ import vkgemm as vg
 SPREAD = 0.02  # of the weights
 POOL_VALUES = 2**20  # that are encoded for each format, since encoding a whole model would take minutes
 DELTA_KEY_HEADS, DELTA_VALUE_HEADS, DELTA_HEAD_DIM, DELTA_TAPS = 16, 32, 128, 4
+LATENT, QUERY_LATENT, LATENT_ROPE = 512, 768, 64  # GLM-4.7-Flash's
 FULL_KV_HEADS = 2  # in Gemma 4's layers without a window, whose heads are twice as large
 
 
@@ -28,7 +29,7 @@ class Shapes:
     architecture: str
     layers: int
     width: int
-    ffn_width: int  # of the feed-forward part that every token takes; 0 for none
+    ffn_width: int  # of the dense feed-forward part, or 0. With latent attention only the first layer has it
     heads: int
     kv_heads: int
     head_dim: int
@@ -44,8 +45,9 @@ class Shapes:
     def shrunk(self) -> "Shapes":
         """The same kinds of layer, small enough for a CPU driver."""
         experts, period = self.experts and Experts(4, 2, 256), min(self.period, 2)
+        head_dim = self.head_dim if self.architecture == "deepseek2" else 64
         tiny = replace(self, layers=2, width=256, ffn_width=min(self.ffn_width, 256), vocabulary=1024)
-        return replace(tiny, heads=4, kv_heads=2, head_dim=64, experts=experts, period=period)
+        return replace(tiny, heads=4, kv_heads=min(self.kv_heads, 2), head_dim=head_dim, experts=experts, period=period)
 
 
 MODELS = {
@@ -59,6 +61,7 @@ MODELS = {
     "gemma4-26b-a4b": Shapes(
         "gemma4", 30, 2816, 2112, 16, 8, 256, 262144, Experts(128, 8, 704), window=1024, period=6, is_tied=True
     ),
+    "glm-4.7-flash": Shapes("deepseek2", 47, 2048, 10240, 20, 1, 256, 154880, Experts(64, 4, 1536)),
 }
 
 
@@ -108,6 +111,14 @@ def _add_keys(writer: gguf.GGUFWriter, s: Shapes) -> None:
         sizes |= {"full_attention_interval": s.period, "rope.dimension_count": 64}
         sizes |= {"expert_shared_feed_forward_length": s.ffn_width} if s.experts else {}
         writer.add_rope_dimension_sections([11, 11, 10, 0])
+    if s.architecture == "deepseek2":
+        sizes |= {"attention.key_length": LATENT + LATENT_ROPE, "attention.value_length": LATENT}
+        sizes |= {"attention.key_length_mla": head_dim, "attention.value_length_mla": head_dim}
+        sizes |= {"attention.kv_lora_rank": LATENT, "attention.q_lora_rank": QUERY_LATENT}
+        sizes |= {"rope.dimension_count": LATENT_ROPE, "leading_dense_block_count": 1, "expert_shared_count": 1}
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        writer.add_expert_weights_scale(1.8)
+        writer.add_expert_weights_norm(True)
     if s.architecture == "gemma4":
         local = "attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"
         sizes |= dict.fromkeys(local, s.head_dim) | {"embedding_length_per_layer_input": 0}
@@ -160,6 +171,9 @@ class _Tensors:
             is_outer = not s.layers // 8 <= layer < 7 * s.layers // 8
             is_fine, block = s.is_mixed and (is_outer or (layer - s.layers // 8) % 3 == 2), f"blk.{layer}."
             self._norms(block)
+            if s.architecture == "deepseek2":
+                self._latent_layer(block, s.experts if layer else None, is_fine)
+                continue
             if _is_hybrid(s) and not _is_full(s, layer):
                 self._delta_rule(block, is_fine)
             else:
@@ -193,6 +207,23 @@ class _Tensors:
         elif s.architecture != "llama":
             self._ones(f"{block}attn_q_norm.weight", head_dim)
             self._ones(f"{block}attn_k_norm.weight", head_dim)
+
+    def _latent_layer(self, block: str, experts: Experts | None, is_fine: bool) -> None:
+        s = self._shapes
+        self._matrix(f"{block}attn_q_a", QUERY_LATENT, s.width)
+        self._ones(f"{block}attn_q_a_norm.weight", QUERY_LATENT)
+        self._matrix(f"{block}attn_q_b", s.heads * s.head_dim, QUERY_LATENT)
+        self._matrix(f"{block}attn_kv_a_mqa", LATENT + LATENT_ROPE, s.width)
+        self._ones(f"{block}attn_kv_a_norm.weight", LATENT)
+        self._matrix(f"{block}attn_k_b", s.heads, LATENT, s.head_dim - LATENT_ROPE)
+        self._matrix(f"{block}attn_v_b", s.heads, s.head_dim, LATENT)
+        self._matrix(f"{block}attn_output", s.width, s.heads * s.head_dim)
+        if experts:
+            self._feed_forward(block, "_shexp", experts.width, is_fine)
+            self._experts(block, experts, is_fine)
+            self._noise(f"{block}exp_probs_b.bias", experts.count)
+        else:
+            self._feed_forward(block, "", s.ffn_width, is_fine)
 
     def _delta_rule(self, block: str, is_fine: bool) -> None:
         width, values = self._shapes.width, DELTA_VALUE_HEADS * DELTA_HEAD_DIM

@@ -18,7 +18,7 @@ def test_every_models_file_loads_with_its_shapes(tmp_path):
         stored = sum(int(each.n_elements) for each in gguf.GGUFReader(path).tensors if "rope" not in each.name)
         model = load(path)[0]
         assert model.config.num_hidden_layers == shapes.shrunk().layers
-        assert model.num_parameters() == pytest.approx(stored, abs=2)  # Gemma 4's two layers' scales are buffers
+        assert model.num_parameters() == pytest.approx(stored, abs=4)  # layers' scales and a router's bias are buffers
 
 
 @pytest.mark.rare
