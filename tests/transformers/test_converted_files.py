@@ -20,8 +20,8 @@ from vkgemm.transformers._loading.quantizer import Quantizer
 
 FILES = {path.stem: path for path in sorted((DATA / "converted").glob("*.gguf"))}
 THOROUGH = {"qwen35", "qwen3moe-fp8", "llama4"}
-# transformers solves for the delta rule's chunks, and turns two of these ropes in complex numbers.
-ON_THE_CPU = {"qwen35", "qwen35moe", "qwen35moe-fused", "qwen3next", "llama4", "deepseek2-v2"}
+# transformers solves for the delta rule's chunks on the CPU.
+ON_THE_CPU = {"qwen35", "qwen35moe", "qwen35moe-fused", "qwen3next"}
 # These models magnify an error by up to 12.5, and both operands of a product are rounded to 11 bits.
 IN_FLOAT16 = 12.5 * 2**-11 * 2**0.5
 KEPT_IN_FLOATS = ("router.weight", "router.proj.weight", "expert_gate.weight", "wpe.weight", "kv_b_proj.weight")
@@ -138,6 +138,30 @@ def test_a_file_in_an_older_layout(tmp_path, loaded, name, change, keys):
     assert_holds_the_source(loaded(edited(tmp_path, name, change, keys)), name)
 
 
+def ups_in_float16(tensors):
+    """Which holds them exactly."""
+    ups = [name for name in tensors if ".ffn_up" in name]
+    tensors.update({name: vg.dequantize(tensors[name], np.float16) for name in ups})
+
+
+RARELY = ("qwen35moe", "granitehybrid-moe", "granitehybrid", "llama4", "deepseek2-v3")
+
+
+@pytest.mark.parametrize("name", [pytest.param("qwen3moe", marks=pytest.mark.thorough), *map(marked, RARELY)])
+def test_a_gate_and_an_up_of_two_formats_stay_so(tmp_path, loaded, name):
+    model = loaded(edited(tmp_path, name, ups_in_float16))
+    formats = {key: each.format for key, each in model.named_parameters() if hasattr(each, "format")}
+    assert floats_in(model) == []
+    assert all((format == "F16") == (".up_proj" in key) for key, format in formats.items())
+    assert_runs_as_the_source(model, name)
+
+
+@pytest.mark.rare
+def test_experts_of_two_formats_give_the_same_with_gradients_on(tmp_path, loaded):
+    model = loaded(edited(tmp_path, "qwen3moe", ups_in_float16))
+    assert_near_the_source(model(ids_of("qwen3moe").to("vk")).logits, "qwen3moe", IN_FLOAT16)
+
+
 def test_nvfp4_weights_take_their_scale(tmp_path, loaded):
     blocks = np.random.default_rng(0).integers(0, 64, (4, 32, 36), np.uint8)  # so each block's scale is finite
     weights = vg.from_blocks(blocks[0], "NVFP4", (32, 64))
@@ -172,6 +196,5 @@ def test_a_wrong_tensor_is_named_before_any_weight_loads(tmp_path, monkeypatch, 
 
 
 @pytest.mark.rare
-@pytest.mark.falls_back
 def test_llama_4_s_experts_give_the_same_with_gradients_on(loaded):
     assert_near_the_source(loaded(FILES["llama4"])(ids_of("llama4").to("vk")).logits, "llama4", IN_FLOAT16)

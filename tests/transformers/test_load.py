@@ -50,6 +50,7 @@ def rare(*values):
     return pytest.param(*values, marks=pytest.mark.rare)
 
 
+LLAMA_4 = {**EXPERTS, "intermediate_size_mlp": 96}
 PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
 ARCHITECTURES = [
     ("llama", "llama", {}, None),
@@ -116,6 +117,8 @@ def test_any_shard_of_a_split_file_serves(tmp_path):
         rare("gpt_oss", {**EXPERTS, "sliding_window": 4}, "Q8_0", {"Q8_0"}),
         rare("gpt_oss", EXPERTS, None, {"BF16"}),
         rare("gpt2", {}, None, {"BF16"}),
+        rare("llama4_text", LLAMA_4, None, {"BF16"}),
+        rare("llama4_text", LLAMA_4, "Q8_0", {"Q8_0", "BF16"}),  # its routers are linear layers, too small to encode
         rare(
             "gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}, None, {"BF16"}
         ),

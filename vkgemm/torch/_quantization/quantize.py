@@ -41,9 +41,8 @@ def matrices_of(model: torch.nn.Module) -> Iterator[tuple[str, Matrix]]:
         elif isinstance(module, torch.nn.Embedding) and module.max_norm is None:
             found = [Matrix(module, "weight", is_table=True)]
         elif hasattr(module, "has_gate") and hasattr(module, "is_transposed"):  # the experts of a layer
-            found = [
-                Matrix(module, name, bool(module.is_transposed)) for name in ("gate_up_proj", "up_proj", "down_proj")
-            ]
+            names = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
+            found = [Matrix(module, name, bool(module.is_transposed)) for name in names]
         for each in found:
             if each.name in dict(module.named_parameters(recurse=False)):
                 yield f"{path}.{each.name}".lstrip("."), each

@@ -17,6 +17,7 @@ class Storage(QuantizationConfigMixin):
     """The `quantization_config` that makes `from_pretrained` use the hook."""
 
     format: str | None = None  # of the dense matrices. None keeps each one's own
+    apart: tuple[str, ...] = ()  # the modules whose gate and up are to be two weights
     quant_method: str = METHOD  # type: ignore[assignment]  # an enum of transformers' own methods
 
 

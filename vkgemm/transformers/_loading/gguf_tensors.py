@@ -7,12 +7,14 @@ import gguf
 import torch
 from transformers import PreTrainedModel
 
+import vkgemm as vg
 from vkgemm._backend import GGUFModel
 from vkgemm._checkpoints.gguf_tensors import restored_tensors
 from vkgemm._checkpoints.sizes import layer_of
 from vkgemm.torch._quantization.quantize import matrices_of
 from vkgemm.transformers._compat.gguf import interleaves_gate_and_up
 from vkgemm.transformers._compat.pretrained import Readers
+from vkgemm.transformers._layers.gate_and_up import can_part
 from vkgemm.transformers._loading.host_weights import tensor_of
 
 _HEAD = "lm_head.weight"
@@ -20,10 +22,13 @@ _HEAD = "lm_head.weight"
 _IN_A_LAYER = {
     "experts.gate_up_proj": ["ffn_gate_exps.weight ffn_up_exps.weight", "ffn_gate_up_exps.weight"],
     "experts.gate_up_proj_bias": ["ffn_gate_exps.bias ffn_up_exps.bias"],
+    "experts.gate_proj": ["ffn_gate_exps.weight"],
     "experts.up_proj": ["ffn_up_exps.weight"],
     "experts.down_proj": ["ffn_down_exps.weight"],
     "experts.down_proj_bias": ["ffn_down_exps.bias"],
     "shared_mlp.input_linear.weight": ["ffn_gate_shexp.weight ffn_up_shexp.weight", "ffn_gate.weight ffn_up.weight"],
+    "input_linear.gate_proj.weight": ["ffn_gate_shexp.weight", "ffn_gate.weight"],
+    "input_linear.up_proj.weight": ["ffn_up_shexp.weight", "ffn_up.weight"],
     "shared_mlp.output_linear.weight": ["ffn_down_shexp.weight", "ffn_down.weight"],
     "router.weight": ["ffn_gate_inp.weight"],
     "router.scale": ["ffn_gate_inp.scale"],
@@ -40,13 +45,23 @@ _IN_A_LAYER = {
 }
 
 
+def modules_of_two_formats(model: PreTrainedModel, file: GGUFModel) -> tuple[str, ...]:
+    """The modules that would join a gate and an up whose formats differ, and that can have them apart."""
+
+    def format_of(source: str) -> object:
+        return stored.format if isinstance(stored := file[source], vg.Quantized) else stored.dtype
+
+    mixed = (
+        name.rpartition(".")[0]
+        for name, sources in _sources(model, file).items()
+        if len({format_of(each) for each in sources if each in file}) > 1
+    )
+    return tuple(name for name in mixed if can_part(model.get_submodule(name)))
+
+
 def renamed_readers(model: PreTrainedModel, file: GGUFModel, device: torch.device) -> Readers:
     """Readers of the file's tensors under the model's names. A file with more tensors, or fewer, is refused."""
-    architecture, state = file.metadata["general.architecture"], model.state_dict()
-    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(code, file.metadata[f"{architecture}.block_count"])
-    sources = {name: _sources_of(name, names, file) for name in state if name != _HEAD}
-    sources |= {_HEAD: ["output.weight"]} if "output.weight" in file else {}  # or else it is the embedding
+    sources, state = _sources(model, file), model.state_dict()
     wanted = {source: tuple(state[name].shape) for name, each in sources.items() for source in each}
     tensors = restored_tensors(file, wanted)
     refuse_mismatch(str(file.path), model, sorted(wanted.keys() - tensors), sorted(tensors.keys() - wanted))
@@ -70,6 +85,14 @@ def refuse_mismatch(checkpoint: str, model: PreTrainedModel, missing: Sequence[s
             raise ValueError(
                 f"{checkpoint!r}: as a {type(model).__name__}, it {problem} {len(names)} tensors: {names[:3]}"
             )
+
+
+def _sources(model: PreTrainedModel, file: GGUFModel) -> dict[str, list[str]]:
+    architecture = file.metadata["general.architecture"]
+    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(code, file.metadata[f"{architecture}.block_count"])
+    sources = {name: _sources_of(name, names, file) for name in model.state_dict() if name != _HEAD}
+    return sources | ({_HEAD: ["output.weight"]} if "output.weight" in file else {})  # or else it is the embedding
 
 
 def _sources_of(name: str, names: gguf.TensorNameMap, file: Container[str]) -> list[str]:

@@ -12,6 +12,7 @@ from vkgemm._checkpoints.errors import UnsupportedCheckpointError
 from vkgemm._checkpoints.sizes import StoredTensors, is_quantized
 from vkgemm._checkpoints.weight_files import fetch_safetensors
 from vkgemm.transformers import _layers
+from vkgemm.transformers._compat.complex_rope import use_real_ropes
 from vkgemm.transformers._compat.llama4 import route_experts
 from vkgemm.transformers._compat.pretrained import (
     CUSTOM_GENERATE,
@@ -21,8 +22,9 @@ from vkgemm.transformers._compat.pretrained import (
     use_custom_generate,
 )
 from vkgemm.transformers._compat.quantizer import Storage
+from vkgemm.transformers._layers.gate_and_up import part_gate_and_up
 from vkgemm.transformers._loading import quantizer  # noqa: F401  (which registers what `Storage` means)
-from vkgemm.transformers._loading.gguf_tensors import refuse_mismatch, renamed_readers
+from vkgemm.transformers._loading.gguf_tensors import modules_of_two_formats, refuse_mismatch, renamed_readers
 from vkgemm.transformers._loading.host_weights import readers_of
 from vkgemm.transformers._loading.memory_budget import Budget, sizes_in, stored_sizes
 from vkgemm.transformers._loading.options import Options, refuse
@@ -79,10 +81,13 @@ def load_model(
         if source.gguf is None:
             weights = readers_of(tensors, None if is_trainable else device)
         else:
+            storage.apart = modules_of_two_formats(empty, source.gguf)
+            part_gate_and_up(empty, storage.apart)
             weights = renamed_readers(empty, source.gguf, device)
     if not is_trainable:
         options["quantization_config"] = storage
     model = _checked(source, from_pretrained(type(empty), weights, options | asked.others))
+    use_real_ropes(model)
     if source.trusts_code and source.gguf is None and source.holds(CUSTOM_GENERATE):
         use_custom_generate(model, source.name, source.options)
     return model

@@ -11,6 +11,7 @@ from vkgemm.torch._quantization.quantize import Matrix, encoded, matrices_of
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.llama4 import route_experts
 from vkgemm.transformers._compat.quantizer import WeightHook, register
+from vkgemm.transformers._layers.gate_and_up import part_gate_and_up
 from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeights
 
 
@@ -18,6 +19,7 @@ from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeight
 class Quantizer(WeightHook):
     def prepare(self, model: PreTrainedModel) -> None:
         route_experts(model)
+        part_gate_and_up(model, self.quantization_config.apart)
         self._matrices = dict(matrices_of(model))
 
     def place(self, name: str, loaded: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,69 @@
+"""Modules with gate and up as two weights, for files where those differ in format and so cannot be joined."""
+
+from collections.abc import Callable, Iterable
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, Parameter
+
+from vkgemm.torch._device.tensors import is_ours
+from vkgemm.transformers._compat.layers import Experts
+from vkgemm.transformers._layers.experts import _routed
+
+
+class LinearApart(Module):
+    """A linear layer with no bias, whose outputs are the gates and then the values."""
+
+    def __init__(self, joined: Linear) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = (
+            Linear(joined.in_features, joined.out_features // 2, False, "meta", joined.weight.dtype) for _ in range(2)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.gate_proj(x), self.up_proj(x)], -1)
+
+
+class ExpertsApart(Module):
+    """Gated experts with no biases. Each weight is `[experts, n, k]`."""
+
+    has_gate, has_bias, is_transposed = True, False, False
+
+    def __init__(self, joined: Module) -> None:
+        super().__init__()
+        down = joined.get_parameter("down_proj").detach()
+        down = down.mT if joined.is_transposed else down
+        self.gate_proj, self.up_proj, self.down_proj = (
+            Parameter(down.new_empty(each.shape)) for each in (down.mT, down.mT, down)
+        )
+        self.act_fn = cast(Callable[[Tensor], Tensor], joined.act_fn)
+
+    def forward(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        """x is `[tokens, width]`, and ids and shares are `[tokens, chosen]`."""
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_ours(x):
+            return self._one_at_a_time(x, ids, shares)
+        experts, ids = cast(Experts, self), ids.int()
+        gates, values = (_routed(experts, name, x, ids, None) for name in ("gate_proj", "up_proj"))
+        return _routed(experts, "down_proj", self.act_fn(gates) * values, ids, shares)
+
+    def _one_at_a_time(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        y, linear = torch.zeros_like(x), torch.nn.functional.linear
+        for expert in sorted(set(ids.flatten().tolist())):
+            tokens, places = torch.where(ids == expert)
+            gates, values = (linear(x[tokens], each[expert]) for each in (self.gate_proj, self.up_proj))
+            outputs = linear(self.act_fn(gates) * values, self.down_proj[expert]) * shares[tokens, places, None]
+            y = y.index_add(0, tokens, outputs.to(y.dtype))
+        return y
+
+
+def can_part(module: Module) -> bool:
+    """Whether a module that joins gate and up has a counterpart here."""
+    return module.bias is None if isinstance(module, Linear) else not module.has_bias
+
+
+def part_gate_and_up(model: Module, names: Iterable[str]) -> None:
+    """Replace these modules of a model that is on the meta device."""
+    for name in names:
+        module = model.get_submodule(name)
+        model.set_submodule(name, LinearApart(module) if isinstance(module, Linear) else ExpertsApart(module))
