@@ -138,6 +138,10 @@ def test_a_file_in_an_older_layout(tmp_path, loaded, name, change, keys):
     assert_holds_the_source(loaded(edited(tmp_path, name, change, keys)), name)
 
 
+def test_a_format_leaves_alone_what_the_file_has_quantized(loaded):
+    assert_holds_the_source(loaded(FILES["deepseek2-v3"], format="Q4_0"), "deepseek2-v3")
+
+
 def ups_in_float16(tensors):
     """Which holds them exactly."""
     ups = [name for name in tensors if ".ffn_up" in name]
@@ -170,6 +174,12 @@ def test_nvfp4_weights_take_their_scale(tmp_path, loaded):
     weight = loaded(path).model.layers[0].mlp.down_proj.weight
     assert weight.format == "NVFP4_ROW"
     np.testing.assert_allclose(weight.cpu().numpy(), 0.3 * vg.dequantize(weights), rtol=1e-6)
+
+
+def test_weights_of_any_other_format_take_their_scale_too(tmp_path, loaded):
+    path = edited(tmp_path, "llama", lambda tensors: tensors.update({"blk.0.ffn_down.scale": np.float32([0.25])}))
+    expected = 0.25 * vg.dequantize(vg.load_gguf(path)["blk.0.ffn_down.weight"])
+    assert np.array_equal(loaded(path).model.layers[0].mlp.down_proj.weight.detach().cpu().numpy(), expected)
 
 
 def setting(name, *shape):

@@ -234,7 +234,7 @@ def test_every_token_that_ends_a_turn_stops_generation(tmp_path):
         ("llama", {"feed_forward_length": [48, 64]}, {}, "differs from layer to layer"),
         ("llama", {"embedding_length": None}, {}, "lacks 'llama.embedding_length'"),
         ("llama", OTHER_EPSILON, {}, "lacks 'llama.attention.layer_norm_rms_epsilon'"),
-        ("qwen2", {"block_count": 2**30}, {}, "too few for 1073741824 layers"),
+        ("llama", {"block_count": 2**30}, {}, "too few for 1073741824 layers"),
         ("llama", {"rope.freq_base": 0.0}, {}, "freq_base' must be a positive number"),
         ("llama", {"expert_count": 4}, {}, "lacks 'llama.expert_used_count'"),
         ("gemma2", {"rope.freq_base_swa": 9.0}, {}, "cannot apply 'gemma2.rope.freq_base_swa'"),
@@ -245,6 +245,8 @@ def test_every_token_that_ends_a_turn_stops_generation(tmp_path):
             "end with a",
         ),
         ("gpt-oss", EXPERTS, DOWN, "lacks 'gpt-oss.attention.sliding_window'"),
+        ("llama", {"nextn_predict_layers": 2}, {}, "only layers that predict ahead"),
+        ("granite", {"rope.scaling.finetuned": False}, {}, "cannot apply 'granite.rope.scaling.finetuned'"),
         ("falcon", {}, {}, "one KV head"),
     ],
 )

@@ -31,8 +31,6 @@ def _settings(keys: Keys) -> Settings:
     file, row = keys.file, architecture_of(keys)
     if "prism.hadamard.version" in file.metadata:
         raise UnsupportedCheckpointError("its weights are rotated ('prism.hadamard'), which is not supported")
-    if keys.size("block_count") > len(file):
-        raise ValueError(f"its {len(file)} tensors are too few for {keys.size('block_count')} layers")
     settings: Settings = {"model_type": row.model_type}
     for part in row.parts:
         settings |= part(keys)
@@ -50,4 +48,6 @@ def architecture_of(keys: Keys) -> Architecture:
     if name not in ARCHITECTURES:
         known = ", ".join(sorted(ARCHITECTURES))
         raise UnsupportedCheckpointError(f"the architecture {quote(name)} is not supported; these are: {known}")
+    if keys.size("block_count") > len(keys.file):
+        raise ValueError(f"its {len(keys.file)} tensors are too few for {keys.size('block_count')} layers")
     return next((row for sign, row in VARIANTS.get(name, {}).items() if keys.shows(sign)), ARCHITECTURES[name])

@@ -1,6 +1,8 @@
 """The steps that the rows of `ARCHITECTURES` take to undo what llama.cpp's converter did to a model's tensors."""
 
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 
 from vkgemm._checkpoints.gguf_keys import Keys
 from vkgemm._checkpoints.rope import head_size
-from vkgemm._weights.quantized import Quantized, dequantize, permuted_columns
+from vkgemm._weights.quantized import Quantized, dequantize, from_blocks, permuted_columns
 
 Stored = Quantized | NDArray[np.generic]  # what `load_gguf` and `load_safetensors` give
 Order = NDArray[np.intp]  # the file's place of each of the model's rows or columns
@@ -99,23 +101,32 @@ def projections_by_kind(tensors: Tensors, keys: Keys) -> None:
 def one_latent_projection(tensors: Tensors, keys: Keys) -> None:
     """The file expands the latent by two matrices. The keys' is transposed, so their join cannot stay in blocks."""
 
-    def joined(k: Unread, v: Unread) -> Unread:
-        (heads, rank, key_size), value_size = k.shape, v.shape[1]
-        return Unread(
-            (heads * (key_size + value_size), rank),
-            lambda: np.hstack([dequantize(k.read()).swapaxes(1, 2), dequantize(v.read())]).reshape(-1, rank),
-        )
+    def joined(k: Unread, v: Unread) -> Stored:
+        halves = k.read(), v.read()
+        whole = np.hstack([dequantize(halves[0]).swapaxes(1, 2), dequantize(halves[1])]).reshape(-1, k.shape[1])
+        return decoded(whole) if any(isinstance(each, Quantized) for each in halves) else whole
 
     for name in _named(tensors, "attn_k_b"):
         k, v = tensors[name], tensors.get(values := name.replace("_k_b", "_v_b"))
         if v and len(k.shape) == len(v.shape) == 3 and k.shape[:2] == v.shape[::2]:
-            tensors.setdefault(name.replace("_k_b", "_kv_b"), joined(k, v))
+            shape = k.shape[0] * (k.shape[2] + v.shape[1]), k.shape[1]
+            tensors.setdefault(name.replace("_k_b", "_kv_b"), Unread(shape, partial(joined, k, v)))
             del tensors[name], tensors[values]
+
+
+def part_of(name: str) -> str:
+    """What a layer's tensor is: "attn_q" for "blk.0.attn_q.bias". It is empty for any other."""
+    return found[1] if (found := re.fullmatch(r"blk\.\d+\.(\w+)(\.\w+)?", name)) else ""
+
+
+def decoded(values: NDArray[np.floating]) -> Quantized:
+    """Floats that the file has quantized. As blocks of one, they are not encoded a second time."""
+    return from_blocks(np.ascontiguousarray(values, np.float32), "F32", values.shape)
 
 
 def _named(tensors: Tensors, *parts: str) -> list[str]:
     """The names of these parts' weights and biases, in every layer."""
-    return [name for name in tensors if name.startswith("blk.") and name.split(".")[2] in parts]
+    return [name for name in tensors if part_of(name) in parts]
 
 
 def _swapped(groups: int, outer: int, inner: int, run: int) -> Order:

@@ -8,10 +8,10 @@ import numpy as np
 
 from vkgemm._checkpoints.gguf_config import architecture_of, naming_the_file
 from vkgemm._checkpoints.gguf_keys import Keys
-from vkgemm._checkpoints.gguf_steps import Stored, Tensors, Unread
+from vkgemm._checkpoints.gguf_steps import Stored, Tensors, Unread, decoded, part_of
 from vkgemm._checkpoints.rope import TABLES
 from vkgemm._checkpoints.sizes import layer_of
-from vkgemm._weights.gguf.messages import BadFileError
+from vkgemm._weights.gguf.messages import BadFileError, quote
 from vkgemm._weights.gguf.model import GGUFModel
 from vkgemm._weights.quantized import DENSE_DTYPES, Quantized, dequantize
 from vkgemm._weights.safetensors.blocks import assemble, fp8_weights
@@ -38,6 +38,8 @@ def restored_tensors(file: GGUFModel, wanted: Shapes) -> Tensors:
         if name not in TABLES and not keys.layers <= int(layer_of(name) or 0) < keys.size("block_count")
     }
     with naming_the_file(file):
+        if scalar := next((name for name, each in tensors.items() if not each.shape), None):
+            raise ValueError(f"its tensor {quote(scalar)} has no axis")
         _apply_scales(tensors, file, wanted)
         _split_fused(tensors, wanted)
         for step in architecture_of(keys).steps:
@@ -84,12 +86,12 @@ def _scaled(name: str, scales: Unread | None, weights: Stored) -> Stored:
             return fp8_weights(shape, codes.__getitem__, factors.reshape(-1, 1), np.zeros(shape[-1], int))
     except BadFileError as cause:
         raise ValueError(f"{name}: {cause}") from None
-    return np.asarray(dequantize(weights) * factors[..., None])
+    return decoded(dequantize(weights) * factors[..., None])
 
 
 def _split_fused(tensors: Tensors, wanted: Shapes) -> None:
     for name in tensors.keys() - wanted.keys():
-        fused = name.split(".")[2] if name.startswith("blk.") and name.count(".") == 3 else ""
+        fused = part_of(name)
         parts = [part for each in _FUSED.get(fused, ()) if (part := name.replace(fused, each)) in wanted]
         sizes = [wanted[part][0] for part in parts]
         if parts and tensors.keys().isdisjoint(parts) and tensors[name].shape[:1] == (sum(sizes),):

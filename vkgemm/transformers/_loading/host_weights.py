@@ -24,7 +24,8 @@ _BY_ROWS |= set(map(operator, ("split.Tensor", "split_with_sizes", "unbind.int",
 def tensor_of(stored: Stored, device: torch.device) -> torch.Tensor:
     """A file's tensor as one of PyTorch's. 16-bit matrices count as blocks, so are never widened."""
     if isinstance(stored, vg.Quantized):
-        return HostWeights.over(stored, device)
+        weights = HostWeights.over(stored, device)
+        return DecodedWeights.over(weights.decoded()) if stored.format == "F32" else weights
     if stored.dtype.name in _SIXTEEN_BITS and stored.ndim > 1 and stored.size:
         return HostWeights.over(vg.from_blocks(stored, _SIXTEEN_BITS[stored.dtype.name], stored.shape), device)
     return plain_tensor(stored).to(device)
