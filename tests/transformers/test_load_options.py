@@ -104,8 +104,7 @@ def test_format_encodes_only_the_dense_layers_of_a_quantized_folder(tmp_path):
     assert formats(model)["lm_head.weight"] == "Q8_0"
 
 
-def test_format_leaves_quantized_weights_that_had_to_be_decoded(tmp_path, monkeypatch):
-    """Experts whose gate and up differ in format are joined as floats."""
+def test_format_leaves_experts_whose_gate_and_up_differ_in_format(tmp_path, monkeypatch):
     add = gguf.GGUFWriter.add_tensor
 
     def with_coarser_gates(writer, name, values, raw_dtype=None):
@@ -117,10 +116,10 @@ def test_format_leaves_quantized_weights_that_had_to_be_decoded(tmp_path, monkey
     monkeypatch.setattr(gguf.GGUFWriter, "add_tensor", with_coarser_gates)
     path = write_gguf(tmp_path / "m.gguf", random_model("mixtral", **EXPERTS), "llama", with_experts)
     model, _ = load(path, tokenizer=write_tokenizer(tmp_path), format="Q4_0")
-    parts = [vg.dequantize(vg.load_gguf(path)[f"blk.0.ffn_{part}_exps.weight"]) for part in ("gate", "up")]
-    joined = model.model.layers[0].mlp.experts.gate_up_proj
-    assert type(joined) is torch.nn.Parameter
-    np.testing.assert_array_equal(joined.detach().cpu(), np.concatenate(parts, 1))
+    for part, format in ("gate", "Q5_0"), ("up", "Q8_0"):
+        weights = getattr(model.model.layers[0].mlp.experts, f"{part}_proj")
+        assert weights.format == format
+        np.testing.assert_array_equal(weights.cpu(), vg.dequantize(vg.load_gguf(path)[f"blk.0.ffn_{part}_exps.weight"]))
 
 
 @pytest.mark.parametrize("options", [{"torch_dtype": torch.bfloat16}, {"dtype": "bfloat16"}])
