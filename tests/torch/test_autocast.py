@@ -35,7 +35,8 @@ def test_every_operator_that_cuda_casts_is_cast():
     missing = {
         each for each in names if has_kernel(each, "AutocastCUDA") and not has_kernel(each, "AutocastPrivateUse1")
     }
-    assert [each for each in missing if not re.search("cudnn|miopen|flash", each)] == []  # which only CUDA calls
+    # Only CUDA calls the first three. The others take the named tensors of older versions, which the device refuses.
+    assert [each for each in missing if not re.search("cudnn|miopen|flash|[Dd]imname|names_", each)] == []
 
 
 @pytest.mark.falls_back

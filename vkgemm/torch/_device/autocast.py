@@ -31,6 +31,7 @@ WIDE = """
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """
+WIDE += "linalg_matrix_sqrth" if hasattr(torch.ops.aten, "linalg_matrix_sqrth") else ""  # from PyTorch 2.14
 # These need operands of one dtype, and take the widest. The last is on the CPU's list only.
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add index_copy"
 
