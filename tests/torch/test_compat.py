@@ -111,6 +111,19 @@ def test_every_kind_of_hook_is_seen(kind):
         assert _compat.is_bare(layer)
 
 
+def test_a_split_graph_keeps_its_writes_in_order():
+    def steps(x):
+        before = x + 1
+        x.mul_(2)  # whose result nothing reads
+        return before, x + 1
+
+    module = torch.fx.symbolic_trace(steps)
+    runs = [[each] for each in module.graph.nodes if each.op.startswith("call")]
+    split = _compat.split_graph(module, runs)
+    assert len(list(split.children())) == 3
+    assert [each.item() for each in split(torch.tensor(3))] == [4, 7]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_dynamo_tells_which_inputs_are_written(mode):
     def backend(graph, inputs):

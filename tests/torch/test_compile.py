@@ -137,6 +137,32 @@ def inverse_rms(x, axis=-1):
     return torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + 1e-3)
 
 
+def route(logits, **options):
+    top, ids = logits.topk(3, **options)
+    return top.softmax(-1), ids
+
+
+def turn_halves(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+def route_by_shares(logits):
+    top, ids = logits.softmax(-1).topk(3)
+    return top / top.sum(-1, keepdim=True), ids.int() + 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("layer", "dispatches"),
+    [(route, 2), (route_by_shares, 2), (lambda x: turn_halves(x, x[0, :4], x[1, :4]), 1)],
+)
+def test_routers_and_turned_halves_are_one_dispatch_beside_any_cast(device, layer, dispatches):
+    x = torch.randn(5, 8)
+    assert_close(compiled(layer)(x.to("vk")), layer(x))
+    assert dispatch_count(device, compiled(layer), x.to("vk")) == dispatches
+
+
 NEAR_MISSES = {
     "a norm down the columns": lambda x, y, w: x * inverse_rms(x, 0) * y[0],
     "a norm of something else": lambda x, y, w: y * inverse_rms(x) * y[0],
@@ -149,6 +175,13 @@ NEAR_MISSES = {
     "a gate that broadcasts": lambda x, y, w: (functional.silu(x[:1]) * y) @ w,
     "a residual that is scaled": lambda x, y, w: torch.add(x @ w, y, alpha=2),
     "a product that is its own residual": lambda x, y, w: (h := x @ w) + h,
+    "a router of the smallest": lambda x, y, w: route(x, largest=False),
+    "a router down the columns": lambda x, y, w: route(x, dim=0),
+    "a router whose shares are not summed to one": lambda x, y, w: x.softmax(-1).topk(3)[:],
+    "a router that is summed over all": lambda x, y, w: ((top := x.softmax(-1).topk(3))[0] / top[0].sum(), top[1]),
+    "halves that are turned the other way": lambda x, y, w: (
+        turn_halves(x, y[:, :4], w[:, :4]).flip(0) + turn_halves(x, y[:, :4], -w[:, :1])
+    ),
     "two products in one sum": lambda x, y, w: x @ w + y @ w,
 }
 

@@ -27,8 +27,9 @@ def samples():
     yield ops.linear, (fixed[0], *fixed[1::2], 0, None, None, fixed[2], 1e-5, "relu", rows.T.clone(), torch.float16)
     yield ops.quantized_matmul, (x[..., :16], handle, 32, "Q8_0")
     yield ops.joined_linear, (rows, [fixed[1], fixed[1][:4]], [], [16, 4], torch.float32)
-    yield ops.experts, (rows, fixed[1].view(2, 8, 32), ids, None, 8)
-    yield ops.experts, (rows, fixed[1].view(2, 8, 32), ids, rows[:, :1], 8)
+    yield ops.experts, (rows, fixed[1].view(2, 8, 32), None, ids, None, 8)
+    yield ops.experts, (rows, fixed[1].view(2, 8, 32), fixed[3].view(2, 8), ids, rows[:, :1], 8)
+    yield ops.route, (rows, 4)
 
 
 def test_each_fake_gives_its_kernels_layout():
@@ -73,3 +74,20 @@ def test_a_recording_is_made_of_the_operators_that_eager_mode_calls():
         found = fused(x)
     assert_close(found, expected)
     assert names == ["vkgemm::rms_norm", "vkgemm::linear", "vkgemm::layer_norm"]
+
+
+@torch.no_grad()
+def test_a_recording_fuses_on_either_side_of_a_write_and_moves_no_read_past_it(device):
+    def steps(x):
+        y = (x * 2).sin()
+        before = y * 3
+        y[:, ::2] = x[:, 1::2]
+        return (before + 1) * y
+
+    x = torch.randn(3, 8)
+    _, fused = recording.record(steps, torch.zeros(3, 8, device="vk"))
+    ours = x.to("vk")
+    with device.profile() as profile:
+        found = fused(ours)
+    assert_close(found, steps(x))
+    assert len(profile.events) == 4

@@ -15,6 +15,7 @@ from vkgemm.torch._compat.compiler import (
     has_side_effect,
     is_same,
     offer_compiler,
+    split_graph,
     traced_by_autograd,
     written_inputs,
 )
@@ -108,6 +109,7 @@ __all__ = [
     "serve_receives",
     "serve_safetensors",
     "serve_stop_checks",
+    "split_graph",
     "storage_at",
     "tables_of",
     "traced_by_autograd",

@@ -12,6 +12,7 @@ from torch._guards import TracingContext
 from torch._prims import rng_prims
 from torch.fx import GraphModule, node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.passes.split_module import split_module
 
 from vkgemm.torch._compat.operators import Kernel, OpOverload, operator
 
@@ -63,6 +64,12 @@ def written_inputs(graph: GraphModule) -> list[int]:
     # Fake tensors count their writes from 0, but under `inference_mode` those of views start at 1.
     values = (each.meta.get("example_value") for each in graph.graph.find_nodes(op="placeholder"))
     return [place for place, each in enumerate(values) if isinstance(each, torch.Tensor) and each._version]
+
+
+def split_graph(module: GraphModule, runs: Sequence[Sequence[node.Node]]) -> GraphModule:
+    """The same steps in the same order, with a child module for each run of them."""
+    places = {each: place for place, run in enumerate(runs) for each in run}
+    return split_module(module, module, places.__getitem__, keep_original_order=True)
 
 
 def core_decompositions() -> dict[OpOverload, Kernel]:

@@ -30,9 +30,9 @@ from vkgemm.torch._fused.rope import rope
 
 ADD, MULTIPLY = aten.add.Tensor, aten.mul.Tensor
 _MEAN_SQUARE = (aten.mean.dim, (aten.pow.Tensor_Scalar, "x", 2), ["axis"], True)
-_NORMED = [
-    (MULTIPLY, "x", (aten.rsqrt.default, (add, _MEAN_SQUARE, "eps"))) for add in (aten.add.Tensor, aten.add.Scalar)
-]
+_RAISED = [(add, _MEAN_SQUARE, "eps") for add in (aten.add.Tensor, aten.add.Scalar)]
+_SCALES = [scale for each in _RAISED for scale in ((aten.rsqrt.default, each), (aten.pow.Tensor_Scalar, each, -0.5))]
+_NORMED = [(MULTIPLY, "x", scale) for scale in _SCALES]
 _WEIGHTED = [(MULTIPLY, each, "weight") for normed in _NORMED for each in (normed, (CAST, normed))]
 _RMS_NORMS = [*((CAST, each) for each in _WEIGHTED), *_WEIGHTED]
 
@@ -41,6 +41,12 @@ _HALVES = [
     (aten.slice.Tensor, "x", "axis", 0, "half"),
 ]
 _ROTATION = (ADD, (MULTIPLY, "x", "cos"), (MULTIPLY, (aten.cat.default, _HALVES, -1), "sin"))
+
+_FIRST, _SECOND = ((getitem, (aten.split.Tensor, "x", "half", -1), place) for place in (0, 1))
+_TURNED_HALVES = [
+    (aten.sub.Tensor, (MULTIPLY, _FIRST, "cos"), (MULTIPLY, _SECOND, "sin")),
+    (ADD, (MULTIPLY, _SECOND, "cos"), (MULTIPLY, _FIRST, "sin")),
+]
 
 _NEVER_WRITTEN = (aten.addmm.default, aten.mm.default, aten.native_layer_norm.default)
 _COPIES = (aten.clone.default, (aten.expand.default, (aten.unsqueeze.default, "heads", 2), "expanded"))
@@ -89,6 +95,21 @@ def _join_rotations(graph: Graph) -> None:
                 replace(node, rope.op, found["x"], found["cos"], found["sin"], False, result.dim_order(), result.dtype)
 
 
+def _join_turned_halves(graph: Graph) -> None:
+    """Rope, as `cat([first * cos - second * sin, second * cos + first * sin])`."""
+    for node in calls_of(graph, aten.cat.default):
+        found = matched(node, (aten.cat.default, _TURNED_HALVES, -1))
+        if (
+            found
+            and are_floats(node, found["x"], found["cos"], found["sin"])
+            and isinstance(half := found["half"], int)
+        ):
+            x, result = tensor_of(found["x"]), tensor_of(node)
+            are_halves = all(is_same(tensor_of(found[name]).shape[-1:], (half,)) for name in ("cos", "sin"))
+            if are_halves and is_same(x.shape[-1], 2 * half) and is_same(result.shape, x.shape):
+                replace(node, rope.op, found["x"], found["cos"], found["sin"], False, result.dim_order(), result.dtype)
+
+
 def _share_repeated_heads(graph: Graph) -> None:
     """Models copy each KV head for every query head that uses it, which our attention does not need."""
     for node in calls_of(graph, attention.op):
@@ -131,5 +152,6 @@ REWRITES = (
     _join_rms_norms,
     _drop_layer_norm_statistics,
     _join_rotations,
+    _join_turned_halves,
     _share_repeated_heads,
 )

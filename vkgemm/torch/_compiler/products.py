@@ -87,12 +87,17 @@ def _join_earlier_steps(graph: Graph) -> None:
         while steps[-1].target in RESHAPES:
             steps.append(operand(steps[-1]))
         source = steps[-1]
-        if not all(map(only_user, steps)):
-            continue
-        if source.target is rms_norm.op and is_same(tensor_of(source).shape[-1], tensor_of(x).shape[-1]):
+        is_only_user = all(map(only_user, steps))
+        is_norm = source.target is rms_norm.op and is_same(tensor_of(source).shape[-1], tensor_of(x).shape[-1])
+        # A product of one row norms it at no cost, so each of several may do so, and none waits for a pass of its own.
+        if is_norm and (is_only_user or is_same(tensor_of(x).numel(), tensor_of(x).shape[-1])):
             product.update_arg(0, _shaped_like(x, source.args[0]))
             product.kwargs = {**product.kwargs, "norm": source.args[1], "eps": source.args[2]}
-        elif (found := matched(source, _GATED)) and all(_is_like(found[name], source) for name in ("gate", "up")):
+        elif (
+            is_only_user
+            and (found := matched(source, _GATED))
+            and all(_is_like(found[name], source) for name in ("gate", "up"))
+        ):
             product.update_arg(0, _shaped_like(x, found["up"]))
             product.update_kwarg("gate", _shaped_like(x, found["gate"]))
 

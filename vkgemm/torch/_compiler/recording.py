@@ -4,6 +4,7 @@ The graph has that run's sizes and Python numbers, and nothing guards them: that
 """
 
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from vkgemm.torch._compat import (
     map_tree,
     operator,
     schema_of,
+    split_graph,
     without_modes,
 )
 from vkgemm.torch._compiler.fusion import fuse
@@ -56,7 +58,6 @@ class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[object]) -> None:
         cast(Callable[[], None], super().__init__)()
         self.graph, self.constants = Graph(), list[torch.Tensor]()
-        self.writes_tensors = False
         self._nodes: dict[int, Node] = {}  # by id, for as long as the value lives
         self._watched: list[weakref.ref[object]] = []
         self._last_input: Node | None = None
@@ -70,7 +71,6 @@ class _Recorder(DispatchMode):
             return NotImplemented  # it comes back as operators on plain tensors
         require(torch.Tag.nondeterministic_seeded not in op.tags, f"{op} draws random numbers")
         recorded = self._without_writes(op, args) if schema_of(op).is_mutable else op
-        self.writes_tensors |= not recorded
         return self.step(op, args, kwargs or {}, recorded)
 
     def _without_writes(self, op: OpOverload, args: Args) -> OpOverload | None:
@@ -117,6 +117,20 @@ class _Recorder(DispatchMode):
             node.meta["val"] = Wrapper.like(value, value.device) if is_ours(value) else value
 
 
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+
+
+def _fused_between_writes(module: GraphModule) -> GraphModule:
+    """The rewrites move steps about, and so each run of steps that write no tensor is fused by itself."""
+    runs = [list(nodes) for _, nodes in itertools.groupby(list(module.graph.nodes), _writes)]
+    whole = module if len(runs) == 1 else split_graph(module, runs)
+    for part in list(whole.children()) or [whole]:
+        if isinstance(part, GraphModule) and not any(map(_writes, part.graph.nodes)):
+            fuse(part)
+    return whole
+
+
 def record(function: Callable[..., torch.Tensor], *inputs: object) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
     """`function(*inputs)`, and a quicker function for inputs like these.
 
@@ -131,6 +145,5 @@ def record(function: Callable[..., torch.Tensor], *inputs: object) -> tuple[torc
         _thread.recorder = None
     recorder.graph.output(cast(Node, recorder.node_of(result)))
     module, constants = GraphModule({}, recorder.graph), recorder.constants
-    if not recorder.writes_tensors:  # the rewrites move steps about
-        fuse(module)
+    module = _fused_between_writes(module)
     return result, lambda *given: module(*given, *constants)

@@ -38,7 +38,7 @@ def is_as_written(module: Module) -> bool:
 def way_of(module: Module) -> Kernel | None:
     if ACTIVATION in children_of(module) and _is_gated(type(module)):
         return _gated_feed_forward
-    return _MARKED.get(kernel_name_of(module))
+    return MARKED.get(kernel_name_of(module))
 
 
 def _rms_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
@@ -66,7 +66,8 @@ def _turn_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return rope(q, cos, sin, False), rope(k, cos, sin, False)
 
 
-_MARKED: dict[str | None, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rope}
+# By transformers' mark. `vkgemm.transformers` adds those that need its caches.
+MARKED: dict[str | None, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rope}
 
 
 def _gated_feed_forward(layer: Module, *args: Tensor, **kwargs: object) -> Tensor:

@@ -1,5 +1,13 @@
 """Each fused kernel as one `vkgemm::` operator, with its fake and its backward pass."""
 
-from vkgemm.torch._fused import attention, cross_entropy, experts, linear, norms, rope
+from vkgemm.torch._fused import attention, cross_entropy, delta_rule, experts, linear, norms, rope
 
-__all__ = ["attention", "cross_entropy", "experts", "linear", "norms", "rope"]  # importing one defines its operators
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "delta_rule",
+    "experts",
+    "linear",
+    "norms",
+    "rope",
+]  # importing one defines its operators

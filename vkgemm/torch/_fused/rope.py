@@ -34,17 +34,26 @@ def _rope(
     order: Sequence[int] = (),
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """cos and sin broadcast to x. The transposed map gives x's gradient. `order` is that of the result's axes."""
+    """cos and sin broadcast to x, or to each of its halves.
+
+    The transposed map gives x's gradient. `order` is that of the result's axes.
+    """
     result = _blank(x, cos, sin, is_transposed, order, dtype)
-    out, pairs, cosines, sines = (
-        as_array(each.expand(x.shape).unflatten(-1, (2, -1))) for each in (result, x, cos, sin)
-    )
+    out, pairs, cosines, sines = (as_array(_by_halves(each, x)) for each in (result, x, cos, sin))
     signs = device_constant(out.device, _SIGNS)
     if is_transposed:
         signs, sines = signs[::-1], sines[..., ::-1, :]
     straight, crossed = (defer(each).astype(np.float32) for each in (pairs, pairs[..., ::-1, :]))
     (straight * defer(cosines) + crossed * defer(signs) * defer(sines)).astype(out.dtype).call(out).run()
     return result
+
+
+def _by_halves(values: Tensor, x: Tensor) -> Tensor:
+    """`[..., 2, d / 2]`, with x's leading axes."""
+    half = x.shape[-1] // 2
+    if values.shape[-1:] == (half,):
+        return values.unsqueeze(-2).expand(*x.shape[:-1], 2, half)
+    return values.expand(x.shape).view(*x.shape[:-1], 2, half)
 
 
 def _save(context: Context, _: Tensor, x: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool, *__: object) -> None:

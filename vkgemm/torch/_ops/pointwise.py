@@ -54,6 +54,11 @@ def _round(x: Deferred, /, decimals: int = 0) -> Term:
     return rounded
 
 
+def _softplus(x: Deferred, /, beta: float = 1, threshold: float = 20) -> Term:
+    scaled = _scaled(x, beta)
+    return _where(scaled > threshold, x, vg.log1p(vg.exp(scaled)) / beta if beta != 1 else vg.log1p(vg.exp(x)))
+
+
 def _lerp(a: Term, b: Term, weight: Term, /) -> Term:
     if isinstance(weight, int | float):
         return a + (b - a) * weight if abs(weight) < 0.5 else b - (b - a) * (1 - weight)
@@ -111,6 +116,7 @@ POINTWISE = {
     "fmod": Pointwise(_fmod, takes="if"),
     "pow": Pointwise(_power),
     "round": Pointwise(_round, widens=False),
+    "softplus": Pointwise(_softplus, takes="f"),
     "atan2": _binary("atan2", widens=True),
     "exp2": Pointwise(lambda x, /: 2.0**x),
     "fmax": Pointwise(lambda a, b, /: _where((a >= b) | (b != b), a, b), widens=False),

@@ -13,6 +13,7 @@ def run_experts(module: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tens
     """x is `[tokens, width]`, and ids and shares are `[tokens, chosen]`."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or module.has_post_expert_norm or not is_ours(x):
         return one_expert_at_a_time(module, x, ids, shares)
+    ids = ids.int()
     hidden = _routed(module, "gate_up_proj" if module.has_gate else "up_proj", x, ids, None)
     hidden = gated(module, hidden) if module.has_gate else module.act_fn(hidden)
     return _routed(module, "down_proj", hidden, ids, shares)
@@ -24,8 +25,4 @@ def _routed(module: Experts, name: str, x: Tensor, ids: Tensor, shares: Tensor |
     columns = weights.shape[1]
     if isinstance(weights, QuantizedTensor):
         weights = weights.decoded() if weights.is_transposed else weights.handle
-    y = experts(x, weights, ids.int(), shares, columns)
-    if not module.has_bias:
-        return y
-    biases: Tensor = getattr(module, f"{name}_bias")[ids]
-    return y + (biases if shares is None else (biases * shares[..., None]).sum(1)).to(y.dtype)
+    return experts(x, weights, getattr(module, f"{name}_bias") if module.has_bias else None, ids, shares, columns)
