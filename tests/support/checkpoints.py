@@ -13,6 +13,24 @@ SIZES = {"vocab_size": WORDS, "hidden_size": 64, "intermediate_size": 96, "num_h
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048, "head_dim": 32}
 SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None, "tie_word_embeddings": False}
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4, "num_experts": 4, "moe_intermediate_size": 32}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
+_DELTA |= {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+_SHARED = {"global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+_SHARED |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32}
+_SHARED |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+STATEFUL = {  # with more to their state than each layer's own keys and values
+    "qwen3_5_text": _DELTA | {"rope_parameters": _MROPE},
+    "qwen3_5_moe_text": _DELTA | EXPERTS | {"rope_parameters": _MROPE, "shared_expert_intermediate_size": 32},
+    "qwen3_next": _DELTA | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "lfm2": {"layer_types": ["full_attention", "conv"]},
+    "gemma4_text": _SHARED,
+}
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 

@@ -20,16 +20,13 @@ from vkgemm.transformers._loading.quantizer import Quantizer
 
 FILES = {path.stem: path for path in sorted((DATA / "converted").glob("*.gguf"))}
 THOROUGH = {"qwen35", "qwen3moe-fp8", "llama4"}
-# transformers solves for the delta rule's chunks on the CPU.
-ON_THE_CPU = {"qwen35", "qwen35moe", "qwen35moe-fused", "qwen3next"}
 # These models magnify an error by up to 12.5, and both operands of a product are rounded to 11 bits.
 IN_FLOAT16 = 12.5 * 2**-11 * 2**0.5
 KEPT_IN_FLOATS = ("router.weight", "router.proj.weight", "expert_gate.weight", "wpe.weight", "kv_b_proj.weight")
 
 
 def marked(name):
-    marks = [pytest.mark.thorough if name in THOROUGH else pytest.mark.rare]
-    return pytest.param(name, marks=marks + [pytest.mark.falls_back] * (name in ON_THE_CPU))
+    return pytest.param(name, marks=pytest.mark.thorough if name in THOROUGH else pytest.mark.rare)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import transformers
 from tests.support.checkpoints import WORDS, random_ids, random_model, write_folder
 from vkgemm.transformers import load
 from vkgemm.transformers._generation import decoding, token_choice
-from vkgemm.transformers._generation.token_choice import TokenChoice
+from vkgemm.transformers._generation.token_choice import FiniteLogits, TokenChoice
 
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1}
 DRAWS = 4000
@@ -184,6 +184,16 @@ def test_scores_with_no_chance_are_an_error_that_leaves_the_model_usable(model, 
     with pytest.raises(RuntimeError, match="no token can be drawn"):
         model.generate(prompts().to("vk"), do_sample=True, logits_processor=[spoil], **options)
     assert torch.equal(model.generate(prompts().to("vk"), **options).cpu(), cpu.generate(prompts(), **options))
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_the_check_of_logits_raises_and_keeps_top_p_in_the_draw(samples):
+    choice = TokenChoice([FiniteLogits(), transformers.TopPLogitsWarper(0.5)][: 1 + samples], samples, None, None)
+    logits, newest = torch.tensor([[0.0, 9.0, 1.0]]).to("vk"), prompts()[:, -1:].to("vk")
+    assert choice.choose(logits, None, newest).tolist() == [1]
+    assert choice._in_draw == ({"top_p": 0.5} if samples else {})
+    with pytest.raises(RuntimeError, match="NaN or infinite"):
+        choice.choose(logits / 0, None, newest).tolist()
 
 
 @pytest.mark.parametrize("how", ["passed", "returned", "dropped"])

@@ -25,6 +25,7 @@ from tests.support.checkpoints import (
 from vkgemm._engine.services import read_later
 from vkgemm.transformers import load
 from vkgemm.transformers._generation import slot_steps
+from vkgemm.transformers._state.kv_layer import KVLayer
 
 
 @pytest.fixture(autouse=True)
@@ -219,7 +220,7 @@ def test_a_criterion_that_reads_the_cache_leaves_no_step_too_many_in_it(pair, pl
 
 
 def stored_formats(cache):
-    places = [each.place for each in cache.layers if hasattr(each, "place")]
+    places = [each.place for each in cache.layers if isinstance(each, KVLayer)]
     return {place.lease.slots.layers[place.layer].k.format for place in places}
 
 
@@ -253,7 +254,7 @@ def test_kv_format_holds_for_padded_batches_and_beams_and_is_refused_where_it_ca
         options |= {"max_new_tokens": 4, "pad_token_id": 0, "return_dict_in_generate": True}
         output = model.generate(ids.to("vk"), **moved(options))
         assert torch.equal(output.sequences.cpu(), cpu.generate(ids, **options).sequences)
-        assert {each.format for each in output.cache.layers} == {"bf16"}
+        assert stored_formats(output.cache) == {"BF16"}
     with pytest.raises(ValueError, match=r"kv_format='bf16' needs .* not StaticCache"):
         model.generate(ids.to("vk"), max_new_tokens=2, cache_implementation="static")
     with pytest.raises(ValueError, match="needs a decoder with a cache of keys and values"):

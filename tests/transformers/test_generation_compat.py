@@ -9,7 +9,7 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving import chat_completion, completion, model_manager, utils
 from transformers.generation.continuous_batching import continuous_api
 
-from tests.support.checkpoints import EXPERTS, random_ids, random_model
+from tests.support.checkpoints import EXPERTS, STATEFUL, random_ids, random_model
 from vkgemm.transformers._compat import batching, layers, models, server
 
 # Each class of ours, and the methods of its base that it replaces.
@@ -81,3 +81,17 @@ def test_asking_for_hidden_states_leaves_only_hooks_that_we_know():
     assert {models.is_output_hook(each) for each in hooks} == {True}
     assert {type(each) for each in output.cache.layers} == set(models.KV_LAYERS)
     assert isinstance(output, models.ModelOutput)
+
+
+@torch.no_grad()
+def test_a_recurrent_layer_goes_on_from_states_that_are_put_back():
+    model, ids = random_model("qwen3_5_text", **STATEFUL["qwen3_5_text"]), random_ids(1, 6)
+    assert models.can_choose_attention(model)
+    cache = transformers.DynamicCache(config=model.config)
+    assert [models.is_new_recurrent_layer(each) for each in cache.layers] == [True, False]
+    model(ids[:, :5], cache=cache)
+    states = {name: each.clone() for name, each in models.states_of(cache.layers[0]).items()}
+    assert (list(states), models.is_new_recurrent_layer(cache.layers[0])) == (["convolution", "recurrence"], False)
+    cache.layers[0] = models.LinearAttentionLayer()
+    models.restore_states(cache.layers[0], states, 5)
+    torch.testing.assert_close(model(ids[:, 5:], cache=cache).logits, model(ids).logits[:, 5:], atol=1e-4, rtol=1e-4)

@@ -13,7 +13,7 @@ _Apply = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class _CosinesAndSines:
-    inv_freq: Tensor
+    inv_freq: torch.nn.Buffer
     attention_scaling: float
 
     @dynamic_rope_update  # type: ignore[untyped-decorator]

@@ -22,7 +22,7 @@ class RoutedExperts(Llama4TextExperts):
 
 class RoutedMoe(Llama4TextMoe):
     def __init__(self, config: Llama4TextConfig) -> None:
-        super().__init__(config)
+        super().__init__(config)  # type: ignore[no-untyped-call]
         self.experts = RoutedExperts(config)
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,60 @@
 """What a model and its cache keep to themselves."""
 
 from types import FunctionType
+from typing import cast
 
-from transformers import DynamicLayer, PreTrainedConfig
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from torch import Tensor
+from transformers import DynamicLayer, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import DummyLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.utils.generic import ModelOutput
 
-__all__ = ["KV_LAYERS", "ModelOutput", "implementations_of", "is_output_hook"]
+__all__ = [
+    "KV_LAYERS",
+    "RECURRENT_FIELDS",
+    "DummyLayer",
+    "LinearAttentionLayer",
+    "ModelOutput",
+    "can_choose_attention",
+    "implementations_of",
+    "is_new_recurrent_layer",
+    "is_output_hook",
+    "restore_states",
+    "states_of",
+]
 
 # The layers of a `DynamicCache` that hold keys and values, and nothing else.
 KV_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+# What a recurrent layer knows of its sequences.
+RECURRENT_FIELDS = set(vars(LinearAttentionLayer())) - {"number_of_states", "record_past"}
+
+
+def is_new_recurrent_layer(layer: object) -> bool:
+    """Whether it is one with one state, which has seen no token and keeps no history."""
+    if type(layer) is not LinearAttentionLayer:
+        return False
+    return layer.number_of_states == 1 and not layer.record_past and not layer.has_previous_state[0]
+
+
+def states_of(layer: LinearAttentionLayer) -> dict[str, Tensor]:
+    found = {"convolution": layer.conv_states[0], "recurrence": layer.recurrent_states[0]}
+    return {name: each for name, each in found.items() if each is not None and layer.has_previous_state[0]}
+
+
+def restore_states(layer: LinearAttentionLayer, states: dict[str, Tensor], length: int) -> None:
+    """Makes a layer hold copies of these, as after so many tokens."""
+    vars(layer).update({name: each for name, each in vars(LinearAttentionLayer()).items() if name in RECURRENT_FIELDS})
+    if "convolution" in states:
+        layer.update_conv_state(states["convolution"])
+    if "recurrence" in states:
+        layer.lazy_initialization(recurrent_states=states["recurrence"])
+        cast(Tensor, layer.recurrent_states[0]).copy_(states["recurrence"])
+    layer.cumulative_length_linear.fill_(length)
+
+
+def can_choose_attention(model: PreTrainedModel) -> bool:
+    """Whether its layers look their attention up by name, and may be given a mask as SDPA is."""
+    asks_by_name = model._supports_sdpa and model._can_set_attn_implementation() and not model.config.is_encoder_decoder
+    return bool(model.is_backend_compatible() or asks_by_name)
 
 
 def implementations_of(config: PreTrainedConfig) -> set[str | None]:

@@ -15,9 +15,9 @@ import transformers
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
-from vkgemm.torch._compat import assert_later
 from vkgemm.transformers._generation.stopping import end_tokens
-from vkgemm.transformers._state.cache import can_drop_tokens, new_cache
+from vkgemm.transformers._generation.token_choice import FiniteLogits
+from vkgemm.transformers._state.cache import adopt, croppable_to, has_recurrent_layers, new_cache
 
 # A checkpoint's generation config can ask for what a conversation cannot use, or for NaN to be hidden.
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
@@ -71,8 +71,9 @@ class Conversation:
         self._cached = []  # a pass that is cut short leaves the layers with different lengths
         with _Interruption().listening() as interruption:
             try:
+                self._save_before_answer(messages, ids, reused)
                 self._generate(ids, min(room, self._max_tokens), streamer, interruption)
-                self._cached = (ids + streamer.ids)[: self._cache.get_seq_length()]
+                self._cached = (ids + streamer.ids)[: int(self._cache.get_seq_length())]
             except KeyboardInterrupt:
                 interruption.is_asked = True
                 cast(Callable[[], None], streamer.end)()
@@ -86,10 +87,10 @@ class Conversation:
         first = streamer.first_time or end
         return Answer(text, stop, len(ids), reused, len(tokens), first - start, end - first)
 
-    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+    def _encode(self, messages: list[dict[str, str]], opens_answer: bool = True) -> list[int]:
         tokenizer = self._tokenizer
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=opens_answer, tokenize=False)
         else:
             text = "\n\n".join(message["content"] for message in messages)
         ids: list[int] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
@@ -99,13 +100,28 @@ class Conversation:
 
     def _rewind_to(self, ids: list[int]) -> int:
         """A template may write earlier turns anew. The last token is always computed, since its logits are needed."""
-        common = len(list(takewhile(bool, map(operator.eq, self._cached, ids[:-1]))))
-        if common and (common == len(self._cached) or can_drop_tokens(self._cache)):
-            if common < len(self._cached):
-                self._cache.crop(common - len(self._cached))
-            return common
-        self._cache = new_cache(self._model)
-        return 0
+        common = _common_length(self._cached, ids[:-1])
+        kept = croppable_to(self._cache, common) if common else 0
+        if not kept:
+            self._cache = new_cache(self._model)
+        elif kept < len(self._cached):
+            self._cache.crop(kept - len(self._cached))
+        return kept
+
+    def _save_before_answer(self, messages: list[dict[str, str]], ids: list[int], reused: int) -> None:
+        """A template may write this answer anew at the next turn, as Qwen's do to drop its reasoning.
+
+        A recurrent state cannot drop tokens, so it keeps a copy of itself from where the two will still agree.
+        """
+        needs_copy = self._tokenizer.chat_template and has_recurrent_layers(self._cache)
+        if not (needs_copy and (layers := adopt(self._cache).values())):
+            return
+        end = _common_length(self._encode(messages, opens_answer=False), ids[:-1])
+        with torch.no_grad():
+            if end > reused:
+                self._model.base_model(torch.tensor([ids[reused:end]], device=self._model.device), cache=self._cache)
+            for each in layers:
+                each.save(for_long=True)
 
     def _generate(self, ids: list[int], count: int, streamer: _Streamer, interruption: _Interruption) -> None:
         inputs = torch.tensor([ids], device=self._model.device)
@@ -118,10 +134,14 @@ class Conversation:
             eos_token_id=self._ends or None,
             pad_token_id=self._ends[0] if self._ends else None,
             streamer=streamer,
-            logits_processor=[_FiniteLogits()],
+            logits_processor=[FiniteLogits()],
             stopping_criteria=[interruption],
             **_FIXED | self._sampling,
         )
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    return len(list(takewhile(bool, map(operator.eq, one, other))))
 
 
 class _Streamer(transformers.TextStreamer):
@@ -139,13 +159,6 @@ class _Streamer(transformers.TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._show(text)
-
-
-class _FiniteLogits(transformers.LogitsProcessor):
-    def __call__(self, input_ids: Tensor, scores: torch.FloatTensor) -> torch.FloatTensor:
-        cause = "the model's logits are NaN or infinite: its weights are damaged, or its values overflow"
-        assert_later(scores.max().isfinite(), cause)  # raised before the token is read, with no wait of its own
-        return scores
 
 
 class _Interruption(transformers.StoppingCriteria):

@@ -11,14 +11,16 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 import vkgemm as vg
+from vkgemm._backend import warn
 from vkgemm.torch._compat import NAME, has_function_modes, has_modes, is_transformed
 from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.torch._device.faults import flag_any
-from vkgemm.torch._device.tensors import as_array, is_ours
+from vkgemm.torch._device.tensors import DTYPES, as_array, is_ours
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
-from vkgemm.transformers._generation.slot_steps import SlotSteps
-from vkgemm.transformers._state.cache import adopt, new_cache
+from vkgemm.transformers._generation.slot_steps import SlotSteps, first_of
+from vkgemm.transformers._state.cache import adopt, adopt_kv_layers, new_cache
+from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.store import DEFAULT_FORMAT, Store
 
 NOT_FINITE = (
@@ -26,16 +28,15 @@ NOT_FINITE = (
     'kv_format="bf16" and no float16 dtype. Otherwise its weights are damaged'
 )
 _UNDERSTOOD = {"input_ids", "position_ids", "attention_mask", "cache", "use_cache", "return_dict"}
-_UNDERSTOOD |= {"logits_to_keep"}  # which some heads hand down, and no base model reads
+_UNDERSTOOD |= {"logits_to_keep"}  # a hint that some heads hand down. They slice the result themselves too
 
 
 def install_forward(model: PreTrainedModel, kv_format: str) -> None:
     """Gives a model's base our `forward`. It refuses a `kv_format` that the model has no use for."""
     asks_format = kv_format.lower() != DEFAULT_FORMAT
-    if asks_format and (model.config.is_encoder_decoder or not adopt(new_cache(model), in_part=True)):
+    if asks_format and (model.config.is_encoder_decoder or not adopt_kv_layers(new_cache(model))):
         raise ValueError(f"kv_format={kv_format!r} needs a decoder with a cache of keys and values, which this lacks")
-    is_on_one_device = len({each.device for each in model.parameters()}) == 1
-    if asks_format or (is_on_one_device and model.is_backend_compatible() and not model.config.is_encoder_decoder):
+    if not model.config.is_encoder_decoder:
         base = cast(PreTrainedModel, model.base_model)
         vars(base)["forward"] = Forward(base, kv_format, vars(base).get("forward"))
 
@@ -47,6 +48,7 @@ class Forward:
         self._base = weakref.ref(base)  # a cycle would keep the weights on the device
         self._kv_format, self._wrapped = kv_format, wrapped
         self._steps: SlotSteps | None = None
+        self._has_warned = False
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._base(), self._kv_format, self._wrapped)
@@ -67,8 +69,16 @@ class Forward:
         if not (self._steps and self._steps.runner.snapshot.is_current(base)):
             self._steps = None  # first, to free its graphs
             self._steps = SlotSteps(Runner(base, self._kv_format), base.dtype)
-            _log(base, self._steps.runner.obstacle)
+            self._explain(base, self._steps.runner.obstacle)
         return self._steps
+
+    def _explain(self, base: PreTrainedModel, obstacle: str | None) -> None:
+        if obstacle:
+            message = f"{type(base).__name__} runs an operator at a time, which is slow: {obstacle}"
+            logging.getLogger("vkgemm").info("%s", message)
+            if not (self._has_warned or base.training):
+                self._has_warned = True
+                warn(f"vkgemm: {message}")
 
     @with_torch_errors
     def _run(self, base: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -93,7 +103,9 @@ class Forward:
         """For a caller that keeps its own graphs, and has just asked for the runner."""
         assert self._steps
         runner = self._steps.runner
-        if not (runner.obstacle or runner.has_recorded(ids)):  # the caller's next run is captured, and joins no weights
+        if not (
+            runner.obstacle or runner.has_recorded(ids.shape)
+        ):  # the caller's next run is captured, and joins no weights
             runner.step(ids, positions, store)
         hidden = runner.step(ids, positions, store)
         return runner.output_type(last_hidden_state=hidden)
@@ -104,13 +116,20 @@ class Forward:
         cache = new_cache(base) if cache is None else cache
         if (steps := self._current_steps(base)).runner.obstacle or not (layers := adopt(cache)):
             return None
-        if ids.shape[1] == 1 and not layers[0].lease and layers[0].get_seq_length():
-            return None  # beam search takes the tensors back after every step
+        first, mask = first_of(layers), cast(Tensor | None, given.get("attention_mask"))
+        # Reading the mask waits for the GPU, which a batch that is known to be padded is spared.
+        is_padded = ids.shape[1] == 1 and first.lease and first.lease.slots.mask is not None
+        if mask is not None and not is_padded and mask.all():
+            mask = None
+        if mask is not None:
+            has_state = any(isinstance(each, RecurrentLayer) for each in layers.values())  # which would take in padding
+            if has_state or mask.shape != (len(ids), first.token_count() + ids.shape[1]):
+                return None
         try:
-            hidden = steps.run(ids, cast(Tensor | None, given.get("position_ids")), layers)
+            hidden = steps.run(ids, cast(Tensor | None, given.get("position_ids")), mask, layers)
         except vg.UnsupportedError as error:
             steps.runner.refusal = str(error)
-            _log(base, str(error))
+            self._explain(base, str(error))
             return None
         run_cached(_check_finite, hidden)
         return steps.runner.output_type(last_hidden_state=hidden, cache=cache)
@@ -121,7 +140,7 @@ class Forward:
         if cache is None and (not _uses_cache(base, given) or base.training):
             return given
         cache = new_cache(base) if cache is None else cache
-        if not (layers := adopt(cache, in_part=True)):
+        if not (layers := adopt_kv_layers(cache)):
             kind = (
                 "one that is offloaded, or was filled elsewhere"
                 if type(cache) is type(new_cache(base))
@@ -132,11 +151,6 @@ class Forward:
         for layer in layers:
             layer.format = formats.get(id(layer), self._kv_format)
         return given | {"cache": cache}
-
-
-def _log(base: PreTrainedModel, obstacle: str | None) -> None:
-    if obstacle:
-        logging.getLogger("vkgemm").info("%s runs an operator at a time: %s", type(base).__name__, obstacle)
 
 
 def _by_name(base: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
@@ -169,4 +183,4 @@ def _is_plain(base: PreTrainedModel, given: Mapping[str, object]) -> bool:
         are_like_ids = isinstance(positions, Tensor) and (positions.device, positions.dtype) == (ids.device, ids.dtype)
         if not (are_like_ids and cast(Tensor, positions).shape in (ids.shape, (1, ids.shape[1]))):
             return False
-    return mask is None or (isinstance(mask, Tensor) and mask.ndim == 2 and bool(mask.all()))
+    return mask is None or (is_ours(mask) and mask.device == ids.device and mask.ndim == 2 and mask.dtype in DTYPES)

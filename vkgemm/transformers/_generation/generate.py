@@ -33,7 +33,7 @@ class Generate:
         attributes = vars(model)
         self._kind, self._attributes = type(model), attributes
         self._model = weakref.ref(model, lambda _: attributes.pop("generate", None))
-        self.__doc__ = GenerationMixin.generate.__doc__
+        self.__name__, self.__doc__ = "generate", GenerationMixin.generate.__doc__
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.__self__,)

@@ -1,6 +1,6 @@
 """The one runner of a model's layers, for `generate`, batches, chat and the server.
 
-It records a step once for each size, and fuses it. Whoever keeps the keys and values then captures that as a graph.
+It records a step once for each size, and fuses it. Whoever keeps the state then captures that as a graph.
 """
 
 import weakref
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from vkgemm.torch._compiler.recording import record
 from vkgemm.torch._device.errors import require
-from vkgemm.transformers._compat.models import ModelOutput
+from vkgemm.transformers._compat.models import ModelOutput, can_choose_attention
 from vkgemm.transformers._generation.snapshot import Snapshot
 from vkgemm.transformers._state.cache import adopt, new_cache
 from vkgemm.transformers._state.recorded import RecordedCache
@@ -30,26 +30,27 @@ class Runner:
         self.snapshot = Snapshot(base, is_called=False)
         cache = new_cache(base)
         self.formats = formats_of(base, len(cache.layers), kv_format)
+        self._stateful = set(adopt(cache))
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
         if len({each.device for each in base.parameters()}) > 1:
             self.refusal = "it is on several devices"
-        elif not base.is_backend_compatible():
+        elif not can_choose_attention(base):
             self.refusal = "it has an attention of its own"
-        elif not adopt(cache):
-            self.refusal = "some of its layers keep a state other than keys and values"
+        elif not self._stateful:
+            self.refusal = "some of its layers keep a kind of state that has no slots"
         self.output_type: Callable[..., ModelOutput] = ModelOutput
-        self._steps: dict[torch.Size, Callable[..., Tensor]] = {}
+        self._steps: dict[tuple[int, ...], Callable[..., Tensor]] = {}
 
     @property
     def obstacle(self) -> str | None:
         """Why the model's steps cannot be recorded."""
         return self.refusal or self.snapshot.obstacle
 
-    def has_recorded(self, ids: Tensor) -> bool:
-        return ids.shape in self._steps
+    def has_recorded(self, shape: tuple[int, ...]) -> bool:
+        return shape in self._steps
 
     def step(self, ids: Tensor, positions: Tensor, store: Store) -> Tensor:
-        """The last hidden states of ids `[b, tokens]`, whose keys and values go to the store.
+        """The last hidden states of ids `[b, tokens]`, whose state is in the store.
 
         The first step of each size is the recording. Only the fused steps after it join weights.
         """
@@ -69,7 +70,7 @@ class Runner:
         base, cache = cast(PreTrainedModel, self._base()), RecordedCache(store, self.formats)
         output = type(base).forward(base, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
         require(isinstance(output, ModelOutput), "its config asks for tuples")
-        require(len(cache.served) == len(self.formats), "some of its layers do not attend")
+        require(cache.served == self._stateful, "some of its layers leave their cache alone")
         require(set(output.keys()) == {"last_hidden_state", "cache"}, "it gives more than its last hidden states")
         self.output_type = type(output)
         return cast(Tensor, output.last_hidden_state)

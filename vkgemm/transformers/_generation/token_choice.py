@@ -10,6 +10,7 @@ from transformers import LogitsProcessor, LogitsProcessorList, RepetitionPenalty
 
 import vkgemm as vg
 from vkgemm._backend import defer
+from vkgemm.torch._compat import assert_later
 from vkgemm.torch._device.faults import flag_any
 from vkgemm.torch._device.random import next_stream
 from vkgemm.torch._device.tensors import as_array, as_tensor
@@ -17,6 +18,14 @@ from vkgemm.torch._dispatch.dispatch_cache import run_cached
 
 SEEDED_STEPS = 64  # whose seeds are made at once
 NO_CHANCE = "no token can be drawn: the scores hold NaN, or are all -inf"
+
+
+class FiniteLogits(LogitsProcessor):
+    def __call__(self, input_ids: Tensor, scores: torch.FloatTensor) -> torch.FloatTensor:
+        cause = "the model's logits are NaN or infinite: its weights are damaged, or its values overflow"
+        assert_later(scores.max().isfinite(), cause)  # raised before the token is read, with no wait of its own
+        return scores
+
 
 # What `vg.sample` can do, in its order, by the name that both it and the processor have for the number.
 _WARPERS: dict[str, Callable[..., Callable[..., object]]] = {
@@ -28,6 +37,7 @@ _WARPERS: dict[str, Callable[..., Callable[..., object]]] = {
 # These neither keep nor write the scores that they are given, and make no two equal, but for -inf.
 _TAME = {
     *_WARPERS.values(),
+    FiniteLogits,
     RepetitionPenaltyLogitsProcessor,
     transformers.MinLengthLogitsProcessor,
     transformers.MinNewTokensLengthLogitsProcessor,
@@ -68,6 +78,8 @@ class TokenChoice:
                 scores = run_cached(_warp, scores, *stage)
             elif isinstance(stage, _Penalty):
                 scores = stage.apply(scores.to(newest.device), ids, newest)
+            elif isinstance(stage, FiniteLogits):
+                stage(newest, cast(torch.FloatTensor, scores))
             else:
                 scores = stage(ids(), scores)
         if self._scores is not None:
@@ -108,6 +120,8 @@ class _Penalty:
 
 
 def _stage_for(processor: LogitsProcessor) -> _Warper | _Penalty | Callable[..., Tensor]:
+    if type(processor) is FiniteLogits:  # which is spared a copy of the ids
+        return processor
     if type(processor) is RepetitionPenaltyLogitsProcessor and processor.prompt_ignore_length is None:
         return _Penalty(processor.penalty)
     for name, kind in _WARPERS.items():

@@ -79,8 +79,11 @@ class PagedStore(Store):
     ) -> None:
         if layer not in self.layers:
             self.layers[layer] = Pages(k.device, (self.pages, k.shape[1], self.page_size, k.shape[3]), format, format)
+        self.layers[layer].writing("a step", k, v, self.inputs.slots).run()
+        self.attend_again(layer, q, out, options)
+
+    def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
         pages, inputs = self.layers[layer], self.inputs
-        pages.writing("a step", k, v, inputs.slots).run()
         if not inputs.size.is_ragged:  # one token each, which needs no schedule
             q, out = (each.transpose(2, 1, 0, 3) for each in (q, out))
         vg.attention(

@@ -1,19 +1,31 @@
-"""Keys and values in `KVCache`s, which count their tokens on the device."""
+"""The state of a few sequences in every layer, at fixed addresses. The device counts their tokens."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
 
 import vkgemm as vg
-from vkgemm._backend import keep_lengths_in, round_up
+from vkgemm._backend import Shape, keep_lengths_in, round_up
+from vkgemm.torch._device.faults import checked
+from vkgemm.torch._device.tensors import as_array, as_tensor
+from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._state.store import AttentionOptions, Store
 
 
 class Slots(Store):
-    """Room for `capacity` tokens of each sequence in every layer."""
+    """Room for `capacity` tokens of each sequence."""
 
     def __init__(self, layers: int, batch: int, capacity: int, device: vg.Device) -> None:
         self.batch, self.capacity, self.device = batch, capacity, device
         # In one array, so that one dispatch sets them all. Each layer's start on 16 bytes.
         self._lengths = vg.zeros((layers, round_up(batch, 4)), vg.int32, device=device)
         self.layers: dict[int, vg.KVCache] = {}
+        self.states: dict[int, dict[str, vg.Array]] = {}  # of the recurrent layers
         self.length: int | None = 0  # that the device has, if that is known
+        # Of the step in hand: how many of its tokens are not padding, and which keys count if some do not.
+        self.counts = vg.zeros(batch, vg.int32, device=device)
+        self.mask: vg.Array | None = None
 
     def of_layer(self, layer: int, keys: vg.Array, format: str) -> vg.KVCache:
         if layer not in self.layers:
@@ -25,13 +37,62 @@ class Slots(Store):
             self.layers[layer] = cache
         return self.layers[layer]
 
+    def _masked(self, options: AttentionOptions) -> AttentionOptions:
+        return options if self.mask is None else {**options, "mask": self.mask[:, None, None]}
+
     def attend(
         self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
     ) -> None:
-        self.of_layer(layer, k, format).attend(q, k, v, out=out, **options)
+        self.of_layer(layer, k, format).attend(q, k, v, out=out, **self._masked(options))
+
+    def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
+        cache = self.layers[layer]
+        vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=out, **self._masked(options))
+
+    def _state(self, layer: int, name: str, shape: Shape) -> vg.Array:
+        states = self.states.setdefault(layer, {})
+        if name not in states:
+            states[name] = vg.zeros(shape, np.float32, device=self.device)
+        return states[name]
+
+    def convolve(
+        self, layer: int, x: vg.Array, weight: vg.Array, bias: vg.Array | None, activation: str | None
+    ) -> vg.Array:
+        state, counts = self._state(layer, "convolution", (self.batch, *weight.shape)), self._counts_for(x)
+        y: vg.Array = vg.causal_conv(x, weight, state, bias=bias, activation=activation, lengths=counts)
+        return y
+
+    def apply_delta_rule(
+        self, layer: int, q: vg.Array, k: vg.Array, v: vg.Array, g: vg.Array, beta: vg.Array, normalize_qk: bool
+    ) -> vg.Array:
+        state = self._state(layer, "recurrence", (self.batch, v.shape[2], k.shape[3], v.shape[3]))
+        y: vg.Array = vg.gated_delta_rule(
+            q, k, v, g, beta, state, lengths=self._counts_for(q), normalize_qk=normalize_qk
+        )
+        return y
+
+    def _counts_for(self, x: vg.Array) -> vg.Array | None:
+        return self.counts if x.shape[1] > 1 else None  # a step of one token has no padding
+
+    def set_states(self, layer: int, states: Mapping[str, vg.Array]) -> None:
+        """Copies a recurrent layer's states in. Any that is not given starts from zeros."""
+        for name in self.states.get(layer, {}).keys() - states.keys():
+            self.states[layer][name][...] = 0
+        for name, each in states.items():
+            self._state(layer, name, each.shape).copy_from(each)
 
     def set_length(self, length: int) -> None:
         if length != self.length:
             self.length = None
             self._lengths[...] = length
             self.length = length
+
+
+def reorder(state: vg.Array, order: Tensor) -> None:
+    """Gives each sequence the state of the one that `order` names for it."""
+    run_cached(_reorder, as_tensor(state), order)
+
+
+def _reorder(state: Tensor, order: Tensor) -> None:
+    rows = as_array(state)
+    rows.copy_from(rows[checked(as_array(order), len(rows))])

@@ -1,4 +1,4 @@
-"""Where a recorded step keeps its keys and values, and in which format."""
+"""Where a recorded step keeps each layer's state, and in which format."""
 
 from abc import ABC, abstractmethod
 from typing import Literal, TypedDict
@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 import vkgemm as vg
 
 DEFAULT_FORMAT = "f16"
+NO_RECURRENT_STATE = "pages hold no recurrent state"
 LARGE_BIAS = 16  # of queries or keys. Qwen2's reach hundreds, and then float16 loses the logits
 
 
@@ -18,6 +19,7 @@ class AttentionOptions(TypedDict, total=False):
     window: tuple[int, int]
     softcap: float
     sinks: vg.Array
+    mask: vg.Array
     path: Literal["plain"]
     qk_precision: Literal["float16"]
 
@@ -30,6 +32,22 @@ class Store(ABC):
         self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
     ) -> None:
         """Adds k and v to a layer, and writes q's causal attention to `out`. All are `[b, heads, tokens, d]`."""
+
+    @abstractmethod
+    def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
+        """The same on the keys and values that an earlier layer of this step added."""
+
+    def convolve(
+        self, layer: int, x: vg.Array, weight: vg.Array, bias: vg.Array | None, activation: str | None
+    ) -> vg.Array:
+        """`causal_conv` on a layer's state."""
+        raise vg.UnsupportedError(NO_RECURRENT_STATE)
+
+    def apply_delta_rule(
+        self, layer: int, q: vg.Array, k: vg.Array, v: vg.Array, g: vg.Array, beta: vg.Array, normalize_qk: bool
+    ) -> vg.Array:
+        """`gated_delta_rule` on a layer's state."""
+        raise vg.UnsupportedError(NO_RECURRENT_STATE)
 
 
 def formats_of(model: PreTrainedModel, layers: int, asked: str) -> list[str]:

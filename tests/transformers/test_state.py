@@ -1,0 +1,161 @@
+"""Every kind of layer's state on the recorded path. The same model on the CPU is the oracle."""
+
+import copy
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import vkgemm as vg
+from tests.support.beside_cpu import moved
+from tests.support.checkpoints import (
+    EXPERTS,
+    STATEFUL,
+    assert_same_logits,
+    assert_same_model,
+    random_ids,
+    random_model,
+    write_folder,
+)
+from vkgemm.transformers import load
+from vkgemm.transformers._generation import slot_steps
+from vkgemm.transformers._generation.conversation import Conversation
+
+MODELS = STATEFUL | {
+    "gpt_oss": EXPERTS | {"sliding_window": 4},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def pair_of(folder, model_type, **options):
+    cpu = random_model(model_type, **MODELS.get(model_type, {}))
+    return load(write_folder(folder, cpu), **options)[0], cpu
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return pair_of(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return pair_of(tmp_path_factory.mktemp("dense"), "mistral", sliding_window=6)
+
+
+@pytest.fixture
+def replays():
+    with mock.patch.object(vg.Graph, "replay", autospec=True, side_effect=vg.Graph.replay) as replay:
+        yield replay
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(each, marks=pytest.mark.thorough if "moe_text" in each else pytest.mark.rare) for each in MODELS],
+)
+def test_each_family_is_replayed(tmp_path, replays, model_type):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "vkgemm: .* an operator at a time")
+        assert_same_model(*pair_of(tmp_path, model_type, kv_format="f32"))
+    assert replays.call_count == 2
+
+
+def test_a_recurrent_state_may_be_grown_copied_read_and_taken_back(hybrid, monkeypatch):
+    (model, cpu), ids = hybrid, random_ids(2, 44)
+    monkeypatch.setattr(slot_steps, "MOST_TOKENS", 32)
+    monkeypatch.setattr(slot_steps, "LEAST_CAPACITY", 64)
+    expected = cpu(ids)
+
+    def check(cache, start, end, is_replayed=True):
+        output = model(ids[:, start:end].to("vk"), cache=cache, output_hidden_states=not is_replayed)
+        assert_same_logits(output.logits, expected.logits[:, start:end])
+        assert (output.cache.get_seq_length(), output.cache.layers[0].is_replayed) == (end, is_replayed)
+        return output.cache
+
+    cache = check(None, 0, 19)
+    for each in cache.layers:
+        each.save()
+    check(cache, 19, 41)  # past the slots' capacity
+    cache.crop(-22)
+    check(cache, 19, 20)
+    with pytest.raises(RuntimeError, match="does not track past states"):
+        copy.deepcopy(cache).crop(-3)
+    twin = copy.deepcopy(cache)
+    check(twin, 20, 24, is_replayed=False)
+    twin.crop(-5)
+    check(twin, 19, 44)
+    check(cache, 20, 21)
+    for name in ("conv_states", "recurrent_states"):
+        found, wanted = (getattr(each.layers[0], name)[0] for each in (twin, expected.cache))
+        torch.testing.assert_close(found.cpu(), wanted, atol=0.01, rtol=0.01)
+    del cache, twin
+    check(None, 0, 3)  # on slots that hold another sequence's state
+
+
+@pytest.mark.parametrize("place", [1, 3])
+def test_the_step_past_the_end_leaves_no_trace_in_a_recurrent_state(hybrid, place):
+    ids = random_ids(1, 6)
+    end = hybrid[1].generate(ids, max_new_tokens=6)[0, 6 + place].item()
+
+    def next_logits(model):
+        output = model.generate(ids.to(model.device), max_new_tokens=6, eos_token_id=end, return_dict_in_generate=True)
+        return output.sequences.tolist(), model(output.sequences[:, -1:], cache=output.cache).logits
+
+    (ours, logits), (theirs, expected) = map(next_logits, hybrid)
+    assert ours == theirs
+    assert_same_logits(logits, expected)
+
+
+PADDING = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7, [1, 1, 0, 1, 1, 1, 1]])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kind", "options", "is_replayed"),
+    [
+        ("dense", {"attention_mask": PADDING}, True),
+        ("dense", {"num_beams": 2}, True),
+        pytest.param("dense", {"attention_mask": PADDING, "num_beams": 2}, True, marks=pytest.mark.rare),
+        pytest.param("hybrid", {"num_beams": 2}, True, marks=pytest.mark.rare),
+        pytest.param("hybrid", {"attention_mask": PADDING}, False, marks=pytest.mark.rare),
+        pytest.param("hybrid", {"prompt_lookup_num_tokens": 2}, False, marks=pytest.mark.rare),
+    ],
+)
+def test_padded_batches_beams_and_drafts(request, replays, kind, options, is_replayed):
+    model, cpu = request.getfixturevalue(kind)
+    cpu.config.sliding_window = getattr(model.config, "sliding_window", None)
+    ids = random_ids(len(options.get("attention_mask", [1])), 4).repeat(1, 2)[:, :7]
+    options |= {"max_new_tokens": 7, "pad_token_id": 0, "eos_token_id": -1}
+    assert torch.equal(model.generate(ids.to("vk"), **moved(options)).cpu(), cpu.generate(ids, **options))
+    assert (replays.call_count >= 4) == is_replayed
+
+
+@pytest.mark.thorough
+def test_a_conversation_computes_only_what_its_template_writes_anew(hybrid, tmp_path):
+    model, cpu = hybrid
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_folder(tmp_path, cpu))
+    # As Qwen's does, it opens an answer with a word that it leaves out of the history.
+    tokenizer.chat_template = (
+        "{% for m in messages %}w3 {{ m.content }} w4 {% endfor %}{{ 'w3 w5' * add_generation_prompt }}"
+    )
+    ours, theirs = (Conversation(each, tokenizer, None, None, 4, do_sample=False) for each in (model, cpu))
+    answers = [
+        [each.answer(text, lambda _: None) for text in ("w7 w8 w9", "w10 w11", "w12")] for each in (ours, theirs)
+    ]
+    assert [each.text for each in answers[0]] == [each.text for each in answers[1]]
+    assert [each.cached_tokens for each in answers[0]] == [0, 5, answers[0][1].prompt_tokens - 2]
+
+
+@pytest.mark.thorough
+def test_a_model_that_cannot_be_recorded_says_why_once(tmp_path):
+    model, cpu = pair_of(tmp_path, "mamba")
+    with pytest.warns(RuntimeWarning, match="an operator at a time, which is slow: it has an attention") as warned:
+        assert_same_model(model, cpu)
+    assert sum("operator at a time" in str(each.message) for each in warned) == 1
