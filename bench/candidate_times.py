@@ -240,5 +240,5 @@ def _attentions(device: vg.Device, cache: tuple[str, int, int, int, int]) -> Ite
     for queries in (count for count in QUERIES if count * keys <= 4096 * 4096):
         q = vg.asarray(random_weights("F16", (1, kv_heads * group, queries, d), size=1), device=device)
         problem = attention.Problem(kv_heads, queries * group, keys, d, d, format, format)
-        calls = [describe("measure", vg.attention, (q, *both), {}) for both in caches]
+        calls = [describe("measure", vg.attention, (q, *both), {"qk_precision": "float16"}) for both in caches]
         yield _Subject(Case(problem, cache in HELD_OUT_CACHES, {}), calls)

@@ -1,6 +1,7 @@
 """The work that bench/operations.py times, as data."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,10 @@ BANDWIDTH_TARGET = 0.85  # of a copy's, for the rows with no target in microseco
 
 
 class Row(NamedTuple):
-    """Each operand is a format and a shape. "causal" is such a mask, and "ids" are indices of as many rows."""
+    """Each operand is a format and a shape. "causal" is such a mask, and "ids" are indices of as many rows.
+
+    "shares" lie from 0 to 1, and "decays" are their logarithms.
+    """
 
     name: str
     target_us: float | None
@@ -32,6 +36,39 @@ def _attend(torch: Any, q: Any, k: Any, v: Any, mask: Any = None) -> Any:
 def _quantized(n: int, k: int, m: int, target_us: float) -> Row:
     operands = (("F32", (m, k)), ("Q4_K", (n, k)))
     return Row(f"Q4_K {n} x {k}, m = {m}", target_us, operands, vg.linear, lambda _, x, w: x.half() @ w.T)
+
+
+def _delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
+    return vg.gated_delta_rule(q, k, v, g, beta, state, normalize_qk=True)
+
+
+def _delta_rule_by_tokens(torch: Any, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
+    """PyTorch has no kernel for it."""
+    q, k = (
+        torch.nn.functional.normalize(each, dim=-1).repeat_interleave(v.shape[2] // k.shape[2], 2) for each in (q, k)
+    )
+    results = []
+    for t in range(v.shape[1]):
+        key, state = k[:, t, :, :, None], state * g[:, t, :, None, None].exp()
+        state = state + key * (beta[:, t, :, None] * (v[:, t] - (key * state).sum(2)))[:, :, None]
+        results.append((q[:, t, :, :, None] * state).sum(2))
+    return torch.stack(results, 1) * q.shape[3] ** -0.5
+
+
+def _convolve(torch: Any, x: Any, weight: Any, state: Any) -> Any:
+    seen = torch.cat([state[..., 1:], x.mT], -1)
+    return torch.nn.functional.silu(torch.nn.functional.conv1d(seen, weight[:, None], groups=len(weight))).mT
+
+
+def _recurrent(tokens: int, rule_us: float, conv_us: float) -> tuple[Row, Row]:
+    keys, gates = (1, tokens, 16, 128), (1, tokens, 32)
+    heads = _all("F32", keys, keys, (*gates, 128))
+    rule = (*heads, ("decays", gates), ("shares", gates), ("F32", (1, 32, 128, 128)))
+    conv = _all("F32", (1, tokens, 8192), (8192, 4), (1, 8192, 4))
+    return (
+        Row(f"gated_delta_rule, t = {tokens}", rule_us, rule, _delta_rule, _delta_rule_by_tokens),
+        Row(f"causal_conv, t = {tokens}", conv_us, conv, partial(vg.causal_conv, activation="silu"), _convolve),
+    )
 
 
 def _memory_bound(format: str) -> tuple[Row, ...]:
@@ -107,4 +144,6 @@ ROWS = (
     *(_quantized(4096, 14336, m, target_us) for m, target_us in ((1, 15.5), (2, 17), (8, 18), (16, 20))),
     *_memory_bound("F32"),
     *_memory_bound("F16"),
+    *_recurrent(1, 6, 4),
+    *_recurrent(512, 300, 20),
 )

@@ -38,6 +38,9 @@ def host_operand(format: str, shape: Shape, seed: int) -> Any:
         return np.tri(*shape, dtype=bool)
     if format == "ids":
         return np.random.default_rng(0).permutation(shape[0])
+    if format in ("shares", "decays"):
+        shares = np.random.default_rng(seed).uniform(0.01, 1, shape).astype(np.float32)
+        return np.log(shares) if format == "decays" else shares
     rows = random_weights(format, (min(shape[0], 509), *shape[1:]), seed, size=0.02 if format.startswith("Q") else 1)
     picked = np.arange(shape[0]) % len(rows)  # rows repeat, since drawing them all would take longer than the timing
     return vg.from_blocks(rows.blocks[picked], format, shape) if isinstance(rows, vg.Quantized) else rows[picked]
@@ -81,7 +84,8 @@ class Subject:
         copies = [[torch.from_numpy(each).cuda() for each in dense]]
         copies += [[tensor.clone() for tensor in copies[0]] for _ in self.copies[1:]]
         function = partial(self.row.peer, torch) if self.row.peer else self.row.ours
-        theirs, ours = function(*copies[0]).double(), torch.from_numpy(self.result.numpy()).cuda().double()
+        # Called again, because the timing has changed any state among the operands.
+        theirs, ours = function(*copies[0]).double(), torch.from_numpy(self.call(0).numpy()).cuda().double()
         sample = cuda.graph_sampler(lambda index: function(*copies[index]), len(copies))
         time_us = statistics.median([sample() for _ in range(10)][5:])
         return {"cuda_us": round(time_us, 2), "difference": float(f"{(ours - theirs).norm() / theirs.norm():.1e}")}

@@ -65,7 +65,8 @@ class Layer:
         if f"{prefix}attn_q_norm.weight" in tensors:  # Qwen3. With a row for each head, one call does q and k.
             rows = np.stack([np.asarray(tensors[f"{prefix}attn_{part}_norm.weight"]) for part in "qk"])
             self.qk_norm = vg.asarray(rows.repeat([c.heads, c.kv_heads], axis=0)[:, None], device=device)
-        self.options: dict[str, Any] = {"scale": c.rope_gain**2 / c.head_dim**0.5}  # of attention
+        # Those of attention. Its cache rounds the keys anyway, unless `set_dtype` widens it.
+        self.options: dict[str, Any] = {"scale": c.rope_gain**2 / c.head_dim**0.5, "qk_precision": "float16"}
         if c.window and c.window < context and index not in c.full_layers:
             self.options["window"] = (c.window - 1, 0)
         q, k = (
