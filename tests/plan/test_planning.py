@@ -14,7 +14,7 @@ from tests.support.records import RECORDS
 from tests.support.specialized import Specialized
 from vkgemm._core.caps import FEATURES, configured
 from vkgemm._oracle import reference
-from vkgemm._plan.attention.problem import KV_TYPES, Problem
+from vkgemm._plan.attention.problem import KV_TYPES, Problem, terms_for
 from vkgemm._plan.attention.tilings import SMALL_SHARED_BYTES
 from vkgemm._plan.matmul.problem import Problem as Product
 from vkgemm._plan.paths import path_rejection, path_reluctance
@@ -245,8 +245,9 @@ def test_no_tiling_takes_more_shared_memory_than_the_planner_counts(name):
         for candidate, real in every_tiling(plans.dense_matmul, caps, format, 1, 512, 512, 2048, *orders):
             assert real <= candidate.shared_bytes(problem, caps), (problem, candidate)
     for format, d in product(("F16", "F32", "IQ4_NL"), (96, 256)):
+        problem = Problem(8, 2048, 512, d, d, format, format, k_terms=terms_for(format))
         for candidate, real in every_tiling(plans.attention, caps, format, 512, 512, d):
-            counted = candidate.tiling.shared_bytes(Problem(8, 2048, 512, d, d, format, format), caps)
+            counted = candidate.tiling.shared_bytes(problem, caps)
             assert real <= counted + SMALL_SHARED_BYTES, (format, candidate)
 
 
