@@ -174,6 +174,7 @@ def _files(options: argparse.Namespace) -> Iterator[tuple[str, Path]]:
 def main(argv: Sequence[str] | None = None) -> int:
     options, has_failed = _parse(argv), False
     rows: dict[str, Figures] = {}
+    on_cpu_before = vkgemm.torch.fallbacks()
     for model, path in _files(options):
         if options.write_only:
             print(path)
@@ -191,7 +192,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             has_failed = True
         gc.collect()
         VK.empty_cache()
-    if on_cpu := vkgemm.torch.fallbacks():
+    if on_cpu := vkgemm.torch.fallbacks() - on_cpu_before:
         print(f"These operators ran on the CPU: {on_cpu}", file=sys.stderr)
     return int(has_failed or bool(on_cpu))
 
