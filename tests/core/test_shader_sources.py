@@ -69,6 +69,6 @@ def test_check_names_the_modules_of_a_changed_codebook(check, monkeypatch):
 def test_check_sees_a_damaged_module_and_a_stray_one(check, monkeypatch, tmp_path):
     output = shutil.copytree(build_shaders.OUTPUT, tmp_path / "spirv")
     monkeypatch.setattr(build_shaders, "OUTPUT", output)
-    (output / "copy.tar.xz").write_bytes(b"cut off")
+    (output / "matmul_split.tar.xz").write_bytes(b"cut off")
     (output / "stray.tar.xz").touch()
-    assert check() == (1, {"copy", "stray.tar.xz"})
+    assert check() == (1, {"matmul_split.dense", "stray.tar.xz"})

@@ -34,9 +34,12 @@ def interface(module: str) -> dict[str, Any]:
 
 
 def archive_of(module: str) -> str:
-    """A kernel's variants are much alike, so together they compress to under half the size. So are a small family's."""
-    family = module.partition("_")[0]
-    return (family if family in ("attention", "integer") else module.partition(".")[0]) + ".tar.xz"
+    """A kernel's variants are much alike, so together they compress to under half the size. Small kernels gain too."""
+    kernel = module.partition(".")[0]
+    family = kernel.partition("_")[0]
+    if family in ("matmul", "matvec", "pack", "unpack"):  # which have a variant for each format
+        return f"{kernel}.tar.xz"
+    return f"{family if family in ('attention', 'integer') else 'small'}.tar.xz"
 
 
 @lru_cache(maxsize=32)
