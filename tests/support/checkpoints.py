@@ -21,15 +21,15 @@ _DELTA |= {
     "linear_num_value_heads": 4,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
-_SHARED = {"global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
-_SHARED |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32}
-_SHARED |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+GEMMA_4 = {"global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+GEMMA_4 |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32}
+_SHARING = {"num_hidden_layers": 4, "layer_types": GEMMA_4["layer_types"] * 2, "num_kv_shared_layers": 2}
 STATEFUL = {  # with more to their state than each layer's own keys and values
     "qwen3_5_text": _DELTA | {"rope_parameters": _MROPE},
     "qwen3_5_moe_text": _DELTA | EXPERTS | {"rope_parameters": _MROPE, "shared_expert_intermediate_size": 32},
     "qwen3_next": _DELTA | EXPERTS | {"shared_expert_intermediate_size": 32},
     "lfm2": {"layer_types": ["full_attention", "conv"]},
-    "gemma4_text": _SHARED,
+    "gemma4_text": GEMMA_4 | _SHARING,
 }
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 

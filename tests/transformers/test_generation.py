@@ -14,6 +14,8 @@ import vkgemm as vg
 from tests.support.beside_cpu import moved
 from tests.support.checkpoints import (
     EXPERTS,
+    GEMMA_4,
+    STATEFUL,
     assert_same_logits,
     assert_same_model,
     random_ids,
@@ -224,18 +226,13 @@ def stored_formats(cache):
     return {place.lease.slots.layers[place.layer].k.format for place in places}
 
 
-GEMMA_4 = {"global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
-GEMMA_4 |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32}
-SHARING = {"num_hidden_layers": 4, "layer_types": GEMMA_4["layer_types"] * 2, "num_kv_shared_layers": 2}
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("gemma4_text", GEMMA_4),
-        ("gemma4_text", GEMMA_4 | SHARING),
+        ("gemma4_text", STATEFUL["gemma4_text"]),
         ("bloom", {}),
     ],
 )
