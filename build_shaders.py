@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compile shaders/ into vkgemm/_spirv: an archive of each kernel's variants, and their manifest.
 
-Needs glslc (shaderc 2025.3 or later) and spirv-val on PATH. Only modules whose sources changed are rebuilt, and an
-archive is rewritten only if its SPIR-V changed, which keeps the churn in git low.
+Needs glslc (shaderc 2025.3 or later), spirv-val and spirv-opt on PATH. Only modules whose sources changed are rebuilt,
+and an archive is rewritten only if its SPIR-V changed, which keeps the churn in git low.
 """
 
 import argparse
@@ -256,6 +256,15 @@ def without_names(module: bytes) -> bytes:
     return module[: 4 * HEADER_WORDS] + struct.pack(f"<{len(kept)}I", *kept)
 
 
+def with_canonical_ids(module: bytes) -> bytes:
+    """Like code then has like ids in every variant, which saves a third of an archive."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "module.spv")
+        path.write_bytes(module)
+        run_tool("spirv-opt", "--canonicalize-ids", "--skip-validation", path, "-o", path)
+        return path.read_bytes()
+
+
 def reflect(module: bytes) -> dict[str, Any]:
     """The constants' ids and the arguments' layout. The host packs by these, so the shader is their one definition."""
     operands: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
@@ -301,7 +310,7 @@ def write_archive(name: str, modules: dict[str, bytes]) -> None:
 
 def build(variant: Variant) -> tuple[bytes, dict[str, Any]]:
     named = compile_variant(variant)
-    module = without_names(named)
+    module = with_canonical_ids(without_names(named))
     return module, {"source": variant.source_hash(), "spirv": module_hash(module), **reflect(named)}
 
 
