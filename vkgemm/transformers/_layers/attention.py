@@ -8,7 +8,8 @@ from torch.nn import Module
 
 from vkgemm.torch._device.errors import require
 from vkgemm.transformers._compat.layers import causal_mask_function, repeat_kv, usual_attention, usual_mask
-from vkgemm.transformers._state.recorded import ON_DEVICE, CausalMask, Opaque, PendingKV
+from vkgemm.transformers._state.opaque import Opaque
+from vkgemm.transformers._state.recorded import ON_DEVICE, CausalMask, PendingKV
 
 _ODD_MASK = Opaque("its mask is not the usual causal one")
 

@@ -14,7 +14,7 @@ from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd
 from vkgemm.torch._eager.composites import WATCHED
 from vkgemm.torch._eager.layers import MARKED
 from vkgemm.torch._fused.delta_rule import gated_delta_rule
-from vkgemm.transformers._state.recorded import PendingState, RecordedCache
+from vkgemm.transformers._state.recorded_states import PendingState, RecordedStates
 
 _PACKING = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
 
@@ -39,11 +39,11 @@ def _convolve(
     **others: object,
 ) -> Tensor:
     """The states are `[b, channels, tokens]`."""
-    require(isinstance(cache, RecordedCache) and not state_idx, "its cache is its own")
+    require(isinstance(cache, RecordedStates) and not state_idx, "its cache is its own")
     require(activation in (None, "silu", "swish") and others.get("dilation", 1) == 1, "its convolution is unusual")
     _require_unpacked(others)
     weight = conv1d.weight.squeeze(1)
-    y = cast(RecordedCache, cache).convolve(layer_idx, hidden_states.mT, weight, conv1d.bias, activation and "silu")
+    y = cast(RecordedStates, cache).convolve(layer_idx, hidden_states.mT, weight, conv1d.bias, activation and "silu")
     return y.mT
 
 

@@ -1,42 +1,17 @@
 """The cache that a model sees while its step is recorded. It holds nothing that changes from step to step."""
 
 from collections.abc import Callable
-from typing import NoReturn, cast
+from typing import cast
 
 from torch import Tensor
 from transformers import Cache, DynamicLayer
 
-import vkgemm as vg
 from vkgemm.torch._compiler.recording import opaque_step
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array
+from vkgemm.torch._device.tensors import as_array
+from vkgemm.transformers._state.opaque import Opaque
+from vkgemm.transformers._state.recorded_states import RecordedStates
 from vkgemm.transformers._state.store import AttentionOptions, Store
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_OTHER_USES = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "bool", "index", "len", "iter", "getitem")
-
-
-class Opaque:
-    """It stands for a value that only the device has. Any use of it as a number or a tensor ends the recording."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def refuse(self, *_: object) -> NoReturn:
-        raise vg.UnsupportedError(self.reason)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):  # Python and its libraries probe for these
-            raise AttributeError(name)
-        self.refuse()
-
-    @classmethod
-    def __torch_function__(cls, function: Callable[..., object], *_: object) -> NoReturn:
-        raise vg.UnsupportedError(f"it gives its keys, its mask or its cache's length to {function.__name__}")
-
-
-for _name in (*_ARITHMETIC, *(f"r{each}" for each in _ARITHMETIC), *_OTHER_USES):
-    setattr(Opaque, f"__{_name}__", Opaque.refuse)
 
 ON_DEVICE = Opaque("it reads the cache's length on the host")
 
@@ -68,32 +43,6 @@ class PendingKV(Opaque):
         keys, values = (None, None) if layer in cache.served else (k, v)  # a later layer may share them
         cache.served.add(layer)
         return _attend(cache.store, layer, cache.formats[layer], q, keys, values, scale, window, softcap, sinks)
-
-
-class PendingState(Opaque):
-    """What a recurrent layer gets as its state. Only our delta rule can use it."""
-
-    def __init__(self, store: Store, layer: int) -> None:
-        super().__init__("its recurrence has no kernel")
-        self._store, self._layer = store, layer
-
-    def apply_delta_rule(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalize_qk: bool) -> Tensor:
-        return _apply_delta_rule(self._store, self._layer, q, k, v, g, beta, normalize_qk)
-
-
-@opaque_step
-def _apply_delta_rule(
-    store: Store, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalize_qk: bool
-) -> Tensor:
-    queries, keys, values, decays, rates = map(as_array, (q, k, v, g, beta))
-    return as_tensor(store.apply_delta_rule(layer, queries, keys, values, decays, rates, normalize_qk))
-
-
-@opaque_step
-def _convolve(
-    store: Store, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
-) -> Tensor:
-    return as_tensor(store.convolve(layer, as_array(x), as_array(weight), optional_array(bias), activation))
 
 
 @opaque_step
@@ -136,9 +85,9 @@ class _RecordedLayer(DynamicLayer):
         ON_DEVICE.refuse()
 
 
-class RecordedCache(Cache):
+class RecordedCache(RecordedStates, Cache):
     def __init__(self, store: Store, formats: list[str]) -> None:
-        super().__init__(layers=[_RecordedLayer() for _ in formats])
+        Cache.__init__(self, layers=[_RecordedLayer() for _ in formats])
         self.store, self.formats, self.served = store, formats, set[int]()
 
     def update(
@@ -147,27 +96,6 @@ class RecordedCache(Cache):
         require(layer_idx < len(self.formats), "it has more layers than its cache")
         pending = cast(Tensor, PendingKV(self, layer_idx, key_states, value_states))
         return pending, pending
-
-    def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        """x is `[b, tokens, channels]`."""
-        self.served.add(layer)
-        return _convolve(self.store, layer, x, weight, bias, activation)
-
-    def get_conv_state(self, *_: object, **__: object) -> NoReturn:
-        raise vg.UnsupportedError("it works on its recurrent state by itself")
-
-    update_conv_state = has_previous_state = get_conv_state
-
-    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor:
-        require(not state_idx, "a layer has several recurrent states")
-        return cast(Tensor, PendingState(self.store, layer_idx))
-
-    def update_recurrent_state(self, recurrent_states: object, *_: object, **__: object) -> Tensor:
-        require(isinstance(recurrent_states, PendingState), "its recurrence has no kernel")  # which has updated it
-        return cast(Tensor, recurrent_states)
-
-    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return 0
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return cast(int, ON_DEVICE)

@@ -49,37 +49,21 @@ class Slots(Store):
         cache = self.layers[layer]
         vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=out, **self._masked(options))
 
-    def _state(self, layer: int, name: str, shape: Shape) -> vg.Array:
+    def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
         states = self.states.setdefault(layer, {})
         if name not in states:
-            states[name] = vg.zeros(shape, np.float32, device=self.device)
+            states[name] = vg.zeros((self.batch, *shape), np.float32, device=self.device)
         return states[name]
 
-    def convolve(
-        self, layer: int, x: vg.Array, weight: vg.Array, bias: vg.Array | None, activation: str | None
-    ) -> vg.Array:
-        state, counts = self._state(layer, "convolution", (self.batch, *weight.shape)), self._counts_for(x)
-        y: vg.Array = vg.causal_conv(x, weight, state, bias=bias, activation=activation, lengths=counts)
-        return y
-
-    def apply_delta_rule(
-        self, layer: int, q: vg.Array, k: vg.Array, v: vg.Array, g: vg.Array, beta: vg.Array, normalize_qk: bool
-    ) -> vg.Array:
-        state = self._state(layer, "recurrence", (self.batch, v.shape[2], k.shape[3], v.shape[3]))
-        y: vg.Array = vg.gated_delta_rule(
-            q, k, v, g, beta, state, lengths=self._counts_for(q), normalize_qk=normalize_qk
-        )
-        return y
-
-    def _counts_for(self, x: vg.Array) -> vg.Array | None:
-        return self.counts if x.shape[1] > 1 else None  # a step of one token has no padding
+    def counts_for(self, tokens: int) -> vg.Array | None:
+        return self.counts if tokens > 1 else None  # a step of one token has no padding
 
     def set_states(self, layer: int, states: Mapping[str, vg.Array]) -> None:
         """Copies a recurrent layer's states in. Any that is not given starts from zeros."""
         for name in self.states.get(layer, {}).keys() - states.keys():
             self.states[layer][name][...] = 0
         for name, each in states.items():
-            self._state(layer, name, each.shape).copy_from(each)
+            self.state(layer, name, each.shape[1:]).copy_from(each)
 
     def set_length(self, length: int) -> None:
         if length != self.length:

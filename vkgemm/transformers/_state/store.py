@@ -6,9 +6,9 @@ from typing import Literal, TypedDict
 from transformers import PreTrainedModel
 
 import vkgemm as vg
+from vkgemm._backend import Shape
 
 DEFAULT_FORMAT = "f16"
-NO_RECURRENT_STATE = "pages hold no recurrent state"
 LARGE_BIAS = 16  # of queries or keys. Qwen2's reach hundreds, and then float16 loses the logits
 
 
@@ -37,17 +37,13 @@ class Store(ABC):
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
         """The same on the keys and values that an earlier layer of this step added."""
 
-    def convolve(
-        self, layer: int, x: vg.Array, weight: vg.Array, bias: vg.Array | None, activation: str | None
-    ) -> vg.Array:
-        """`causal_conv` on a layer's state."""
-        raise vg.UnsupportedError(NO_RECURRENT_STATE)
+    def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
+        """One of a recurrent layer's float32 states, which starts as zeros. `shape` is that of one sequence's."""
+        raise vg.UnsupportedError("pages hold no recurrent state")
 
-    def apply_delta_rule(
-        self, layer: int, q: vg.Array, k: vg.Array, v: vg.Array, g: vg.Array, beta: vg.Array, normalize_qk: bool
-    ) -> vg.Array:
-        """`gated_delta_rule` on a layer's state."""
-        raise vg.UnsupportedError(NO_RECURRENT_STATE)
+    def counts_for(self, tokens: int) -> vg.Array | None:
+        """How many of a step's tokens each sequence has before the padding, if there may be any."""
+        return None
 
 
 def formats_of(model: PreTrainedModel, layers: int, asked: str) -> list[str]:
