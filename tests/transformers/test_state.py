@@ -124,7 +124,8 @@ PADDING = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7, [1, 1, 0, 1, 1, 1, 1]])
         ("dense", {"num_beams": 2}, True),
         pytest.param("dense", {"attention_mask": PADDING, "num_beams": 2}, True, marks=pytest.mark.rare),
         pytest.param("hybrid", {"num_beams": 2}, True, marks=pytest.mark.rare),
-        pytest.param("hybrid", {"attention_mask": PADDING}, False, marks=pytest.mark.rare),
+        ("hybrid", {"attention_mask": PADDING}, True),
+        pytest.param("hybrid", {"attention_mask": PADDING, "num_beams": 2}, True, marks=pytest.mark.rare),
         pytest.param("hybrid", {"prompt_lookup_num_tokens": 2}, False, marks=pytest.mark.rare),
     ],
 )
@@ -135,6 +136,24 @@ def test_padded_batches_beams_and_drafts(request, replays, kind, options, is_rep
     options |= {"max_new_tokens": 7, "pad_token_id": 0, "eos_token_id": -1}
     assert torch.equal(model.generate(ids.to("vk"), **moved(options)).cpu(), cpu.generate(ids, **options))
     assert (replays.call_count >= 4) == is_replayed
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next", "lfm2"])
+def test_recurrent_layers_take_padding_anywhere_in_a_long_prompt_as_transformers_does(
+    tmp_path, monkeypatch, model_type
+):
+    (model, cpu), ids = pair_of(tmp_path, model_type, kv_format="f32"), random_ids(2, 36)
+    monkeypatch.setattr(slot_steps, "MOST_TOKENS", 32)
+    mask = torch.ones_like(ids)
+    mask[0, :18] = mask[1, 5] = mask[1, 32] = mask[0, 34] = 0
+    ours = theirs = None
+    for start, end in (0, 33), (33, 35), (35, 36):
+        inputs = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
+        ours, theirs = model(**moved(inputs), cache=ours and ours.cache), cpu(**inputs, cache=theirs and theirs.cache)
+        is_token = mask[:, start:end].bool()
+        assert_same_logits(ours.logits.cpu()[is_token], theirs.logits[is_token])
+        assert ours.cache.layers[0].is_replayed
 
 
 @pytest.mark.thorough

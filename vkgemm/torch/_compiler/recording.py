@@ -70,6 +70,7 @@ class _Recorder(DispatchMode):
         if any(issubclass(each, Wrapper) for each in types):
             return NotImplemented  # it comes back as operators on plain tensors
         require(torch.Tag.nondeterministic_seeded not in op.tags, f"{op} draws random numbers")
+        require(op is not operator("nonzero"), f"{op} reads a value back")  # the length of its result
         recorded = self._without_writes(op, args) if schema_of(op).is_mutable else op
         return self.step(op, args, kwargs or {}, recorded)
 

@@ -14,8 +14,8 @@ __all__ = ["CausalLMOutputWithPast", "GenerateDecoderOnlyOutput"]
 Arguments = dict[str, object]
 
 _LOOP = ("generate", "_sample", "_has_unfinished_sequences")
-_INPUTS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_AS_WRITTEN = {name: getattr(GenerationMixin, name) for name in (*_LOOP, *_INPUTS)}
+_PREPARE, _UPDATE = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+_AS_WRITTEN = {name: getattr(GenerationMixin, name) for name in (*_LOOP, _PREPARE, _UPDATE)}
 
 
 def has_usual_loop(model: PreTrainedModel) -> bool:
@@ -24,8 +24,16 @@ def has_usual_loop(model: PreTrainedModel) -> bool:
 
 def has_usual_inputs(model: PreTrainedModel) -> bool:
     """Whether a step's inputs follow from the last one's as they do for most models."""
-    methods = {name: getattr(getattr(model, name), "__func__", None) for name in _INPUTS}
-    return methods.items() <= _AS_WRITTEN.items() and not model.is_remote_code()
+    return _is_as_written(model, _PREPARE) and has_usual_updates(model)
+
+
+def has_usual_updates(model: PreTrainedModel) -> bool:
+    """Whether it carries only the cache, the positions, the mask and the tokens' types from step to step."""
+    return _is_as_written(model, _UPDATE) and not model.is_remote_code()
+
+
+def _is_as_written(model: PreTrainedModel, method: str) -> bool:
+    return getattr(getattr(model, method, None), "__func__", None) is _AS_WRITTEN[method]
 
 
 def config_for(model: PreTrainedModel, given: object, arguments: Arguments) -> GenerationConfig:

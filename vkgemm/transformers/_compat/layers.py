@@ -4,16 +4,22 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    causal_mask_function,
+    create_masks_for_generate,
+    sdpa_mask,
+)
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 __all__ = [
     "Experts",
     "causal_mask_function",
     "gated",
+    "masks_by_layer_type",
     "one_expert_at_a_time",
     "register_implementation",
     "registered_functions",
@@ -45,6 +51,16 @@ def gated(experts: Experts, gates_and_values: Tensor) -> Tensor:
 def one_expert_at_a_time(experts: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     """The `forward` that the experts' class has when no implementation is chosen."""
     return cast(Tensor, getattr(type(experts), "forward").__wrapped__(experts, x, ids, shares))  # noqa: B009
+
+
+def masks_by_layer_type(config: PreTrainedConfig, cache: Cache, is_token: Tensor) -> dict[str, object]:
+    """A hybrid's masks, ready made. From `is_token` `[b, tokens]` it would make them itself, but read that on the host.
+
+    With no padding, the recurrent layers are those that get no mask.
+    """
+    create: Callable[..., dict[str, object]] = create_masks_for_generate
+    masks = create(config, is_token[..., None], None, cache)
+    return {kind: is_token if mask is None else mask for kind, mask in masks.items()}
 
 
 def register_implementation(

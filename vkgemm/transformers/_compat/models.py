@@ -10,6 +10,7 @@ from transformers.utils.generic import ModelOutput
 
 __all__ = [
     "KV_LAYERS",
+    "POSITION_SHIFT",
     "RECURRENT_FIELDS",
     "DummyLayer",
     "LinearAttentionLayer",
@@ -24,6 +25,9 @@ __all__ = [
 
 # The layers of a `DynamicCache` that hold keys and values, and nothing else.
 KV_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+# Where a model with multimodal rope notes how far the last prompt's images moved its positions. A call that is given
+# positions does not read it.
+POSITION_SHIFT = "rope_deltas"
 # What a recurrent layer knows of its sequences.
 RECURRENT_FIELDS = set(vars(LinearAttentionLayer())) - {"number_of_states", "record_past"}
 

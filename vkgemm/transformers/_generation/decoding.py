@@ -27,6 +27,8 @@ from vkgemm.torch._dispatch.dispatch_cache import is_unwatched, run_cached
 from vkgemm.torch._eager.stop_check import Cache, LateStopCheck, Streamer
 from vkgemm.transformers._compat import generation as theirs
 from vkgemm.transformers._compat.generation import Arguments, CausalLMOutputWithPast, GenerateDecoderOnlyOutput
+from vkgemm.transformers._generation.parts import is_multimodal
+from vkgemm.transformers._generation.step_inputs import is_idle
 from vkgemm.transformers._generation.token_choice import TokenChoice
 
 LEAST_ROOM = 256  # tokens in a row
@@ -135,13 +137,19 @@ class _Steps:
 
     def __init__(self, model: PreTrainedModel, arguments: Arguments, rows: _Rows) -> None:
         self._model, self.arguments, self._rows = model, arguments, rows
-        is_plain = (
-            arguments.keys() <= _PLAIN_ARGUMENTS and arguments["use_cache"] and model.device == rows.newest.device
-        )
         has_fixed_mask = getattr(arguments.get("cache"), "is_compileable", False)
-        self._is_plain = is_plain and not has_fixed_mask and theirs.has_usual_inputs(model)
-        if self._is_plain:
-            self.arguments = {name: each for name, each in arguments.items() if each is not None}
+        is_usual = arguments["use_cache"] and not has_fixed_mask and model.device == rows.newest.device
+        self._is_plain = False
+        # A prompt's images leave only the cache and the positions, which the first step's inputs then show.
+        self._may_turn_plain = is_usual and is_multimodal(model.config) and theirs.has_usual_updates(model)
+        if is_usual and theirs.has_usual_inputs(model) and not self._may_turn_plain:
+            self._take_if_plain(arguments)
+
+    def _take_if_plain(self, arguments: Arguments) -> None:
+        config = self._model.config
+        if all(is_idle(config, name, each) for name, each in arguments.items() if name not in _PLAIN_ARGUMENTS):
+            plain = {name: each for name, each in arguments.items() if name in _PLAIN_ARGUMENTS and each is not None}
+            self.arguments, self._is_plain = plain, True
 
     def note(self, outputs: CausalLMOutputWithPast) -> None:
         """Moves the arguments on, past the pass that gave these outputs."""
@@ -156,10 +164,13 @@ class _Steps:
             self.arguments["attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), 1)], 1)
 
     def run(self) -> CausalLMOutputWithPast:
-        if self._is_plain:
-            inputs = {"input_ids": self._rows.newest, **self.arguments}
-        else:
+        if not self._is_plain:
             prepare = cast(Callable[..., Arguments], self._model.prepare_inputs_for_generation)
             count = 1 if self.arguments["use_cache"] else None
             inputs = prepare(self._rows.ids(), next_sequence_length=count, **self.arguments)
+            if self._may_turn_plain:
+                self._may_turn_plain = False
+                self._take_if_plain({name: each for name, each in inputs.items() if name != "input_ids"})
+        if self._is_plain:
+            inputs = {"input_ids": self._rows.newest, **self.arguments}
         return cast(CausalLMOutputWithPast, self._model(**inputs, return_dict=True))

@@ -13,7 +13,7 @@ from vkgemm._backend import CachedGraph, GraphCache, ceil_div, next_power_of_two
 from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.torch._device.faults import flag_of
 from vkgemm.torch._device.tensors import as_array, as_tensor
-from vkgemm.transformers._generation.forward import Forward
+from vkgemm.transformers._generation.forward import Forward, forward_of
 from vkgemm.transformers._generation.snapshot import Snapshot
 from vkgemm.transformers._state.pages import Chunk, PagedStore, StepInputs, StepSize, packed
 
@@ -39,7 +39,7 @@ class PagedSteps:
         self._fitted = GraphCache[_Inputs, vg.Array](FITTED_BUDGET * most_tokens)  # by size
         self._general = GraphCache[_Inputs, vg.Array]()  # by tokens
         self._waits = Counter[StepSize]()
-        self._forward = cast(Forward, model.base_model.forward)
+        self._forward = cast(Forward, forward_of(model))
         self._start_anew()
 
     def _start_anew(self) -> None:

@@ -5,6 +5,7 @@ It records a step once for each size, and fuses it. Whoever keeps the state then
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -13,8 +14,11 @@ from transformers import PreTrainedModel
 
 from vkgemm.torch._compiler.recording import record
 from vkgemm.torch._device.errors import require
+from vkgemm.transformers._compat.layers import masks_by_layer_type
 from vkgemm.transformers._compat.models import ModelOutput, can_choose_attention
+from vkgemm.transformers._generation.parts import text_model_of
 from vkgemm.transformers._generation.snapshot import Snapshot
+from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of
 from vkgemm.transformers._state.cache import adopt, new_cache
 from vkgemm.transformers._state.recorded import RecordedCache
 from vkgemm.transformers._state.store import Store, formats_of
@@ -29,7 +33,7 @@ class Runner:
         self._base = weakref.ref(base)  # a cycle would keep the weights on the device
         self.snapshot = Snapshot(base, is_called=False)
         cache = new_cache(base)
-        self.formats = formats_of(base, len(cache.layers), kv_format)
+        self.formats = formats_of(text_model_of(base), len(cache.layers), kv_format)
         self._stateful = set(adopt(cache))
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
         if len({each.device for each in base.parameters()}) > 1:
@@ -39,36 +43,41 @@ class Runner:
         elif not self._stateful:
             self.refusal = "some of its layers keep a kind of state that has no slots"
         self.output_type: Callable[..., ModelOutput] = ModelOutput
-        self._steps: dict[tuple[int, ...], Callable[..., Tensor]] = {}
+        self._steps: dict[Layout, Callable[..., Tensor]] = {}
 
     @property
     def obstacle(self) -> str | None:
         """Why the model's steps cannot be recorded."""
         return self.refusal or self.snapshot.obstacle
 
-    def has_recorded(self, shape: tuple[int, ...]) -> bool:
-        return shape in self._steps
+    def has_recorded(self, layout: Layout) -> bool:
+        return layout in self._steps
 
-    def step(self, ids: Tensor, positions: Tensor, store: Store) -> Tensor:
-        """The last hidden states of ids `[b, tokens]`, whose state is in the store.
+    def step(self, inputs: Inputs, store: Store) -> Tensor:
+        """The last hidden states of some tokens, whose state is in the store.
 
-        The first step of each size is the recording. Only the fused steps after it join weights.
+        An `attention_mask` among the inputs, `[b, tokens]`, is for the recurrent layers. Attention has the store's.
+        The first step of each layout is the recording. Only the fused steps after it join weights.
         """
         require(not self.refusal, self.refusal or "")
+        forward, layout = partial(self._forward, list(inputs)), layout_of(inputs)
         if self.snapshot.obstacle:
-            return self._forward(ids, positions, store)
-        if recorded := self._steps.get(ids.shape):
-            return recorded(ids, positions, store)
+            return forward(store, *inputs.values())
+        if recorded := self._steps.get(layout):
+            return recorded(store, *inputs.values())
         with torch.inference_mode(False), torch.no_grad():
-            hidden, recorded = record(self._forward, ids, positions, store)
+            hidden, recorded = record(forward, store, *inputs.values())
         if len(self._steps) >= MOST_RECORDINGS:
             del self._steps[next(iter(self._steps))]
-        self._steps[ids.shape] = recorded
+        self._steps[layout] = recorded
         return hidden
 
-    def _forward(self, ids: Tensor, positions: Tensor, store: Store) -> Tensor:
+    def _forward(self, names: list[str], store: Store, *tensors: Tensor) -> Tensor:
         base, cache = cast(PreTrainedModel, self._base()), RecordedCache(store, self.formats)
-        output = type(base).forward(base, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
+        given: dict[str, object] = dict(zip(names, tensors, strict=True))
+        if (mask := given.get("attention_mask")) is not None:
+            given["attention_mask"] = masks_by_layer_type(base.config, cache, cast(Tensor, mask))
+        output = type(base).forward(base, **given, cache=cache, use_cache=True)
         require(isinstance(output, ModelOutput), "its config asks for tuples")
         require(cache.served == self._stateful, "some of its layers leave their cache alone")
         require(set(output.keys()) == {"last_hidden_state", "cache"}, "it gives more than its last hidden states")

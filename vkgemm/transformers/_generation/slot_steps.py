@@ -13,7 +13,9 @@ from vkgemm.torch._device.faults import flag_of
 from vkgemm.torch._device.tensors import as_array
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
+from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of, lead_of, token_axis
 from vkgemm.transformers._state.layer import Lease, Place, StateLayer
+from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.slots import Slots
 
 MOST_TOKENS = 512  # in one step, which bounds the memory for activations
@@ -24,41 +26,44 @@ LEAST_CAPACITY = 1024  # of all sequences together
 class _Room(NamedTuple):
     """What goes with one set of slots, since it holds their addresses."""
 
-    graphs: GraphCache[tuple[Tensor, Tensor], Tensor]  # the inputs are the ids and their positions
+    graphs: GraphCache[Inputs, Tensor]
     mask: vg.Array  # `[batch, capacity]`
 
 
 class SlotSteps:
     def __init__(self, runner: Runner, dtype: torch.dtype) -> None:
         self.runner, self._dtype = runner, dtype
+        self.refused: set[frozenset[str]] = set()  # the names of inputs that the model cannot be recorded on
         self._rooms = weakref.WeakKeyDictionary[Slots, _Room]()
         self._spare: list[Slots] = []  # those of the last cache to go, whose graphs serve the next
 
-    def run(self, ids: Tensor, positions: Tensor | None, mask: Tensor | None, layers: dict[int, StateLayer]) -> Tensor:
-        """The last hidden states of ids `[b, tokens]`. A mask `[b, all tokens]` says which keys count.
+    def run(self, inputs: Inputs, mask: Tensor | None, layers: dict[int, StateLayer]) -> Tensor:
+        """The last hidden states of some tokens. A mask `[b, all tokens]` says which are not padding.
 
         If this raises `UnsupportedError`, the layers are as they were.
         """
-        (batch, count), start = ids.shape, first_of(layers).token_count()
-        if positions is None:
-            positions = torch.arange(start, start + count, device=ids.device)[None]
+        lead, start = lead_of(inputs), first_of(layers).token_count()
+        batch, count = lead.shape[:2]
+        if "position_ids" not in inputs:
+            inputs = inputs | {"position_ids": torch.arange(start, start + count, device=lead.device)[None]}
+        # As in transformers, recurrent layers take a single token for no padding.
+        if mask is not None and count > 1 and any(isinstance(each, RecurrentLayer) for each in layers.values()):
+            inputs = inputs | {"attention_mask": mask[:, start:]}
         most = max(MOST_TOKENS // next_power_of_two(batch), FEWEST_PADDED)
         sizes = {first: _padded(min(count - first, most)) for first in range(0, count, most)}
-        slots = self._slots_for(layers, ids, start + sum(sizes.values()))
+        layouts = {size: layout_of(inputs, size) for size in sizes.values()}
+        slots = self._slots_for(layers, lead, start + sum(sizes.values()))
         slots.mask = None if mask is None else self._rooms[slots].mask
         if slots.mask is not None and mask is not None:
             slots.mask[:, : start + count] = as_array(mask)
-        may_fail = not all(self.runner.has_recorded((batch, size)) for size in sizes.values())
+        may_fail = not all(map(self.runner.has_recorded, layouts.values()))
         states = {layer: _copied(each) for layer, each in slots.states.items()} if may_fail and start else {}
         parts = []
         try:
             for first, size in sizes.items():
                 slots.set_length(start + first)
-                chosen = (
-                    (ids, positions) if count <= most else (each[:, first : first + most] for each in (ids, positions))
-                )
                 slots.length = None
-                hidden = self._step(slots, size, *chosen)
+                hidden = self._step(slots, layouts[size], inputs if count <= most else _part(inputs, first, most))
                 slots.length = start + first + size
                 parts.append(hidden if first + size <= count else hidden[:, : count - first])
         except vg.UnsupportedError:
@@ -69,21 +74,22 @@ class SlotSteps:
             each_layer.length, each_layer.is_replayed = start + count, True
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _step(self, slots: Slots, size: int, ids: Tensor, positions: Tensor) -> Tensor:
-        graphs, key = self._rooms[slots].graphs, (size, slots.mask is None)
+    def _step(self, slots: Slots, layout: Layout, inputs: Inputs) -> Tensor:
+        graphs, key, lead = self._rooms[slots].graphs, (layout, slots.mask is None), lead_of(inputs)
         if not (graph := graphs.get(key)):
-            graph = graphs.add(key, slots.device, (ids.new_zeros(len(ids), size), ids.new_zeros(len(ids), size)))
-        run_cached(_fill, *graph.inputs, ids, positions)
-        if size > 1:
-            slots.counts[...] = ids.shape[1]
-        if not self.runner.has_recorded((len(ids), size)):
-            return self.runner.step(*graph.inputs, slots)
+            buffers = {name: lead.new_zeros(shape, dtype=dtype) for name, shape, dtype in layout}
+            graph = graphs.add(key, slots.device, buffers)
+        run_cached(_fill, list(graph.inputs.values()), **inputs)
+        if lead_of(graph.inputs).shape[1] > 1:
+            slots.counts[...] = lead.shape[1]
+        if not self.runner.has_recorded(layout):
+            return self.runner.step(graph.inputs, slots)
         with flag_of(slots.device):
-            hidden = graph.run(lambda inputs: self.runner.step(*inputs, slots))
+            hidden = graph.run(lambda buffers: self.runner.step(buffers, slots))
         return hidden.clone() if graph.is_captured else hidden
 
-    def _slots_for(self, layers: dict[int, StateLayer], ids: Tensor, needed: int) -> Slots:
-        lease, batch = first_of(layers).lease, len(ids)
+    def _slots_for(self, layers: dict[int, StateLayer], lead: Tensor, needed: int) -> Slots:
+        lease, batch = first_of(layers).lease, len(lead)
         is_whole = lease and lease.slots in self._rooms and all(each.lease is lease for each in layers.values())
         if lease and is_whole and lease.slots.batch == batch and lease.slots.capacity >= needed:
             return lease.slots
@@ -91,7 +97,7 @@ class SlotSteps:
         slots = self._spare.pop() if self._spare else None
         if not (slots and slots.batch == batch and capacity <= slots.capacity <= 4 * capacity):
             del slots  # first, to make room
-            slots = Slots(len(self.runner.formats), batch, capacity, as_array(ids).device)
+            slots = Slots(len(self.runner.formats), batch, capacity, as_array(lead).device)
             self._rooms[slots] = _Room(GraphCache(), vg.zeros((batch, capacity), vg.bool, device=slots.device))
         slots.set_length(0)
         new, slots.length = Lease(slots, partial(_keep, self._spare, slots)), None
@@ -117,8 +123,15 @@ def _padded(tokens: int) -> int:
     return tokens if tokens == 1 else max(next_power_of_two(tokens), FEWEST_PADDED)
 
 
-def _fill(ids_buffer: Tensor, positions_buffer: Tensor, ids: Tensor, positions: Tensor) -> None:
-    for buffer, given in (map(as_array, each) for each in ((ids_buffer, ids), (positions_buffer, positions))):
-        if given.shape[1] < buffer.shape[1]:
-            buffer[:, given.shape[1] :] = 0
-        buffer[:, : given.shape[1]] = given
+def _part(inputs: Inputs, first: int, most: int) -> Inputs:
+    count = min(lead_of(inputs).shape[1] - first, most)
+    return {name: each.narrow(token_axis(name, each), first, count) for name, each in inputs.items()}
+
+
+def _fill(buffers: list[Tensor], **inputs: Tensor) -> None:
+    for buffer, (name, given) in zip(map(as_array, buffers), inputs.items(), strict=True):
+        axis = token_axis(name, given)
+        rows, count = (slice(None),) * axis, given.shape[axis]
+        if count < buffer.shape[axis]:
+            buffer[(*rows, slice(count, None))] = 0
+        buffer[(*rows, slice(count))] = as_array(given)

@@ -21,10 +21,12 @@ from vkgemm.torch._eager.library_code import CodeSnapshot, is_library_code
 from vkgemm.torch._eager.modules import FusedCall
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.layers import registered_functions
-from vkgemm.transformers._compat.models import implementations_of, is_output_hook
+from vkgemm.transformers._compat.models import POSITION_SHIFT, implementations_of, is_output_hook
+from vkgemm.transformers._generation.parts import modules_for_text
 
 MOST_HOST_ELEMENTS = 1024  # of an array on the host, whose values are compared at each step
 _EVERY_MODULES = set(vars(Module()))
+_UNREAD = dict.fromkeys(("forward", POSITION_SHIFT))  # the root's attributes that no recording depends on
 _LAYOUT = attrgetter("shape", "dtype"), methodcaller("stride"), methodcaller("data_ptr")
 
 
@@ -40,7 +42,7 @@ class Snapshot:
         self._obstacles: list[str] = []
         self._watch_hooks(*GLOBAL_FORWARD_HOOKS)
         self._watch_implementations(vars(root).get("config"))
-        for module in root.modules():
+        for module in modules_for_text(root):
             self._watch_module(module, is_called or module is not root)
         self._empty = [each for each in self._containers.values() if not each]  # most are, and this check is quicker
         self._live = [each for each in self._containers.values() if each]
@@ -59,7 +61,7 @@ class Snapshot:
 
     def _facts_of(self, root: Module) -> list[object]:
         # The root's attributes are copied each time, since its `forward` leads back to whoever holds this snapshot.
-        facts: list[object] = [{**vars(root), "forward": None}, *(each.tolist() for each in self._on_host)]
+        facts: list[object] = [{**vars(root), **_UNREAD}, *(each.tolist() for each in self._on_host)]
         facts += [list(map(read, self._dense)) for read in _LAYOUT]
         return [*facts, [(id(each.handle), each.dtype, each.is_transposed) for each in self._quantized]]
 
@@ -77,7 +79,7 @@ class Snapshot:
                 self._obstacles.append(f"its {kind} has been compiled")
         for table in tables_of(module):
             self._watch(table)
-        for name in state.keys() - _EVERY_MODULES - {"forward"}:
+        for name in state.keys() - _EVERY_MODULES - ({"forward"} if is_called else _UNREAD.keys()):
             if not is_library_code(state[name]):
                 self._obstacles.append(f"the {name} of its {kind} is code from outside its library")
             if is_called and isinstance(state[name], Tensor):

@@ -2,7 +2,7 @@
 
 import json
 
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from vkgemm._checkpoints.gguf_config import model_settings
 from vkgemm._checkpoints.gguf_generation import generation_settings
@@ -21,6 +21,14 @@ def read_config(source: Source) -> PreTrainedConfig:
         cause = "".join(filter(str.isprintable, " ".join(str(error).split())))
         raise ValueError(f"{source.name!r}: {cause}") from None
     return config
+
+
+def takes_images(config: PreTrainedConfig) -> bool:
+    """Whether it is a vision-language model's. A checkpoint of only the text may have the same class of config."""
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or getattr(config, "vision_config", True) is None:
+        return False
+    name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__
+    return not any(each.endswith("ForCausalLM") and each != name for each in config.architectures or ())
 
 
 def read_generation_config(source: Source, config: PreTrainedConfig) -> GenerationConfig:

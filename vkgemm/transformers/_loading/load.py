@@ -9,8 +9,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from vkgemm._backend import kv_type
 from vkgemm._checkpoints.formats import checked_format
 from vkgemm.torch._device.errors import with_torch_errors
-from vkgemm.transformers._generation.forward import install_forward
 from vkgemm.transformers._generation.generate import install_generate
+from vkgemm.transformers._generation.install import install_forward
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
 from vkgemm.transformers._loading.memory_budget import MaxMemory
 from vkgemm.transformers._loading.models import load_model

@@ -24,6 +24,7 @@ from vkgemm.transformers._compat.pretrained import (
 from vkgemm.transformers._compat.quantizer import Storage
 from vkgemm.transformers._layers.gate_and_up import part_gate_and_up
 from vkgemm.transformers._loading import quantizer  # noqa: F401  (which registers what `Storage` means)
+from vkgemm.transformers._loading.configs import takes_images
 from vkgemm.transformers._loading.gguf_tensors import modules_of_two_formats, refuse_mismatch, renamed_readers
 from vkgemm.transformers._loading.host_weights import readers_of
 from vkgemm.transformers._loading.memory_budget import Budget, sizes_in, stored_sizes
@@ -94,7 +95,8 @@ def load_model(
 
 
 def _empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trusts_code: bool) -> PreTrainedModel:
-    family = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    for_text = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    family = transformers.AutoModelForImageTextToText if takes_images(config) else for_text
     build: Callable[..., PreTrainedModel] = family.from_config
     with torch.device("meta"):
         model = build(config, dtype=dtype or torch.float32, trust_remote_code=trusts_code)

@@ -23,7 +23,7 @@ from vkgemm.transformers._compat.batching import (
     serve_manager,
 )
 from vkgemm.transformers._compat.models import can_choose_attention
-from vkgemm.transformers._generation.forward import Forward
+from vkgemm.transformers._generation.forward import forward_of
 from vkgemm.transformers._generation.paged_steps import GRAPH_BUDGET, PagedSteps
 from vkgemm.transformers._generation.sampling import NEUTRAL, Sampler, options_in
 from vkgemm.transformers._generation.slot_steps import MOST_TOKENS
@@ -37,7 +37,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 def is_loaded(model: PreTrainedModel) -> bool:
     """Whether `load` made it, on one device and with our attention."""
-    is_ours = isinstance(getattr(model.base_model, "forward", None), Forward) and can_choose_attention(model)
+    is_ours = forward_of(model) is not None and can_choose_attention(model)
     return is_ours and len({each.device for each in model.parameters()}) == 1
 
 
