@@ -38,6 +38,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _thread = threading.local()
+_COUNTING = set(map(operator, ("nonzero", "masked_select", "index.Tensor", "index_put", "index_put_")))
 
 
 def opaque_step(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -52,6 +53,17 @@ def opaque_step(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
             return cast(Result, recorder.step(function, args, kwargs))
 
     return call
+
+
+def _without_counts(op: OpOverload, args: Args) -> tuple[OpOverload, Args]:
+    """An operator that picks by a mask waits for the number of its picks. `x[mask] = number` can do without."""
+    x, indices = cast(torch.Tensor, args[0]), leaves(args[1:2])
+    masks = [each for each in tensors_in(indices) if each.dtype == torch.bool]
+    is_one_mask = len(indices) == len(masks) == 1 and masks[0].shape == x.shape
+    if op is operator("index_put_") and is_one_mask and not any(args[3:]) and not cast(torch.Tensor, args[2]).ndim:
+        return operator("masked_fill_.Tensor"), (x, masks[0], args[2])
+    require(indices and not masks, f"{op} reads a value back")
+    return op, args
 
 
 class _Recorder(DispatchMode):
@@ -70,7 +82,7 @@ class _Recorder(DispatchMode):
         if any(issubclass(each, Wrapper) for each in types):
             return NotImplemented  # it comes back as operators on plain tensors
         require(torch.Tag.nondeterministic_seeded not in op.tags, f"{op} draws random numbers")
-        require(op is not operator("nonzero"), f"{op} reads a value back")  # the length of its result
+        op, args = _without_counts(op, args) if op in _COUNTING else (op, args)
         recorded = self._without_writes(op, args) if schema_of(op).is_mutable else op
         return self.step(op, args, kwargs or {}, recorded)
 
