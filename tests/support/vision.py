@@ -1,12 +1,20 @@
 """Tiny vision-language models with random weights, and prompts that hold an image."""
 
+import numpy as np
+import tokenizers
 import torch
 import transformers
+from PIL import Image
 
 from tests.support.checkpoints import EXPERTS, GEMMA_4, SIZES, STATEFUL, WORDS, random_ids
 
 IMAGE, START, END, VIDEO, SOUND = range(WORDS - 5, WORDS)
 IMAGE_TOKENS = 4
+# As SmolVLM's does, it takes only lists of parts.
+TEMPLATE = (
+    "{% for m in messages %}w3 {% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }} "
+    "{% endfor %}w4 {% endfor %}{{ 'w3 w5' * add_generation_prompt }}"
+)
 _TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
 _PATCHES = _TOWER | {"image_size": 16, "patch_size": 4}
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 64, "depth": 1, "num_heads": 1, "patch_size": 4}
@@ -53,6 +61,40 @@ def random_vision_model(name, **changes):
         for each in model.parameters():
             each.add_(torch.randn_like(each) * 0.1)
     return model
+
+
+def marking_tokenizer():
+    """Words such as "w7", and the marks of an image."""
+    marks = {IMAGE: "<image>", START: "<start>", END: "<end>", VIDEO: "<video>"}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({marks.get(i, f"w{i}"): i for i in range(WORDS)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    names = {"image_token": "<image>", "boi_token": "<start>", "eoi_token": "<end>", "video_token": "<video>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", extra_special_tokens=names)
+
+
+def processor_for(name):
+    """For the two models whose processors need no torchvision."""
+    parts, size = {"tokenizer": marking_tokenizer(), "chat_template": TEMPLATE}, {"height": 16, "width": 16}
+    if name == "gemma3":
+        parts["chat_template"] = TEMPLATE.replace("<image>", "<start>")
+        return transformers.Gemma3Processor(
+            transformers.Gemma3ImageProcessorPil(size=size), image_seq_length=4, **parts
+        )
+    images = transformers.CLIPImageProcessorPil(size=size, do_center_crop=False)
+    return transformers.LlavaProcessor(images, patch_size=8, vision_feature_select_strategy="full", **parts)
+
+
+def write_vision_folder(folder, name):
+    """Gives the model, which never answers with an image's marks or the end."""
+    model = random_vision_model(name)
+    model.generation_config.suppress_tokens = [2, *range(IMAGE, WORDS)]
+    model.save_pretrained(folder)
+    processor_for(name).save_pretrained(folder)
+    return model
+
+
+def random_image(seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (16, 24, 3), np.uint8))
 
 
 def text_ids(*shape):

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 from vkgemm.transformers import load
@@ -135,3 +136,16 @@ def test_a_loaded_model_is_float32_on_its_decoded_weights(format):
         divergence = (right.exp() * (right - logits.cpu().double().log_softmax(1))).sum(1).mean().item()
         print(f"{format}, {way}: KL {divergence:.1e}")
         assert divergence < 1e-4
+
+
+def test_smolvlm_answers_about_a_picture():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    ours, processor = load(name, kv_format="f32")
+    # A sixteenth of the usual patches, which a CPU driver has time for.
+    vars(processor.image_processor).update(do_image_splitting=False, max_image_size={"longest_edge": 128})
+    processor.image_seq_len = 4
+    content = [{"type": "image", "image": Image.new("RGB", (64, 64), "red")}, {"type": "text", "text": "What colour?"}]
+    messages = [{"role": "user", "content": content}]
+    inputs = processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    cpu = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    assert_generates_alike(cpu, ours, inputs)

@@ -16,8 +16,10 @@ import transformers
 from tests.support.checkpoints import WORDS, random_model, write_folder, write_gguf
 from tests.support.pages import HUB_NAME, PAGES, blocks
 from tests.support.paths import ROOT
+from tests.support.vision import random_image, write_vision_folder
 
 GGUF_NAME = "model-Q4_K_M.gguf"
+VISION_NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEMPLATE = "{{ messages[0].content }}"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 VARIABLES = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT)}
@@ -40,6 +42,12 @@ model, inputs = {ON_CPU}.to("vk"), dict(input_ids=torch.tensor([[5, 6, 7]], devi
         "assert torch._dynamo.utils.counters['stats']['unique_graphs']",
     ),
     f'load("{HUB_NAME}"': ("", LOGITS_ARE_THE_CPUS),
+    f'load("{VISION_NAME}"': (
+        "",
+        LOGITS_ARE_THE_CPUS.replace(
+            ON_CPU, f"transformers.AutoModelForImageTextToText.from_pretrained({VISION_NAME!r})"
+        ).replace('inputs["input_ids"].cpu()', '**inputs.to("cpu")'),
+    ),
     "Trainer(": (
         f"{IMPORTS}dataset = [dict.fromkeys(('input_ids', 'labels'), [5, 6, 7, 8])] * 2",
         "assert any(each.any() for name, each in peft.load_peft_weights('adapter', 'cpu').items() if 'lora_B' in name)",
@@ -122,8 +130,17 @@ def test_each_example_has_one_check():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("page", "code"), EXAMPLES.values(), ids=EXAMPLES)
+@pytest.mark.parametrize(
+    ("page", "code"),
+    [
+        pytest.param(*each, id=name, marks=[pytest.mark.rare] * (VISION_NAME in each[1]))
+        for name, each in EXAMPLES.items()
+    ],
+)
 def test_an_example_runs(page, code, folder):
+    if VISION_NAME in code:
+        write_vision_folder(folder / VISION_NAME, "llava")
+        random_image().save(folder / "photo.jpg")
     ((given, check),) = [around for part, around in AROUND.items() if part in code]
     program = "\n".join((given, code, check))
     if "openai" in code:

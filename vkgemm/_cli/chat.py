@@ -15,7 +15,10 @@ from vkgemm._cli.arguments import add_model_arguments, number_in, size
 from vkgemm._cli.output import explained, missing_extra, print_json, print_message, printable, without_controls, write
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from vkgemm.transformers._generation.conversation import Answer, Conversation
+    from vkgemm.transformers._generation.prompts import Picture
 
 _RESTART = "/new"
 _CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "the answer filled the context"}
@@ -28,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", argparse before Python 3.13 would refuse a prompt that follows a flag.
     add("prompt", metavar="[PROMPT]", help="answer this and exit (default: stdin, if that is a pipe)").required = False
     add("--system", metavar="TEXT", help="a system message")
+    add("--image", action="append", metavar="FILE", help="a picture to ask about, for a vision-language model")
     add("--max-tokens", type=size, metavar="N", help="of each answer (default: what the context has room for)")
     add("--context", type=size, metavar="N", help="the most tokens in the conversation (default: the model's)")
     add("--temperature", type=number_in(float, 0, 100), metavar="T", help="0 takes the likeliest token")
@@ -40,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     prompt = _one_prompt(options)
+    if options.image and options.image[1:]:
+        raise argparse.ArgumentError(None, "--image takes one picture")
     with explained():
         conversation = _open(options)
         if prompt is None:
@@ -66,7 +72,26 @@ def _one_prompt(options: argparse.Namespace) -> str | None:
     return prompt
 
 
+def _image_in(path: str) -> Image:
+    try:
+        from vkgemm._cli.images import read_image
+    except ImportError as error:
+        raise missing_extra("chat --image", "vision", error) from None
+    return read_image(path)
+
+
+def _picture(image: Image, options: argparse.Namespace) -> Picture:
+    """It tries a prompt, so that whatever the processor refuses is known before any weights load."""
+    from vkgemm.transformers._generation.prompts import Picture, picture_prompt
+    from vkgemm.transformers._loading.load import processor_of
+
+    picture = Picture(image, processor_of(options.model, options.tokenizer))
+    picture_prompt(picture, [{"role": "user", "content": options.prompt or "?"}], opens_answer=True)
+    return picture
+
+
 def _open(options: argparse.Namespace) -> Conversation:
+    image = _image_in(options.image[0]) if options.image else None
     if options.device is not None:
         os.environ["VKGEMM_DEVICE"] = options.device  # PyTorch's "vk" is the default device
     _note(f"Loading {options.model} on {vg.default_device().caps.name}")
@@ -77,6 +102,7 @@ def _open(options: argparse.Namespace) -> Conversation:
 
         from vkgemm.transformers import load
         from vkgemm.transformers._generation.conversation import Conversation
+        from vkgemm.transformers._loading.processors import tokenizer_in
     except ImportError as error:
         raise missing_extra("chat", "torch", error) from None
     finally:
@@ -84,9 +110,9 @@ def _open(options: argparse.Namespace) -> Conversation:
         gc.enable()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    model, tokenizer = load(
-        options.model, format=options.format, tokenizer=options.tokenizer, kv_format=options.kv_format
-    )
+    picture = None if image is None else _picture(image, options)
+    model, codec = load(options.model, format=options.format, tokenizer=options.tokenizer, kv_format=options.kv_format)
+    tokenizer = tokenizer_in(codec)
     own_context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if own_context and options.context and options.context > own_context:
         print_message("warning", f"--context is past the {own_context:,} tokens that this model was made for")
@@ -94,7 +120,7 @@ def _open(options: argparse.Namespace) -> Conversation:
         print_message("warning", "this model has no chat template, so it continues the text")
     torch.manual_seed(secrets.randbits(63) if options.seed is None else options.seed)
     context = options.context or own_context
-    return Conversation(model, tokenizer, options.system, context, options.max_tokens, **_sampling(options))
+    return Conversation(model, tokenizer, options.system, context, options.max_tokens, picture, **_sampling(options))
 
 
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
@@ -107,6 +133,7 @@ def _sampling(options: argparse.Namespace) -> dict[str, Any]:
 
 def _converse(conversation: Conversation) -> int:
     from vkgemm.transformers._generation.conversation import TooLongError
+    from vkgemm.transformers._generation.prompts import PromptError
 
     with suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401
@@ -120,6 +147,8 @@ def _converse(conversation: Conversation) -> int:
                 _answer(conversation, prompt.encode().decode(), as_json=False)
         except TooLongError as error:
             print_message("error", f"{error}; {_RESTART} starts a new conversation")
+        except PromptError as error:
+            print_message("error", error)
         except UnicodeError:
             print_message("error", "the line is not valid text in the locale's encoding")
         except KeyboardInterrupt:  # perhaps meant for an answer that had just ended

@@ -13,8 +13,10 @@ from typing import NamedTuple, cast
 import torch
 import transformers
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BatchFeature, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
+from vkgemm.transformers._compat.generation import has_usual_updates
+from vkgemm.transformers._generation.prompts import Messages, Picture, Prompt, PromptError, picture_prompt, text_prompt
 from vkgemm.transformers._generation.stopping import end_tokens
 from vkgemm.transformers._generation.token_choice import FiniteLogits
 from vkgemm.transformers._state.cache import adopt, croppable_to, has_recurrent_layers, new_cache
@@ -25,8 +27,8 @@ _FIXED |= {"return_dict_in_generate": False, "remove_invalid_values": False}
 _DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
-class TooLongError(ValueError):
-    """The conversation is as it was before the prompt."""
+class TooLongError(PromptError):
+    pass
 
 
 class Answer(NamedTuple):
@@ -47,9 +49,10 @@ class Conversation:
         system: str | None,
         context: int | None,
         max_tokens: int | None,
+        picture: Picture | None = None,
         **sampling: object,
     ) -> None:
-        self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
+        self._model, self._tokenizer, self._picture, self._sampling = model, tokenizer, picture, sampling
         self._context, self._max_tokens = context or 2**31, max_tokens or 2**31
         self._opening = [{"role": "system", "content": system}] if system else []
         self._ends = end_tokens(model.generation_config, tokenizer)
@@ -63,16 +66,17 @@ class Conversation:
     def answer(self, prompt: str, show: Callable[[str], None]) -> Answer:
         """`show` gets the text as it comes. Ctrl-C ends the answer, which stays in the conversation."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
-        ids = self._encode(messages)
+        encoded = self._encode(messages)
+        ids = encoded.ids
         room = self._context - len(ids)
         if room < 1:
             raise TooLongError(f"a prompt of {len(ids):,} tokens leaves no room in the context of {self._context:,}")
-        reused, streamer, start = self._rewind_to(ids), _Streamer(self._tokenizer, show), time.perf_counter()
+        reused, streamer, start = self._rewind_to(encoded), _Streamer(self._tokenizer, show), time.perf_counter()
         self._cached = []  # a pass that is cut short leaves the layers with different lengths
         with _Interruption().listening() as interruption:
             try:
-                self._save_before_answer(messages, ids, reused)
-                self._generate(ids, min(room, self._max_tokens), streamer, interruption)
+                held = self._save_before_answer(messages, encoded, reused, interruption)
+                self._generate(encoded, held, min(room, self._max_tokens), streamer, interruption)
                 self._cached = (ids + streamer.ids)[: int(self._cache.get_seq_length())]
             except KeyboardInterrupt:
                 interruption.is_asked = True
@@ -87,44 +91,47 @@ class Conversation:
         first = streamer.first_time or end
         return Answer(text, stop, len(ids), reused, len(tokens), first - start, end - first)
 
-    def _encode(self, messages: list[dict[str, str]], opens_answer: bool = True) -> list[int]:
-        tokenizer = self._tokenizer
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=opens_answer, tokenize=False)
-        else:
-            text = "\n\n".join(message["content"] for message in messages)
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
-        if not ids:
-            raise ValueError("the tokenizer makes no tokens of the prompt")
-        return ids
+    def _encode(self, messages: Messages, opens_answer: bool = True) -> Prompt:
+        if self._picture:
+            return picture_prompt(self._picture, messages, opens_answer)
+        return text_prompt(self._tokenizer, messages, opens_answer)
 
-    def _rewind_to(self, ids: list[int]) -> int:
+    def _rewind_to(self, prompt: Prompt) -> int:
         """A template may write earlier turns anew. The last token is always computed, since its logits are needed."""
-        common = _common_length(self._cached, ids[:-1])
+        common = _common_length(self._cached, prompt.ids[:-1])
         kept = croppable_to(self._cache, common) if common else 0
+        # An image is computed whole. A model that carries more of it than its cache holds needs it at every turn.
+        if kept < prompt.image_end or (prompt.image_inputs and not has_usual_updates(self._model)):
+            kept = 0
         if not kept:
             self._cache = new_cache(self._model)
         elif kept < len(self._cached):
             self._cache.crop(kept - len(self._cached))
         return kept
 
-    def _save_before_answer(self, messages: list[dict[str, str]], ids: list[int], reused: int) -> None:
+    def _save_before_answer(self, messages: Messages, prompt: Prompt, held: int, interruption: _Interruption) -> int:
         """A template may write this answer anew at the next turn, as Qwen's do to drop its reasoning.
 
         A recurrent state cannot drop tokens, so it keeps a copy of itself from where the two will still agree.
+        Gives the number of tokens that the cache then holds.
         """
         needs_copy = self._tokenizer.chat_template and has_recurrent_layers(self._cache)
         if not (needs_copy and (layers := adopt(self._cache).values())):
-            return
-        end = _common_length(self._encode(messages, opens_answer=False), ids[:-1])
-        with torch.no_grad():
-            if end > reused:
-                self._model.base_model(torch.tensor([ids[reused:end]], device=self._model.device), cache=self._cache)
-            for each in layers:
-                each.save(for_long=True)
+            return held
+        end = _common_length(self._encode(messages, opens_answer=False).ids, prompt.ids[:-1])
+        if end > held and end >= prompt.image_end:  # `generate` knows the positions that follow an image
+            self._generate(prompt.up_to(end), held, 1, None, interruption)
+            held = end
+        for each in layers:
+            each.save(for_long=True)
+        return held
 
-    def _generate(self, ids: list[int], count: int, streamer: _Streamer, interruption: _Interruption) -> None:
-        inputs = torch.tensor([ids], device=self._model.device)
+    def _generate(
+        self, prompt: Prompt, held: int, count: int, streamer: _Streamer | None, interruption: _Interruption
+    ) -> None:
+        """The cache holds the first `held` tokens."""
+        ids, device = prompt.ids, self._model.device
+        inputs = torch.tensor([ids], device=device)
         cast(Callable[..., object], self._model.generate)(
             inputs,
             attention_mask=torch.ones_like(inputs),
@@ -136,6 +143,7 @@ class Conversation:
             streamer=streamer,
             logits_processor=[FiniteLogits()],
             stopping_criteria=[interruption],
+            **BatchFeature({} if held else prompt.image_inputs).to(device),
             **_FIXED | self._sampling,
         )
 

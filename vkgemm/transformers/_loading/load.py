@@ -4,9 +4,10 @@ import copy
 import os
 from typing import NamedTuple
 
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from vkgemm._backend import kv_type
+import vkgemm as vg
+from vkgemm._backend import kv_type, warn
 from vkgemm._checkpoints.formats import checked_format
 from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.transformers._generation.generate import install_generate
@@ -16,8 +17,9 @@ from vkgemm.transformers._loading.memory_budget import MaxMemory
 from vkgemm.transformers._loading.models import load_model
 from vkgemm.transformers._loading.options import Options, parse_options
 from vkgemm.transformers._loading.placement import budget_for
+from vkgemm.transformers._loading.processors import read_processor, why_no_processor
 from vkgemm.transformers._loading.sources import Source, open_source
-from vkgemm.transformers._loading.tokenizers import read_tokenizer
+from vkgemm.transformers._loading.tokenizers import read_tokenizer, tokenizer_of
 
 
 class Configs(NamedTuple):
@@ -34,11 +36,12 @@ def load(
     kv_format: str = "f16",
     max_memory: MaxMemory | None = None,
     **options: object,
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]:
     """A model on "vk", and its tokenizer, from a GGUF file, a folder or a hub name. `options` are `from_pretrained`'s.
 
     Quantized weights stay so, and `format` encodes the others. `tokenizer` names one to use in place of the model's.
-    `max_memory` limits the weights on each device, as "12GB" or as a dict by device.
+    `max_memory` limits the weights on each device, as "12GB" or as a dict by device. A vision-language model comes
+    with its processor in the tokenizer's place.
     """
     format = None if format is None else checked_format(format)
     kv_type("kv_format", kv_format, 32)
@@ -48,19 +51,33 @@ def load(
         os.fspath(name_or_path), asked.hub, asked.gguf_file, asked.revision, asked.subfolder, asked.trust_remote_code
     )
     configs = _configs(source, asked)
-    text_codec = read_tokenizer(source if tokenizer is None else _another_source(tokenizer, asked))
+    own = read_tokenizer(source if tokenizer is None else _another_source(tokenizer, asked))
+    codec: PreTrainedTokenizerBase | ProcessorMixin = own
+    if not why_no_processor(source, configs.model):
+        try:
+            codec = read_processor(source, None if tokenizer is None else own)
+        except vg.UnsupportedError as error:
+            warn(f"vkgemm: load gives only a tokenizer, since {error}")
     with budget.enforced():
         model = load_model(source, *configs, format, budget, asked)
     model.name_or_path = model.config.name_or_path = source.name
     install_forward(model, kv_format)
     install_generate(model)
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(model.device))  # or `Trainer` would move it to the CPU
-    return model, text_codec
+    return model, codec
 
 
 def configs_of(name: str) -> Configs:
     """The configs that `load` gives for this name, with no options. No weights are read."""
     return _configs(open_source(name), Options())
+
+
+def processor_of(name: str, tokenizer: str | None) -> ProcessorMixin:
+    """The processor that `load` gives for these two, or an error that says why it gives none. No weights are read."""
+    source = open_source(name)
+    if cause := why_no_processor(source, read_config(source)):
+        raise vg.UnsupportedError(f"{name!r} cannot see: {cause}")
+    return read_processor(source, None if tokenizer is None else tokenizer_of(tokenizer))
 
 
 def _configs(source: Source, asked: Options) -> Configs:

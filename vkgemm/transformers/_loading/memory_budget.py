@@ -15,6 +15,7 @@ from vkgemm._checkpoints.sizes import StoredTensors, bytes_by_layer, layer_of
 from vkgemm.torch._compat import NAME
 from vkgemm.torch._device.devices import index_of
 from vkgemm.torch._quantization.quantize import matrices_of
+from vkgemm.transformers._loading.towers import TOWER_FORMAT, tower_matrices
 
 MaxMemory = str | int | Mapping[int | str | torch.device, str | int]
 Sizes = dict[torch.Tensor, int]  # the bytes that each parameter will take on its device
@@ -27,8 +28,9 @@ _OFF_DEVICE = ("cpu", "disk")
 def sizes_in(model: torch.nn.Module, format: str | None) -> Sizes:
     """The sizes of a dense model, which may be on the meta device, once it is encoded in `format`."""
     sizes: Sizes = {each: each.nbytes for each in model.parameters()}
+    towers = tower_matrices(model)
     for name, matrix in matrices_of(model):
-        if chosen := format and matrix.format_for(format):
+        if chosen := format and matrix.format_for(TOWER_FORMAT if name in towers else format):
             weight = model.get_parameter(name)
             sizes[weight] = encoded_bytes(chosen, weight.numel())
     return sizes

@@ -13,6 +13,7 @@ from vkgemm.transformers._compat.llama4 import route_experts
 from vkgemm.transformers._compat.quantizer import WeightHook, register
 from vkgemm.transformers._layers.gate_and_up import part_gate_and_up
 from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeights
+from vkgemm.transformers._loading.towers import TOWER_FORMAT, tower_matrices
 
 
 @register
@@ -20,11 +21,14 @@ class Quantizer(WeightHook):
     def prepare(self, model: PreTrainedModel) -> None:
         route_experts(model)
         part_gate_and_up(model, self.quantization_config.apart)
-        self._matrices = dict(matrices_of(model))
+        self._matrices, self._towers = dict(matrices_of(model)), tower_matrices(model)
 
     def place(self, name: str, loaded: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        format = self.quantization_config.format
+        if format and format not in DENSE and name in self._towers:
+            format = None if isinstance(loaded, HostWeights) else TOWER_FORMAT
         try:
-            placed = _placed(loaded, self._matrices.get(name), self.quantization_config.format, expected.dtype)
+            placed = _placed(loaded, self._matrices.get(name), format, expected.dtype)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         except vg.UnsupportedError as error:

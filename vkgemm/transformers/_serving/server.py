@@ -28,6 +28,7 @@ from vkgemm.transformers._compat.server import (
 from vkgemm.transformers._generation.sampling import NEUTRAL, options_in
 from vkgemm.transformers._generation.stopping import end_tokens
 from vkgemm.transformers._loading.load import configs_of, load
+from vkgemm.transformers._loading.processors import tokenizer_in
 from vkgemm.transformers._loading.tokenizers import tokenizer_of
 from vkgemm.transformers._serving.batching import BatchManager, is_loaded
 
@@ -77,7 +78,8 @@ class _Loader(ModelLoader):
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         serve_runners(_runner_for)  # this is the model's process
         name, format, tokenizer, kv_format = self._loading
-        return load(name, format=format, tokenizer=tokenizer, kv_format=kv_format)
+        model, codec = load(name, format=format, tokenizer=tokenizer, kv_format=kv_format)
+        return model, tokenizer_in(codec)
 
 
 class _Stops(NamedTuple):
