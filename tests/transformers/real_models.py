@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
+from tests.support.checkpoints import assert_same_logits
 from vkgemm.transformers import load
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -148,4 +149,7 @@ def test_smolvlm_answers_about_a_picture():
     messages = [{"role": "user", "content": content}]
     inputs = processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     cpu = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-    assert_generates_alike(cpu, ours, inputs)
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    found, expected = ours.generate(**on_vk(inputs), **options), cpu.generate(**inputs, **options)
+    assert found.sequences.tolist() == expected.sequences.tolist()
+    assert_same_logits(torch.stack(found.logits), torch.stack(expected.logits))

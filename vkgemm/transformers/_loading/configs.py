@@ -1,6 +1,7 @@
 """A source's config, and its generation config."""
 
 import json
+from typing import cast
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
@@ -27,7 +28,7 @@ def takes_images(config: PreTrainedConfig) -> bool:
     """Whether it is a vision-language model's. A checkpoint of only the text may have the same class of config."""
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or getattr(config, "vision_config", True) is None:
         return False
-    name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__
+    name = cast(type, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]).__name__
     return not any(each.endswith("ForCausalLM") and each != name for each in config.architectures or ())
 
 

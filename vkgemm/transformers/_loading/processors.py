@@ -92,12 +92,12 @@ class _AlsoTokenizer:
 
 
 @functools.cache
-def _class_for(kind: type[ProcessorMixin]) -> type[ProcessorMixin]:
+def _class_for(kind: type) -> type[ProcessorMixin]:
     """It keeps the name, which `save_pretrained` writes."""
     return type(kind.__name__, (_AlsoTokenizer, kind), {"_kind": kind, "__module__": kind.__module__})
 
 
-def _also_tokenizer(kind: type[ProcessorMixin], attributes: dict[str, object]) -> ProcessorMixin:
+def _also_tokenizer(kind: type, attributes: dict[str, object]) -> ProcessorMixin:
     processor = object.__new__(_class_for(kind))
     vars(processor).update(attributes)
     return processor
