@@ -4,11 +4,13 @@ import inspect
 import re
 from unittest import mock
 
+import torch
 import transformers
 from transformers import GenerationMixin
 
 from tests.support.checkpoints import random_ids, random_model
-from vkgemm.transformers._compat import generation
+from tests.support.vision import prompt_for, random_vision_model, text_ids
+from vkgemm.transformers._compat import generation, models
 
 
 def test_their_loop_reads_and_calls_nothing_that_ours_does_not_know():
@@ -44,3 +46,12 @@ def test_a_model_with_inputs_of_its_own_is_told_from_the_usual():
     assert generation.has_usual_inputs(model)
     model.prepare_inputs_for_generation = lambda *args, **kwargs: {}
     assert not generation.has_usual_inputs(model)
+
+
+def test_a_model_with_multimodal_rope_changes_only_its_shift_and_ignores_it_when_given_positions():
+    model = random_vision_model("qwen3_vl")
+    before, ids, positions = dict(vars(model.model)), text_ids(1, 3), torch.arange(3)[None]
+    expected = model(ids, position_ids=positions).logits
+    model.generate(**prompt_for(model.config, has_image=True), max_new_tokens=1)
+    assert [name for name, each in vars(model.model).items() if each is not before[name]] == [models.POSITION_SHIFT]
+    assert torch.equal(model(ids, position_ids=positions).logits, expected)

@@ -6,18 +6,19 @@ from transformers import Llama4TextConfig
 from transformers.integrations.moe import use_experts_implementation
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
+from vkgemm.transformers._compat.expert_loop import sum_by_expert
+
 
 @use_experts_implementation(is_transposed=True)
 class RoutedExperts(Llama4TextExperts):
     def forward(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:  # type: ignore[override]
         """x is `[tokens, width]`, and ids and shares are `[tokens, chosen]`."""
-        y = torch.zeros_like(x)
-        for expert in sorted(set(ids.flatten().tolist())):
-            tokens, places = torch.where(ids == expert)
-            gates, values = (x[tokens] @ self.gate_up_proj[expert]).chunk(2, -1)
-            outputs = (self.act_fn(gates) * values) @ self.down_proj[expert]
-            y = y.index_add(0, tokens, outputs * shares[tokens, places, None])
-        return y
+        return sum_by_expert(self._one_expert, x, ids, shares)
+
+    def _one_expert(self, expert: int, x: Tensor) -> Tensor:
+        gates, values = (x @ self.gate_up_proj[expert]).chunk(2, -1)
+        hidden: Tensor = self.act_fn(gates) * values
+        return hidden @ self.down_proj[expert]
 
 
 class RoutedMoe(Llama4TextMoe):

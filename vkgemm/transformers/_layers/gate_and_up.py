@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
 from vkgemm.torch._device.tensors import is_ours
+from vkgemm.transformers._compat.expert_loop import sum_by_expert
 from vkgemm.transformers._compat.layers import Experts
 from vkgemm.transformers._layers.experts import _routed
 
@@ -42,19 +43,14 @@ class ExpertsApart(Module):
     def forward(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         """x is `[tokens, width]`, and ids and shares are `[tokens, chosen]`."""
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_ours(x):
-            return self._one_at_a_time(x, ids, shares)
+            return sum_by_expert(self._one_expert, x, ids, shares)
         experts, ids = cast(Experts, self), ids.int()
         gates, values = (_routed(experts, name, x, ids, None) for name in ("gate_proj", "up_proj"))
         return _routed(experts, "down_proj", self.act_fn(gates) * values, ids, shares)
 
-    def _one_at_a_time(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-        y, linear = torch.zeros_like(x), torch.nn.functional.linear
-        for expert in sorted(set(ids.flatten().tolist())):
-            tokens, places = torch.where(ids == expert)
-            gates, values = (linear(x[tokens], each[expert]) for each in (self.gate_proj, self.up_proj))
-            outputs = linear(self.act_fn(gates) * values, self.down_proj[expert]) * shares[tokens, places, None]
-            y = y.index_add(0, tokens, outputs.to(y.dtype))
-        return y
+    def _one_expert(self, expert: int, x: Tensor) -> Tensor:
+        gates, values = (torch.nn.functional.linear(x, each[expert]) for each in (self.gate_proj, self.up_proj))
+        return torch.nn.functional.linear(self.act_fn(gates) * values, self.down_proj[expert])
 
 
 def can_part(module: Module) -> bool:
