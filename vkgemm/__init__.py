@@ -116,7 +116,7 @@ from vkgemm._ops.kv_cache import KVCache
 from vkgemm._ops.matmul import linear, matmul, scaled_mm
 from vkgemm._ops.own_kernel import Kernel
 from vkgemm._ops.paged_cache import PagedKVCache
-from vkgemm._ops.recurrent import causal_conv, gated_delta_rule
+from vkgemm._ops.recurrent import causal_conv, gated_delta_layer, gated_delta_rule, gated_rms_norm, selective_scan
 from vkgemm._ops.rowwise import add, embedding, rms_norm, rope, swiglu, topk_softmax
 from vkgemm._ops.sampling import sample
 from vkgemm._ops.training import adamw_step
@@ -203,7 +203,9 @@ __all__ = [
     "full",
     "full_like",
     "fuse",
+    "gated_delta_layer",
     "gated_delta_rule",
+    "gated_rms_norm",
     "gelu",
     "greater",
     "greater_equal",
@@ -250,6 +252,7 @@ __all__ = [
     "rsqrt",
     "sample",
     "scaled_mm",
+    "selective_scan",
     "sigmoid",
     "sign",
     "silu",

@@ -3,6 +3,7 @@
 // Only the first share reaches back into the state, so it can write the new state too, with no race.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "recurrent/gates.glsl"
 
 layout(push_constant) uniform Arguments {
     Address x, weight, bias, state, y, bounds;
@@ -35,7 +36,7 @@ float inputAt(int at) {
 }
 
 void store(uint token, float value) {
-    storeOne(resultAddress(sequence.row, token, p.channels, Y_TYPE), channel, Y_TYPE, value);
+    storeOne(resultAddress(p.y, sequence.row, token, p.channels, Y_TYPE), channel, Y_TYPE, value);
 }
 
 void convolve(uint first, uint end) {
@@ -48,7 +49,7 @@ void convolve(uint first, uint end) {
         UNROLL for (uint i = 0; i < RUN; i++) {
             float sum = bias;
             UNROLL for (uint tap = 0; tap < TAPS; tap++) sum = fma(weights[tap], inputs[i + tap], sum);
-            if (first + i < end) store(sequence.start + first + i, SILU ? sum / (1 + exp(-sum)) : sum);
+            if (first + i < end) store(sequence.start + first + i, SILU ? silu(sum) : sum);
         }
         UNROLL for (uint i = 0; i < PAST; i++) inputs[i] = inputs[RUN + i];
     }

@@ -1,9 +1,11 @@
 #version 460
 // The gated delta rule, token by token, from `p.first` to `p.last`. The columns of a head's state never meet, so a
 // workgroup takes COLUMNS of them. An invocation keeps one of a column's SLICES in registers, and the slices add up
-// their sums through shared memory. Operands pass through it a TILE of tokens at a time, while the next tile loads.
+// their sums through shared memory.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "recurrent/gates.glsl"
+#include "recurrent/scan.glsl"
 
 layout(push_constant) uniform Arguments {
     Address q, k, v, g, beta, state, y, bounds;
@@ -16,13 +18,8 @@ layout(push_constant) uniform Arguments {
 
 layout(constant_id = 3) const uint KEY_HEADS = 1;
 layout(constant_id = 4) const uint VALUE_HEADS = 1;
-layout(constant_id = 5) const uint DK = 128;
 layout(constant_id = 6) const uint DV = 128;
-layout(constant_id = 7) const uint SLICES = 4;
-layout(constant_id = 8) const uint COLUMNS = 32;  // THREADS / SLICES
-layout(constant_id = 9) const uint TILE = 8;
 layout(constant_id = 10) const bool NORMALIZES = false;
-layout(constant_id = 11) const bool ALIGNED = false;  // q and k can be read in fours
 layout(constant_id = 12) const uint Q_TYPE = F32;
 layout(constant_id = 13) const uint K_TYPE = F32;
 layout(constant_id = 14) const uint V_TYPE = F32;
@@ -30,13 +27,6 @@ layout(constant_id = 15) const uint G_TYPE = F32;
 layout(constant_id = 16) const uint BETA_TYPE = F32;
 layout(constant_id = 17) const uint Y_TYPE = F32;
 
-const uint HELD = (DK + 4 * SLICES - 1) / (4 * SLICES);  // fours of rows in a slice
-const uint FOURS = HELD * SLICES;  // in a key, with zeros after DK
-const uint LOADERS = SLICES * COLUMNS / TILE;  // invocations that load each token
-const uint KEY_LOADS = (FOURS + LOADERS - 1) / LOADERS, VALUE_LOADS = (COLUMNS + LOADERS - 1) / LOADERS;
-const float NORM_EPS = 1e-6;
-
-shared vec4 queries[TILE][FOURS], keys[TILE][FOURS];
 shared float values[TILE][COLUMNS];
 shared vec2 gates[TILE];  // the decay, and beta
 shared vec2 squares[TILE][LOADERS];
@@ -52,43 +42,22 @@ uint nextV[VALUE_LOADS], nextG = 0, nextBeta = 0;
 
 uint ownSlice() { return gl_LocalInvocationIndex / COLUMNS; }
 uint ownColumn() { return gl_LocalInvocationIndex % COLUMNS; }
-uint loadedToken() { return gl_LocalInvocationIndex / LOADERS; }
-uint loadedPlace(uint turn) { return gl_LocalInvocationIndex % LOADERS + turn * LOADERS; }
-
-uint fetchOne(Address token, uint index, uint type) { return loadField(token, index, sizeOf(type)).x; }
-
-uvec4 fetchFour(Address token, uint four, uint type) {
-    uint first = head / (VALUE_HEADS / KEY_HEADS) * DK;
-    if (ALIGNED) return loadField(token, first / 4 + min(four, DK / 4 - 1), 4 * sizeOf(type));
-    uvec4 at = first + min(4 * four + uvec4(0, 1, 2, 3), DK - 1);
-    return uvec4(fetchOne(token, at.x, type), fetchOne(token, at.y, type),
-                 fetchOne(token, at.z, type), fetchOne(token, at.w, type));
-}
-
-vec4 widenFour(uvec4 bits, uint four, uint type) {
-    vec4 wide = vec4(widen(bits.x, type), widen(bits.y, type), widen(bits.z, type), widen(bits.w, type));
-    if (ALIGNED && type != F32) wide = vec4(widenTwo(bits.x, type), widenTwo(bits.y, type));
-    if (4 * KEY_LOADS * LOADERS == DK) return wide;
-    return mix(vec4(0), wide, lessThan(4 * four + uvec4(0, 1, 2, 3), uvec4(DK)));
-}
 
 // Past the end it loads the last token again, which costs less than a branch.
 void fetchTile(uint first) {
     uint row = sequence.row, token = min(first + loadedToken(), sequence.end - 1);
+    uint keyHead = head / (VALUE_HEADS / KEY_HEADS);
     Address q = tokenAddress(p.q, p.qStrides, row, token, Q_TYPE);
     Address k = tokenAddress(p.k, p.kStrides, row, token, K_TYPE);
     Address v = tokenAddress(p.v, p.vStrides, row, token, V_TYPE);
-    UNROLL for (uint i = 0; i < KEY_LOADS; i++) nextQ[i] = fetchFour(q, loadedPlace(i), Q_TYPE);
-    UNROLL for (uint i = 0; i < KEY_LOADS; i++) nextK[i] = fetchFour(k, loadedPlace(i), K_TYPE);
+    UNROLL for (uint i = 0; i < KEY_LOADS; i++) nextQ[i] = fetchFour(q, keyHead, loadedPlace(i), Q_TYPE);
+    UNROLL for (uint i = 0; i < KEY_LOADS; i++) nextK[i] = fetchFour(k, keyHead, loadedPlace(i), K_TYPE);
     UNROLL for (uint i = 0; i < VALUE_LOADS; i++) {
         nextV[i] = fetchOne(v, head * DV + min(firstColumn + loadedPlace(i), DV - 1), V_TYPE);
     }
     nextG = fetchOne(tokenAddress(p.g, p.gStrides, row, token, G_TYPE), head, G_TYPE);
     nextBeta = fetchOne(tokenAddress(p.beta, p.betaStrides, row, token, BETA_TYPE), head, BETA_TYPE);
 }
-
-// A slow decay is applied many times over, and so would be a bias in the driver's `exp`.
-float decayOf(float g) { return abs(g) < 1.0 / 16 ? 1 + g * (1 + g * (0.5 + g * (1.0 / 6 + g * (1.0 / 24)))) : exp(g); }
 
 void stageTile() {
     uint token = loadedToken();
@@ -116,8 +85,6 @@ void stageTile() {
     barrier();
 }
 
-float sumOf(vec4 four) { return (four.x + four.y) + (four.z + four.w); }
-
 void advance(uint token) {
     uint slice = ownSlice(), column = ownColumn();
     vec4 q[HELD], k[HELD], sums = vec4(0);
@@ -138,7 +105,7 @@ void advance(uint token) {
 
 void store(uint token, float value) {
     uint column = firstColumn + ownColumn();
-    Address y = resultAddress(sequence.row, token, VALUE_HEADS * DV, Y_TYPE);
+    Address y = resultAddress(p.y, sequence.row, token, VALUE_HEADS * DV, Y_TYPE);
     if (column < DV) storeOne(y, head * DV + column, Y_TYPE, value);
 }
 
@@ -168,9 +135,7 @@ void main() {
     firstColumn = takeDigit(index, ceilDiv(DV, COLUMNS)) * COLUMNS;
     head = takeDigit(index, VALUE_HEADS);
     if (index >= p.sequences) return;
-    Sequence whole = sequenceAt(index);
-    uvec4 cut = clamp(uvec4(whole.before, whole.start, whole.end, whole.after), p.first, p.last);
-    sequence = Sequence(whole.row, cut.x, cut.y, cut.z, cut.w);
+    sequence = partOf(sequenceAt(index), p.first, p.last);
     for (uint i = ownSlice(); i < paddingOf(sequence); i += SLICES) store(paddingToken(sequence, i), 0);
     if (sequence.start == sequence.end) return;
 

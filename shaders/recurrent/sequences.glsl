@@ -1,4 +1,5 @@
 // Where a sequence's tokens lie. `p.bounds` holds lengths or offsets, which are clamped to `p.tokens`.
+#include "recurrent/tokens.glsl"
 
 layout(constant_id = 1) const bool HAS_LENGTHS = false;
 layout(constant_id = 2) const bool HAS_OFFSETS = false;
@@ -15,16 +16,12 @@ Sequence sequenceAt(uint index) {
     return Sequence(0, index == 0 ? 0 : start, start, end, index == p.sequences - 1 ? p.tokens : end);
 }
 
+// Only its tokens from `first` up to `last`, for a call that is cut into several dispatches.
+Sequence partOf(Sequence s, uint first, uint last) {
+    uvec4 cut = clamp(uvec4(s.before, s.start, s.end, s.after), first, last);
+    return Sequence(s.row, cut.x, cut.y, cut.z, cut.w);
+}
+
 uint paddingOf(Sequence s) { return (s.start - s.before) + (s.after - s.end); }
 
 uint paddingToken(Sequence s, uint i) { return s.before + i < s.start ? s.before + i : s.before + i + s.end - s.start; }
-
-// The strides are those of the batch's rows and of the tokens.
-Address tokenAddress(Address array, ivec2 strides, uint row, uint token, uint type) {
-    return array + Address((int64_t(row) * strides.x + int64_t(token) * strides.y) * sizeOf(type));
-}
-
-// In the result, which is contiguous.
-Address resultAddress(uint row, uint token, uint width, uint type) {
-    return p.y + (uint64_t(row) * p.tokens + token) * width * sizeOf(type);
-}

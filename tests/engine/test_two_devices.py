@@ -11,6 +11,7 @@ from vkgemm._ops.call import _describers
 X, ROW, HEADS = np.ones((2, 32), np.float32), np.ones(32, np.float32), np.ones((1, 2, 2, 32), np.float32)
 SQUARE, IDS = np.ones((2, 2), np.float32), np.zeros((2, 2), np.int32)
 # Every array that each operation takes.
+TOKEN = HEADS[:, :1, :1]
 OPERANDS = {
     vg.linear: {"x": X, "w": X, "bias": SQUARE[0], "residual": SQUARE, "norm": ROW, "gate": X, "out": SQUARE},
     vg.matmul: {"a": X, "b": X.T, "out": SQUARE},
@@ -50,6 +51,24 @@ OPERANDS = {
         "state": np.zeros((1, HEADS.shape[2], 32, 32), np.float32),
         "lengths": [1],
     },
+    vg.gated_delta_layer: {
+        **dict.fromkeys(("z", "out"), TOKEN),
+        **dict.fromkeys(("a", "b"), TOKEN[..., 0]),
+        **dict.fromkeys(("rate", "dt_bias"), ROW[:1]),
+        "x": np.ones((1, 1, 96), np.float32),
+        "conv_weight": np.ones((96, 1), np.float32),
+        "conv_bias": np.ones(96, np.float32),
+        "norm_weight": ROW[:32],
+        "conv_state": np.zeros((1, 96, 1), np.float32),
+        "state": np.zeros((1, 1, 32, 32), np.float32),
+    },
+    vg.selective_scan: {
+        **dict.fromkeys(("x", "b", "c", "out"), TOKEN),
+        **dict.fromkeys(("a", "d", "dt_bias"), ROW[:1]),
+        "dt": TOKEN[..., 0],
+        "state": np.zeros((1, 1, 32, 32), np.float32),
+    },
+    vg.gated_rms_norm: {"x": X, "gate": X, "weight": ROW, "out": X},
     vg.causal_conv: {"x": X[None], "weight": X.T, "state": X.T[None].copy(), "bias": ROW, "offsets": [0, 1]},
     vg.KVCache.append: {"k": HEADS, "v": HEADS, "rope_factors": ROW[:16]},
     vg.KVCache.attend: {"q": HEADS, "k": HEADS, "v": HEADS, "rope_factors": ROW[:16], "out": HEADS},

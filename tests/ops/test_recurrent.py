@@ -125,20 +125,71 @@ def test_a_new_length_makes_no_new_pipeline(record):
         for plan in plans.recurrent_layer(RECORDS[record], 2, tokens, 128)
         for each in plan._dispatches
     }
-    assert len(found) == 2
+    assert len(found) == len({module for module, *_ in found})
 
 
 @pytest.mark.parametrize("record", RECORDS)
 @pytest.mark.parametrize("d", [1, 100, 128, 256, 512])
 def test_every_head_size_fits_the_least_shared_memory_that_vulkan_allows(record, d):
     caps = dataclasses.replace(RECORDS[record], max_shared_memory=16384)
-    _, plan = plans.recurrent_layer(caps, 1, 9, d)
-    assert Specialized(plan._dispatches[0]).shared_bytes() <= caps.max_shared_memory
+    _, rule = plans.recurrent_layer(caps, 1, 9, d)
+    for plan in (rule, plans.selective_scan(caps, 9, 64, d), plans.whole_delta_layer(caps, 1, d)):
+        assert max(Specialized(each).shared_bytes() for each in plan._dispatches) <= caps.max_shared_memory
+
+
+@pytest.mark.parametrize(
+    ("record", "has_chunks"),
+    {"nvidia-hopper": True, "amd-rdna3": True, "radv-rdna2": False, "anv-alchemist": False, "lavapipe": False}.items(),
+)
+def test_only_a_prompt_takes_the_chunks_and_only_where_they_are_faster(record, has_chunks):
+    caps = RECORDS[record]
+    found = {tokens: list(plans.recurrent_layer(caps, 1, tokens, 128))[1] for tokens in (1, 8, 512)}
+    assert [each.path for each in found.values()] == ["plain", "plain", "coopmat" if has_chunks else "plain"]
+    assert max(Specialized(each).shared_bytes() for each in found[512]._dispatches) <= caps.max_shared_memory
+    assert list(plans.recurrent_layer(caps, 64, 1, 128, is_ragged=True))[1].path == "plain"
+
+
+@pytest.mark.parametrize("record", RECORDS)
+def test_a_whole_layer_is_one_dispatch_for_a_token(record):
+    assert [each.module for each in plans.whole_delta_layer(RECORDS[record], 1, 128)._dispatches] == ["delta_step"]
+
+
+def whole_layer_operands():
+    rng = np.random.default_rng(1)
+    z, a, b = rng.standard_normal((2, TOKENS, 2, 24), np.float32), G, BETA
+    return {"x": X, "z": z, "a": a, "b": b}, {
+        "conv_weight": WEIGHT,
+        "rate": G[0, 0],
+        "dt_bias": BETA[0, 0],
+        "norm_weight": X[0, 0, :24],
+    }
+
+
+def test_a_whole_layer_s_tokens_replay_as_its_prompt_runs(device):
+    tokens, weights = whole_layer_operands()
+    expected, *new = reference.gated_delta_layer(*tokens.values(), *weights.values(), *new_states())
+    token, states = on(device, *(each[:, :1] for each in tokens.values())), on(device, *new_states())
+    operands = (*token, *on(device, *weights.values()), *states)
+    with device.capture() as graph:
+        y = vg.gated_delta_layer(*operands)
+    for place in range(TOKENS):
+        for buffer, values in zip(token, tokens.values(), strict=True):
+            buffer.copy_from(values[:, place : place + 1])
+        graph.replay()
+        assert_close(y.numpy(), expected[:, place])
+    for found, wanted in zip(states, new, strict=True):
+        assert_close(found.numpy(), wanted)
+
+
+def test_tuning_leaves_a_state_alone(device):
+    x, g, beta, state = on(device, X, G, BETA, new_states()[1])
+    assert vg.tune(vg.gated_delta_rule, *split(x), g, beta, state).path == "plain"
+    assert not state.numpy().any()
 
 
 def test_a_long_input_is_cut_for_the_watchdog():
     small_gpu = dataclasses.replace(RECORDS["radv-rdna3"], compute_units=2)
-    _, plan = plans.recurrent_layer(small_gpu, 8, 100_000, 128)
+    _, plan = plans.recurrent_layer(small_gpu, 8, 100_000, 128, path="plain")
     assert max(each.arguments["last"] - each.arguments["first"] for each in plan._dispatches) <= 4096
     assert max(each.estimate_us * each.part_height / each.grid[1] for each in plan._dispatches) <= LONGEST_DISPATCH_US
     assert all(each.part_height for each in plan._dispatches)
@@ -151,6 +202,15 @@ def conv(**changes):
 def rule(**changes):
     operands = dict(zip("qkv", split(X), strict=True)) | {"g": G, "beta": BETA, "state": new_states()[1]}
     vg.gated_delta_rule(**operands | changes)
+
+
+def whole(**changes):
+    tokens, weights = whole_layer_operands()
+    vg.gated_delta_layer(**tokens | weights | dict(zip(("conv_state", "state"), new_states(), strict=True)) | changes)
+
+
+def scan(**changes):
+    vg.selective_scan(**{"x": V, "dt": BETA, "a": G[0, 0], "b": K, "c": K, "state": new_states()[1], **changes})
 
 
 _, K, V = split(X)
@@ -189,6 +249,26 @@ MISTAKES = [
     (vg.UnsupportedError, "dk can be at most 512", lambda x: rule(q=WIDE, k=WIDE)),
     (ValueError, "scale must be", lambda x: rule(scale=np.nan)),
     (TypeError, "normalize_qk must be True or False", lambda x: rule(normalize_qk="no")),
+    (ValueError, "path must be None or one of", lambda x: rule(path="fast")),
+    (ValueError, "for x .*, z .* must be", lambda x: whole(z=X)),
+    (ValueError, r"x's 96 channels must be 2 \* hk \* 25", lambda x: whole(state=np.zeros((2, 2, 25, 24), "f4"))),
+    (ValueError, r"conv_state must have shape \(2, 96, 3\)", lambda x: whole(conv_state=new_states(3)[0])),
+    (ValueError, "for 4 taps, conv_state", lambda x: whole(conv_state=new_states()[0][..., :2])),
+    (ValueError, "x and conv_state overlap", lambda x: whole(x=x, conv_state=x.reshape(2, CHANNELS, TOKENS))),
+    (ValueError, r"rate must have shape \(2,\)", lambda x: whole(rate=G)),
+    (ValueError, r"norm_weight must have shape \(24,\)", lambda x: whole(norm_weight=WEIGHT[0])),
+    (TypeError, "transpose_heads must be True or False", lambda x: whole(transpose_heads=1)),
+    (ValueError, "eps must be at least 0", lambda x: whole(eps=-1)),
+    (ValueError, "x .* and b .* and c .* both", lambda x: scan(c=V)),
+    (ValueError, "x's 1 heads must be a multiple of b's 2 groups", lambda x: scan(x=K, b=V, c=V)),
+    (ValueError, "dt must have shape", lambda x: scan(dt=G[0])),
+    (ValueError, r"a must have shape \(2,\) or \(2, 24\)", lambda x: scan(a=G[0])),
+    (ValueError, r"dt_bias must have shape \(2,\)", lambda x: scan(dt_bias=G[0])),
+    (vg.UnsupportedError, "n can be at most 512", lambda x: scan(b=WIDE, c=WIDE)),
+    (TypeError, "dt_limit must be two numbers", lambda x: scan(dt_limit=0.1)),
+    (ValueError, "dt_limit must be the least", lambda x: scan(dt_limit=(1, np.nan))),
+    (ValueError, "gate must have x's shape", lambda x: vg.gated_rms_norm(x, X[0], X[0, 0])),
+    (ValueError, r"x .* must be \[..., d\]", lambda x: vg.gated_rms_norm(x, x, WEIGHT[0])),
 ]
 
 
@@ -197,7 +277,7 @@ def test_mistakes_are_refused_before_any_work(device, monkeypatch, kind, message
     x = vg.asarray(X, device=device)
     with monkeypatch.context() as patch:
         forbid_work(patch)
-        with pytest.raises(kind, match=f"^(causal_conv|gated_delta_rule): {message}"):
+        with pytest.raises(kind, match=f"^(causal_conv|gated_\\w+|selective_scan): {message}"):
             mistake(x)
     assert_same(x, X)
 

@@ -14,7 +14,7 @@ from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
 NEED_COOPMAT2 = ("_coopmat2", "_workgroup")
 NEED_MATRICES = ("_coopmat", "_direct", "_strided", "_split", "_weighed", "_lanes", "scale_exponents", "ceiling_matrix")
-NEED_MATRICES += ("_backward",)
+NEED_MATRICES += ("_backward", "delta_solve", "delta_chunks")
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
 
@@ -43,7 +43,9 @@ def configurations(caps, every_format):
                 name += f" {variant} {dispatch.constants['RESULT'].name}"
             elif chosen and chosen.kernel == kernel_of(dispatch.module):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
-            elif dispatch.module == "delta_rule" or (every_format and dispatch.module == "kv_append"):
+            elif dispatch.module in ("delta_step", "selective_scan") or (
+                every_format and dispatch.module == "kv_append"
+            ):
                 name += f" {variant}"
             found.setdefault(name, dispatch)
     return found
@@ -92,7 +94,10 @@ def _plans(caps, every_format):
             yield f"{format} paged", plans.paged_attention(caps, format, 8, queries, 8192, 128, is_ragged=True)
         yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
     for d, type in ((128, "F32"), (256, "BF16")):
-        yield from ((f"{type} d={d}", plan) for plan in plans.recurrent_layer(caps, 4, 512, d, type, is_ragged=True))
+        found = list(plans.recurrent_layer(caps, 4, 512, d, type, is_ragged=True, path="plain"))
+        found += [plans.whole_delta_layer(caps, tokens, d, type) for tokens in (1, 512)]
+        yield from ((f"{type} d={d}", plan) for plan in (*found, plans.selective_scan(caps, 512, 64, d, type)))
+    yield "decays each", plans.selective_scan(caps, 512, 1, 16)
     yield from (("", plan) for plan in plans.small_operations(caps, 512, 1024))
     yield from (("", plan) for plan in plans.general_operations(caps, 512, 1024))
 

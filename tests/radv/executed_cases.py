@@ -31,6 +31,8 @@ WANTED = (
     r"attention/F16/ragged-packed-self/plain|attention_backward/B?F16/(d8-dv8|d16-dv128|mask-of-booleans)/auto",
     r"matmul/BF16/bfloats-(a-b.T|a.T-b)/.*bfloat|sample/F32/each-row-its-own/",
     r"(gated_delta_rule|causal_conv)/(F32/(ragged-with-margins|joined-128)|F16/plain)/",
+    r"gated_delta_layer/F32/(token-128-by-128|token-with-bias|padded)/|gated_rms_norm/F16/ragged/",
+    r"selective_scan/F32/(ragged-with-margins|decays-each)/",
     r"merge_attention/F32/with-float16/",
     r"KVCache/(Q8_0/append|F32/append-rope-neox|F16/attend-step(-long)?)/",
     r"(rms_norm|swiglu|add|argmax|embedding|topk_softmax)/B?F16/ragged/",

@@ -21,8 +21,9 @@ from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.experts import plan_moe
 from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.pack import plan_pack
+from vkgemm._plan.recurrent import delta_layer, delta_rule
 from vkgemm._plan.recurrent.conv import plan_causal_conv
-from vkgemm._plan.recurrent.delta_rule import plan_delta_rule
+from vkgemm._plan.recurrent.selective_scan import plan_selective_scan
 from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
 from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
@@ -110,13 +111,29 @@ def steps(caps, batch, kv_heads, group, capacity, d):
         yield plan_step(caps, q, new, new, cache, cache, counts, counts, counts, None, None, False, options)
 
 
-def recurrent_layer(caps, sequences, tokens, d, type="F32", heads=32, is_ragged=False):
+def recurrent_layer(caps, sequences, tokens, d, type="F32", heads=32, is_ragged=False, path=None):
     outer = (1, sequences * tokens) if is_ragged else (sequences, tokens)
     bounds = (integers(sequences + 1), None) if is_ragged else (None, integers(sequences))
     x, weight = contiguous(type, (*outer, heads * d)), contiguous(type, (heads * d, 4))
     yield plan_causal_conv(caps, x, weight, floats(sequences, heads * d, 4), None, *bounds, None, False, True)
     q, gates, state = contiguous(type, (*outer, heads, d)), floats(*outer, heads), floats(sequences, heads, d, d)
-    yield plan_delta_rule(caps, q, q, q, gates, gates, state, *bounds, None, False, (None, True))
+    options = delta_rule.Options(None, True, path)
+    yield delta_rule.plan_delta_rule(caps, q, q, q, gates, gates, state, *bounds, None, False, options)
+
+
+def whole_delta_layer(caps, tokens, d, type="F32", heads=32):
+    channels = 2 * heads * d
+    given = [contiguous(type, (1, tokens, *shape)) for shape in ((channels,), (heads, d), (heads,), (heads,))]
+    weights = floats(channels, 4), floats(heads), floats(heads), floats(d)
+    states, options = (floats(1, channels, 4), floats(1, heads, d, d)), delta_layer.Options(1e-6, True)
+    return delta_layer.plan_delta_layer(caps, *given, *weights, *states, *[None] * 4, False, options)
+
+
+def selective_scan(caps, tokens, size, n, type="F32", heads=64):
+    """With heads of one channel it is Mamba's, where each element of the state has its own decay."""
+    x, dt, b = (contiguous(type, (1, tokens, *shape)) for shape in ((heads, size), (heads,), (1, n)))
+    a, state, each = floats(heads, n) if size == 1 else floats(heads), floats(1, heads, size, n), floats(heads)
+    return plan_selective_scan(caps, x, dt, a, b, b, state, each, each, None, integers(1), None, False, (True, None))
 
 
 def weight_passes(caps, format, n, k):

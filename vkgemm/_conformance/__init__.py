@@ -11,6 +11,7 @@ from vkgemm._conformance import (
     elementwise,
     embedding,
     experts,
+    gated_norm,
     groups,
     kv_cache,
     kv_steps,
@@ -45,7 +46,7 @@ _ATTENTION = (
     kv_steps,
     paged,
 )
-_SMALL = (rms_norm, rope, elementwise, embedding, selection, sampling, adamw)
+_SMALL = (rms_norm, gated_norm, rope, elementwise, embedding, selection, sampling, adamw)
 _FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, recurrent, *_SMALL, chains, lines, indexing, arrays)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vkgemm._core import modules
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.layout import VECTOR_BYTES, Layout
-from vkgemm._plan.plan import TRAILING_ZEROS, Dispatch, Plan, Pointer
+from vkgemm._plan.plan import TRAILING_ZEROS, WRITTEN, Dispatch, Plan, Pointer
 from vkgemm._runtime.blocks import Block, Buffer
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Step:
         self._label = (operation, dispatch.module, math.prod(dispatch.grid))  # for a profile
         if table := dispatch.table:
             tables += bytes(-len(tables) % VECTOR_BYTES)
-            arguments["table"] = Pointer(TABLE_SLOT, len(tables))
+            arguments["table"] = Pointer(TABLE_SLOT, len(tables), arguments.get("table") == WRITTEN)
             tables += table if isinstance(table, bytes) else _packed(entry["table"], table)
         # Every shader lists its addresses first.
         addresses = [name for name, (_, code) in entry["arguments"].items() if code == "Q"]
@@ -101,7 +101,7 @@ class Program:
         self.allocations += [(size, None) for size in plan._scratch_bytes]
         self.steps = [Step(plan._operation, dispatch, pipelines, tables) for dispatch in plan._dispatches]
         self.estimate_us = sum(step.estimate_us for step in self.steps)
-        self.written_slots = sorted({slot for step in self.steps for slot in step.writes if slot < first_scratch})
+        self.written_slots = sorted({slot for step in self.steps for slot in step.writes if 0 <= slot < first_scratch})
         self.derivation = plan._derivation
         self.deriving_step = plan._derivation and Step(plan._operation, plan._derivation.dispatch, pipelines, tables)
         self.table = bytes(tables)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkgemm._core.caps import Caps
-from vkgemm._oracle import reference, tolerances
+from vkgemm._oracle import recurrent, reference, tolerances
 from vkgemm._plan.attention import backward
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention
@@ -16,6 +16,7 @@ from vkgemm._plan.layout import contiguous
 from vkgemm._plan.matmul.calls import Options, plan_linear
 from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.plan import Builder, Plan
+from vkgemm._plan.recurrent import delta_rule
 from vkgemm._weights.samples import random_weights
 
 ROWS = 130  # just over the usual tiles, so that a subgroup which is missing leaves a hole
@@ -44,6 +45,8 @@ def question_for(kernel: str, scale: int = 1) -> Question:
         return _attention_backward(scale, ml_dtypes.bfloat16 if kernel == backward.KERNELS["BF16"] else np.float16)
     if kernel.startswith("attention"):
         return _attention(scale)
+    if kernel in delta_rule.KERNELS.values():
+        return _delta_rule(scale)
     rows, k = ROWS * scale, 256 * scale
     if kernel.startswith("integer"):
         a, b = (_waves(height, k, dtype=np.int8, size=127) for height in (rows, rows + 1))
@@ -90,6 +93,20 @@ def _attention_backward(scale: int, dtype: Any) -> Question:
 
     tolerance = tolerances.FIRST_USE + 2 * tolerances.rounding(dtype)
     return Question(_plan_gradients_side_by_side, (dy, y.astype(dtype), q, k, v), options, answer, tolerance)
+
+
+def _delta_rule(scale: int) -> Question:
+    """A state of 32 by 64, over a few chunks."""
+    outer = (1, ROWS // 2 * scale, 2 * scale**2)
+    (q, k), v = _waves(2, *outer, 32, dtype=np.float32), _waves(*outer, 64, dtype=np.float32)
+    beta, state = _waves(*outer, dtype=np.float32) ** 2, _waves(1, outer[2], 32, 64, dtype=np.float32)
+    operands = (q, k, v, -beta[:, ::-1] / 8, beta, state)
+    return Question(
+        delta_rule.plan_delta_rule,
+        (*operands, None, None),
+        delta_rule.Options(normalizes=True),
+        lambda: recurrent.gated_delta_rule(*operands, normalize_qk=True)[0],
+    )
 
 
 def _plan_gradients_side_by_side(caps: Caps, *arguments: Any) -> Plan:

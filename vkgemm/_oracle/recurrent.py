@@ -1,4 +1,4 @@
-"""Float64 answers for the recurrent layers. Each function gives the result and the new state."""
+"""Float64 answers for the recurrent layers. Each function gives the result and the new states."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkgemm._oracle.small import gated_rms_norm
+
 Counts = Sequence[int] | None
-Answer = tuple[NDArray[np.float64], NDArray[np.float64]]
+Floats = NDArray[np.floating]
+Wide = NDArray[np.float64]
+Answer = tuple[Wide, Wide]
 
 
 def _real_tokens(shape: tuple[int, ...], offsets: Counts, lengths: Counts) -> Iterator[tuple[int, int, int]]:
@@ -64,3 +68,66 @@ def causal_conv(
         y[row, token] = (seen[:, -weight.shape[1] :] * weight).sum(1) + (0 if bias is None else bias.astype(np.float64))
         state[sequence] = seen[:, 1:]
     return y * np.exp(-np.logaddexp(0, -y)) if activation == "silu" else y, state
+
+
+def gated_delta_layer(
+    x: Floats,
+    z: Floats,
+    a: Floats,
+    b: Floats,
+    conv_weight: Floats,
+    rate: Floats,
+    dt_bias: Floats,
+    norm_weight: Floats,
+    conv_state: Floats,
+    state: Floats,
+    *,
+    conv_bias: Floats | None = None,
+    eps: float = 1e-6,
+    transpose_heads: bool = False,
+    offsets: Counts = None,
+    lengths: Counts = None,
+) -> tuple[Wide, Wide, Wide]:
+    (batch, tokens, heads, dv), dk = z.shape, state.shape[2]
+    key_heads = (x.shape[2] - heads * dv) // (2 * dk)
+    mixed, new_conv_state = causal_conv(
+        x, conv_weight, conv_state, bias=conv_bias, activation="silu", offsets=offsets, lengths=lengths
+    )
+    q, k = np.split(mixed[..., : -heads * dv].reshape(batch, tokens, 2 * key_heads, dk), 2, axis=2)
+    v = mixed[..., -heads * dv :].reshape(z.shape)
+    g = rate.astype(np.float64) * np.logaddexp(0, a.astype(np.float64) + dt_bias.astype(np.float64))
+    beta = np.exp(-np.logaddexp(0, -b.astype(np.float64)))
+    answers, new_state = gated_delta_rule(q, k, v, g, beta, state, offsets=offsets, lengths=lengths, normalize_qk=True)
+    y = gated_rms_norm(answers, z, norm_weight, eps)
+    if transpose_heads:
+        y = y.reshape(batch, tokens, key_heads, heads // key_heads, dv).swapaxes(2, 3).reshape(z.shape)
+    return y, new_conv_state, new_state
+
+
+def selective_scan(
+    x: Floats,
+    dt: Floats,
+    a: Floats,
+    b: Floats,
+    c: Floats,
+    state: Floats,
+    *,
+    d: Floats | None = None,
+    dt_bias: Floats | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    offsets: Counts = None,
+    lengths: Counts = None,
+) -> Answer:
+    inputs, new_state, heads = x.astype(np.float64), state.astype(np.float64), x.shape[2]
+    steps = dt.astype(np.float64) + (0 if dt_bias is None else dt_bias.astype(np.float64))
+    steps = np.clip(np.logaddexp(0, steps) if dt_softplus else steps, *(dt_limit or (-np.inf, np.inf)))
+    rates = a.astype(np.float64).reshape(heads, 1, -1)
+    writes, reads = (each.astype(np.float64).repeat(heads // each.shape[2], axis=2) for each in (b, c))
+    skips, y = np.zeros(heads) if d is None else d.astype(np.float64), np.zeros(x.shape)
+    for sequence, row, token in _real_tokens(x.shape, offsets, lengths):
+        at, matrices = (row, token), new_state[sequence]
+        matrices *= np.exp(steps[at][:, None, None] * rates)
+        matrices += np.einsum("h,hp,hn->hpn", steps[at], inputs[at], writes[at])
+        y[at] = np.einsum("hpn,hn->hp", matrices, reads[at]) + skips[:, None] * inputs[at]
+    return y, new_state

@@ -19,6 +19,17 @@ def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> NDArray[np.f
     return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight))
 
 
+def gated_rms_norm(
+    x: NDArray[np.floating],
+    gate: NDArray[np.floating],
+    weight: NDArray[np.floating],
+    eps: float = 1e-5,
+    *,
+    gate_first: bool = False,
+) -> NDArray[np.float64]:
+    return rms_norm(swiglu(gate, x), weight, eps) if gate_first else swiglu(gate, rms_norm(x, weight, eps))
+
+
 def rope(
     x: ArrayLike,
     positions: ArrayLike,

@@ -14,6 +14,7 @@ INDEXED_BYTES = 1 << 31  # how far a shader may index from one address; past tha
 LONGEST_DISPATCH_US = 100_000.0  # a twentieth of Windows' watchdog, because estimates can be far out
 TRUSTED_US = 5_000.0  # a longer estimate is corrected by the kernel's measured rate
 TRAILING_ZEROS = "zeros"  # a key of a dispatch's table: so many bytes of zeros follow its fields
+WRITTEN = "written"  # a dispatch's argument `table`, if it changes its table for a while, as with counters
 
 
 class Pointer(NamedTuple):

@@ -11,6 +11,7 @@ from vkgemm._core.errors import DeviceLostError, VkgemmError
 from vkgemm._engine.launch import Request
 from vkgemm._engine.services import adopt_tuned_choice, require_no_capture
 from vkgemm._ops.call import describe
+from vkgemm._ops.in_place import InPlaceCall
 from vkgemm._plan.plan import Plan
 from vkgemm._plan.selection import Candidate, Choice
 from vkgemm._tuning.check import Reference, contract_tolerance
@@ -37,12 +38,13 @@ class Search:
         self._device = self._call.device
         require_no_capture(self._device, "tuning")
         plan = self._call.plan()
-        self.outcome = Outcome(plan, len(plan._choice.ranked) if plan._choice else 0)
+        can_repeat = not isinstance(self._call, InPlaceCall)  # each run of such a call would change its state
+        self.outcome = Outcome(plan, len(plan._choice.ranked) if plan._choice and can_repeat else 0)
 
     def run(self, deadline: float, advance: Callable[[], None] = lambda: None) -> Outcome:
         """`deadline` is by `time.monotonic`. `advance` is called after each candidate."""
         choice = self.outcome.plan._choice
-        if choice is None:
+        if choice is None or not self.outcome.candidates:
             return self.outcome
         self._device.synchronize()  # so that an interrupt cannot catch the caller's work half submitted
         # An earlier winner comes straight after the default, so that a short run does not forget it.

@@ -1,14 +1,21 @@
 """`causal_conv` as a dispatch."""
 
 from vkgemm._core.caps import Caps
-from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.checks import check_floats, result_layout
-from vkgemm._plan.copy import THREADS, contiguous_as, deliver
+from vkgemm._plan.copy import THREADS, deliver
 from vkgemm._plan.layout import Layout
 from vkgemm._plan.plan import INDEXED_BYTES, LAUNCH_US, Builder, Operand, Plan, ceil_div
 from vkgemm._plan.rates import rates_of
-from vkgemm._plan.recurrent.sequences import check_state, count_sequences, lower_bounds, staging_for
+from vkgemm._plan.recurrent.sequences import (
+    Bounds,
+    check_state,
+    count_sequences,
+    lower_bounds,
+    packed,
+    staging_for,
+    type_constants,
+)
 
 OP = "causal_conv"
 RUN = 4  # tokens that an invocation loads together; on an H100, more help a prompt and slow a single token
@@ -28,54 +35,64 @@ def plan_causal_conv(
     overlapping: bool,
     silu: bool,
 ) -> Plan:
-    _check_operands(x, weight, state, bias)
-    (_, tokens, channels), taps, kept = x.shape, weight.shape[1], state.shape[2]
-    sequences = count_sequences(OP, x.shape, offsets, lengths)
-    check_state(OP, state, (sequences, channels, kept))
+    check_convolution(OP, x, weight, state, bias)
+    check_state(OP, state, (count_sequences(OP, x.shape, offsets, lengths), x.shape[2], state.shape[2]))
     builder = Builder(OP, caps, inputs=6)
     result = builder.output(result_layout(OP, x.shape, x.type, out))
-    if not x.size:
-        return builder.plan
-
-    staged, source = staging_for(builder, result, overlapping), Operand(0, x)
-    constants, bounds = lower_bounds(builder, 4, offsets, lengths)
-    constants |= {"TAPS": taps, "KEPT": kept, "RUN": RUN, "SILU": silu}
-    types = {"X_TYPE": x, "WEIGHT_TYPE": weight, "BIAS_TYPE": bias, "Y_TYPE": result.layout}
-    constants |= {name: SHADER_TYPES[layout.type] if layout else ABSENT for name, layout in types.items()}
-    shares = ceil_div(tokens, RUN * (min(sequences, MOST_RUNS) if offsets else 1))
-    arguments = {
-        "x": source.read(),
-        "weight": contiguous_as(builder, Operand(1, weight), weight.type).read(),
-        "state": Operand(2, state).write(),
-        "bias": contiguous_as(builder, Operand(3, bias), bias.type).read() if bias else 0,
-        "y": (staged or result).write(),
-        "bounds": bounds,
-        "xStrides": source.strides[:2],
-        "channelStride": source.strides[2],
-        "sequences": sequences,
-        "tokens": tokens,
-        "channels": channels,
-        "shares": shares,
-    }
-    estimate = LAUNCH_US + (x.size * (8 + taps) + 2 * state.nbytes) / rates_of(caps).memory_bytes
-    groups = sequences * shares * ceil_div(channels, THREADS)
-    builder.dispatch("causal_conv", THREADS, groups, constants, arguments, estimate)
-    deliver(builder, staged, result)
+    if x.size:
+        staged, bounds = staging_for(builder, result, overlapping), lower_bounds(builder, x.shape, 4, offsets, lengths)
+        operands = Operand(0, x), Operand(1, weight), Operand(2, state), bias and Operand(3, bias)
+        convolve(builder, *operands, staged or result, bounds, silu)
+        deliver(builder, staged, result)
     return builder.plan
 
 
-def _check_operands(x: Layout, weight: Layout, state: Layout, bias: Layout | None) -> None:
-    check_floats(OP, x=x, weight=weight, bias=bias)
+def convolve(
+    builder: Builder,
+    x: Operand,
+    weight: Operand,
+    state: Operand,
+    bias: Operand | None,
+    y: Operand,
+    bounds: Bounds,
+    silu: bool,
+) -> None:
+    channels, taps = weight.layout.shape
+    constants = bounds.constants | {"TAPS": taps, "KEPT": state.layout.shape[2], "RUN": RUN, "SILU": silu}
+    constants |= type_constants(x=x, weight=weight, bias=bias, y=y)
+    shares = ceil_div(bounds.tokens, RUN * (min(bounds.sequences, MOST_RUNS) if bounds.is_ragged else 1))
+    arguments = {
+        **bounds.arguments,
+        "x": x.read(),
+        "weight": packed(builder, weight),
+        "state": state.write(),
+        "bias": packed(builder, bias),
+        "y": y.write(),
+        "xStrides": x.strides[:2],
+        "channelStride": x.strides[2],
+        "channels": channels,
+        "shares": shares,
+    }
+    estimate = LAUNCH_US + (x.layout.size * (8 + taps) + 2 * state.layout.nbytes) / rates_of(builder.caps).memory_bytes
+    groups = bounds.sequences * shares * ceil_div(channels, THREADS)
+    builder.dispatch("causal_conv", THREADS, groups, constants, arguments, estimate)
+
+
+def check_convolution(op: str, x: Layout, weight: Layout, state: Layout, bias: Layout | None, prefix: str = "") -> None:
+    """`prefix` is that of the names of the convolution's own arrays."""
+    check_floats(op, **{"x": x, f"{prefix}weight": weight, f"{prefix}bias": bias})
     if len(x.shape) != 3 or len(weight.shape) != 2 or weight.shape[0] != x.shape[2] or not weight.shape[1]:
-        raise ValueError(f"{OP}: x {x.shape} and weight {weight.shape} must be [b, t, channels] and [channels, taps]")
+        raise ValueError(
+            f"{op}: x {x.shape} and {prefix}weight {weight.shape} must be [b, t, channels] and [channels, taps]"
+        )
     channels, taps = weight.shape
     if bias and bias.shape != (channels,):
-        raise ValueError(f"{OP}: bias must have shape {(channels,)}, not {bias.shape}")
+        raise ValueError(f"{op}: {prefix}bias must have shape {(channels,)}, not {bias.shape}")
     if len(state.shape) != 3 or state.shape[2] < taps - 1:
         raise ValueError(
-            f"{OP}: for {taps} taps, state {state.shape} must be [sequences, channels, {taps - 1} or more]"
+            f"{op}: for {taps} taps, {prefix}state {state.shape} must be [sequences, channels, {taps - 1} or more]"
         )
     if state.shape[2] > MOST_KEPT:
-        raise UnsupportedError(f"{OP}: the state can keep {MOST_KEPT} inputs, not {state.shape[2]}")
+        raise UnsupportedError(f"{op}: the {prefix}state can keep {MOST_KEPT} inputs, not {state.shape[2]}")
     if 4 * weight.size > INDEXED_BYTES:
-        raise UnsupportedError(f"{OP}: weight {weight.shape} is past the kernels' 32 bits; split the channels")
+        raise UnsupportedError(f"{op}: {prefix}weight {weight.shape} is past the kernels' 32 bits; split the channels")
