@@ -22,6 +22,7 @@ from vkgemm._ops.quantize import quantize_array
 from vkgemm._ops.sampling import checked_option
 from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
 from vkgemm._plan.checks import broadcasts_to
+from vkgemm._plan.column_order import order_offset
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
@@ -46,9 +47,11 @@ __all__ = [
     "Start",
     "Trace",
     "allocate_bytes",
+    "as_stored",
     "broadcasts_to",
     "ceil_div",
     "checked_option",
+    "column_order",
     "contiguous_strides",
     "defer",
     "filled",
@@ -105,6 +108,18 @@ def strided_view(whole: Array, offset: int, format: str, shape: Shape, strides: 
     """An array that starts `offset` bytes into another. Nothing checks that it ends inside the buffer."""
     offset += whole._offset
     return Array(whole._device, whole._buffer, Layout(format, shape, strides, offset % VECTOR_BYTES), offset)
+
+
+def column_order(weights: Array) -> Array | None:
+    """Which column each stored one is, or None if they are in order."""
+    if type(weights) is not Array or not (layout := weights._layout).reordered:
+        return None
+    return strided_view(weights, order_offset(layout), "I32", (layout.shape[layout.packed_axis],), (1,))
+
+
+def as_stored(weights: Array) -> Array:
+    """A view of weights with their columns as they are stored."""
+    return Array(weights._device, weights._buffer, weights._layout._replace(reordered=False), weights._offset)
 
 
 def allocate_bytes(device: Device, count: int) -> Array:

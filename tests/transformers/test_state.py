@@ -126,7 +126,7 @@ PADDING = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7, [1, 1, 0, 1, 1, 1, 1]])
         pytest.param("hybrid", {"num_beams": 2}, True, marks=pytest.mark.rare),
         ("hybrid", {"attention_mask": PADDING}, True),
         pytest.param("hybrid", {"attention_mask": PADDING, "num_beams": 2}, True, marks=pytest.mark.rare),
-        pytest.param("hybrid", {"prompt_lookup_num_tokens": 2}, False, marks=pytest.mark.rare),
+        pytest.param("hybrid", {"prompt_lookup_num_tokens": 2}, True, marks=pytest.mark.rare),
     ],
 )
 def test_padded_batches_beams_and_drafts(request, replays, kind, options, is_replayed):
@@ -174,7 +174,7 @@ def test_a_conversation_computes_only_what_its_template_writes_anew(hybrid, tmp_
 
 @pytest.mark.thorough
 def test_a_model_that_cannot_be_recorded_says_why_once(tmp_path):
-    model, cpu = pair_of(tmp_path, "mamba")
+    model, cpu = pair_of(tmp_path, "bloom")
     with pytest.warns(RuntimeWarning, match="an operator at a time, which is slow: it has an attention") as warned:
         assert_same_model(model, cpu)
     assert sum("operator at a time" in str(each.message) for each in warned) == 1

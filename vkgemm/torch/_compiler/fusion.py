@@ -1,12 +1,17 @@
 """The rewrites of a traced graph, in their order."""
 
-from torch.fx import GraphModule
+from collections.abc import Callable, Sequence
+
+from torch.fx import Graph, GraphModule
 
 from vkgemm.torch._compiler import chains, in_place, layers, products, random_state, routers, schedule
 
+Rewrite = Callable[[Graph], None]
 
-def fuse(module: GraphModule) -> None:
-    for rewrite in (*layers.REWRITES, routers.join_routers, *products.REWRITES, chains.join_chains):
+
+def fuse(module: GraphModule, own_rewrites: Sequence[Rewrite] = ()) -> None:
+    """The caller's own rewrites see the fused norms and rope."""
+    for rewrite in (*layers.REWRITES, *own_rewrites, routers.join_routers, *products.REWRITES, chains.join_chains):
         rewrite(module.graph)
         module.graph.eliminate_dead_code()
     schedule.hoist_steps_on_weights(module.graph)

@@ -25,7 +25,7 @@ from vkgemm.torch._compiler.graphs import (
     value_of,
 )
 from vkgemm.torch._fused.attention import attention
-from vkgemm.torch._fused.norms import layer_norm, rms_norm
+from vkgemm.torch._fused.norms import gated_rms_norm, layer_norm, rms_norm
 from vkgemm.torch._fused.rope import rope
 
 ADD, MULTIPLY = aten.add.Tensor, aten.mul.Tensor
@@ -52,6 +52,13 @@ _NEVER_WRITTEN = (aten.addmm.default, aten.mm.default, aten.native_layer_norm.de
 _COPIES = (aten.clone.default, (aten.expand.default, (aten.unsqueeze.default, "heads", 2), "expanded"))
 _REPEATED_HEADS = [(reshape, _COPIES, "size") for reshape in RESHAPES]
 
+_GATE = (aten.silu.default, "gate")
+_GATED = [(MULTIPLY, each, _GATE) for weighted in _WEIGHTED for each in (weighted, (CAST, weighted))]
+_GATES_LAST = [*((CAST, each) for each in _GATED), *_GATED]
+_GATED_GROUPS = (aten.view.default, (MULTIPLY, "x", _GATE), "grouped")
+_UNGROUPED = [(aten.view.default, each, "shape") for each in _NORMED]
+_GROUP_NORMS = [(MULTIPLY, each, "weight") for whole in _UNGROUPED for each in (whole, (CAST, whole))]
+
 
 def _is_epsilon(value: object) -> bool:
     return isinstance(value, float) and 0 < value < LARGEST_EPS
@@ -72,6 +79,26 @@ def _before_widening(x: Argument) -> Argument:
     if isinstance(x, Node) and x.target is CAST and tensor_of(x).dtype == torch.float32 and are_floats(x.args[0]):
         return x.args[0]
     return x
+
+
+def _join_gated_norms(graph: Graph) -> None:
+    """A norm and then a gate, or a gate and then a norm of each group of columns."""
+    for node in list(reversed(graph.nodes)) if calls_of(graph, aten.silu.default) else ():
+        found = matched(node, *_GATES_LAST, *_GROUP_NORMS) if node.users else None
+        if not found or not are_floats(node, found["x"]) or found["axis"] not in (-1, tensor_of(found["x"]).ndim - 1):
+            continue
+        normed, is_first = cast(Node, found["x"]), "gate" not in found.names
+        gated = matched(normed, _GATED_GROUPS) if is_first and found.steps.issuperset(normed.users) else found
+        if not gated or "gate" not in gated.names:
+            continue
+        x, gate, weight, result = gated["x"], gated["gate"], found["weight"], tensor_of(node)
+        width = tensor_of(normed).shape[-1] if tensor_of(normed).ndim else None
+        if are_floats(x, gate, weight) and isinstance(width, int) and _is_epsilon(found["eps"]) and result.ndim:
+            are_alike = all(is_same(tensor_of(each).shape, result.shape) for each in (x, gate))
+            has_groups = is_same(tensor_of(weight).shape, result.shape[-1:]) and is_same(result.shape[-1] % width, 0)
+            if are_alike and has_groups and result.is_contiguous():
+                operands = _before_widening(x), _before_widening(gate), weight
+                replace(node, gated_rms_norm.op, *operands, found["eps"], width, is_first, result.dtype)
 
 
 def _drop_layer_norm_statistics(graph: Graph) -> None:
@@ -147,6 +174,7 @@ def _share_ranges(graph: Graph) -> None:
 
 
 REWRITES = (
+    _join_gated_norms,  # before the plain norms, which are part of them
     _share_ranges,
     _drop_copies,
     _join_rms_norms,

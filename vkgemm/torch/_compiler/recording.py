@@ -28,7 +28,7 @@ from vkgemm.torch._compat import (
     split_graph,
     without_modes,
 )
-from vkgemm.torch._compiler.fusion import fuse
+from vkgemm.torch._compiler.fusion import Rewrite, fuse
 from vkgemm.torch._compiler.graphs import RESHAPES
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import is_ours
@@ -134,17 +134,19 @@ def _writes(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
-def _fused_between_writes(module: GraphModule) -> GraphModule:
+def _fused_between_writes(module: GraphModule, rewrites: Sequence[Rewrite]) -> GraphModule:
     """The rewrites move steps about, and so each run of steps that write no tensor is fused by itself."""
     runs = [list(nodes) for _, nodes in itertools.groupby(list(module.graph.nodes), _writes)]
     whole = module if len(runs) == 1 else split_graph(module, runs)
     for part in list(whole.children()) or [whole]:
         if isinstance(part, GraphModule) and not any(map(_writes, part.graph.nodes)):
-            fuse(part)
+            fuse(part, rewrites)
     return whole
 
 
-def record(function: Callable[..., torch.Tensor], *inputs: object) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
+def record(
+    function: Callable[..., torch.Tensor], *inputs: object, rewrites: Sequence[Rewrite] = ()
+) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
     """`function(*inputs)`, and a quicker function for inputs like these.
 
     Inputs that are not tensors reach only opaque steps. It raises `UnsupportedError` if no graph could repeat the run.
@@ -158,5 +160,5 @@ def record(function: Callable[..., torch.Tensor], *inputs: object) -> tuple[torc
         _thread.recorder = None
     recorder.graph.output(cast(Node, recorder.node_of(result)))
     module, constants = GraphModule({}, recorder.graph), recorder.constants
-    module = _fused_between_writes(module)
+    module = _fused_between_writes(module, rewrites)
     return result, lambda *given: module(*given, *constants)

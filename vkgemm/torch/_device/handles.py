@@ -1,9 +1,11 @@
 """A handle is a plain tensor of one byte that carries quantized weights through operators and traced graphs."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import SplitArray, layout_key
+from vkgemm._backend import SplitArray, as_stored, column_order, layout_key
 from vkgemm.torch._compat import storage_at
 from vkgemm.torch._device.devices import index_holding
 from vkgemm.torch._device.storages import storage_over
@@ -31,3 +33,18 @@ def is_handle(value: object) -> bool:
 def weights_of(handle: torch.Tensor) -> vg.Array:
     weights: vg.Array = vars(handle.untyped_storage())["weights"]
     return weights
+
+
+def column_order_of(handle: torch.Tensor) -> NDArray[np.int32] | None:
+    """Which column each stored one is, for weights that keep them in another order. The first call reads it back."""
+    notes = vars(handle.untyped_storage())
+    if "order" not in notes:
+        order = column_order(weights_of(handle))
+        notes["order"] = None if order is None else order.numpy()
+    found: NDArray[np.int32] | None = notes["order"]
+    return found
+
+
+def in_stored_order(handle: torch.Tensor) -> torch.Tensor:
+    """The same weights, for an input whose columns have that order already."""
+    return handle_of(as_stored(weights_of(handle)))

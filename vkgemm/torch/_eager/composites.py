@@ -99,6 +99,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if type(weight) is not QuantizedTensor:
         require(is_unwatched((x, weight, bias)), WATCHED)
         return linear(x, weight, bias)
+    if x.ndim > 2 and x.stride(-3) != x.stride(-2) * x.shape[-2] and not is_unwatched((x, bias)):
+        # PyTorch's steps would take each matrix of such an x by itself, and so decode the weights.
+        return torch.nn.functional.linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], len(weight))
     require(is_unwatched((x, bias)) and not weight.requires_grad, WATCHED)
     require(x.dtype == weight.dtype and x.device == weight.device, "its operands differ in dtype or device")
     require(not weight.is_transposed, "its weights are stored as [k, n]")

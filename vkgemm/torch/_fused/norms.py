@@ -1,4 +1,4 @@
-"""`vkgemm::rms_norm` and `vkgemm::layer_norm`. Neither stores statistics."""
+"""`vkgemm::rms_norm`, `vkgemm::gated_rms_norm` and `vkgemm::layer_norm`. None stores statistics."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -44,6 +44,15 @@ def _gradients_on_arrays(dy: Tensor, x: Tensor, weight: Tensor, eps: float, want
     return as_tensor(dx.reshape(x.shape)), None if dw is None else as_tensor(dw)
 
 
+def _gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, width: int, gate_first: bool, dtype: torch.dtype
+) -> Tensor:
+    """x and gate `[..., d]` and weight `[d]`. Each group of `width` columns has its own norm."""
+    values, gates, weights = (as_array(each).reshape(*each.shape[:-1], -1, width) for each in (x, gate, weight))
+    y = vg.gated_rms_norm(values, gates, weights, eps, gate_first=gate_first, out_dtype=DTYPES[dtype])
+    return as_tensor(y.reshape(x.shape))
+
+
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """x normed over its last axes, which have this shape."""
     require_uniform(x, weight, bias)
@@ -59,6 +68,13 @@ rms_norm = FusedOperator(
     lambda x, weight, eps, dtype=None: x.new_empty(x.shape, dtype=dtype),
 )
 rms_norm.set_backward(_save_rms_norm, _rms_norm_gradients)
+# Only the compiler emits it, once autograd is done.
+gated_rms_norm = FusedOperator(
+    "gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps, int width, bool gate_first, ScalarType dtype)"
+    " -> Tensor",
+    _gated_rms_norm,
+    lambda x, gate, weight, eps, width, gate_first, dtype: x.new_empty(x.shape, dtype=dtype),
+)
 # With gradients, PyTorch's own operator serves, since its backward pass needs the statistics.
 layer_norm = FusedOperator(
     "layer_norm(Tensor x, SymInt[] shape, Tensor? weight, Tensor? bias, float eps) -> Tensor",

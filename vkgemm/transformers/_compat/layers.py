@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
 from torch import Tensor
+from torch.nn import Linear
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
     causal_mask_function,
+    create_causal_mask,
     create_masks_for_generate,
     sdpa_mask,
 )
@@ -17,6 +19,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 __all__ = [
     "Experts",
+    "Mamba2Mixer",
+    "MambaMixer",
     "causal_mask_function",
     "gated",
     "masks_by_layer_type",
@@ -44,6 +48,26 @@ class Experts(Protocol):
     def _apply_gate(self, gates_and_values: Tensor, /) -> Tensor: ...
 
 
+class MambaMixer(Protocol):
+    """What `mamba_scan_forward` reads of its layer."""
+
+    layer_idx: int
+    A_log: Tensor
+    D: Tensor
+    dt_proj: Linear
+
+
+class Mamba2Mixer(Protocol):
+    """What `mamba2_scan_forward` reads of its layer."""
+
+    layer_idx: int
+    ssm_state_size: int
+    time_step_limit: tuple[float, float]
+    A_log: Tensor
+    D: Tensor
+    dt_bias: Tensor
+
+
 def gated(experts: Experts, gates_and_values: Tensor) -> Tensor:
     return experts._apply_gate(gates_and_values)
 
@@ -58,8 +82,11 @@ def masks_by_layer_type(config: PreTrainedConfig, cache: Cache, is_token: Tensor
 
     With no padding, the recurrent layers are those that get no mask.
     """
-    create: Callable[..., dict[str, object]] = create_masks_for_generate
+    create: Callable[..., dict[str, object] | None] = create_masks_for_generate
     masks = create(config, is_token[..., None], None, cache)
+    if masks is None:  # it knows no mask for a layer that is only a feed-forward
+        causal: Callable[..., object] = create_causal_mask
+        masks = {"full_attention": causal(config, is_token[..., None], None, cache), "linear_attention": None}
     return {kind: is_token if mask is None else mask for kind, mask in masks.items()}
 
 

@@ -3,6 +3,7 @@
 from types import FunctionType
 from typing import cast
 
+import torch
 from torch import Tensor
 from transformers import DynamicLayer, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DummyLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
@@ -19,6 +20,7 @@ __all__ = [
     "implementations_of",
     "is_new_recurrent_layer",
     "is_output_hook",
+    "recorded_tokens",
     "restore_states",
     "states_of",
 ]
@@ -33,22 +35,32 @@ RECURRENT_FIELDS = set(vars(LinearAttentionLayer())) - {"number_of_states", "rec
 
 
 def is_new_recurrent_layer(layer: object) -> bool:
-    """Whether it is one with one state, which has seen no token and keeps no history."""
+    """Whether it is one with one state, which has seen no token."""
     if type(layer) is not LinearAttentionLayer:
         return False
-    return layer.number_of_states == 1 and not layer.record_past and not layer.has_previous_state[0]
+    return layer.number_of_states == 1 and not layer.has_previous_state[0]
+
+
+def recorded_tokens(layer: LinearAttentionLayer) -> int:
+    """How many of a call's last tokens `crop` must be able to drop, under `record_past`."""
+    return int(getattr(layer, "recurrent_states_to_keep", 0))
 
 
 def states_of(layer: LinearAttentionLayer) -> dict[str, Tensor]:
-    found = {"convolution": layer.conv_states[0], "recurrence": layer.recurrent_states[0]}
+    inputs, taps = layer.conv_states[0], layer.conv_kernel_size[0]
+    if inputs is not None and taps and inputs.shape[-1] != taps:  # under `record_past` it has any number
+        inputs = torch.nn.functional.pad(inputs, (taps - inputs.shape[-1], 0))
+    found = {"convolution": inputs, "recurrence": layer.recurrent_states[0]}
     return {name: each for name, each in found.items() if each is not None and layer.has_previous_state[0]}
 
 
 def restore_states(layer: LinearAttentionLayer, states: dict[str, Tensor], length: int) -> None:
     """Makes a layer hold copies of these, as after so many tokens."""
     vars(layer).update({name: each for name, each in vars(LinearAttentionLayer()).items() if name in RECURRENT_FIELDS})
+    if layer.record_past:
+        layer.activate_past_recording(recorded_tokens(layer))  # which drops its history
     if "convolution" in states:
-        layer.update_conv_state(states["convolution"])
+        layer.update_conv_state(states["convolution"].clone() if layer.record_past else states["convolution"])
     if "recurrence" in states:
         layer.lazy_initialization(recurrent_states=states["recurrence"])
         cast(Tensor, layer.recurrent_states[0]).copy_(states["recurrence"])

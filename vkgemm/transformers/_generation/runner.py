@@ -20,7 +20,10 @@ from vkgemm.transformers._generation.parts import text_model_of
 from vkgemm.transformers._generation.snapshot import Snapshot
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of
 from vkgemm.transformers._state.cache import adopt, new_cache
+from vkgemm.transformers._state.delta_fusion import join_delta_layers
 from vkgemm.transformers._state.recorded import RecordedCache
+from vkgemm.transformers._state.recorded_states import PaddingMask
+from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.store import Store, formats_of
 
 MOST_RECORDINGS = 32
@@ -34,11 +37,13 @@ class Runner:
         self.snapshot = Snapshot(base, is_called=False)
         cache = new_cache(base)
         self.formats = formats_of(text_model_of(base), len(cache.layers), kv_format)
-        self._stateful = set(adopt(cache))
+        layers = adopt(cache)
+        self._stateful = set(layers)
+        self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
         if len({each.device for each in base.parameters()}) > 1:
             self.refusal = "it is on several devices"
-        elif not can_choose_attention(base):
+        elif not (self._only_recurs or can_choose_attention(base)):
             self.refusal = "it has an attention of its own"
         elif not self._stateful:
             self.refusal = "some of its layers keep a kind of state that has no slots"
@@ -66,7 +71,7 @@ class Runner:
         if recorded := self._steps.get(layout):
             return recorded(store, *inputs.values())
         with torch.inference_mode(False), torch.no_grad():
-            hidden, recorded = record(forward, store, *inputs.values())
+            hidden, recorded = record(forward, store, *inputs.values(), rewrites=[join_delta_layers])
         if len(self._steps) >= MOST_RECORDINGS:
             del self._steps[next(iter(self._steps))]
         self._steps[layout] = recorded
@@ -76,7 +81,10 @@ class Runner:
         base, cache = cast(PreTrainedModel, self._base()), RecordedCache(store, self.formats)
         given: dict[str, object] = dict(zip(names, tensors, strict=True))
         if (mask := given.get("attention_mask")) is not None:
-            given["attention_mask"] = masks_by_layer_type(base.config, cache, cast(Tensor, mask))
+            is_token = cast(Tensor, mask)
+            given["attention_mask"] = (
+                PaddingMask(is_token) if self._only_recurs else masks_by_layer_type(base.config, cache, is_token)
+            )
         output = type(base).forward(base, **given, cache=cache, use_cache=True)
         require(isinstance(output, ModelOutput), "its config asks for tuples")
         require(cache.served == self._stateful, "some of its layers leave their cache alone")

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,16 +18,19 @@ from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_o
 from vkgemm.transformers._state.layer import Lease, Place, StateLayer
 from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.slots import Slots
+from vkgemm.transformers._state.undo import Undo, undoably
 
 MOST_TOKENS = 512  # in one step, which bounds the memory for activations
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
 LEAST_CAPACITY = 1024  # of all sequences together
 
+_Step = tuple[Tensor, dict[int, Undo]]  # the hidden states, and what undoes the step in each recurrent layer
+
 
 class _Room(NamedTuple):
     """What goes with one set of slots, since it holds their addresses."""
 
-    graphs: GraphCache[Inputs, Tensor]
+    graphs: GraphCache[Inputs, _Step]
     mask: vg.Array  # `[batch, capacity]`
 
 
@@ -46,11 +50,15 @@ class SlotSteps:
         batch, count = lead.shape[:2]
         if "position_ids" not in inputs:
             inputs = inputs | {"position_ids": torch.arange(start, start + count, device=lead.device)[None]}
+        recurrent = {index: each for index, each in layers.items() if isinstance(each, RecurrentLayer)}
         # As in transformers, recurrent layers take a single token for no padding.
-        if mask is not None and count > 1 and any(isinstance(each, RecurrentLayer) for each in layers.values()):
+        if mask is not None and count > 1 and recurrent:
             inputs = inputs | {"attention_mask": mask[:, start:]}
         most = max(MOST_TOKENS // next_power_of_two(batch), FEWEST_PADDED)
-        sizes = {first: _padded(min(count - first, most)) for first in range(0, count, most)}
+        # Tokens that may be taken back have steps of their own, since such a step keeps its layers' inputs.
+        final = count - max((each.undoable_tokens(count) for each in recurrent.values()), default=0)
+        ends = dict(pairwise([*range(0, final, most), *range(final, count, most), count]))
+        sizes = {first: _padded(end - first) for first, end in ends.items()}
         layouts = {size: layout_of(inputs, size) for size in sizes.values()}
         slots = self._slots_for(layers, lead, start + sum(sizes.values()))
         slots.mask = None if mask is None else self._rooms[slots].mask
@@ -63,9 +71,15 @@ class SlotSteps:
             for first, size in sizes.items():
                 slots.set_length(start + first)
                 slots.length = None
-                hidden = self._step(slots, layouts[size], inputs if count <= most else _part(inputs, first, most))
+                tokens, is_undoable = ends[first] - first, first >= final
+                for recurrent_layer in recurrent.values():
+                    recurrent_layer.prepare_step(is_undoable)
+                part = inputs if tokens == count else _part(inputs, first, tokens)
+                hidden, undos = self._step(slots, layouts[size], part, is_undoable)
                 slots.length = start + first + size
-                parts.append(hidden if first + size <= count else hidden[:, : count - first])
+                parts.append(hidden if tokens == size else hidden[:, :tokens])
+                for index, undo in undos.items():
+                    recurrent[index].remember(undo, start + first, tokens)
         except vg.UnsupportedError:
             for layer, each in states.items():
                 slots.set_states(layer, each)
@@ -74,19 +88,24 @@ class SlotSteps:
             each_layer.length, each_layer.is_replayed = start + count, True
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _step(self, slots: Slots, layout: Layout, inputs: Inputs) -> Tensor:
-        graphs, key, lead = self._rooms[slots].graphs, (layout, slots.mask is None), lead_of(inputs)
+    def _step(self, slots: Slots, layout: Layout, inputs: Inputs, is_undoable: bool) -> _Step:
+        graphs, key, lead = self._rooms[slots].graphs, (layout, slots.mask is None, is_undoable), lead_of(inputs)
         if not (graph := graphs.get(key)):
             buffers = {name: lead.new_zeros(shape, dtype=dtype) for name, shape, dtype in layout}
             graph = graphs.add(key, slots.device, buffers)
         run_cached(_fill, list(graph.inputs.values()), **inputs)
         if lead_of(graph.inputs).shape[1] > 1:
             slots.counts[...] = lead.shape[1]
+
+        def work(buffers: Inputs) -> _Step:
+            step = partial(self.runner.step, buffers, slots)
+            return undoably(slots, step) if is_undoable else (step(), {})
+
         if not self.runner.has_recorded(layout):
-            return self.runner.step(graph.inputs, slots)
+            return work(graph.inputs)
         with flag_of(slots.device):
-            hidden = graph.run(lambda buffers: self.runner.step(buffers, slots))
-        return hidden.clone() if graph.is_captured else hidden
+            hidden, undos = graph.run(work)
+        return hidden.clone() if graph.is_captured else hidden, undos
 
     def _slots_for(self, layers: dict[int, StateLayer], lead: Tensor, needed: int) -> Slots:
         lease, batch = first_of(layers).lease, len(lead)
@@ -123,8 +142,7 @@ def _padded(tokens: int) -> int:
     return tokens if tokens == 1 else max(next_power_of_two(tokens), FEWEST_PADDED)
 
 
-def _part(inputs: Inputs, first: int, most: int) -> Inputs:
-    count = min(lead_of(inputs).shape[1] - first, most)
+def _part(inputs: Inputs, first: int, count: int) -> Inputs:
     return {name: each.narrow(token_axis(name, each), first, count) for name, each in inputs.items()}
 
 

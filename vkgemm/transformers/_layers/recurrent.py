@@ -1,10 +1,12 @@
-"""The short convolution and the gated delta rule, in the place of the functions that transformers marks for them.
+"""The short convolution, the gated delta rule and Mamba's scans, in the place of the functions that transformers marks.
 
-In a recorded step they work on the store. In a model's own way they work on its tensors, unless those need gradients.
+In a recorded step they work on the store. In a model's own way the delta rule works on its tensors, unless those need
+gradients.
 """
 
 from typing import cast
 
+import torch
 from torch import Tensor
 from torch.nn import Conv1d, Module
 
@@ -14,7 +16,14 @@ from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd
 from vkgemm.torch._eager.composites import WATCHED
 from vkgemm.torch._eager.layers import MARKED
 from vkgemm.torch._fused.delta_rule import gated_delta_rule
-from vkgemm.transformers._state.recorded_states import PendingState, RecordedStates
+from vkgemm.transformers._compat.layers import Mamba2Mixer, MambaMixer
+from vkgemm.transformers._state.recorded_states import (
+    PendingState,
+    RecordedStates,
+    convolution_step,
+    delta_rule_step,
+    scan_step,
+)
 
 _PACKING = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
 
@@ -22,10 +31,16 @@ _PACKING = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
 def register_recurrent_ways() -> None:
     MARKED["causal_conv1d_forward"] = _convolve
     MARKED["chunk_gated_delta_rule"] = MARKED["fused_recurrent_gated_delta_rule"] = _delta_rule
+    MARKED["mamba_scan_forward"], MARKED["mamba2_scan_forward"] = _mamba_scan, _mamba_2_scan
 
 
 def _require_unpacked(options: dict[str, object]) -> None:
     require(all(options.get(name) is None for name in _PACKING), "its sequences are packed into one row")
+
+
+def _recorded(cache: object) -> RecordedStates:
+    require(isinstance(cache, RecordedStates), "its cache is its own")
+    return cast(RecordedStates, cache)
 
 
 def _convolve(
@@ -39,12 +54,43 @@ def _convolve(
     **others: object,
 ) -> Tensor:
     """The states are `[b, channels, tokens]`."""
-    require(isinstance(cache, RecordedStates) and not state_idx, "its cache is its own")
+    states = _recorded(cache)
+    require(not state_idx, "a layer has several convolutions")
     require(activation in (None, "silu", "swish") and others.get("dilation", 1) == 1, "its convolution is unusual")
     _require_unpacked(others)
+    states.served.add(layer_idx)
     weight = conv1d.weight.squeeze(1)
-    y = cast(RecordedStates, cache).convolve(layer_idx, hidden_states.mT, weight, conv1d.bias, activation and "silu")
-    return y.mT
+    return convolution_step(states.store, layer_idx, hidden_states.mT, weight, conv1d.bias, activation and "silu").mT
+
+
+def _mamba_scan(
+    _: Module,
+    mixer: MambaMixer,
+    x: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    gate: Tensor,
+    cache: object,
+    **others: object,
+) -> Tensor:
+    """x, dt, the gate and the result are `[b, channels, tokens]`, and b and c `[b, tokens, n]`."""
+    store = _recorded(cache).store
+    _require_unpacked(others)
+    a, d, dt_bias = -mixer.A_log.float().exp(), mixer.D, mixer.dt_proj.bias
+    y = scan_step(store, mixer.layer_idx, x.mT, dt.mT, a, b, c, d, dt_bias, b.shape[2], None)
+    return (y * torch.nn.functional.silu(gate.mT)).mT
+
+
+def _mamba_2_scan(
+    _: Module, mixer: Mamba2Mixer, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: object, **others: object
+) -> Tensor:
+    """All are `[b, tokens, channels]`."""
+    store = _recorded(cache).store
+    _require_unpacked(others)
+    limit = tuple(mixer.time_step_limit) if x.shape[1] > 1 else None  # transformers limits no single token
+    a = -mixer.A_log.float().exp()
+    return scan_step(store, mixer.layer_idx, x, dt, a, b, c, mixer.D, mixer.dt_bias, mixer.ssm_state_size, limit)
 
 
 def _delta_rule(
@@ -63,9 +109,10 @@ def _delta_rule(
     """q, k and v are `[b, tokens, heads, d]`, and g and beta `[b, tokens, heads]`."""
     _require_unpacked(others)
     require_computable(q, k, v, g, beta)
-    require(q.shape[1] and g.shape == beta.shape == v.shape[:3], "its decay is not one number for each head")
+    require(g.shape == beta.shape == v.shape[:3], "its decay is not one number for each head")
     if isinstance(initial_state, PendingState):
-        return initial_state.apply_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel), initial_state
+        y = delta_rule_step(initial_state.store, initial_state.layer, q, k, v, g, beta, use_qk_l2norm_in_kernel)
+        return y, initial_state
     require(can_bypass_autograd((q, k, v, g, beta, initial_state)), WATCHED)
     y, state = gated_delta_rule(q, k, v, g, beta, initial_state, use_qk_l2norm_in_kernel)
     return y, state if output_final_state else None

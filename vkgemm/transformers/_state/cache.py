@@ -5,7 +5,13 @@ from typing import cast
 
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
 
-from vkgemm.transformers._compat.models import KV_LAYERS, DummyLayer, is_new_recurrent_layer
+from vkgemm.transformers._compat.models import (
+    KV_LAYERS,
+    DummyLayer,
+    LinearAttentionLayer,
+    is_new_recurrent_layer,
+    recorded_tokens,
+)
 from vkgemm.transformers._state.kv_layer import KVLayer
 from vkgemm.transformers._state.layer import StateLayer
 from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
@@ -22,6 +28,13 @@ def _kind_for(layer: object) -> type[KVLayer | RecurrentLayer] | None:
     return RecurrentLayer if is_new_recurrent_layer(layer) else None
 
 
+def _in_place_of(layer: object, kind: type[KVLayer | RecurrentLayer]) -> KVLayer | RecurrentLayer:
+    ours = kind()
+    if isinstance(ours, RecurrentLayer) and isinstance(layer, LinearAttentionLayer) and layer.record_past:
+        ours.activate_past_recording(recorded_tokens(layer))
+    return ours
+
+
 def _stateful(cache: DynamicCache) -> dict[int, object]:
     """By their places. A layer with no attention keeps nothing, and nor does one that shares another's keys."""
     return {place: each for place, each in enumerate(cache.layers) if type(each) is not DummyLayer}
@@ -35,9 +48,10 @@ def adopt(cache: object) -> dict[int, StateLayer]:
     if not isinstance(next(iter(layers.values()), None), StateLayer):
         kinds = {place: kind for place, each in layers.items() if (kind := _kind_for(each))}
         for place, kind in kinds.items() if len(kinds) == len(layers) else ():
-            layers[place] = cache.layers[place] = kind()
-    # A draft's rollback is transformers' own, and needs the states after each token.
-    ours = {n: each for n, each in layers.items() if isinstance(each, StateLayer) and not vars(each).get("record_past")}
+            layers[place] = cache.layers[place] = _in_place_of(layers[place], kind)
+    ours = {
+        n: each for n, each in layers.items() if isinstance(each, StateLayer) and not vars(each).get("has_own_past")
+    }
     return ours if len(ours) == len(layers) else {}
 
 

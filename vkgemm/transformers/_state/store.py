@@ -1,7 +1,8 @@
 """Where a recorded step keeps each layer's state, and in which format."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, TypedDict
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypedDict
 
 from transformers import PreTrainedModel
 
@@ -24,8 +25,16 @@ class AttentionOptions(TypedDict, total=False):
     qk_precision: Literal["float16"]
 
 
+class Update(NamedTuple):
+    """A call of a kernel of `recorded_states.py`, without its states and lengths."""
+
+    kernel: Callable[..., vg.Array]
+    arguments: tuple[object, ...]
+
+
 class Store(ABC):
     capacity: int  # the most tokens of one sequence
+    updates: dict[int, list[Update]] | None = None  # of each recurrent layer, during a step that may be undone
 
     @abstractmethod
     def attend(
