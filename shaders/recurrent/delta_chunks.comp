@@ -1,7 +1,7 @@
 #version 460
 // Takes a sequence's chunks in turn (chunks.glsl). A workgroup of eight subgroups keeps COLUMNS of a head's state in its
-// matrices. A stack times so many columns is four by two matrices: one for each subgroup. Each operand from memory is
-// fetched for the next chunk as soon as this one has used it.
+// matrices. A stack times so many columns is four by two matrices: one for each subgroup. With FETCHES_AHEAD, each
+// operand from memory is fetched for the next chunk as soon as this one has used it.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
@@ -18,6 +18,7 @@ layout(push_constant) uniform Arguments {
 layout(constant_id = 9) const uint DV = 128;  // a multiple of COLUMNS
 layout(constant_id = 10) const uint V_TYPE = F32;
 layout(constant_id = 11) const uint Y_TYPE = F32;
+layout(constant_id = 12) const bool FETCHES_AHEAD = true;
 
 #define MatrixHalves coopmat<float16_t, gl_ScopeSubgroup, SHAPE_M, SHAPE_N, gl_MatrixUseAccumulator>
 
@@ -120,14 +121,21 @@ void shareProduct(MatrixSums sums) {
 vec4 ownProducts(uint firstRow) { return products[(firstRow + ownToken()) * SUMS_PITCH + ownFour()]; }
 
 // Leaves K S over Q S in `products`, and gives what undoes the state's scaling.
-float multiplyState() {
+float multiplyState(uint chunk) {
     float peak = 0;
     EACH_OF_4(i, 2 * STRIPS, peak = max(peak, peakIn(state[i])))
     int shift = sharedShift(0, peak);
     EACH_OF_4(i, 2 * STRIPS, shareMatrix(state[i], powerOfTwo(-shift), stateRow(i / 2), i % 2 * SHAPE_N))
     barrier();
     MatrixSums large = MatrixSums(0), small = MatrixSums(0);
-    EACH_OF_16(i, KEY_STEPS, addTimesShared(large, small, keysHigh[i], keysLow[i], i * SHAPE_K, ownColumn()))
+    if (FETCHES_AHEAD) {
+        EACH_OF_16(i, KEY_STEPS, addTimesShared(large, small, keysHigh[i], keysLow[i], i * SHAPE_K, ownColumn()))
+    }
+    [[dont_unroll]] for (uint depth = 0; !FETCHES_AHEAD && depth < DK; depth += SHAPE_K) {
+        MatrixX high, low;
+        LOAD_FROM_STACK(high, low, keysOf(chunk), DK, ownRow(), depth, BY_ROWS);
+        addTimesShared(large, small, high, low, depth, ownColumn());
+    }
     shareProduct(JOINED(large, small));
     return powerOfTwo(shift);
 }
@@ -160,19 +168,21 @@ void store(uint token, vec4 values) {
 
 void advance(uint chunk, uint first) {
     uint next = chunk + uint(first + CHUNK < sequence.end);
-    float ofState = multiplyState();
-    fetchKeys(next);
+    float ofState = multiplyState(chunk);
+    if (FETCHES_AHEAD) fetchKeys(next);
+    else fetchSolved(chunk);
     barrier();
     vec4 v = V_TYPE == F32 ? uintBitsToFloat(nextV) : vec4(widenTwo(nextV.x, V_TYPE), widenTwo(nextV.y, V_TYPE));
     vec4 ofKey = nextOfKey, ofQuery = nextOfQuery, y = ownProducts(CHUNK) * ofQuery.x * ofState;
     fetchToken(next, first + CHUNK);
     vec2 ofRest = multiplyRest(v - ownProducts(0) * ofKey.x * ofState);
-    fetchSolved(next);
+    if (FETCHES_AHEAD) fetchSolved(next);
+    else fetchTurned(chunk);
     barrier();
     if (first + ownToken() < sequence.end) store(first + ownToken(), y + ownProducts(CHUNK) * ofQuery.y * ofRest.y);
     float ofChanges = ofKey.y * ofRest.x;
     EACH_OF_4(i, 2 * STRIPS, state[i] = state[i] * ofKey.z + updateOf(i / 2, i % 2 * SHAPE_N) * ofChanges)
-    fetchTurned(next);
+    if (FETCHES_AHEAD) fetchTurned(next);
 }
 
 uint placeInState(uint matrix) { return (stateRow(matrix / 2) * DV + firstColumn + matrix % 2 * SHAPE_N) / 4; }
@@ -189,10 +199,12 @@ void main() {
     uint chunk = firstChunkOf(index, sequence);
     Words4Out matrix = Words4Out(rowAddress(p.state, index * VALUE_HEADS + head, DK * DV, F32));
     EACH_OF_4(i, 2 * STRIPS, coopMatLoad(state[i], matrix.at, placeInState(i), DV / 4, BY_ROWS))
-    fetchKeys(chunk);
     fetchToken(chunk, sequence.start);
-    fetchSolved(chunk);
-    fetchTurned(chunk);
+    if (FETCHES_AHEAD) {
+        fetchKeys(chunk);
+        fetchSolved(chunk);
+        fetchTurned(chunk);
+    }
     [[dont_unroll]] for (uint first = sequence.start; first < sequence.end; first += CHUNK) advance(chunk++, first);
     EACH_OF_4(i, 2 * STRIPS, coopMatStore(state[i], matrix.at, placeInState(i), DV / 4, BY_ROWS))
 }

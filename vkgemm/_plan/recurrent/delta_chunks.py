@@ -98,6 +98,7 @@ def add_chunks(builder: Builder, chunks: Chunks, rule: Rule, bounds: Bounds) -> 
         constants, threads = common | type_constants(g=rule.g, beta=rule.beta), SOLVING_SUBGROUPS * caps.subgroup_size
         builder.dispatch("delta_solve", threads, count * heads, constants, solve | where, estimate / 5)
         constants, threads = common | type_constants(v=v, y=rule.y) | {"DV": dv}, SUBGROUPS * caps.subgroup_size
+        constants["FETCHES_AHEAD"] = caps.vendor == "NVIDIA"  # on AMD's, the matrices would not fit the registers
         groups = bounds.sequences * heads * dv // chunks.columns
         builder.dispatch("delta_chunks", threads, groups, constants, advance | where, estimate * 3 / 5)
     deliver(builder, staged, rule.y)
