@@ -22,7 +22,7 @@ from vkgemm._ops.attention import attention, merge_attention
 from vkgemm._ops.attention_backward import attention_backward
 from vkgemm._ops.call import explain
 from vkgemm._ops.dequantize import dequantize
-from vkgemm._ops.experts import moe_linear
+from vkgemm._ops.experts import moe_linear, moe_route
 from vkgemm._ops.general.along_lines import argsort, layer_norm, log_softmax, softmax, sort, topk
 from vkgemm._ops.general.creation import arange, full, full_like, ones, ones_like, zeros_like
 from vkgemm._ops.general.elementwise import abs as abs
@@ -112,6 +112,7 @@ from vkgemm._ops.general.reductions import (
 from vkgemm._ops.general.reductions import max as max
 from vkgemm._ops.general.reductions import min as min
 from vkgemm._ops.general.reductions import sum as sum
+from vkgemm._ops.heads import rotate
 from vkgemm._ops.kv_cache import KVCache
 from vkgemm._ops.matmul import linear, matmul, scaled_mm
 from vkgemm._ops.own_kernel import Kernel
@@ -236,6 +237,7 @@ __all__ = [
     "merge_attention",
     "minimum",
     "moe_linear",
+    "moe_route",
     "multiply",
     "negative",
     "not_equal",
@@ -249,6 +251,7 @@ __all__ = [
     "remainder",
     "rms_norm",
     "rope",
+    "rotate",
     "rsqrt",
     "sample",
     "scaled_mm",

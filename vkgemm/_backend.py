@@ -10,11 +10,12 @@ from vkgemm._engine.device import Device, opened_default
 from vkgemm._engine.discovery import other_gpus
 from vkgemm._engine.graph_cache import CachedGraph, GraphCache
 from vkgemm._engine.routine import ForeignBufferError, Routine, Start
-from vkgemm._engine.services import is_capturing, may_replace, most_in_use, read_later, trim_pool
+from vkgemm._engine.services import Changes, is_capturing, may_replace, most_in_use, read_later, trim_pool
 from vkgemm._engine.split_array import SplitArray
 from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
 from vkgemm._ops.general.creation import filled, positions
 from vkgemm._ops.general.expression import Deferred, defer
+from vkgemm._ops.heads import HeadSteps
 from vkgemm._ops.join_weights import joined_weights
 from vkgemm._ops.kv_cache import KVCache, kv_type
 from vkgemm._ops.pages import Pages
@@ -26,6 +27,8 @@ from vkgemm._plan.column_order import order_offset
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
+from vkgemm._plan.rowwise.rotate import can_rotate
+from vkgemm._plan.rowwise.router import MOST_EXPERTS
 from vkgemm._weights.gguf.messages import quote
 from vkgemm._weights.gguf.model import GGUFModel
 from vkgemm._weights.gguf.shards import shard_names
@@ -34,12 +37,15 @@ from vkgemm._weights.quantized import regrouped_rows, share_order
 __all__ = [
     "LARGEST_EPS",
     "LEAST_PAGE",
+    "MOST_EXPERTS",
     "VECTOR_BYTES",
     "CachedGraph",
+    "Changes",
     "Deferred",
     "ForeignBufferError",
     "GGUFModel",
     "GraphCache",
+    "HeadSteps",
     "Pages",
     "Routine",
     "Shape",
@@ -49,6 +55,7 @@ __all__ = [
     "allocate_bytes",
     "as_stored",
     "broadcasts_to",
+    "can_rotate",
     "ceil_div",
     "checked_option",
     "column_order",

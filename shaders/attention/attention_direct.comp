@@ -10,8 +10,10 @@
 layout(constant_id = 1) const uint LANE_ROWS = 2;   // 1, 2 or 4, in at most two fragments
 layout(constant_id = 2) const uint PART_KEYS = 32;  // for one subgroup; up to 16 for each of a row's lanes
 layout(constant_id = 3) const uint SLICES = 1;      // subgroups that share rows, and take turns along the keys
+// Subgroups that share rows and keys. Each holds a part of a wide head's queries and sums, and they add up their scores.
+layout(constant_id = 4) const uint HEAD_PARTS = 1;  // more than one needs ONE_BUFFER, for its barrier
 
-const uint FRAGMENTS = (LANE_ROWS + FRAGMENT_ROWS - 1) / FRAGMENT_ROWS, ROW_PARTS = THREADS / LANES / SLICES;
+const uint FRAGMENTS = (LANE_ROWS + FRAGMENT_ROWS - 1) / FRAGMENT_ROWS, ROW_PARTS = THREADS / LANES / SLICES / HEAD_PARTS;
 const uint TILE_ROWS = ROW_SPAN * LANE_ROWS * ROW_PARTS, TILE_KEYS = PART_KEYS * SLICES;
 
 #define SHARED_TILES
@@ -20,14 +22,16 @@ const uint TILE_ROWS = ROW_SPAN * LANE_ROWS * ROW_PARTS, TILE_KEYS = PART_KEYS *
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
 
-const uint D_STEPS = K_PIECES * 8 / DEPTH, KEY_FRAGMENTS = PART_KEYS / OTHER_HEIGHT,
-           V_FRAGMENTS = V_PART / OTHER_HEIGHT;
+const uint D_STEPS = K_PIECES * 8 / DEPTH / HEAD_PARTS, KEY_FRAGMENTS = PART_KEYS / OTHER_HEIGHT,
+           V_FRAGMENTS = V_PART / OTHER_HEIGHT / HEAD_PARTS;
 // Scores are kept in pairs: so many of one row in a lane's fragment, in its part of the keys, and in DEPTH keys.
 const uint FRAGMENT_PAIRS = ROW_SUMS / 2, ROW_PAIRS = KEY_FRAGMENTS * FRAGMENT_PAIRS,
            DEPTH_PAIRS = DEPTH / ROW_LANES / 2;
 const uint QUERY_FOURS = LANE_DEPTH / 4;
 
-uint firstLaneRow, slice;
+shared vec2 partScores[HEAD_PARTS > 1 ? THREADS * LANE_ROWS * ROW_PAIRS : 1];
+
+uint firstLaneRow, slice, headPart;
 // As words, two of high parts and two of low ones: an array of matrices this long would leave the registers.
 uvec4 queries[D_STEPS * LANE_ROWS * QUERY_FOURS];
 Own operands[FRAGMENTS], lowQueries[FRAGMENTS];  // the operands are queries, and then weights
@@ -52,6 +56,18 @@ float rowSum(float value) {
     return value;
 }
 
+// Where this lane, in the subgroup with another part of the head, keeps a pair.
+uint partSlot(uint part, uint pair) {
+    return ((gl_SubgroupID - headPart + part) * LANE_ROWS * ROW_PAIRS + pair) * LANES + gl_SubgroupInvocationID;
+}
+
+// Every part gets the same bits, so that they agree on each softmax.
+vec2 sumOverParts(uint pair) {
+    vec2 total = vec2(0);
+    UNROLL for (uint part = 0; part < HEAD_PARTS; part++) total += partScores[partSlot(part, pair)];
+    return total;
+}
+
 // Pair `i` of the lane's sums of row `r`, in a fragment that holds that row.
 vec2 pairOf(Sums fragment, uint r, uint i) {
     uint at = r % FRAGMENT_ROWS * FRAGMENT_PAIRS + i;
@@ -70,7 +86,7 @@ vec2 queryPair(uint r, uint step, uint i) {
 
 // High and low.
 uvec2 queryParts(uint r, uint step, uint i) {
-    vec2 pair = queryPair(r, step, i);
+    vec2 pair = queryPair(r, headPart * D_STEPS + step, i);
     float gain = gainOf(qExponents[r]);
     pair = vec2(amplified(pair.x, gain), amplified(pair.y, gain));
     uint high = packHalf2x16(pair);
@@ -85,7 +101,7 @@ void keepQuery(uint r, uint step) {
 
 void startRow(uint r) {
     vec2 peaks = vec2(0);
-    UNROLL for (uint i = 0; Q_TYPE != F16 && i < D_STEPS * ROW_WORDS; i++)
+    UNROLL for (uint i = 0; Q_TYPE != F16 && i < HEAD_PARTS * D_STEPS * ROW_WORDS; i++)
         peaks = max(peaks, abs(queryPair(r, i / ROW_WORDS, i % ROW_WORDS)));
     qExponents[r] = Q_TYPE == F16 ? UNSCALED : exponentOf(rowMax(max(peaks.x, peaks.y)));
     softmaxes[r] = NO_KEYS;
@@ -110,7 +126,7 @@ Own queryFragment(uint f, uint step, bool isLow) {
 
 void multiplyKeys(uint step, uint j) {
     Other keys;
-    uint first = (slice * PART_KEYS + OTHER_HEIGHT * j) * K_PITCH + step * (DEPTH / 8);
+    uint first = (slice * PART_KEYS + OTHER_HEIGHT * j) * K_PITCH + (headPart * D_STEPS + step) * (DEPTH / 8);
     LOAD_OTHER(keys, kvTile, first, K_PITCH, ALONG_K);
     EACH_OF_2(f, FRAGMENTS, uint at = f * KEY_FRAGMENTS + j;
               products[at] = multiplyAdd(operands[f], keys, step == 0 ? noSums() : products[at]);
@@ -132,6 +148,13 @@ void scaleRow(uint r) {
     EACH_OF_8(i, ROW_PAIRS, uint at = r / FRAGMENT_ROWS * KEY_FRAGMENTS + i / FRAGMENT_PAIRS;
               scores[r * ROW_PAIRS + i] = pairOf(products[at], r, i % FRAGMENT_PAIRS) * scale)
 }
+
+void shareRow(uint r) {
+    scaleRow(r);
+    EACH_OF_8(i, ROW_PAIRS, partScores[partSlot(headPart, r * ROW_PAIRS + i)] = scores[r * ROW_PAIRS + i])
+}
+
+void gatherRow(uint r) { EACH_OF_8(i, ROW_PAIRS, scores[r * ROW_PAIRS + i] = sumOverParts(r * ROW_PAIRS + i)) }
 
 vec2 adjustPair(vec2 pair, Query query, uint firstKey, uint i) {
     uint key = firstKey + i / FRAGMENT_PAIRS * OTHER_HEIGHT, s = i % FRAGMENT_PAIRS * 2;
@@ -191,7 +214,7 @@ Sixteen weightWords(uint r, uint step) {
 
 void multiplyValues(uint step, uint j) {
     Other values;
-    uint first = VALUES_AT + (slice * PART_KEYS + DEPTH * step) * V_PITCH + j * (OTHER_HEIGHT / 8);
+    uint first = VALUES_AT + (slice * PART_KEYS + DEPTH * step) * V_PITCH + (headPart * V_FRAGMENTS + j) * (OTHER_HEIGHT / 8);
     LOAD_OTHER(values, kvTile, first, V_PITCH, ACROSS_K);
     EACH_OF_2(f, FRAGMENTS, sums[f * V_FRAGMENTS + j] = multiplyAdd(operands[f], values, sums[f * V_FRAGMENTS + j]))
 }
@@ -205,7 +228,7 @@ void addValues(uint step) {
 void storeFragment(RowEnd end, uint r, uint j) {
     UNROLL for (uint i = 0; i < FRAGMENT_PAIRS; i++) {
         vec2 pair = pairOf(sums[r / FRAGMENT_ROWS * V_FRAGMENTS + j], r, i);
-        uint column = OTHER_HEIGHT * j + otherRowOf(2 * i), step = MOVE_BITS(1u, OTHER_ROW_TABLE);
+        uint column = OTHER_HEIGHT * (headPart * V_FRAGMENTS + j) + otherRowOf(2 * i), step = MOVE_BITS(1u, OTHER_ROW_TABLE);
         if (step == 1) storeSums(end, column, pair);
         else UNROLL for (uint e = 0; e < 2; e++) storeSum(end, column + e * step, pair[e]);
     }
@@ -221,8 +244,15 @@ vec2 sizesInFragment(uint r, uint j) {
 void endRow(uint r) {
     vec2 sizes = vec2(0);
     EACH_OF_32(j, V_FRAGMENTS, sizes += sizesInFragment(r, j))
+    if (HEAD_PARTS > 1) {
+        barrier();
+        partScores[partSlot(headPart, 0)] = sizes;
+        barrier();
+        sizes = sumOverParts(0);
+    }
     Softmax softmax = Softmax(softmaxes[r].top, rowSum(softmaxes[r].sum));
-    RowEnd end = finishOrDefer(laneRow(r), slice, softmax, rowSum(sizes.x + sizes.y), qExponents[r], rowPart() == 0);
+    bool isWriter = rowPart() == 0 && headPart == 0;
+    RowEnd end = finishOrDefer(laneRow(r), slice, softmax, rowSum(sizes.x + sizes.y), qExponents[r], isWriter);
     EACH_OF_32(j, V_FRAGMENTS, storeFragment(end, r, j))
 }
 
@@ -230,16 +260,18 @@ void main() {
     if (!findTile(groupIndex())) return;
     fetchFirstTiles();
     loadIq4Table();
-    firstLaneRow = gl_SubgroupID % ROW_PARTS * ROW_SPAN * LANE_ROWS + ownRow();
-    slice = SLICES > 1 ? gl_SubgroupID / ROW_PARTS : 0;
+    headPart = gl_SubgroupID % HEAD_PARTS;
+    firstLaneRow = gl_SubgroupID / HEAD_PARTS % ROW_PARTS * ROW_SPAN * LANE_ROWS + ownRow();
+    slice = SLICES > 1 ? gl_SubgroupID / HEAD_PARTS / ROW_PARTS : 0;
     EACH_OF_4(r, LANE_ROWS, startRow(r))
     EACH_OF_2(f, FRAGMENTS, startFragment(f))
 
     [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
         float valueShrink = readyKeys(tileKey);
         EACH_OF_16(step, D_STEPS, multiplyStep(step))
+        if (HEAD_PARTS > 1) { EACH_OF_4(r, LANE_ROWS, shareRow(r)) }
         readyValues(tileKey);
-        EACH_OF_4(r, LANE_ROWS, scaleRow(r))
+        EACH_OF_4(r, LANE_ROWS, if (HEAD_PARTS > 1) gatherRow(r); else scaleRow(r))
         if (needsAdjusting(tileKey, TILE_KEYS)) { EACH_OF_4(r, LANE_ROWS, adjustRow(r, tileKey + slice * PART_KEYS)) }
         EACH_OF_4(r, LANE_ROWS, weighRow(r, valueShrink))
         EACH_OF_2(f, FRAGMENTS, shrinkFragment(f))

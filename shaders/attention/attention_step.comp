@@ -1,35 +1,39 @@
 #version 460
-// One new token of each sequence, in one dispatch: turn q and k, append k and v to a float16 cache, and attend.
-// A workgroup has HEADS query heads and a share of the keys. Eight lanes take a key, in float32. Of the workgroups that
-// share a head, the last to finish merges their parts, in a fixed order.
+// One new token of each sequence, in one dispatch: norm and turn q and k, append k and v to a float16 cache, and attend.
+// A workgroup has HEADS query heads and a share of the keys. A team of KEY_LANES lanes takes a key, in float32. Of the
+// workgroups that share a head, the last to finish merges their parts, in a fixed order.
+// The grid's axes are the heads, the splits and the sequences.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "lib/exponents.glsl"
+#include "lib/prologue.glsl"
 #include "attention/softmax.glsl"
 
-layout(constant_id = 1) const uint D = 128;  // a multiple of 8
-layout(constant_id = 2) const uint GROUP = 1;
-layout(constant_id = 3) const uint HEADS = 1;  // divides GROUP
-layout(constant_id = 4) const uint KEYS_IN_FLIGHT = 4;
-layout(constant_id = 5) const uint Q_TYPE = F16;
-layout(constant_id = 6) const uint K_TYPE = F16;  // of the new ones
-layout(constant_id = 7) const uint V_TYPE = F16;
-layout(constant_id = 8) const uint RESULT_TYPE = F16;
-layout(constant_id = 9) const bool ROTATES = false;
-// Along batch and head, in elements. They are constants because the push constants are full.
-layout(constant_id = 10) const uint Q_BATCH_STRIDE = 0;
-layout(constant_id = 11) const uint Q_HEAD_STRIDE = 0;
-layout(constant_id = 12) const uint K_BATCH_STRIDE = 0;
-layout(constant_id = 13) const uint K_HEAD_STRIDE = 0;
-layout(constant_id = 14) const uint V_BATCH_STRIDE = 0;
-layout(constant_id = 15) const uint V_HEAD_STRIDE = 0;
-layout(constant_id = 16) const uint RESULT_BATCH_STRIDE = 0;
-layout(constant_id = 17) const uint RESULT_HEAD_STRIDE = 0;
+layout(constant_id = 1) const uint D = 128;  // both are multiples of 8
+layout(constant_id = 2) const uint DV = 128;
+layout(constant_id = 3) const bool IS_LATENT = false;  // a value is the start of its key
+layout(constant_id = 4) const uint GROUP = 1;
+layout(constant_id = 5) const uint HEADS = 1;  // divides GROUP
+layout(constant_id = 6) const uint KEYS_IN_FLIGHT = 4;
+layout(constant_id = 7) const uint KEY_LANES = 8;
+layout(constant_id = 8) const uint SQUAD_LANES = 8;  // so many neighbours are sure to share a subgroup
+layout(constant_id = 9) const uint LEAST_TURNS = 1;  // of a split, since merging costs as much as several
+layout(constant_id = 10) const uint RESULT_TYPE = F16;
+layout(constant_id = 11) const uint RESULT_BATCH_STRIDE = 0;
+layout(constant_id = 12) const uint RESULT_HEAD_STRIDE = 0;
+layout(constant_id = 13) const uint WINDOW = 0;  // the keys that a query sees, its own included; 0 is all
+layout(constant_id = 14) const uint SOFTCAP_BITS = 0;
+layout(constant_id = 15) const uint SINK_TYPE = ABSENT;
+layout(constant_id = 16) const uint MASK_LENGTH = 0;  // of a boolean mask's rows, which hides any later key
+layout(constant_id = 17) const uint MASK_STRIDE = 0;
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, result, kCache, vCache, lengths, overflowed, factors, table;
-    Address parts;     // [batches, heads, splits, D + 2]: a mean of values, its top score, and its sum of weights
-    Address arrivals;  // zeros, and so again afterwards: one for each sequence, and one for each HEADS of its heads
-    uint batches, heads, capacity, splits, tokens, pairs;  // `tokens` is 1
+    Address q, k, v, result, kCache, vCache, lengths, overflowed, mask, kNorm;
+    Address forQueries;      // their norm's weights, or their sinks
+    Address table, factors;  // those of lib/rotation.glsl, or else the cosines and the sines
+    Address parts;           // [batches, heads, splits, DV + 2]: weighted sums, their top score, and their weights
+    Address arrivals;        // zeros, and so again afterwards: for each sequence one, and one for each HEADS of its heads
+    uint capacity;
     float scale;
 } p;
 
@@ -37,61 +41,55 @@ layout(buffer_reference, buffer_reference_align = 4) coherent buffer Counters { 
 layout(buffer_reference, buffer_reference_align = 4) coherent buffer Parts { float at[]; };
 
 #include "attention/kv_lengths.glsl"
-#include "lib/rotation.glsl"
 
-const uint KEY_LANES = 8, TEAMS = THREADS / KEY_LANES, TURN_KEYS = TEAMS * KEYS_IN_FLIGHT;
+const uint TEAMS = THREADS / KEY_LANES, SQUADS = THREADS / SQUAD_LANES, TURN_KEYS = TEAMS * KEYS_IN_FLIGHT;
 const uint PIECES = D / 8, LANE_PIECES = (PIECES + KEY_LANES - 1) / KEY_LANES;
-const uint NEW_VALUE = HEADS + 1, NEW_KEY = NEW_VALUE - 1;  // rows of `fresh`, after the queries
+const uint V_PIECES = DV / 8, LANE_V_PIECES = (V_PIECES + KEY_LANES - 1) / KEY_LANES;
+const uint PARTS_IN_FLIGHT = 8;
 
-shared vec4 fresh[(HEADS + 2) * D / 4], teamSums[TEAMS * D / 4];
-shared float teamTops[HEADS * TEAMS], teamWeights[TEAMS];
+shared vec4 squadSums[SQUADS * DV / 4];
+shared vec2 squadSoftmaxes[SQUADS];
 shared bool isLast;
 
-uint batch, firstHead, split, team, lane, cacheRow;
+uint batch, firstHead, split, me, team, lane, cacheRow;
 uvec4 keys[KEYS_IN_FLIGHT * LANE_PIECES], values[KEYS_IN_FLIGHT * LANE_PIECES];
-Eight queries[HEADS * LANE_PIECES], sums[HEADS * LANE_PIECES];
+bool areSeen[KEYS_IN_FLIGHT];
+Eight queries[HEADS * LANE_PIECES], sums[HEADS * LANE_V_PIECES];
 Softmax softmaxes[HEADS];
 
 uint pieceOf(uint i) { return min(lane + i * KEY_LANES, PIECES - 1); }
 bool hasPiece(uint i) { return PIECES % KEY_LANES == 0 || lane + i * KEY_LANES < PIECES; }
 Eight widenHalfEight(uvec4 words) { return widenEight(DensePiece(words, words), F16); }
 
-Eight freshPiece(uint row, uint i) {
-    return Eight(fresh[(row * PIECES + pieceOf(i)) * 2], fresh[(row * PIECES + pieceOf(i)) * 2 + 1]);
-}
+#include "attention/step_inputs.glsl"
 
-uvec4 exactHalves(Eight values) {
-    return uvec4(narrowTwo(values[0].xy, F16), narrowTwo(values[0].zw, F16),
-                 narrowTwo(values[1].xy, F16), narrowTwo(values[1].zw, F16));
-}
+uint keyOf(uint firstKey, uint n) { return firstKey + n * TEAMS + team; }
 
 void fetchKeys(uint firstKey, uint end) {
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT * LANE_PIECES; n++) {
-        uint row = cacheRow + min(firstKey + n / LANE_PIECES * TEAMS + team, max(end, 1) - 1);
+        uint row = cacheRow + slotOf(min(keyOf(firstKey, n / LANE_PIECES), max(end, 1) - 1));
         keys[n] = Words4(rowAddress(p.kCache, row, D, F16)).at[pieceOf(n % LANE_PIECES)];
-        values[n] = Words4(rowAddress(p.vCache, row, D, F16)).at[pieceOf(n % LANE_PIECES)];
+        values[n] = IS_LATENT ? uvec4(0) : Words4(rowAddress(p.vCache, row, D, F16)).at[pieceOf(n % LANE_PIECES)];
+    }
+    UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
+        uint key = min(keyOf(firstKey, n), MASK_LENGTH - 1);
+        areSeen[n] = MASK_LENGTH == 0 || uint(Bytes(rowAddress(p.mask, batch, MASK_STRIDE, U8)).at[key]) != 0;
     }
 }
 
-vec2 newPair(Address array, uvec2 strides, uint head, uvec2 columns, uint type) {
-    Address row = rowAddress(rowAddress(array, batch, strides.x, type), head, strides.y, type);
-    return vec2(loadOne(row, columns.x, type), loadOne(row, columns.y, type));
-}
-
-// The new key and value are rounded as the cache holds them, out of the compiler's sight.
-void takeNewPair(uint row, uint pair, uint filled) {
-    uvec2 columns = HALVES ? uvec2(pair, pair + D / 2) : uvec2(2 * pair, 2 * pair + 1);
-    uint kvHead = firstHead / GROUP;
-    vec2 two = row < HEADS ? newPair(p.q, uvec2(Q_BATCH_STRIDE, Q_HEAD_STRIDE), firstHead + row, columns, Q_TYPE)
-        : row == NEW_KEY ? newPair(p.k, uvec2(K_BATCH_STRIDE, K_HEAD_STRIDE), kvHead, columns, K_TYPE)
-                         : newPair(p.v, uvec2(V_BATCH_STRIDE, V_HEAD_STRIDE), kvHead, columns, V_TYPE);
-    if (ROTATES && row != NEW_VALUE) two = turned(two, pair, int(filled));
-    two = row < HEADS ? two * p.scale : widenHalves(narrowTwo(two, F16) | HIDDEN_ZERO);
-    bool appends = row >= HEADS && split == 0 && firstHead % GROUP == 0 && hasRoom(filled);
-    UNROLL for (uint e = 0; e < 2; e++) {
-        fresh[(row * D + columns[e]) / 4][columns[e] % 4] = two[e];
-        Address cache = row == NEW_KEY ? p.kCache : p.vCache;
-        if (appends) storeOne(rowAddress(cache, cacheRow + filled, D, F16), columns[e], F16, two[e]);
+// The new token takes its place among the fetched keys. Hidden slots may hold anything, even NaN.
+void settleKeys(uint firstKey, uint filled, uint total) {
+    if (MASK_LENGTH == 0 && firstKey + TURN_KEYS <= filled) return;
+    UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
+        uint key = keyOf(firstKey, n);
+        areSeen[n] = areSeen[n] && key < total && (MASK_LENGTH == 0 || key < MASK_LENGTH);
+        UNROLL for (uint i = 0; i < LANE_PIECES; i++) {
+            uint at = n * LANE_PIECES + i;
+            if (key == filled) keys[at] = freshHalves[pieceOf(i)];
+            if (key == filled && !IS_LATENT) values[at] = freshHalves[PIECES + pieceOf(i)];
+            if (!areSeen[n] && IS_LATENT) keys[at] = uvec4(0);
+            if (!areSeen[n]) values[at] = uvec4(0);
+        }
     }
 }
 
@@ -102,128 +100,148 @@ float scoreOf(uint head, uint key) {
         score += hasPiece(i) ? addProducts(q[0], k[0], dot(q[1], k[1])) : 0;
     }
     UNROLL for (uint bit = 1; bit < KEY_LANES; bit *= 2) score += subgroupShuffleXor(score, bit);
-    return score;
+    return SOFTCAP_BITS == 0 ? score : capped(score, uintBitsToFloat(SOFTCAP_BITS));
 }
 
-// `count` of the fetched keys exist.
-void addKeys(uint head, uint count) {
+void shrinkSums(uint head, float top) {
+    float shrink = raiseTop(softmaxes[head], top, 1);
+    UNROLL for (uint i = 0; i < LANE_V_PIECES; i++) sums[head * LANE_V_PIECES + i] *= shrink;
+}
+
+void addKeys(uint head) {
     float scores[KEYS_IN_FLIGHT], top = LOWEST;
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
         scores[n] = scoreOf(head, n);
-        top = n < count ? max(top, scores[n]) : top;
+        top = areSeen[n] ? max(top, scores[n]) : top;
     }
-    float shrink = raiseTop(softmaxes[head], top, 1);
-    UNROLL for (uint i = 0; i < LANE_PIECES; i++) sums[head * LANE_PIECES + i] *= shrink;
+    shrinkSums(head, top);
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
-        float weight = n < count ? weightOf(scores[n], softmaxes[head].top) : 0;
+        float weight = areSeen[n] ? weightOf(scores[n], softmaxes[head].top) : 0;
         softmaxes[head].sum += weight;
-        UNROLL for (uint i = 0; i < LANE_PIECES; i++)
-            sums[head * LANE_PIECES + i] += weight * widenHalfEight(values[n * LANE_PIECES + i]);
+        UNROLL for (uint i = 0; i < LANE_V_PIECES; i++) {
+            uint at = n * LANE_PIECES + i;
+            sums[head * LANE_V_PIECES + i] += weight * widenHalfEight(IS_LATENT ? keys[at] : values[at]);
+        }
     }
-}
-
-// The new token takes its place among the fetched keys. Slots after it may hold anything, even NaN.
-uint settleKeys(uint firstKey, uint filled, uint total) {
-    UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT * LANE_PIECES; n++) {
-        if (firstKey + TURN_KEYS <= filled || firstKey + n / LANE_PIECES * TEAMS + team < filled) continue;
-        bool isNew = firstKey + n / LANE_PIECES * TEAMS + team < total;
-        keys[n] = isNew ? exactHalves(freshPiece(NEW_KEY, n % LANE_PIECES)) : uvec4(0);
-        values[n] = isNew ? exactHalves(freshPiece(NEW_VALUE, n % LANE_PIECES)) : uvec4(0);
-    }
-    return firstKey + team < total ? ceilDiv(total - firstKey - team, TEAMS) : 0;
 }
 
 Parts partOf(uint head, uint number) {
-    return Parts(rowAddress(p.parts, (batch * p.heads + firstHead + head) * p.splits + number, D + 2, F32));
+    uint row = (batch * gl_NumWorkGroups.x * HEADS + firstHead + head) * gl_NumWorkGroups.y + number;
+    return Parts(rowAddress(p.parts, row, DV + 2, F32));
 }
 
-void storeResult(uint head, uint column, float value) {
-    Address row = rowAddress(p.result, batch, RESULT_BATCH_STRIDE, RESULT_TYPE);
-    storeOne(rowAddress(row, firstHead + head, RESULT_HEAD_STRIDE, RESULT_TYPE), column, RESULT_TYPE, value);
+// `sum` is weighted as the softmax's own.
+void storeResult(uint head, uint column, float sum, Softmax softmax, float sink) {
+    float value = sum * shareOf(softmax.top, SINK_TYPE == ABSENT ? softmax : withSink(softmax, sink));
+    Address row = headOf(p.result, RESULT_BATCH_STRIDE, firstHead + head, RESULT_HEAD_STRIDE, RESULT_TYPE);
+    storeOne(row, column, RESULT_TYPE, value);
 }
 
-// Needs a barrier after `teamTops` is written, and after the last head.
-void joinTeams(uint head, bool isPartial) {
-    float top = LOWEST;
-    UNROLL for (uint other = 0; other < TEAMS; other++) top = max(top, teamTops[head * TEAMS + other]);
-    float shrink = raiseTop(softmaxes[head], top, 1);
-    if (lane == 0) teamWeights[team] = softmaxes[head].sum;
-    UNROLL for (uint n = 0; n < 2 * LANE_PIECES; n++)
-        if (hasPiece(n / 2))
-            teamSums[(team * PIECES + pieceOf(n / 2)) * 2 + n % 2] = sums[head * LANE_PIECES + n / 2][n % 2] * shrink;
+float sinkOf(uint head) { return SINK_TYPE == ABSENT ? 0 : loadOne(p.forQueries, firstHead + head, SINK_TYPE); }
+
+// The teams of a squad add up by shuffles.
+void shareSquad(uint head) {
+    float top = softmaxes[head].top;
+    UNROLL for (uint bit = KEY_LANES; bit < SQUAD_LANES; bit *= 2) top = max(top, subgroupShuffleXor(top, bit));
+    shrinkSums(head, top);
+    float sum = softmaxes[head].sum;
+    UNROLL for (uint bit = KEY_LANES; bit < SQUAD_LANES; bit *= 2) sum += subgroupShuffleXor(sum, bit);
+    if (me % SQUAD_LANES == 0) squadSoftmaxes[me / SQUAD_LANES] = vec2(top, sum);
+    UNROLL for (uint n = 0; n < 2 * LANE_V_PIECES; n++) {
+        uint piece = lane + n / 2 * KEY_LANES;
+        vec4 four = sums[head * LANE_V_PIECES + n / 2][n % 2];
+        UNROLL for (uint bit = KEY_LANES; bit < SQUAD_LANES; bit *= 2) four += subgroupShuffleXor(four, bit);
+        if (me % SQUAD_LANES < KEY_LANES && piece < V_PIECES) squadSums[(me / SQUAD_LANES * V_PIECES + piece) * 2 + n % 2] = four;
+    }
+}
+
+void joinSquads(uint head, bool isPartial, float sink) {
+    if (head > 0) barrier();
+    shareSquad(head);
     barrier();
-    for (uint column = gl_LocalInvocationIndex; column < D; column += THREADS) {
-        vec2 total = vec2(0);
-        UNROLL for (uint other = 0; other < TEAMS; other++)
-            total += vec2(teamSums[(other * D + column) / 4][column % 4], teamWeights[other]);
-        float mean = total.y == 0 ? 0 : total.x / total.y;
-        if (!isPartial) storeResult(head, column, mean);
-        if (isPartial) partOf(head, split).at[column] = mean;
-        if (isPartial && column < 2) partOf(head, split).at[D + column] = column == 0 ? top : total.y;
+    for (uint column = me; column < DV; column += THREADS) {
+        Softmax whole = NO_KEYS;
+        float sum = 0;
+        UNROLL for (uint squad = 0; squad < SQUADS; squad++) whole.top = max(whole.top, squadSoftmaxes[squad].x);
+        UNROLL for (uint squad = 0; squad < SQUADS; squad++) {
+            float shrink = weightOf(squadSoftmaxes[squad].x, whole.top);
+            whole.sum += shrink * squadSoftmaxes[squad].y;
+            sum += shrink * squadSums[(squad * DV + column) / 4][column % 4];
+        }
+        if (!isPartial) storeResult(head, column, sum, whole, sink);
+        if (isPartial) partOf(head, split).at[column] = sum;
+        if (isPartial && column < 2) partOf(head, split).at[DV + column] = column == 0 ? whole.top : whole.sum;
     }
 }
 
 void mergeParts(uint head, uint column, uint count) {
     Softmax whole = NO_KEYS;
-    float sum = 0;
-    for (uint first = 0; first < count; first += 4) {
-        UNROLL for (uint i = 0; i < 4; i++) {
+    float sum = 0, sink = sinkOf(head);
+    for (uint first = 0; first < count; first += PARTS_IN_FLIGHT) {
+        vec3 found[PARTS_IN_FLIGHT];
+        UNROLL for (uint i = 0; i < PARTS_IN_FLIGHT; i++) {
             Parts part = partOf(head, min(first + i, count - 1));
-            vec3 found = vec3(part.at[column], part.at[D], part.at[D + 1]);
-            sum *= raiseTop(whole, found.y, 1);
-            float weight = first + i < count ? found.z * weightOf(found.y, whole.top) : 0;
-            whole.sum += weight;
-            sum += weight * found.x;
+            found[i] = vec3(part.at[column], part.at[DV], part.at[DV + 1]);
+        }
+        UNROLL for (uint i = 0; i < PARTS_IN_FLIGHT; i++) {
+            sum *= raiseTop(whole, found[i].y, 1);
+            float shrink = first + i < count ? weightOf(found[i].y, whole.top) : 0;
+            whole.sum += shrink * found[i].z;
+            sum += first + i < count ? shrink * found[i].x : 0;
         }
     }
-    storeResult(head, column, whole.sum == 0 ? 0 : sum / whole.sum);
+    storeResult(head, column, sum, whole, sink);
 }
 
 // True for the last of `count` callers.
 bool arrive(uint counter, uint count) {
-    if (atomicAdd(Counters(p.arrivals).at[counter], 1) + 1 < count) return false;
-    Counters(p.arrivals).at[counter] = 0;
+    uint at = batch * (gl_NumWorkGroups.x + 1) + counter;
+    if (atomicAdd(Counters(p.arrivals).at[at], 1) + 1 < count) return false;
+    Counters(p.arrivals).at[at] = 0;
     return true;
 }
 
 void main() {
-    batch = groupIndex();
-    firstHead = takeDigit(batch, p.heads / HEADS) * HEADS;
-    split = takeDigit(batch, p.splits);
-    if (batch >= p.batches) return;
-    uint me = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID, firstKey = split * TURN_KEYS;
+    firstHead = gl_WorkGroupID.x * HEADS;
+    split = gl_WorkGroupID.y;
+    batch = gl_WorkGroupID.z;
+    me = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID;
     team = me / KEY_LANES;
     lane = me % KEY_LANES;
-    cacheRow = (batch * (p.heads / GROUP) + firstHead / GROUP) * p.capacity;
-    uint given = lengthOf(batch), filled = min(given, p.capacity), total = min(filled + 1, p.capacity);
+    cacheRow = (batch * gl_NumWorkGroups.x * HEADS + firstHead) / GROUP * p.capacity;
+    uint given = lengthOf(batch), filled = min(given, mostTokens()), total = min(filled + 1, mostTokens());
+    uint start = WINDOW > 0 ? max(total, WINDOW) - WINDOW : 0, firstKey = start + split * TURN_KEYS;
+    uint parts = min(ceilDiv(total - start, LEAST_TURNS * TURN_KEYS), gl_NumWorkGroups.y);
+    float sinks[HEADS];
+    UNROLL for (uint head = 0; head < HEADS; head++) sinks[head] = sinkOf(head);
     // The first keys need not wait for the length.
-    fetchKeys(firstKey, split == 0 ? p.capacity : filled);
-    for (uint at = me; at < (HEADS + 2) * D / 2; at += THREADS) takeNewPair(at / (D / 2), at % (D / 2), given);
+    if (WINDOW == 0 && split == 0) fetchKeys(0, p.capacity);
+    else fetchKeys(firstKey, split < parts ? filled : 0);
+    if (split == 0 || split < parts) takeNewRows(given);
     barrier();
     // The length may change only when every workgroup of the sequence has read it.
-    if (me == THREADS - 1 && arrive(batch, p.heads / HEADS * p.splits)) advance(batch, given);
-    uint parts = min(ceilDiv(total, TURN_KEYS), p.splits);
+    if (me == THREADS - 1 && arrive(0, gl_NumWorkGroups.x * gl_NumWorkGroups.y)) advance(batch, given, 1);
     if (split >= parts) return;
 
     UNROLL for (uint n = 0; n < HEADS * LANE_PIECES; n++) {
-        queries[n] = freshPiece(n / LANE_PIECES, n % LANE_PIECES);
-        sums[n] = Eight(0);
-        softmaxes[n / LANE_PIECES] = NO_KEYS;
+        uint at = (n / LANE_PIECES * PIECES + pieceOf(n % LANE_PIECES)) * 2;
+        queries[n] = Eight(freshQueries[at], freshQueries[at + 1]);
     }
+    UNROLL for (uint n = 0; n < HEADS * LANE_V_PIECES; n++) sums[n] = Eight(0);
+    UNROLL for (uint head = 0; head < HEADS; head++) softmaxes[head] = NO_KEYS;
     [[dont_unroll]] while (firstKey < total) {
-        uint count = settleKeys(firstKey, filled, total);
-        EACH_OF_4(head, HEADS, addKeys(head, count))
-        firstKey += p.splits * TURN_KEYS;
+        settleKeys(firstKey, filled, total);
+        EACH_OF_4(head, HEADS, addKeys(head))
+        firstKey += parts * TURN_KEYS;
         if (firstKey < total) fetchKeys(firstKey, filled);
     }
 
-    UNROLL for (uint head = 0; head < HEADS; head++) if (lane == 0) teamTops[head * TEAMS + team] = softmaxes[head].top;
-    EACH_OF_4(head, HEADS, barrier(); joinTeams(head, parts > 1))
+    EACH_OF_4(head, HEADS, joinSquads(head, parts > 1, sinks[head]))
     if (parts == 1) return;
     memoryBarrierBuffer();
     barrier();
-    if (me == 0) isLast = arrive(p.batches + (batch * p.heads + firstHead) / HEADS, parts);
+    if (me == 0) isLast = arrive(1 + gl_WorkGroupID.x, parts);
     memoryBarrierBuffer();
     barrier();
-    for (uint at = me; isLast && at < HEADS * D; at += THREADS) mergeParts(at / D, at % D, parts);
+    for (uint at = me; isLast && at < HEADS * DV; at += THREADS) mergeParts(at / DV, at % DV, parts);
 }

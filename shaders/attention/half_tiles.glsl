@@ -4,6 +4,8 @@
 // into a high part and a low one, which is what the rounding left. The two low parts' product is too small to matter.
 layout(constant_id = 18) const bool Q_SPLIT = false;
 layout(constant_id = 19) const bool K_SPLIT = false;
+// Each value is the start of its key, in float16, so one tile serves as both.
+layout(constant_id = 56) const bool V_IN_K = false;
 
 // The hidden zero is there because NVIDIA's compiler takes a number that is narrowed and widened again for itself.
 uint lowPart(vec2 exact, uint high) {
@@ -27,13 +29,13 @@ const uint K_PIECES = (D + 15) / 16 * 2, V_PIECES = V_PART / 8;  // in a row of 
 const uint K_ROW_LOADS = K_TYPE >= Q8_0 ? K_PIECES / 4 : K_PIECES;
 const uint V_ROW_LOADS = V_TYPE >= Q8_0 ? V_PIECES / 4 : V_PIECES;
 const uint K_LOADS = (TILE_KEYS * K_ROW_LOADS + THREADS - 1) / THREADS;
-const uint V_LOADS = (TILE_KEYS * V_ROW_LOADS + THREADS - 1) / THREADS;
+const uint V_LOADS = V_IN_K ? 0 : (TILE_KEYS * V_ROW_LOADS + THREADS - 1) / THREADS;
 
 struct Loaded { DensePiece bits; uint side; };  // a chunk's low and high fields are `front` and `back`
 
 shared uvec2 subgroupExponents[THREADS / 4];
 
-Loaded nextKeys[K_LOADS], nextValues[V_LOADS];
+Loaded nextKeys[K_LOADS], nextValues[V_IN_K ? 1 : V_LOADS];
 
 // The row of the tile that one of this invocation's loads is from, and its place in that row.
 uvec2 placeOf(uint load, uint rowLoads, uint type) {
@@ -113,7 +115,7 @@ float agreeOnExponents() {
 #endif
 
 // A key's low parts follow its high ones. One spare piece keeps rows in different banks.
-const uint K_PITCH = (K_SPLIT ? 2 : 1) * K_PIECES + 1, V_PITCH = V_PIECES + 1;
+const uint K_PITCH = (K_SPLIT ? 2 : 1) * K_PIECES + 1, V_PITCH = V_IN_K ? K_PITCH : V_PIECES + 1;
 // With one buffer the values replace the keys: two more barriers, but twice as many workgroups fit on a unit.
 layout(constant_id = 31) const bool ONE_BUFFER = false;
 const uint KEYS_END = TILE_KEYS * K_PITCH, VALUES_AT = ONE_BUFFER ? 0 : KEYS_END;
@@ -160,6 +162,7 @@ float readyKeys(uint firstKey) {
 void readyValues(uint firstKey) {
     if (!ONE_BUFFER) return;
     barrier();
+    if (V_IN_K) return;
     advanceValues(firstKey);
     barrier();
 }

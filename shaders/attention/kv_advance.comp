@@ -11,5 +11,5 @@ layout(push_constant) uniform Arguments {
 
 void main() {
     uint batch = groupIndex() * THREADS + gl_LocalInvocationIndex;
-    if (batch < p.batches) advance(batch, lengthOf(batch));
+    if (batch < p.batches) advance(batch, lengthOf(batch), p.tokens);
 }

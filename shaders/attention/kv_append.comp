@@ -15,6 +15,7 @@ layout(constant_id = 4) const uint V_CACHE_TYPE = F16;
 layout(constant_id = 5) const bool ADVANCES = false;  // a workgroup holds a whole sequence, and so can do that too
 layout(constant_id = 6) const bool ROTATES = false;   // keys turn by their positions; HALVES must be whole pieces
 layout(constant_id = 7) const bool SLOTTED = false;
+layout(constant_id = 8) const uint SIDES = 2;  // 1 for a latent cache, which has only keys
 
 const uint CHUNK_PIECES = K_CACHE_TYPE >= Q8_0 || V_CACHE_TYPE >= Q8_0 ? 4 : 1;
 
@@ -113,19 +114,19 @@ void main() {
     chunk = takeDigit(index, ceilDiv(p.width, 8 * CHUNK_PIECES));
     token = takeDigit(index, p.tokens);
     head = takeDigit(index, p.heads);
-    bool isKey = takeDigit(index, 2) == 0, isSpare = ADVANCES && index > 0;
+    bool isKey = takeDigit(index, SIDES) == 0, isSpare = ADVANCES && index > 0;
     batch = ADVANCES ? groupIndex() : index;
     if (batch >= (SLOTTED ? 1 : p.batches)) return;
     uint filled = lengthOf(SLOTTED ? token : batch), page = SLOTTED ? filled / p.capacity : batch;
     position = SLOTTED ? filled % p.capacity : filled + token;
-    row = (page * p.heads + head) * p.capacity + position;
-    if ((SLOTTED ? page < p.batches : hasRoom(filled)) && !isSpare) {
+    row = (page * p.heads + head) * p.capacity + slotOf(position);
+    if ((SLOTTED ? page < p.batches : hasRoom(filled, p.tokens)) && !isSpare) {
         uvec3 kStrides = uvec3(p.kBatchStride, p.kHeadStride, p.kTokenStride);
         uvec3 vStrides = uvec3(p.vBatchStride, p.vHeadStride, p.vTokenStride);
         if (isKey) appendChunk(p.k, kStrides, K_SOURCE_TYPE, p.kCache, p.kExponents, K_CACHE_TYPE, ROTATES);
-        else appendChunk(p.v, vStrides, V_SOURCE_TYPE, p.vCache, p.vExponents, V_CACHE_TYPE, false);
+        else if (SIDES > 1) appendChunk(p.v, vStrides, V_SOURCE_TYPE, p.vCache, p.vExponents, V_CACHE_TYPE, false);
     }
     if (!ADVANCES) return;
     barrier();  // every invocation has read the old length
-    if (gl_LocalInvocationIndex == 0) advance(batch, filled);
+    if (gl_LocalInvocationIndex == 0) advance(batch, filled, p.tokens);
 }

@@ -13,7 +13,7 @@ Pages findPages() {
 // A cache may hold anything after the tile's last key, so later keys repeat that one; they get no weight.
 uint lastIfPast(uint key) { return min(key, tile.keyEnd - 1); }
 
-uint rowOfKey(uint key) { return lastIfPast(key) & (PAGE - 1); }
+uint rowOfKey(uint key) { return RING > 0 ? lastIfPast(key) % max(RING, 1) : lastIfPast(key) & (PAGE - 1); }
 
 uint pageOf(uint key) { return Words(tile.pages.row).at[lastIfPast(key) / max(PAGE, 1)]; }
 

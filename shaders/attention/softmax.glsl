@@ -33,6 +33,12 @@ float raiseTop(inout Softmax softmax, float top, float unit) {
     return shrink;
 }
 
+// The built-in tanh may be good to three digits only, and the cap multiplies its error.
+float capped(float score, float cap) {
+    float x = score / cap;
+    return cap * (abs(x) < 0.06 ? x * (1 - x * x * (1.0 / 3 - x * x * (2.0 / 15))) : 1 - 2 / (exp(min(2 * x, 80)) + 1));
+}
+
 Softmax withSink(Softmax softmax, float sink) {
     raiseTop(softmax, sink, 1);
     return Softmax(softmax.top, softmax.sum + weightOf(sink, softmax.top));

@@ -20,6 +20,7 @@ layout(constant_id = 30) const bool PARTIAL = false;  // attention_merge.comp fi
 layout(constant_id = 36) const bool SCHEDULED = false;  // attention_schedule.comp has shared out the work
 layout(constant_id = 38) const bool RAGGED = false;  // and not scheduled: `schedule` holds the queries' offsets
 layout(constant_id = 37) const uint PAGE = 0;  // in keys; 0 if there is no block table
+layout(constant_id = 55) const uint RING = 0;  // if not 0, key t lies in row t % RING
 
 const uint V_PARTS = (DV + V_PART - 1) / V_PART;
 
@@ -178,14 +179,9 @@ bool needsAdjusting(uint firstKey, uint count) {
            || int(firstKey) < tile.plainFirst || int(firstKey + count) > tile.plainEnd;
 }
 
-// The built-in tanh may be good to three digits only, and the cap multiplies its error.
-float preciseTanh(float x) {
-    return abs(x) < 0.06 ? x * (1 - x * x * (1.0 / 3 - x * x * (2.0 / 15))) : 1 - 2 / (exp(min(2 * x, 80)) + 1);
-}
-
 float adjustScore(float score, Query query, uint key) {
     if (int(key) < query.first || int(key) >= query.end || lacksPages(key, 1)) return MINUS_INFINITY;
-    if (HAS_SOFTCAP) score = t.softcap * preciseTanh(score / t.softcap);
+    if (HAS_SOFTCAP) score = capped(score, t.softcap);
     if (HAS_ALIBI)
         score -= loadOne(p.slopes, tile.batch * t.slopeStride + query.head, F32) * abs(query.position - int(key));
     if (MASK_TYPE == ABSENT) return score;

@@ -1,4 +1,4 @@
-// What comes before a product: RMS norm and SwiGLU. They have kernels of their own, and matmul_direct.comp fuses them.
+// What comes before a product: RMS norm, or a gate. They have kernels of their own, and some products fuse them.
 
 float squares(Eight values) { return addProducts(values[0], values[0], dot(values[1], values[1])); }
 
@@ -28,10 +28,15 @@ Eight normalized(Eight values, Eight weights, Norm norm) {
     return matrixCompMult(unit, weights);
 }
 
-// Far below zero the sigmoid is too small for float32, so each factor takes the root of it.
+const uint SILU_GATE = 0, GELU_TANH_GATE = 1, SIGMOID_GATE = 2;  // as GATES in vkgemm/_plan/rowwise/elementwise.py
+layout(constant_id = 95) const uint GATE_ACTIVATION = SILU_GATE;
+
+// Each activation has a sigmoid. Far below zero that is too small for float32, so each factor takes the root of it.
 vec4 gated(vec4 gate, vec4 up) {
-    vec4 root = exp(-0.5 * abs(gate)), side = mix(vec4(1), root, lessThan(gate, vec4(0)));
-    precise vec4 left = gate * side, right = up * side, result = left / (1 + root * root) * right;
+    vec4 slope = GATE_ACTIVATION == GELU_TANH_GATE ? gate * (1.59576912 + 0.0713548163 * gate * gate) : gate;
+    vec4 root = exp(-0.5 * abs(slope)), side = mix(vec4(1), root, lessThan(gate, vec4(0)));
+    precise vec4 left = GATE_ACTIVATION == SIGMOID_GATE ? side : gate * side, right = up * side;
+    precise vec4 result = left / (1 + root * root) * right;
     return result;
 }
 

@@ -5,6 +5,10 @@
 layout(constant_id = 20) const bool HALVES = false;  // element i pairs with i + d / 2, and not with its neighbour
 layout(constant_id = 21) const bool HAS_FACTORS = false;
 
+#ifndef PAIRS
+#define PAIRS p.pairs
+#endif
+
 uint64_t dividedBy(uint64_t angle, uint factorBits) {
     uint64_t quotient = angle / (bitsOf(factorBits, 0, 23) | 1u << 23);
     int shift = clamp(150 - int(bitsOf(factorBits, 23, 8)), -63, 63);
@@ -13,7 +17,7 @@ uint64_t dividedBy(uint64_t angle, uint factorBits) {
 }
 
 vec2 turned(vec2 values, uint pair, int position) {
-    pair = min(pair, p.pairs - 1);
+    pair = min(pair, PAIRS - 1);
     uint64_t step = packUint2x32(Words2(p.table).at[pair]);
     if (HAS_FACTORS) {
         float factor = loadOne(p.factors, pair, F32);

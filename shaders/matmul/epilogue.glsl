@@ -11,6 +11,11 @@ layout(constant_id = 24) const bool Y_ALIGNED = false;  // y, bias and residual 
 
 #include "lib/normal_tail.glsl"
 
+#ifndef BIASES
+#define BIASES p.bias
+#define TAKES_BIAS true
+#endif
+
 float activate(float x) {
     if (ACTIVATION == RELU) return int(floatBitsToUint(x)) < 0 && !isNaN(x) ? 0.0 : x;  // max() would drop a NaN
     if (ACTIVATION == GELU) return x * (x < 0 ? normalTail(-x) : 1.0 - normalTail(x));
@@ -20,7 +25,7 @@ float activate(float x) {
 
 // `residual` may be `y` itself: each element is read by the invocation that then writes it.
 void finishOne(uint row, uint column, float sum) {
-    if (BIAS_TYPE != ABSENT) sum += loadOne(p.bias, column, BIAS_TYPE);
+    if (BIAS_TYPE != ABSENT && TAKES_BIAS) sum += loadOne(BIASES, column, BIAS_TYPE);
     sum = activate(sum);
     if (RESIDUAL_TYPE != ABSENT)
         sum += loadOne(rowAddress(p.residual, row, p.residualStride, RESIDUAL_TYPE), column, RESIDUAL_TYPE);
@@ -32,7 +37,7 @@ void finishFour(uint row, uint column, vec4 sums) {
     if (!Y_ALIGNED) {
         [[dont_unroll]] for (uint i = 0; i < 4 && column + i < p.n; i++) finishOne(row, column + i, sums[i]);
     } else if (column < p.n) {
-        if (BIAS_TYPE != ABSENT) sums += loadFour(p.bias, column / 4, BIAS_TYPE);
+        if (BIAS_TYPE != ABSENT && TAKES_BIAS) sums += loadFour(BIASES, column / 4, BIAS_TYPE);
         sums = vec4(activate(sums.x), activate(sums.y), activate(sums.z), activate(sums.w));
         if (RESIDUAL_TYPE != ABSENT)
             sums += loadFour(rowAddress(p.residual, row, p.residualStride, RESIDUAL_TYPE), column / 4, RESIDUAL_TYPE);

@@ -9,6 +9,8 @@ const bool WIDE_W = WEIGHTS_SCALED, WATCHES_W = WIDE_W;
 #endif
 #ifdef SCALED
 const bool WIDE_X = X_SCALING >= ROW_BLOCKS;
+#elif defined(TAKES_PROLOGUE)
+const bool WIDE_X = X_TYPE != F16 || PROLOGUE != NO_PROLOGUE;
 #else
 const bool WIDE_X = X_TYPE != F16;
 #endif
@@ -19,6 +21,10 @@ shared bool metExtreme;
 shared uint xExponents[TILE_M], wExponents[TILE_N];
 
 bool rescaled = false;
+
+#ifndef TAKES_PROLOGUE
+Eight givenPiece(uint i, uint piece) { return loadEight(givenRow(i, X_TYPE), piece, X_TYPE) * givenScale(i, piece * 8); }
+#endif
 
 // A barrier goes between this and `noteSize`.
 void startWatching() {
@@ -44,7 +50,7 @@ bool mustRescale() { return MAY_RESCALE && metExtreme; }
 uint sizeOfX(uint i) {
     uint size = 0;
     for (uint piece = tile.kFirst / 8 + gl_LocalInvocationIndex; piece * 8 < tile.kEnd; piece += THREADS)
-        size = largerSize(size, loadEight(givenRow(i, X_TYPE), piece, X_TYPE) * givenScale(i, piece * 8));
+        size = largerSize(size, givenPiece(i, piece));
     return size;
 }
 

@@ -50,16 +50,20 @@ layout(constant_id = 38) const bool BATCHED = false;  // there is a table: for s
 #define W_FIRST_ROW 0
 #endif
 
-#include "matmul/epilogue.glsl"
-
 struct Tile {
     uint xRow, yRow, rows;  // the first row of x and of y, and how many of TILE_M exist
     uint row;               // the first again, counted within its batch
     uint wRow, column;      // the first row of w, and the column of y that it gives
     uint kFirst, kEnd;
+    uint expert;
     bool blank;  // its expert does not exist, so its sums count as zeros
 };
 Tile tile;
+
+// Each expert has a bias of its own. The first split adds it, since the pass that sums the splits knows no experts.
+#define BIASES (ROUTING == UNROUTED ? p.bias : rowAddress(p.bias, tile.expert, p.n, BIAS_TYPE))
+#define TAKES_BIAS (ROUTING == UNROUTED || (!tile.blank && tile.kFirst == 0))
+#include "matmul/epilogue.glsl"
 
 struct Batches { uint xRows, wRows, wCount, pairsPerRow; };
 Batches batches;
@@ -70,7 +74,8 @@ const uint STRETCH = 16;
 void placeTile(uint batch, uint columnTile, uint split) {
     tile.blank = ROUTING != UNROUTED && batch >= batches.wCount;
     tile.column = columnTile * TILE_N;
-    tile.wRow = W_FIRST_ROW + batch % batches.wCount * batches.wRows + tile.column;
+    tile.expert = batch % batches.wCount;
+    tile.wRow = W_FIRST_ROW + tile.expert * batches.wRows + tile.column;
     tile.wRow &= RAGGED || TILE_N < 8 ? ~0u : ~7u;
     tile.kFirst = split * p.splitLength;
     tile.kEnd = ONE_LAYER ? K : min(tile.kFirst + p.splitLength, K);

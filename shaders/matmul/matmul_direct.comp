@@ -18,11 +18,8 @@ layout(constant_id = 6) const uint X_AHEAD = 1;      // units of x fetched ahead
 layout(constant_id = 7) const uint OWN_ROWS = 0;
 layout(constant_id = 8) const uint OWN_STEPS = 0;
 layout(constant_id = 9) const uint X_TYPE = F32;
-// Such rows can also take a prologue, as in vkgemm/_plan/matmul/prologue.py. A gate has x's type and strides.
-const uint NO_PROLOGUE = 0, RMS_NORM = 1, SWIGLU = 2;
-layout(constant_id = 14) const uint PROLOGUE = NO_PROLOGUE;
-layout(constant_id = 15) const uint PROLOGUE_TYPE = F32;
-layout(constant_id = 16) const uint EPS_BITS = 0;
+// Such rows can also take a prologue.
+#include "matmul/prologue_options.glsl"
 
 #define TALL_PARTS (FRAGMENTS_M * OTHER_HEIGHT >= 64)
 #include "weights/weights.glsl"

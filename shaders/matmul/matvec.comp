@@ -20,6 +20,9 @@ const uint LANE_ROWS = 8, PARTIAL_SUMS = THREADS / 32;
 const uint ROWS = TILE_N / LANE_ROWS, SLICES = THREADS / 4 / LANE_ROWS;
 
 #include "matmul/matmul.glsl"
+#if defined(DENSE) && !defined(SCALED)
+#include "matmul/matvec_prologue.glsl"
+#endif
 #include "matmul/extremes.glsl"
 
 shared float partialSums[PARTIAL_SUMS * TILE_M * TILE_N];
@@ -38,10 +41,7 @@ void fetchWeights(uint step) {
     EACH_OF_8(j, ROWS, fetchRow(step, j))
 }
 
-Eight pieceOfX(uint i, uint piece) {
-    Address row = givenRow(i, X_TYPE);
-    return K % STEP_WEIGHTS == 0 || piece * 8 < K ? loadEight(row, piece, X_TYPE) * givenScale(i, piece * 8) : Eight(0);
-}
+Eight pieceOfX(uint i, uint piece) { return K % STEP_WEIGHTS == 0 || piece * 8 < K ? givenPiece(i, piece) : Eight(0); }
 
 void multiplyRow(uint j, Eight w) {
     if (WATCHES_W) wSizes[j] = largerSize(wSizes[j], w);
@@ -113,6 +113,9 @@ void main() {
     UNROLL for (uint j = 0; j < ROWS; j++) wSizes[j] = 0;
     startWatching();
     loadTable();
+#ifdef TAKES_PROLOGUE
+    if (PROLOGUE == RMS_NORM) findNorms();
+#endif
     if (MAY_RESCALE) barrier();
     noteStoredSizes(false);
 

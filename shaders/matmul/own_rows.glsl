@@ -20,8 +20,7 @@ void fetchOwnRows() {
         ownPieces[load] = fetchOrZero(row, piece, end, X_TYPE);
         ownScales[load] = givenScale(peakRow(), piece * 8);
 #ifndef SCALED
-        Address operand = p.prologue + (PROLOGUE == SWIGLU ? row - p.x : 0);
-        if (PROLOGUE != NO_PROLOGUE) prologuePieces[load] = fetchOrZero(operand, piece, end, PROLOGUE_TYPE);
+        if (PROLOGUE != NO_PROLOGUE) prologuePieces[load] = fetchOrZero(prologueOf(row), piece, end, PROLOGUE_TYPE);
 #endif
     }
 }
@@ -49,7 +48,7 @@ Eight withPrologue(uint load, float gain) {
     Eight values = widenEight(ownPieces[load], X_TYPE);
     if (PROLOGUE == NO_PROLOGUE) return values * ownScales[load];
     Eight operand = widenEight(prologuePieces[load], PROLOGUE_TYPE);
-    if (PROLOGUE == SWIGLU) return gated(operand, values);
+    if (PROLOGUE == GATE) return gated(operand, values);
     precise Eight inRange = amplified(values, gain);
     return matrixCompMult(inRange, operand);
 }

@@ -1,12 +1,12 @@
 #version 460
-// y = a + b, or silu(a) * b. An invocation does one piece. With B_TYPE == ABSENT, b is a number in the bits of its
+// y = a + b, or activation(a) * b. An invocation does one piece. With B_TYPE == ABSENT, b is a number in the bits of its
 // address: as a float, and then as an integer.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 #include "lib/prologue.glsl"
 
-layout(constant_id = 1) const bool SWIGLU = false;
+layout(constant_id = 1) const bool GATES = false;
 
 layout(push_constant) uniform Arguments {
     Address a, b, y;
@@ -33,5 +33,5 @@ void main() {
     }
     vec4 number = vec4(uintBitsToFloat(uint(p.b)));
     Eight left = readPiece(a, piece), right = B_TYPE == ABSENT ? Eight(number, number) : readPiece(b, piece);
-    writePiece(y, piece, SWIGLU ? gated(left, right) : left + right);
+    writePiece(y, piece, GATES ? gated(left, right) : left + right);
 }

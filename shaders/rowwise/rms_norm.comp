@@ -1,12 +1,12 @@
 #version 460
-// y = a / sqrt(mean(a^2) + eps) * b, for each row.
+// y = a / sqrt(mean(a^2) + eps) * b + residual, for each row.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
 #include "lib/prologue.glsl"
 
 layout(push_constant) uniform Arguments {
-    Address a, b, y;
+    Address a, b, y, residual;  // the last has y's strides
     uvec4 counts;
     ivec4 aStrides, bStrides, yStrides;
     float eps;
@@ -15,6 +15,8 @@ layout(push_constant) uniform Arguments {
 #include "rowwise/views.glsl"
 
 layout(constant_id = 2) const uint HELD = 1;  // pieces that stay in an invocation's registers; others are read twice
+layout(constant_id = 3) const uint RESIDUAL_TYPE = ABSENT;
+layout(constant_id = 4) const bool RESIDUAL_ALIGNED = false;
 
 #define Reduced vec3
 
@@ -30,9 +32,19 @@ Eight heldPiece(View view, uint turn) {
     return loadEight(view.start, min(ownPiece(turn), rowPieces() - 1), view.type);
 }
 
+View residual;
+
+Eight residualPiece(uint turn) { return RESIDUAL_TYPE == ABSENT ? Eight(0) : heldPiece(residual, turn); }
+
+void finishPiece(uint piece, Eight values, Eight added) {
+    writePiece(y, piece, RESIDUAL_TYPE == ABSENT ? values : values + added);
+}
+
 void main() {
     bool exists = findRow(rowIndex());
-    Eight held[HELD], firstWeights = heldPiece(b, 0);
+    Address start = p.residual + (y.start - p.y) / sizeOf(Y_TYPE) * sizeOf(RESIDUAL_TYPE);
+    residual = View(start, 1, RESIDUAL_TYPE, RESIDUAL_ALIGNED);
+    Eight held[HELD], firstWeights = heldPiece(b, 0), firstAdded = residualPiece(0);
     UNROLL for (uint turn = 0; turn < HELD; turn++) held[turn] = heldPiece(a, turn);
     Reduced sums = vec3(0);
     UNROLL for (uint turn = 0; turn < HELD; turn++) sums += ownPiece(turn) < rowPieces() ? squareSums(held[turn]) : vec3(0);
@@ -41,7 +53,8 @@ void main() {
     if (!exists) return;
 
     UNROLL for (uint turn = 0; turn < HELD; turn++)
-        writePiece(y, ownPiece(turn), normalized(held[turn], turn == 0 ? firstWeights : heldPiece(b, turn), norm));
-    for (uint piece = ownPiece(HELD); piece < rowPieces(); piece += ROW_THREADS)
-        writePiece(y, piece, normalized(readPiece(a, piece), readPiece(b, piece), norm));
+        finishPiece(ownPiece(turn), normalized(held[turn], turn == 0 ? firstWeights : heldPiece(b, turn), norm),
+                    turn == 0 ? firstAdded : residualPiece(turn));
+    for (uint turn = HELD; ownPiece(turn) < rowPieces(); turn++)
+        finishPiece(ownPiece(turn), normalized(heldPiece(a, turn), heldPiece(b, turn), norm), residualPiece(turn));
 }

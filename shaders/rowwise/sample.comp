@@ -2,27 +2,35 @@
 // Draws a token from each row of logits, with no sort. Top-k and top-p each come to a least logit, which is found a few
 // bits at a time from histograms. Those add integers, so their order cannot change the result. The draw is the highest
 // of the remaining logits after Gumbel noise. A workgroup does one row.
+// For long rows a first dispatch finds the top of each segment, so that most segments need never be read.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/scramble.glsl"
 #include "rowwise/row_options.glsl"
 
 layout(constant_id = 1) const uint TYPE = F32;
+layout(constant_id = 3) const bool HAS_TOPS = false;
+layout(constant_id = 4) const bool FINDS_TOPS = false;
 
 layout(push_constant) uniform Arguments {
     Address logits, result, temperature, topK, topP, minP, seed, step;
+    Address tops;  // keys: [rows, segments]
     uint rows, words, rowStride;
 } p;
 
 const uint BIN_BITS = 11, BINS = 1 << BIN_BITS, RUN = BINS / THREADS;
 const uint LOWEST_KEY = 0x00800000u, INFINITE_KEY = 0xFF800000u, NAN_KEY = 0xFFFFFFFFu;  // the first is finite
+const uint SEGMENT_PIECES = 8, FAN = 16;
+const uint LIST_SHIFT = 16;  // the bins then span 16 doublings of a logit
 const float WHOLE_MASS = 2147483648.0;
 
-shared uint bins[BINS];
+shared uint bins[BINS], fanSums[THREADS / FAN];
 shared uvec2 reduced[THREADS], found;
+shared uint listed[THREADS], listLength;  // the segments that matter, in order
 
-Address logits;
+Address logits, tops;
 float top, temperature;
+bool isListed = false;
 
 // Keys order as their numbers do, and both zeros have one.
 uint keyOf(float value) {
@@ -34,15 +42,25 @@ float valueOf(uint key) { return uintBitsToFloat(key < 0x80000000u ? ~key : key 
 
 float gapOf(float logit) { return (logit - top) / temperature; }
 
+uint segmentCount() { return ceilDiv(p.words, 8 * SEGMENT_PIECES); }
+
+uint piecesToRead() { return isListed ? listLength * SEGMENT_PIECES : ceilDiv(p.words, 8); }
+
 // Runs `body` with `word`, `logit` and `key`, for this invocation's share of those with at least the key `least`.
 #define EACH_LOGIT(least, body) \
-    for (uint piece = gl_LocalInvocationIndex; 8 * piece < p.words; piece += THREADS) { \
-        Eight eight = loadEight(logits, piece, TYPE); \
+    for (uint i = gl_LocalInvocationIndex; i < piecesToRead(); i += THREADS) { \
+        uint piece = isListed ? listed[i / SEGMENT_PIECES] * SEGMENT_PIECES + i % SEGMENT_PIECES : i; \
+        Eight eight = loadEight(logits, min(piece, (p.words - 1) / 8), TYPE); \
         UNROLL for (uint e = 0; e < 8; e++) { \
             float logit = eight[e / 4][e % 4]; \
             uint word = 8 * piece + e, key = keyOf(logit); \
             if (word < p.words && key >= least) { body; } \
         } \
+    }
+#define EACH_TOP(body) \
+    for (uint segment = gl_LocalInvocationIndex; segment < segmentCount(); segment += THREADS) { \
+        uint key = Words(tops).at[segment]; \
+        body; \
     }
 
 // Of pairs of a key and a word. The earlier word wins a tie.
@@ -52,28 +70,41 @@ uvec2 better(uvec2 a, uvec2 b) { return a.x > b.x || (a.x == b.x && a.y < b.y) ?
 uvec2 reduce(uvec2 own, bool adds) {
     uint me = gl_LocalInvocationIndex;
     barrier();
-    for (uint span = THREADS / 2; span > 0; span /= 2) {
-        if (me >= span && me < 2 * span) reduced[me] = own;
+    UNROLL for (uint count = THREADS; count > 1; count = ceilDiv(count, FAN)) {
+        uint span = ceilDiv(count, FAN);
+        if (me >= span && me < count) reduced[me] = own;
         barrier();
-        uvec2 other = me < span ? reduced[me + span] : uvec2(0);
-        own = adds ? floatBitsToUint(uintBitsToFloat(own) + uintBitsToFloat(other)) : better(own, other);
+        for (uint i = me + span; me < span && i < count; i += span)
+            own = adds ? floatBitsToUint(uintBitsToFloat(own) + uintBitsToFloat(reduced[i])) : better(own, reduced[i]);
     }
     if (me == 0) reduced[0] = own;
     barrier();
     return reduced[0];
 }
 
+// The sum over this invocation and those before it, in two rounds, since barriers are most of this kernel's time.
+uint runningTotal(uint own) {
+    uint me = gl_LocalInvocationIndex, total = own;
+    reduced[me].x = own;
+    barrier();
+    if (me < THREADS / FAN) {
+        uint sum = 0;
+        UNROLL for (uint i = 0; i < FAN; i++) {
+            reduced[me * FAN + i].y = sum;
+            sum += reduced[me * FAN + i].x;
+        }
+        fanSums[me] = sum;
+    }
+    barrier();
+    for (uint i = 0; i < me / FAN; i++) total += fanSums[i];
+    return total + reduced[me].y;
+}
+
 // The first bin at which the running total reaches `goal`, or the last; and what the bins before it leave of the goal.
 uvec2 binReaching(uint goal) {
     uint me = gl_LocalInvocationIndex, own = 0;
     for (uint i = 0; i < RUN; i++) own += bins[me * RUN + i];
-    uint total = own;
-    for (uint span = 1; span < THREADS; span *= 2) {
-        reduced[me].x = total;
-        barrier();
-        if (me >= span) total += reduced[me - span].x;
-        barrier();
-    }
+    uint total = runningTotal(own);
     if (total - own < goal && (total >= goal || me == THREADS - 1)) {
         uvec2 place = uvec2(me * RUN, goal - (total - own));
         for (uint i = 1; i < RUN && bins[place.x] < place.y; i++) place = uvec2(place.x + 1, place.y - bins[place.x]);
@@ -100,6 +131,23 @@ uint cutAt(uint least, uint goal, float unit) {
     return highest;
 }
 
+// Lists the segments that can hold one of the `count` highest logits: there are that many tops in them already.
+void listSegments(uint count) {
+    uint me = gl_LocalInvocationIndex, highest = keyOf(top), own = 0;
+    for (uint i = me; i < BINS; i += THREADS) bins[i] = 0;
+    barrier();
+    EACH_TOP(atomicAdd(bins[min((highest - key) >> LIST_SHIFT, BINS - 1)], 1))
+    barrier();
+    uint bin = binReaching(count).x, reach = (bin + 1) << LIST_SHIFT;
+    if (bin == BINS - 1) return;
+    EACH_TOP(own += uint(highest - key < reach))
+    uint end = runningTotal(own);
+    if (me == THREADS - 1) listLength = end;
+    EACH_TOP(if (highest - key < reach && end <= THREADS) listed[end - own--] = segment)
+    barrier();
+    isListed = listLength <= THREADS;
+}
+
 // Exponential, and precise where it is small, since those draws decide.
 float waitingTime(uint bits) {
     float chance = min((float(bits) + 0.5) / 4294967296.0, 0.99999994);
@@ -110,6 +158,7 @@ uint draw() {
     uint least = LOWEST_KEY;
     int topK = int(wordOption(p.topK, 1));
     float topP = floatOption(p.topP, 2), minP = floatOption(p.minP, 3);
+    if (HAS_TOPS && topK > 0 && topK < THREADS) listSegments(topK);
     if (topK > 0 && topK < p.words) least = cutAt(least, topK, 0);
     if (topP < 1) {
         float sum = 0;
@@ -128,15 +177,36 @@ uint draw() {
     return reduce(best, false).y;
 }
 
-void main() {
-    if (groupIndex() >= p.rows) return;
-    logits = rowAddress(p.logits, groupIndex(), p.rowStride, TYPE);
+// The best pair of a segment.
+uvec2 bestOf(uint segment) {
     uvec2 best = uvec2(0);
-    EACH_LOGIT(0, best = better(best, uvec2(key, word)))
+    UNROLL for (uint i = 0; i < SEGMENT_PIECES; i++) {
+        uint piece = segment * SEGMENT_PIECES + i;
+        Eight eight = loadEight(logits, min(piece, (p.words - 1) / 8), TYPE);
+        UNROLL for (uint e = 0; e < 8; e++)
+            if (8 * piece + e < p.words) best = better(best, uvec2(keyOf(eight[e / 4][e % 4]), 8 * piece + e));
+    }
+    return best;
+}
+
+void main() {
+    uint row = FINDS_TOPS ? groupIndex() * THREADS + gl_LocalInvocationIndex : groupIndex();
+    uint ownSegment = FINDS_TOPS ? takeDigit(row, segmentCount()) : 0;
+    if (row >= p.rows) return;
+    logits = rowAddress(p.logits, row, p.rowStride, TYPE);
+    tops = rowAddress(p.tops, row, segmentCount(), I32);
+    if (FINDS_TOPS) {
+        WordsOut(tops).at[ownSegment] = bestOf(ownSegment).x;
+        return;
+    }
+    uvec2 best = uvec2(0);
+    if (HAS_TOPS) { EACH_TOP(best = better(best, uvec2(key, segment))) }
+    else { EACH_LOGIT(0, best = better(best, uvec2(key, word))) }
     best = reduce(best, false);
     top = valueOf(best.x);
     temperature = floatOption(p.temperature, 0);
     uint token = best.x < LOWEST_KEY || best.x == NAN_KEY ? ~0u : best.y;
     if (token != ~0u && best.x != INFINITE_KEY && temperature >= 1e-30) token = draw();
+    else if (HAS_TOPS && token != ~0u && gl_LocalInvocationIndex == 0) token = bestOf(token).y;
     if (gl_LocalInvocationIndex == 0) WordsOut(p.result).at[groupIndex()] = token;
 }

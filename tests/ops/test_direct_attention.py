@@ -10,6 +10,7 @@ from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_
 from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.attention.choice import candidates
 from vkgemm._plan.attention.problem import Problem
+from vkgemm._plan.attention.tilings import Wide
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.samples import random_weights
 
@@ -67,3 +68,15 @@ def test_widely_spread_float32_logits_and_a_value_that_only_the_last_query_sees(
         out = vg.attention(q, vg.asarray(k, device=device), v, causal=True)
     expect_close(out[:, :, :-1], expected[:, :, :-1], F32, tolerances.ATTENTION)
     assert np.isnan(out[:, :, -1]).all()
+
+
+@pytest.mark.parametrize("name", [tiered(name) for name in ("nvidia", "rdna3-32")])
+def test_subgroups_share_out_a_wide_latent_head(tmp_path, monkeypatch, name):
+    rng = np.random.default_rng(0)
+    q, k = (rng.standard_normal(shape).astype(F16) for shape in ((1, 3, 2, 160), (1, 1, 21, 160)))
+    with emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device:
+        offered = candidates(Problem(1, 6, 21, 160, 32, "F16", "F16", values_in_keys=True), device.caps, "coopmat")
+        keys = vg.asarray(k, device=device)
+        with restricted(candidate=next(each for each in offered if isinstance(each.tiling, Wide))):
+            out = vg.attention(q, keys, keys[..., :32], causal=True)
+    expect_close(out, reference.attention(q, k, k[..., :32], causal=True)[0], F16, tolerances.ATTENTION)

@@ -8,7 +8,7 @@ from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.backward import plan_backward
 from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.merge import plan_merge
-from vkgemm._plan.attention.step import plan_step, stepping_for
+from vkgemm._plan.attention.step import StepOperands, StepOptions, plan_step, stepping_for
 from vkgemm._plan.copy import plan_copy
 from vkgemm._plan.general.chain import Step, plan_chain
 from vkgemm._plan.general.indexed import Indexing, plan_gather
@@ -28,6 +28,8 @@ from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swigl
 from vkgemm._plan.rowwise.embedding import plan_embedding
 from vkgemm._plan.rowwise.largest import plan_argmax, plan_topk_softmax
 from vkgemm._plan.rowwise.rope import Rotation, plan_rope
+from vkgemm._plan.rowwise.rotate import can_rotate, plan_rotate
+from vkgemm._plan.rowwise.router import Router, plan_route
 from vkgemm._plan.rowwise.sampling import plan_sample
 
 DEFAULTS = Options(None, "float32", None)
@@ -69,7 +71,8 @@ def dense_matmul(caps, format, batches, m, n, k, x_across=False, w_across=False)
 
 def moe_linear(caps, format, tokens, experts, top, n, k, weighted=True):
     w, weights = contiguous(format, (experts, n, k)), floats(tokens, top) if weighted else None
-    return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), weights, None, False, DEFAULTS)
+    steps = (floats(experts, n), floats(tokens, n), floats(k), None) if weighted and k else (None,) * 4
+    return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), weights, *steps, None, False, DEFAULTS)
 
 
 def scaled_mm(caps, format, m, n, k, blocked=False, path=None):
@@ -99,16 +102,22 @@ def paged_attention(caps, format, sequences, queries, keys, d, is_ragged=False, 
 def append(caps, format, batch, heads, tokens, d, style=None):
     cache, new = contiguous(format, (batch, heads, 2 * tokens, d)), floats(batch, heads, tokens, d)
     rotation = style and Rotation(1e4, style)
-    return plan_append(caps, cache, cache, new, new, integers(batch), integers(1), None, None, False, rotation)
+    return plan_append(caps, cache, cache, new, new, integers(batch), integers(1), None, None, False, (rotation, False))
 
 
 def steps(caps, batch, kv_heads, group, capacity, d):
     """`KVCache.attend` of one token, if it is one dispatch."""
     q, new = (contiguous("F16", (batch, heads, 1, d)) for heads in (kv_heads * group, kv_heads))
     cache, counts = contiguous("F16", (batch, kv_heads, capacity, d)), integers(batch)
-    if stepping := stepping_for(caps, q, new, new, cache, cache):
-        options = (stepping, Rotation(1e4, "neox"), None)
-        yield plan_step(caps, q, new, new, cache, cache, counts, counts, counts, None, None, False, options)
+    given, causal = StepOperands(q, new, new, cache, cache, counts, counts, counts), (None, None, True)
+    table, mask = floats(batch, 1, 1, d), contiguous("BOOL", (batch, 1, 1, capacity))
+    as_in_models = given._replace(cos=table, sin=table, q_norm=floats(d), k_norm=floats(d), mask=mask)
+    for operands, options in (
+        (given, StepOptions(parse_options(*causal, None, False, None), Rotation(1e4, "neox"))),
+        (as_in_models, StepOptions(parse_options(*causal, (1023, 0), False, None), turned=d // 16 * 16)),
+    ):
+        if stepping := stepping_for(caps, operands, options):
+            yield plan_step(caps, *operands, None, False, (stepping, options))
 
 
 def recurrent_layer(caps, sequences, tokens, d, type="F32", heads=32, is_ragged=False, path=None):
@@ -147,7 +156,7 @@ def weight_passes(caps, format, n, k):
 
 def small_operations(caps, rows, width, type="F32"):
     x, even = contiguous(type, (rows, width)), contiguous(type, (rows, width + width % 2))
-    yield plan_rms_norm(caps, x, floats(width), None, False, (None, 1e-5))
+    yield plan_rms_norm(caps, x, floats(width), x, None, False, (None, 1e-5))
     yield plan_add(caps, x, x, None, False, (None, False))
     yield plan_swiglu(caps, x, x, None, False, None)
     yield plan_argmax(caps, x, None, False, None)
@@ -158,6 +167,9 @@ def small_operations(caps, rows, width, type="F32"):
     yield plan_adamw(caps, *[floats(rows, width)] * 4, *[IMMEDIATE] * 3)
     if width <= 1024:  # a head's size, for each pair of which the planner computes an angle
         yield plan_rope(caps, even, integers(rows), None, None, False, (Rotation(1e4, "neox"), None))
+        yield plan_route(caps, x, floats(width), None, False, Router(min(width, 8), "sigmoid"))
+    if can_rotate(width, width):
+        yield plan_rotate(caps, x, x, x, floats(width), None, False, (None, 1e-5, None))
 
 
 def general_operations(caps, rows, width, type="F32"):

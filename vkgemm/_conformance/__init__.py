@@ -25,6 +25,8 @@ from vkgemm._conformance import (
     recurrent,
     rms_norm,
     rope,
+    rotate,
+    routers,
     sampling,
     scaled_mm,
     selection,
@@ -46,7 +48,7 @@ _ATTENTION = (
     kv_steps,
     paged,
 )
-_SMALL = (rms_norm, gated_norm, rope, elementwise, embedding, selection, sampling, adamw)
+_SMALL = (rms_norm, gated_norm, rope, rotate, elementwise, embedding, selection, routers, sampling, adamw)
 _FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, recurrent, *_SMALL, chains, lines, indexing, arrays)
 
 

@@ -1,5 +1,6 @@
 """`attention` over formats, head sizes, lengths and views."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -36,6 +37,14 @@ def _heads() -> Iterator[Attention]:
         yield Attention(f"d{d}", d=d, rare=d != 72)
     yield Attention("d192-dv128", d=192, dv=128, rare=True)
     yield Attention("d576-dv512", d=576, dv=512, rare=True)
+    wide = functools.partial(Attention, heads=10, kv_heads=1, rare=True)
+    yield wide("d512", {"causal": True, "window": (50, 0)}, d=512)
+    yield wide("d512-F32-split", d=512, q_dtype=F32, qk_precision="float16", splits=3)
+    yield wide("d512", d=512, k_format="Q8_0", qk_precision="float16")
+    yield wide("latent", {"causal": True}, d=576, dv=512, is_latent=True)
+    yield wide(
+        "latent-decoding", {"kv_lengths": [300, 9]}, queries=1, keys=300, d=576, dv=512, is_latent=True, splits=4
+    )
     # These are padded to the usual size.
     yield Attention("d61-dv59", d=61, dv=59)
     yield Attention("d57-contiguous", d=57, q_layout=CONTIGUOUS, kv_layout=CONTIGUOUS, out_layout=CONTIGUOUS)

@@ -67,6 +67,7 @@ class Attention:
     keys: int = KEYS
     d: int = D
     dv: int | None = None
+    is_latent: bool = False  # v is a view of the start of k
     q_dtype: np.dtype[Any] = F16
     k_format: str = "F16"
     v_format: str | None = None  # as the keys
@@ -98,7 +99,7 @@ class Attention:
         if self.d <= 256:
             return None
         return {
-            "attention_direct": "this kernel stops at d = 256",
+            "attention_direct": "no tile of this kernel holds such a head on this device",
             "attention_coopmat": "the device has too little shared memory for this head size",
         }.get(route.kernel or "")
 
@@ -115,6 +116,7 @@ class Attention:
                 lengths = options.get("kv_lengths", ())
                 k = self._cached(rng, self.k_format, self.make_k, self.d, lengths)
                 v = self._cached(rng, self.v_format or self.k_format, self.make_v, self.dv or self.d, lengths)
+                v = k[..., : self.dv] if self.is_latent else v
                 expected = reference.attention(q, k[self.kv_view], v[self.kv_view], **options)
                 self._operands = _Operands(q, k, v, options, *expected)
             return self._operands
@@ -136,6 +138,7 @@ class Attention:
             options["mask"] = upload(device, options["mask"], self.mask_layout)
         q = upload(device, host.q, self.q_layout)
         k, v = (upload(device, values, self.kv_layout)[self.kv_view] for values in (host.k, host.v))
+        v = k[..., : self.dv] if self.is_latent else v
         results = attend(
             route,
             self.splits,

@@ -17,7 +17,7 @@ from vkgemm._conformance.expect import BF16, F16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, N, Weights, normal, tolerance, too_coarse, typical_weights
 from vkgemm._conformance.routes import following
-from vkgemm._oracle import reference
+from vkgemm._oracle import reference, small
 
 Rng = np.random.Generator
 
@@ -51,6 +51,7 @@ class _Operands(NamedTuple):
     w: Weights
     ids: NDArray[np.int32]
     weights: NDArray[Any] | None
+    further: dict[str, NDArray[Any]]
     expected: NDArray[Any]
 
 
@@ -69,6 +70,10 @@ class _Experts:
     x_for_each_pair: bool = False
     x_dtype: np.dtype[Any] = F32
     weights: np.dtype[Any] | None = None
+    bias: np.dtype[Any] | None = None
+    has_residual: bool = False
+    has_norm: bool = False
+    gate_activation: str | None = None
     chosen: slice | None = None  # of the experts, once they are on the device
     x_layout: Layout = ALIGNED
     out_layout: Layout | None = ALIGNED  # None lets the library allocate the result
@@ -97,7 +102,19 @@ class _Experts:
                 weights = None if self.weights is None else rng.uniform(0.1, 1, pairs).astype(self.weights)
                 if weights is not None:
                     weights[(ids < 0) | (ids >= chosen.shape[0])] = np.nan  # as a router may leave a dropped pair's
-                self._operands = _Operands(x, w, ids, weights, reference.moe_linear(x, chosen, ids, weights))
+                further, given = {}, x
+                if self.bias is not None:
+                    further["bias"] = (0.3 * normal(rng, chosen.shape[:2])).astype(self.bias)
+                if self.has_residual:
+                    further["residual"] = normal(rng, (self.tokens, self.n))
+                if self.has_norm:
+                    further["norm"] = normal(rng, (self.k,))
+                    given = small.rms_norm(x, further["norm"])
+                if self.gate_activation:
+                    further["gate"] = (3 * normal(rng, x.shape)).astype(x.dtype)
+                    given = small.swiglu(further["gate"], x, self.gate_activation)
+                expected = reference.moe_linear(given, chosen, ids, weights, further.get("bias"))
+                self._operands = _Operands(x, w, ids, weights, further, expected + further.get("residual", 0))
             return self._operands
 
     def _run(self, route: Route, device: vg.Device) -> float:
@@ -110,6 +127,8 @@ class _Experts:
                 w[self.chosen] if self.chosen else w,
                 vg.asarray(host.ids, device=device),
                 weights=None if host.weights is None else upload(device, host.weights),
+                **{name: upload(device, each) for name, each in host.further.items()},
+                gate_activation=self.gate_activation or "silu",
                 out=out.view if out else None,
                 path=route.path,
             )
@@ -154,6 +173,11 @@ def _sorted_or_not() -> Iterator[_Experts]:
         yield problem(f"{name}-invalid-ids-weighted", make_ids=_partly_invalid, weights=F32)
         yield problem(f"{name}-invalid-ids-split", k=768, make_ids=_partly_invalid, splits=2)
         yield problem(f"{name}-split-weighted", k=768, splits=2, weights=F32)
+        yield problem(f"{name}-norm-bias", has_norm=True, bias=F32, make_ids=_partly_invalid)
+        down = functools.partial(problem, x_for_each_pair=True, weights=F32, has_residual=True)
+        yield down(f"{name}-gate-residual", gate_activation="silu")
+        yield down(f"{name}-gate-bias-split", gate_activation="gelu_tanh", bias=F16, k=768, n=128, splits=2, rare=True)
+        yield down(f"{name}-gate-bias", "F16", gate_activation="sigmoid", bias=BF16, n=8, rare=True)
         yield problem(f"{name}-slice-of-experts", experts=experts + 3, chosen=slice(2, -1))
         yield problem(f"{name}-slice-of-experts", "BF16", experts=experts + 3, chosen=slice(2, -1))
 

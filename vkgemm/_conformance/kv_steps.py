@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 import vkgemm as vg
 from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_equal
-from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, upload
+from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, upload
 from vkgemm._conformance.products import normal
 from vkgemm._oracle import reference, small, tolerances
 
@@ -21,7 +21,7 @@ _BASE = 5e5
 
 @dataclass(frozen=True)
 class _Steps:
-    """A few calls on a cache whose sequences hold `starts` tokens, and NaN after them."""
+    """A few calls on a cache whose sequences hold `starts` tokens, and NaN wherever a query does not look."""
 
     name: str
     starts: tuple[int, ...] = (0, 14, 126)
@@ -34,24 +34,30 @@ class _Steps:
     dtype: np.dtype[Any] = F16
     style: str | None = "adjacent"
     has_factors: bool = False
+    table: tuple[int, int] | None = None  # the elements that given cosines turn, and how many there are of those
+    has_norms: bool = False
+    has_sinks: bool = False
+    has_mask: bool = False
+    window: int | None = None
+    ring: int | None = None
+    latent_dim: int | None = None
     scale: float | None = None
+    softcap: float | None = None
     layout: Layout = ALIGNED
     rare: bool = False
 
     def run(self, device: vg.Device) -> float:
         rng, batch, lengths = generator(self.name), len(self.starts), np.array(self.starts, np.int32)
-        shape = (batch, self.kv_heads, max(self.starts) + _STEPS * self.tokens + self.spare, self.d)
-        cache = vg.KVCache(*shape, k_format=self.format, v_format=self.format, device=device)
-        is_held = np.arange(shape[2])[:, None] < lengths[:, None, None, None]
-        cache.append(*np.where(is_held, normal(rng, (2, *shape)), np.nan))
+        most = max(self.starts) + _STEPS * self.tokens + self.spare
+        shape, places = (batch, self.kv_heads, self.ring or most, self.d), np.arange(most)
+        options = self._options(rng, most)
+        formats = {"k_format": self.format, "v_format": self.format}
+        cache = vg.KVCache(*shape, **formats, ring=bool(self.ring), latent_dim=self.latent_dim, device=device)
+        is_held = (places[: shape[2]] < lengths[:, None])[:, None, :, None]
+        if self.has_mask and not self.ring:
+            is_held = is_held & options["mask"].swapaxes(2, 3)
+        cache.append(*np.where(is_held, normal(rng, (1 if self.latent_dim else 2, *shape)), np.nan))
         cache.lengths.copy_from(lengths)
-        factors = rng.uniform(1, 8, self.d // 2).astype(F32) if self.has_factors else None
-        rope: dict[str, Any] = {"rope_base": _BASE, "rope_style": self.style} if self.style else {}
-        rope |= {} if factors is None else {"rope_factors": upload(device, factors)}
-
-        def turned(x: Any) -> Any:
-            positions = lengths[:, None] + np.arange(self.tokens)
-            return small.rope(x, positions, base=_BASE, style=self.style, factors=factors) if self.style else x
 
         worst = 0.0
         for _ in range(_STEPS):
@@ -59,19 +65,73 @@ class _Steps:
                 normal(rng, (batch, heads, self.tokens, self.d)).astype(self.dtype)
                 for heads in (self.heads, self.kv_heads, self.kv_heads)
             )
-            out = Output(device, q.shape, self.dtype, self.layout)
-            cache.attend(
-                *(upload(device, each, self.layout) for each in (q, k, v)), scale=self.scale, out=out.view, **rope
-            )
-            keys, values = cache.k.numpy(), cache.v.numpy()
-            for held, new in ((keys, turned(k)), (values, v)):
+            steps = self._head_steps(rng)
+            out = Output(device, (*q.shape[:3], self.latent_dim or self.d), self.dtype, self.layout)
+            given = {
+                name: vg.asarray(each, device=device) if isinstance(each, np.ndarray) else each
+                for name, each in (steps | options).items()
+            }
+            new = (upload(device, each, self.layout) for each in ((q, k) if self.latent_dim else (q, k, v)))
+            cache.attend(*new, out=out.view, **given)
+            keys, values = (each.numpy()[:, :, places % shape[2]] for each in (cache.k, cache.v))
+            queries, k = (self._prepared(x, steps, norm, lengths) for x, norm in ((q, "q_norm"), (k, "k_norm")))
+            for held, wanted in ((keys, k), (values, k[..., : self.latent_dim] if self.latent_dim else v)):
                 appended = np.stack([held[i, :, start : start + self.tokens] for i, start in enumerate(lengths)])
-                expect_close(appended.astype(F32), np.asarray(new, float), F32, 1e-3 if self.format == "F16" else 1e-2)
-            queries, lengths = turned(q), lengths + self.tokens
+                expect_close(
+                    appended.astype(F32), np.asarray(wanted, float), F32, 1e-3 if self.format == "F16" else 1e-2
+                )
+            lengths = lengths + self.tokens
             expect_equal(cache.lengths.numpy(), lengths, "lengths")
-            expected, _ = reference.attention(queries, keys, values, causal=True, kv_lengths=lengths, scale=self.scale)
+            keys, values = (np.nan_to_num(each.astype(F32)) for each in (keys, values))
+            expected, _ = reference.attention(queries, keys, values, causal=True, kv_lengths=lengths, **options)
             worst = max(worst, expect_close(out.read(), expected, self.dtype, tolerances.ATTENTION))
         return worst
+
+    def _options(self, rng: np.random.Generator, keys: int) -> dict[str, Any]:
+        options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
+        options |= {"window": (self.window - 1, 0)} if self.window else {}
+        options |= {"sinks": 2 * normal(rng, (self.heads,))} if self.has_sinks else {}
+        return options | ({"mask": rng.random((len(self.starts), 1, 1, keys)) < 0.7} if self.has_mask else {})
+
+    def _head_steps(self, rng: np.random.Generator) -> dict[str, Any]:
+        steps: dict[str, Any] = (
+            {"q_norm": normal(rng, (self.d,)), "k_norm": normal(rng, (self.d,))} if self.has_norms else {}
+        )
+        if self.table:
+            angles = rng.uniform(0, 7, (len(self.starts), 1, self.tokens, self.table[1]))
+            steps |= {"cos": np.cos(angles).astype(F32), "sin": np.sin(angles).astype(F32), "rotary_dim": self.table[0]}
+        elif self.style:
+            steps |= {"rope_base": _BASE, "rope_style": self.style}
+            steps |= {"rope_factors": rng.uniform(1, 8, self.d // 2).astype(F32)} if self.has_factors else {}
+        return steps
+
+    def _prepared(self, x: Any, steps: dict[str, Any], norm: str, lengths: Any) -> Any:
+        x = small.rms_norm(x, steps[norm]) if norm in steps else x
+        if self.table:
+            return small.rotate(x, steps["cos"], steps["sin"], rotary_dim=self.table[0])
+        positions, factors = lengths[:, None] + np.arange(self.tokens), steps.get("rope_factors")
+        return small.rope(x, positions, base=_BASE, style=self.style, factors=factors) if self.style else x
+
+
+def _of_models() -> Iterator[_Steps]:
+    """Each as one token, and as several, which takes the general kernels."""
+    usual = _Steps("", dtype=F32, table=(64, 64), layout=CONTIGUOUS)
+    for each in (
+        replace(usual, name="norms", has_norms=True),
+        replace(usual, name="a-part-turned", d=256, has_norms=True, rare=True),
+        replace(usual, name="window-sinks", table=(64, 32), window=15, has_sinks=True, softcap=3.0),
+        replace(usual, name="ring", starts=(0, 22, 23, 1000), window=17, ring=24),
+        replace(usual, name="ring-mask", starts=(5, 700), window=300, ring=320, has_mask=True, rare=True),
+        replace(usual, name="ring", format="Q8_0", starts=(3, 46, 100), window=20, ring=48, rare=True),
+        replace(usual, name="mask", has_mask=True, spare=5),
+        replace(usual, name="norms-sinks", has_norms=True, has_sinks=True, rare=True),
+        replace(usual, name="norms-rope-base", table=None, has_norms=True, rare=True),
+        replace(usual, name="d512", d=512, kv_heads=1, has_norms=True, scale=0.04, rare=True),
+        replace(usual, name="latent", d=40, latent_dim=32, kv_heads=1, heads=5, table=None, style=None),
+        replace(usual, name="latent-576", d=576, latent_dim=512, kv_heads=1, heads=20, starts=(300,), rare=True),
+    ):
+        yield replace(each, name=f"step-{each.name}")
+        yield replace(each, name=f"prompt-{each.name}", tokens=5, rare=each.name not in ("ring", "norms") or each.rare)
 
 
 def cases() -> Iterator[Case]:
@@ -82,6 +142,7 @@ def cases() -> Iterator[Case]:
         _Steps("step-d80", heads=6, d=80, style="neox", rare=True),
         _Steps("step-d256", heads=2, kv_heads=1, d=256, rare=True),
         _Steps("step-long", starts=(1022, 3, 700), heads=2, kv_heads=1, d=16, spare=100),
+        _Steps("step-long-window", starts=(2000,), heads=2, kv_heads=1, d=16, window=1500, has_sinks=True, rare=True),
         _Steps("step-wide", starts=(3000,), heads=32, kv_heads=8, d=128, spare=3000, rare=True),
         _Steps("step-many", starts=tuple(range(0, 640, 10)), heads=8, rare=True),
         *(_Steps(f"step-{name}", layout=layout, rare=True) for name, layout in LAYOUTS.items()),
@@ -89,5 +150,6 @@ def cases() -> Iterator[Case]:
         _Steps("step-spread", dtype=F32, style=None, scale=30),
         _Steps("prompt-spread", tokens=5, dtype=F32, style=None, scale=30, rare=True),
         _Steps("step", format="Q8_0"),
+        *_of_models(),
     )
     return (Case("KVCache", each.format, f"attend-{each.name}", each.run, rare=each.rare) for each in every)

@@ -100,6 +100,14 @@ def _prologues() -> Iterator[Linear]:
         yield sized(f"m{m}-gate-residual", k=2880, gate=F16, x_dtype=F16, out_dtype=F32, residual=F32)
         yield sized(f"m{m}-gate", "Q6_K", gate=F32)
         yield sized(f"m{m}-gate-x-transposed", gate=F32, x_layout=TRANSPOSED)
+    for activation in ("gelu_tanh", "sigmoid"):
+        yield Linear(f"gate-{activation}", gate=F32, gate_activation=activation, rare=True)
+        yield Linear(f"m1-gate-{activation}", m=1, gate=F32, gate_activation=activation, rare=activation == "sigmoid")
+    # Small dense weights, such as a router's, whose kernel takes the prologue itself.
+    router = functools.partial(Linear, format="F32", n=8, k=264)
+    yield router("router-norm", m=1, norm=F32)
+    yield router("router-norm-any-size", m=4, norm=BF16, make_x=_rows_of_any_size, rare=True)
+    yield router("router-gate", m=2, gate=F32, gate_activation="gelu_tanh", rare=True)
     yield Linear("large-norm", "Q4_K", m=1, n=9000, k=4096, norm=F32, large=True)
     yield Linear("large-gate", "Q4_K", m=1, n=4096, k=14336, gate=F32, large=True)
     yield Linear("batched-gate", m=2, batch=(2,), gate=F32, rare=True)

@@ -95,6 +95,7 @@ class Linear:
     residual_is_out: bool = False
     norm: np.dtype[Any] | None = None
     gate: np.dtype[Any] | None = None
+    gate_activation: str = "silu"
     x_layout: Layout = ALIGNED
     w_layout: Layout = ALIGNED
     residual_layout: Layout = ALIGNED
@@ -135,7 +136,7 @@ class Linear:
                     given = small.rms_norm(x, prologue["norm"])
                 if self.gate is not None:
                     prologue["gate"] = (3 * normal(rng, x.shape)).astype(self.gate)
-                    given = small.swiglu(prologue["gate"], x)
+                    given = small.swiglu(prologue["gate"], x, self.gate_activation)
                 expected = reference.linear(given, w, bias, self.activation, residual)
                 self._operands = _Operands(x, w, bias, residual, prologue, expected)
             return self._operands
@@ -162,6 +163,7 @@ class Linear:
                 path=route.path,
                 norm=upload(device, host.prologue["norm"]) if self.norm is not None else None,
                 gate=upload(device, host.prologue["gate"]) if self.gate is not None else None,
+                gate_activation=self.gate_activation,
             )
         expect.expect(isinstance(result, vg.Array), f"an Array gave a {type(result).__name__}")
         actual = out.read() if out else np.asarray(result)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vkgemm._conformance.case import Case
+from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F16, F32
-from vkgemm._conformance.layouts import Shape
+from vkgemm._conformance.layouts import CONTIGUOUS, Shape
 from vkgemm._conformance.small_call import SmallCall, common_cases, given, normal
 
 
@@ -35,6 +35,10 @@ def cases() -> Iterator[Case]:
     yield _call((140, 20003), F32).case("many-long-rows", rare=True)
     yield _call((5, 1), F32).case("one-column", rare=True)
     yield SmallCall("rms_norm", (normal((3, 5, 64)), normal((5, 64), BF16))).case("weight-for-each-head")
+    for name, shape in (("residual", (3, 5, 64)), ("residual-ragged", (3, 5, 41)), ("residual-long-rows", (300, 5000))):
+        added = {"residual": normal(shape[-2:], F16)(generator(name))}
+        yield _call(shape, F32).case(name, options=added, rare=len(shape) == 2)
+        yield _call(shape, BF16).case(name, "BF16", options=added, out=CONTIGUOUS, rare=True)
     spoiled = np.ones((3, 64))
     spoiled[1, 17] = np.nan
     yield SmallCall("rms_norm", (given(spoiled), normal((64,)))).case("nan-spoils-its-row")

@@ -40,6 +40,7 @@ def cases() -> Iterator[Case]:
             yield Case("sample", format, f"{name}-long", run, large=True)
         yield Case("sample", format, "close-logits", functools.partial(_close_logits, format), rare=format != "F32")
     yield Case("sample", "F32", "plain-long", functools.partial(_odds, "F32", 128_256, {}), large=True)
+    yield Case("sample", "F32", "best-of-a-long-row", _best_of_a_long_row)
     yield Case("sample", "F32", "each-row-its-own", _each_row)
     yield Case("sample", "F32", "extremes", _extremes)
 
@@ -75,6 +76,19 @@ def _close_logits(format: str, device: vg.Device) -> float:
         drawn = np.unique(vg.sample(rows, top_k=5, temperature=100, seed=2).numpy())
         expect_equal(drawn, np.sort(np.argsort(logits.astype(F32))[-5:]).astype(np.int32), "the tokens drawn")
     return 0.0
+
+
+def _best_of_a_long_row(device: vg.Device) -> float:
+    """Such a row is read only in the segments whose tops can matter. Those of the second row all tie."""
+    words = 2501 if device.caps.kind == "cpu" else 40_001
+    logits = normal(generator("long"), (3, words))
+    logits[0, [-1, 70, 71]], logits[1, 3::64], logits[2, 900:] = 9, 8, -np.inf
+    logits[1, [67, 131]] = 9
+    for row, k in zip(logits, (6, 2, 5), strict=True):
+        rows = _repeated(device, row, 96)
+        drawn = np.unique(vg.sample(rows, top_k=k, temperature=100, seed=3).numpy())
+        expect_equal(drawn, np.sort(np.argsort(row)[-k:]).astype(np.int32), "the tokens drawn")
+    return expect_equal(vg.sample(upload(device, logits), temperature=0).numpy(), logits.argmax(1).astype(np.int32))
 
 
 def _each_row(device: vg.Device) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 NAN_WORD = 0xFFFFFFFF
 MOST_DERIVED = 256  # for one buffer; its views each have their own
+# Using a block again makes a dispatch wait for the block's last reader. Small ones can be left for a while.
+RESTING_BLOCKS, MOST_RESTING_BYTES = 32, 256 << 10
 EVERY_THREAD = 0  # the key of a device's one profile
 
 Result = tuple[Buffer, Layout]
@@ -55,11 +58,12 @@ class Derived:
 class Capture:
     """What a graph needs in order to run again."""
 
-    def __init__(self, recording: "Recording", shared_arena: Arena) -> None:
+    def __init__(self, recording: "Recording", shared_arena: Arena, reorders: bool) -> None:
         self.recording, self.arena = recording, Arena()
         # Not left to the arena's own death, which any one result of the graph would put off.
         weakref.finalize(self, self.arena.merge_into, shared_arena)
         self.kept: set[Buffer] = set()
+        self.resting = deque[Buffer](maxlen=RESTING_BLOCKS * reorders)
         self.prerequisites: dict[Derived, Buffer] = {}
         self.seen_writes = -1  # the watch's count when the prerequisites were last checked
         self.volatile: list[Derived] = []  # those whose sources a graph writes, which every replay must derive
@@ -80,7 +84,7 @@ class Executor:
         self.captures: dict[int, Capture] = {}
         self.timelines: dict[int, Timeline] = {}
         self._hidden = False
-        self._sources = Watch()
+        self.sources = Watch()  # of all that is derived
 
     def capture(self) -> Capture | None:
         return self.captures.get(threading.get_ident()) if self.captures else None
@@ -103,7 +107,7 @@ class Executor:
             self._hidden = False
 
     def replay(self, capture: Capture) -> None:
-        if capture.seen_writes != self._sources.writes:
+        if capture.seen_writes != self.sources.writes:
             self._check_prerequisites(capture)
         timeline = self.timelines.get(EVERY_THREAD)
         if timeline and not capture.recording.times_itself:
@@ -130,6 +134,8 @@ class Executor:
     def allocate(self, size: int, poison: bool = False) -> Buffer:
         capture, pool = self.capture() if self.captures else None, self.context.pool
         buffer = pool.take(size, capture.arena if capture else pool.arena)
+        if capture and size <= MOST_RESTING_BYTES:
+            capture.resting.append(buffer)
         if poison:
             self.recorder().fill(buffer.block, NAN_WORD)
         return buffer
@@ -211,7 +217,7 @@ class Executor:
         for derived, source in capture.prerequisites.items():
             if not source.volatile:
                 derived.refresh(source, self._eager())
-        capture.seen_writes = self._sources.writes
+        capture.seen_writes = self.sources.writes
 
     def _upload_table(self, table: bytes) -> Buffer:
         buffer = self.allocate_outside_capture(len(table), poison=False)
@@ -228,7 +234,7 @@ class Executor:
             program.deriving_step.record(capture.recording if capture else self._eager(), blocks, offsets)
             return
         if source.derived is None or len(source.derived) > MOST_DERIVED:
-            source.derived, source.watch = {}, self._sources
+            source.derived, source.watch = {}, self.sources
         key = (offsets[source_slot], recipe)
         derived = source.derived.get(key)
         target = derived.target if derived else self.context.pool.take(blocks[slot].size, self.context.pool.arena)

@@ -14,18 +14,20 @@ if TYPE_CHECKING:
 class Graph(Scope):
     """The calls that this thread makes inside `with device.capture()`. None of them runs until `replay()`."""
 
-    def __init__(self, device: "Device") -> None:
-        self._device = device
+    def __init__(self, device: "Device", reorders: bool = False) -> None:
+        self._device, self._reorders = device, reorders
         self._capture: Capture | None = None
 
     def __enter__(self) -> "Graph":
+        from vkgemm._runtime.levels import LeveledRecording
         from vkgemm._runtime.stream import Recording
 
         with self._device._lock:
             executor = self._device._ready()
             if executor.capture():
                 raise VkgemmError("capture: this thread is capturing already, and captures do not nest")
-            capture = Capture(Recording(executor.context.stream), executor.context.pool.arena)
+            recording = (LeveledRecording if self._reorders else Recording)(executor.context.stream)
+            capture = Capture(recording, executor.context.pool.arena, self._reorders)
             self._open(executor.captures, threading.get_ident(), capture)
         return self
 
@@ -42,6 +44,7 @@ class Graph(Scope):
         try:
             with self._device._lock:
                 self._device._ready()
+                entry.resting.clear()
                 entry.recording.finish()  # after an error too, so that its command buffer can be used again
         except VkgemmError:
             if not failed:

@@ -29,7 +29,7 @@ class CachedGraph(Generic[Inputs, Result]):
             result, self.has_run = work(self.inputs), True
             return result
         if self._captured is None:
-            with self.device.capture() as graph:
+            with Graph(self.device, reorders=True) as graph:
                 result = work(self.inputs)
             self._captured = graph, result
         graph, result = self._captured

@@ -11,6 +11,7 @@ from vkgemm._engine.array import Array
 from vkgemm._engine.device import Device
 from vkgemm._engine.executor import NAN_WORD
 from vkgemm._plan.layout import contiguous
+from vkgemm._runtime.blocks import Buffer, Watch
 
 
 def require_no_capture(device: Device, action: str) -> None:
@@ -89,6 +90,29 @@ def may_replace(array: Array) -> bool:
     with array.device._lock:
         executor = array.device._ready()
         return not executor.capture() and array._buffer.block not in executor.context.stream.recorded_blocks()
+
+
+class Changes:
+    """Tells whether any of some arrays has been written. Where none has, that takes one comparison for each device."""
+
+    def __init__(self) -> None:
+        self._versions: dict[Buffer, int] = {}
+        self._writes: dict[Watch, int] = {}
+        self._is_volatile = False
+
+    def watch(self, array: Array) -> None:
+        watch = array._buffer.watch = array.device._executor.sources
+        self._versions.setdefault(array._buffer, array._buffer.version)
+        self._writes[watch] = -1
+
+    def take(self) -> bool:
+        """Whether one may have been, since the last call."""
+        if all(watch.writes == writes for watch, writes in self._writes.items()):
+            return self._is_volatile
+        self._writes = {watch: watch.writes for watch in self._writes}
+        earlier, self._versions = self._versions, {each: each.version for each in self._versions}
+        self._is_volatile = any(each.volatile for each in earlier)
+        return self._is_volatile or earlier != self._versions
 
 
 def pipeline_count(device: Device) -> int:

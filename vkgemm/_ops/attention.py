@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from vkgemm._engine.array import Array
 from vkgemm._engine.host import HostData
 from vkgemm._ops.call import Call, as_indices, operation, require
 from vkgemm._plan.attention.arguments import check_operands, parse_options
@@ -27,6 +28,7 @@ def attention(
     sinks: Any = None,
     block_table: Any = None,
     q_offsets: Any = None,
+    ring: bool = False,
     qk_precision: str = "float32",
     return_lse: bool = False,
     out: Any = None,
@@ -36,22 +38,29 @@ def attention(
 
     The scores are never stored. With `return_lse`, the result is a pair: the output, and its log-sum-exp.
     With a `block_table`, k and v are pages. With `q_offsets`, the sequences' queries are packed end to end.
+    With `ring`, key t lies in row `t % lk`, and `kv_lengths` count all that there have been.
     """
     require("attention", q=q, k=k, v=v)
-    options = parse_options(scale, softcap, causal, window, return_lse, path, qk_precision)
+    options = parse_options(scale, softcap, causal, window, return_lse, path, qk_precision, ring)
+    if type(k) is type(v) is Array and (k._buffer, k._offset, k._layout.strides) == (
+        v._buffer,
+        v._offset,
+        v._layout.strides,
+    ):
+        options = options._replace(values_in_keys=v.shape[-1:] <= k.shape[-1:])
     kv_lengths, block_table, q_offsets = (
         as_indices("attention", each) for each in (kv_lengths, block_table, q_offsets)
     )
     inputs = (q, k, v, mask, kv_lengths, alibi_slopes, sinks, block_table, q_offsets)
     call = Call("attention", plan_attention, inputs, out, options)
     if call.on_host:
-        _check_host_counts(call)
+        _check_host_counts(call, options.ring)
     return call
 
 
-def _check_host_counts(call: Call) -> None:
+def _check_host_counts(call: Call, is_ring: bool) -> None:
     layouts, lengths, offsets = call.request.arguments[: len(call.inputs)], call.inputs[4], call.inputs[8]
-    batch, queries = check_operands(*layouts), layouts[0].shape[2]
+    batch, queries = check_operands(*layouts, ring=is_ring), layouts[0].shape[2]
     if isinstance(lengths, HostData) and lengths.data.size:
         data, keys = lengths.data.astype(np.int64), f"0..{batch.keys} for k {layouts[1].shape}"
         if data.min() < 0 or (data.sum() if batch.has_packed_keys else data.max()) > batch.keys:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from vkgemm._engine.array import Array, cleared, device_or_default
 from vkgemm._engine.device import Device
 from vkgemm._engine.launch import prepare
@@ -9,21 +11,28 @@ from vkgemm._engine.services import alarm_of, require_no_capture
 from vkgemm._ops.attention import attention
 from vkgemm._ops.call import Call, describe, require, shape_of
 from vkgemm._ops.general.creation import arange
+from vkgemm._ops.heads import HeadSteps
 from vkgemm._ops.rowwise import rope
 from vkgemm._plan.attention.append import plan_append
-from vkgemm._plan.attention.arguments import parse_options
+from vkgemm._plan.attention.arguments import check_ring, parse_options
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.attention.step import MOST_GROUP, is_addressable, plan_step, stepping_for
-from vkgemm._plan.checks import real_number
+from vkgemm._plan.attention.step import MOST_GROUP, StepOperands, StepOptions, is_addressable, plan_step, stepping_for
+from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.layout import as_shape, contiguous
 from vkgemm._plan.plan import round_up
 from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
+_STEP_OPTIONS = {"scale", "out", "qk_precision", "window", "softcap", "sinks", "mask"}
+
 
 class KVCache:
-    """Room for `capacity` tokens of each sequence. Use it as `attention(q, c.k, c.v, kv_lengths=c.lengths)`."""
+    """Room for `capacity` tokens of each sequence. Use it as `attention(q, c.k, c.v, kv_lengths=c.lengths)`.
+
+    A `ring` keeps only its last `capacity` tokens, for a sliding window. With `latent_dim`, each value is the first so
+    many elements of its key, and takes no room of its own.
+    """
 
     def __init__(
         self,
@@ -34,18 +43,23 @@ class KVCache:
         *,
         k_format: str = "f16",
         v_format: str = "f16",
+        ring: bool = False,
+        latent_dim: int | None = None,
         device: Device | None = None,
     ) -> None:
         shape = as_shape("KVCache", (batch, kv_heads, capacity, head_dim))
         if min(shape) < 1:
             raise ValueError(f"KVCache: batch, kv_heads, capacity and head_dim must be positive, not {shape}")
         types = [kv_type(name, format, shape[3]) for name, format in (("k_format", k_format), ("v_format", v_format))]
+        self._ring, self._is_latent = bool(ring), latent_dim is not None
+        value_size = latent_size(latent_dim, shape[3], types) if self._is_latent else shape[3]
         device = device_or_default("KVCache", device)
         require_no_capture(device, "making a KVCache")
         self._lengths = cleared(device, contiguous("I32", shape[:1]))
         # Rows are padded, so that an odd head size still allows vector stores.
         stored = (*shape[:3], round_up(shape[3], PIECE))
-        self._k, self._v = (cleared(device, contiguous(type, stored))[..., : shape[3]] for type in types)
+        self._k = cleared(device, contiguous(types[0], stored))[..., : shape[3]]
+        self._v = (self._k if self._is_latent else cleared(device, contiguous(types[1], stored)))[..., :value_size]
         self._alarm = alarm_of(device)
         self._arrivals = cleared(device, contiguous("I32", (shape[0], 1 + shape[1] * MOST_GROUP)))
 
@@ -60,43 +74,66 @@ class KVCache:
 
     @property
     def lengths(self) -> Array:
-        """The tokens that each sequence holds, as int32 `[batch]`. Write to it to drop tokens."""
+        """The tokens that each sequence has had, as int32 `[batch]`. Write to it to drop tokens."""
         return self._lengths
 
+    @property
+    def ring(self) -> bool:
+        """Whether token t lies in slot `t % capacity`."""
+        return self._ring
+
     def append(
-        self, k: Any, v: Any, *, rope_base: float | None = None, rope_style: str = "adjacent", rope_factors: Any = None
+        self,
+        k: Any,
+        v: Any = None,
+        *,
+        rope_base: float | None = None,
+        rope_style: str = "adjacent",
+        rope_factors: Any = None,
     ) -> None:
         """Add `[batch, kv_heads, tokens, head_dim]` after each sequence's last token, and advance the lengths.
 
         With `rope_base`, each key is first turned as `rope` would, by its position in the cache.
         A sequence with too little room is left as it was, and the next synchronization or readback raises.
         """
-        self._appending(
-            "KVCache.append", k, v, _rotation("KVCache.append", rope_base, rope_style, rope_factors), rope_factors
-        ).run()
+        op = "KVCache.append"
+        self._check_new(op, k, v)
+        self._appending(op, k, v, _rotation(op, rope_base, rope_style, rope_factors), rope_factors).run()
 
     def attend(
         self,
         q: Any,
         k: Any,
-        v: Any,
+        v: Any = None,
         *,
         rope_base: float | None = None,
         rope_style: str = "adjacent",
         rope_factors: Any = None,
+        cos: ArrayLike | None = None,
+        sin: ArrayLike | None = None,
+        rotary_dim: int | None = None,
+        q_norm: ArrayLike | None = None,
+        k_norm: ArrayLike | None = None,
+        norm_eps: float = 1e-5,
         **options: Any,
     ) -> Any:
         """Append k and v, and give the causal attention of q, which is of the same tokens, over the whole cache.
 
-        With `rope_base`, q and k are first turned by their positions. `options` are those of `attention`.
+        First, `q_norm` and `k_norm` norm each head. Then q and k turn: with `rope_base` by their positions, or by
+        `cos` and `sin` as in `rotate`. `options` are those of `attention`.
         One token of each sequence usually takes a single dispatch.
         """
         op = "KVCache.attend"
-        require(op, q=q, k=k, v=v)
+        require(op, q=q)
+        self._check_new(op, k, v)
         rotation = _rotation(op, rope_base, rope_style, rope_factors)
-        if step := self._step(q, k, v, rotation, rope_factors, options):
+        steps = HeadSteps(cos, sin, rotary_dim, q_norm, k_norm, norm_eps)
+        steps.check(op)
+        if rotation and cos is not None:
+            raise ValueError(f"{op}: give rope_base, or cos and sin, not both")
+        if step := self._step(q, k, v, rotation, rope_factors, steps, options):
             return step.run()
-        options = {"causal": True, **options, "kv_lengths": self._lengths}
+        options = {"causal": True, **options, "kv_lengths": self._lengths, "ring": self._ring}
         appending = self._appending(op, k, v, rotation, rope_factors)
         attending = describe(op, attention, (q, self._k, self._v), options)
         for call in (appending, attending):
@@ -106,6 +143,9 @@ class KVCache:
             raise ValueError(f"{op}: q has {queries} tokens, but k and v have {tokens}; call append and attention")
         if attending.on_host:
             require_no_capture(attending.device, "a call with host arrays")
+        if steps.are_any:
+            q, k = steps.on_queries(q), steps.on_keys(k)
+            appending = self._appending(op, k, v, rotation, rope_factors)
         if rotation:
             positions = self._lengths[:, None] + arange(tokens, device=attending.device)
             q = rope(q, positions, base=rotation.base, style=rotation.style, factors=rope_factors)
@@ -118,30 +158,44 @@ class KVCache:
         """Empty every sequence."""
         self._lengths._clear()
 
-    def _appending(self, op: str, k: Any, v: Any, rotation: Rotation | None, factors: Any) -> Call:
-        require(op, k=k, v=v)
-        k, v, factors = map(self._apart, (k, v, factors))
-        return Call(op, plan_append, (self._k, self._v, k, v, self._lengths, self._alarm, factors), None, rotation)
+    def _check_new(self, op: str, k: object, v: object) -> None:
+        require(op, k=k, **({} if self._is_latent else {"v": v}))
+        if self._is_latent and v is not None:
+            raise ValueError(f"{op}: with latent_dim the values are part of the keys, so give no v")
 
-    def _step(self, q: Any, k: Any, v: Any, rotation: Rotation | None, factors: Any, options: Any) -> Call | None:
+    def _appending(self, op: str, k: Any, v: Any, rotation: Rotation | None, factors: Any) -> Call:
+        k, v, factors = map(self._apart, (k, v, factors))
+        inputs = (self._k, self._v, k, v, self._lengths, self._alarm, factors)
+        return Call(op, plan_append, inputs, None, (rotation, self._ring))
+
+    def _step(
+        self, q: Any, k: Any, v: Any, rotation: Rotation | None, factors: Any, steps: HeadSteps, options: Any
+    ) -> Call | None:
         """The one dispatch, if it can do all that is asked."""
-        out, inputs = options.get("out"), [each for each in (q, k, v, factors) if each is not None]
-        if options.keys() - {"scale", "out", "qk_precision"} or any(type(each) is not Array for each in inputs):
+        get, out = options.get, options.get("out")
+        further = (factors, steps.cos, steps.sin, steps.q_norm, steps.k_norm, get("sinks"), get("mask"))
+        inputs = [each for each in (q, k, v, *further) if each is not None]
+        if options.keys() - _STEP_OPTIONS or any(type(each) is not Array for each in inputs):
             return None
         written = [self._k._buffer, self._v._buffer]
         if out is not None:
-            if type(out) is not Array or out.shape != q.shape or out._buffer in written:
+            is_like_result = type(out) is Array and out.shape == (*q.shape[:3], self._v.shape[3])
+            if not is_like_result or out._buffer in written or not is_addressable(out._layout):
                 return None
             written.append(out._buffer)
-        stepping = stepping_for(self._k.device.caps, *(each._layout for each in (q, k, v, self._k, self._v)))
-        if not stepping or any(each._buffer in written for each in inputs):
+        if any(each._buffer in written for each in inputs):
             return None
-        if out is not None and not is_addressable(out._layout):
-            return None
-        precision = options.get("qk_precision", "float32")  # the step's own is float32, which serves for either
-        scale = parse_options(options.get("scale"), None, True, None, False, None, precision).scale
-        state = (self._k, self._v, self._lengths, self._alarm, self._arrivals)
-        return Call("KVCache.attend", plan_step, (q, k, v, *state, factors), out, (stepping, rotation, scale))
+        precision = get("qk_precision", "float32")  # the step's own is float32, which serves for either
+        parsed = parse_options(get("scale"), get("softcap"), True, get("window"), False, None, precision, self._ring)
+        if self._ring:
+            check_ring(parsed, 1, self._k.shape[2])
+        operands = (q, k, v, self._k, self._v, self._lengths, self._alarm, self._arrivals, *further)
+        layouts = StepOperands._make(None if each is None else each._layout for each in operands)
+        chosen = StepOptions(
+            parsed, rotation, steps.checked("KVCache.attend", layouts), steps.eps * bool(layouts.q_norm)
+        )
+        stepping = stepping_for(self._k.device.caps, layouts, chosen)
+        return stepping and Call("KVCache.attend", plan_step, operands, out, (stepping, chosen))
 
     def _apart(self, source: Any) -> Any:
         """A copy of a view of this cache, which the append might otherwise write before it has read it."""
@@ -156,6 +210,12 @@ def _rotation(op: str, base: float | None, style: str, factors: Any) -> Rotation
     if base is None and (factors is not None or style != "adjacent"):
         raise ValueError(f"{op}: rope_style and rope_factors need a rope_base")
     return None if base is None else Rotation(real_number(op, "rope_base", base, 1), style)
+
+
+def latent_size(latent_dim: object, head_dim: int, types: list[str]) -> int:
+    if types[0] != types[1] or types[0] in FORMATS:
+        raise ValueError(f"KVCache: with latent_dim, both formats must be one of F16, BF16 and F32, not {types}")
+    return whole_number("KVCache", "latent_dim", latent_dim, 1, head_dim)
 
 
 def kv_type(name: str, format: object, head_dim: int) -> str:

@@ -24,6 +24,7 @@ def linear(
     norm: Any = None,
     norm_eps: float = 1e-5,
     gate: Any = None,
+    gate_activation: str = "silu",
     out: Any = None,
     out_dtype: Any = None,
     accumulate: str = "float32",
@@ -31,13 +32,13 @@ def linear(
 ) -> Call:
     """`activation(x @ w.T + bias) + residual`, for x `[..., k]` and dense or quantized w `[n, k]`.
 
-    First, `norm` replaces x by `rms_norm(x, norm, norm_eps)`, or `gate` replaces it by `swiglu(gate, x)`.
+    First, `norm` replaces x by `rms_norm(x, norm, norm_eps)`, or `gate` replaces it by `gate_activation(gate) * x`.
     A NumPy x gives a NumPy result. An `Array` gives an `Array`, without waiting for it.
     """
     if x is None or w is None:
         require("linear", x=x, w=w)
     eps = 0.0 if norm is None else real_number("linear", "norm_eps", norm_eps, 0, LARGEST_EPS)
-    options = Options(out_dtype, accumulate, path, activation, eps)
+    options = Options(out_dtype, accumulate, path, activation, eps, gate_activation)
     kind = LinearByParts if type(w) is SplitArray else Call
     return kind("linear", plan_linear, (x, w, bias, residual, norm, gate), out, options, (RESIDUAL_SLOT,))
 

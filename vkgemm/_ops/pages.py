@@ -8,7 +8,7 @@ import numpy as np
 from vkgemm._engine.array import Array, asarray, cleared, zeros
 from vkgemm._engine.device import Device
 from vkgemm._ops.call import Call, as_indices, require
-from vkgemm._ops.kv_cache import kv_type
+from vkgemm._ops.kv_cache import kv_type, latent_size
 from vkgemm._plan.attention.append import plan_write
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.layout import Shape, contiguous
@@ -17,14 +17,20 @@ from vkgemm._weights.formats import FORMATS
 
 
 class Pages:
-    def __init__(self, device: Device, shape: Shape, k_format: str, v_format: str) -> None:
+    def __init__(
+        self, device: Device, shape: Shape, k_format: str, v_format: str, latent_dim: int | None = None
+    ) -> None:
+        """With `latent_dim`, each value is the start of its key, as in a `KVCache`."""
         types = kv_type("k_format", k_format, shape[3]), kv_type("v_format", v_format, shape[3])
         stored = (*shape[:3], round_up(shape[3], PIECE))  # so that an odd head size still allows vector stores
-        self.k, self.v = (cleared(device, contiguous(type, stored))[..., : shape[3]] for type in types)
+        self.is_latent = latent_dim is not None
+        value_size = latent_size(latent_dim, shape[3], list(types)) if self.is_latent else shape[3]
+        self.k = cleared(device, contiguous(types[0], stored))[..., : shape[3]]
+        self.v = (self.k if self.is_latent else cleared(device, contiguous(types[1], stored)))[..., :value_size]
 
     def writing(self, op: str, k: Any, v: Any, slots: Any) -> Call:
         """A slot is a page's number times its size, plus a place in it."""
-        require(op, k=k, v=v)
+        require(op, k=k, **({} if self.is_latent else {"v": v}))
         return Call(op, plan_write, (self.k, self.v, self.apart(k), self.apart(v), as_indices(op, slots)), None, op)
 
     def apart(self, source: Any) -> Any:
@@ -33,7 +39,7 @@ class Pages:
         return source.astype(source.dtype) if is_own else source
 
     def copy_page(self, source: int, target: int) -> None:
-        for each in (*_parts_by_page(self.k), *_parts_by_page(self.v)):
+        for each in (*_parts_by_page(self.k), *([] if self.is_latent else _parts_by_page(self.v))):
             each[target] = each[source]
 
     @staticmethod

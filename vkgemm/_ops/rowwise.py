@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, element_type, named_type
 from vkgemm._engine.array import Array, check_same_device
@@ -21,11 +22,13 @@ from vkgemm._plan.rowwise.rope import Rotation, plan_rope
 
 
 @operation
-def rms_norm(x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, out_dtype: Any = None) -> Call:
-    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis. `weight` broadcasts against x."""
+def rms_norm(
+    x: Any, weight: Any, eps: float = 1e-5, *, residual: ArrayLike | None = None, out: Any = None, out_dtype: Any = None
+) -> Call:
+    """`x / sqrt(mean(x ** 2) + eps) * weight + residual`, over the last axis. `weight` broadcasts against x."""
     require("rms_norm", x=x, weight=weight)
     options = (out_dtype, real_number("rms_norm", "eps", eps, 0, LARGEST_EPS))
-    return Call("rms_norm", plan_rms_norm, (x, weight), out, options, in_place=(0,))
+    return Call("rms_norm", plan_rms_norm, (x, weight, residual), out, options, in_place=(0, 2))
 
 
 @operation

@@ -80,10 +80,19 @@ class ExpertsByParts(_ByParts):
     __slots__ = ()
 
     def _result(self, layout: Layout, *inputs: Any) -> Array:
-        x, w, ids, weights = inputs
+        x, w, ids, weights, bias, residual, *prologue = inputs
         options = self._options._replace(out_dtype=np.float32)
         parts = (
-            self._on_part((x, part, _counted_from(first, ids), weights), options) for first, part in w.parts.items()
+            self._on_part(
+                (
+                    *(x, part, _counted_from(first, ids), weights),
+                    None if bias is None else bias[first : first + len(part)],
+                    None if first else residual,
+                    *prologue,
+                ),
+                options,
+            )
+            for first, part in w.parts.items()
         )
         return _total(parts).astype(ELEMENT_TYPES[layout.type])
 

@@ -61,7 +61,11 @@ def matmul(a: ArrayLike, b: Quantized | ArrayLike) -> NDArray[np.float64]:
 
 
 def moe_linear(
-    x: ArrayLike, w: Quantized | NDArray[Any], expert_ids: ArrayLike, weights: ArrayLike | None = None
+    x: ArrayLike,
+    w: Quantized | NDArray[Any],
+    expert_ids: ArrayLike,
+    weights: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
 ) -> NDArray[np.float64]:
     """`[t, top, n]`, or with `weights` its sum over `top`. An id that names no expert adds nothing."""
     rows, ids, (experts, n, k) = np.asarray(x), np.asarray(expert_ids), w.shape
@@ -69,7 +73,7 @@ def moe_linear(
     y = np.zeros((*ids.shape, n))
     is_known = (ids >= 0) & (ids < experts)
     for expert in np.unique(ids[is_known]).tolist():
-        y[ids == expert] = linear(rows[ids == expert], w[expert])
+        y[ids == expert] = linear(rows[ids == expert], w[expert], None if bias is None else np.asarray(bias)[expert])
     return (
         y
         if weights is None

@@ -14,9 +14,25 @@ def _wide(values: ArrayLike) -> NDArray[np.float64]:
     return np.asarray(values).astype(np.float64)
 
 
-def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> NDArray[np.float64]:
+def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5, residual: ArrayLike = 0) -> NDArray[np.float64]:
     x = _wide(x)
-    return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight))
+    return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * _wide(weight) + _wide(residual))
+
+
+def rotate(
+    x: ArrayLike,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    *,
+    rotary_dim: int | None = None,
+    norm: ArrayLike | None = None,
+    norm_eps: float = 1e-5,
+) -> NDArray[np.float64]:
+    x, width = _wide(x) if norm is None else rms_norm(x, norm, norm_eps), np.shape(cos)[-1]
+    turned = rotary_dim or width
+    cos, sin = (np.tile(_wide(each), turned // width) for each in (cos, sin))
+    first, second = np.split(x[..., :turned], 2, axis=-1)
+    return np.concatenate([x[..., :turned] * cos + np.concatenate([-second, first], -1) * sin, x[..., turned:]], -1)
 
 
 def gated_rms_norm(
@@ -52,10 +68,12 @@ def rope(
     return result
 
 
-def swiglu(gate: ArrayLike, up: ArrayLike) -> NDArray[np.float64]:
+def swiglu(gate: ArrayLike, up: ArrayLike, activation: str = "silu") -> NDArray[np.float64]:
     gate = _wide(gate)
+    if activation == "gelu_tanh":
+        return np.asarray(gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * _wide(up))
     with np.errstate(over="ignore"):
-        return np.asarray(gate / (1 + np.exp(-gate)) * _wide(up))
+        return np.asarray((gate if activation == "silu" else 1) / (1 + np.exp(-gate)) * _wide(up))
 
 
 def add(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
@@ -75,6 +93,29 @@ def topk_softmax(logits: ArrayLike, k: int) -> tuple[NDArray[np.float64], NDArra
     chosen = np.take_along_axis(logits, ids, axis=-1)
     weights = np.exp(chosen - chosen[..., :1])
     return weights / weights.sum(axis=-1, keepdims=True), ids.astype(np.int32)
+
+
+def moe_route(
+    logits: ArrayLike,
+    k: int,
+    *,
+    scoring: str,
+    bias: ArrayLike | None,
+    groups: int,
+    top_groups: int,
+    group_top: int,
+    normalize: bool,
+    eps: float,
+    scale: float,
+) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+    powers = np.exp(_wide(logits))
+    scores = powers / (1 + powers if scoring == "sigmoid" else powers.sum(-1, keepdims=True))
+    choice = (scores + (0 if bias is None else _wide(bias))).reshape(*scores.shape[:-1], groups, -1)
+    group_scores = np.sort(choice)[..., -group_top:].sum(-1)
+    is_offered = np.argsort(np.argsort(-group_scores, kind="stable")) < top_groups
+    ids = np.argsort(-np.where(is_offered[..., None], choice, -np.inf).reshape(scores.shape), kind="stable")[..., :k]
+    weights = np.take_along_axis(scores, ids, axis=-1)
+    return scale * weights / (weights.sum(-1, keepdims=True) + eps if normalize else 1), ids.astype(np.int32)
 
 
 def adamw_step(

@@ -1,5 +1,6 @@
 """A plan is a list of dispatches over numbered slots: the call's inputs, then its outputs, then scratch."""
 
+import struct
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -122,13 +123,18 @@ class Builder:
         self,
         module: str,
         threads: int,
-        groups: int,
+        groups: int | tuple[int, int, int],
         constants: Mapping[str, int],
         arguments: Mapping[str, Any],
         estimate_us: float = LAUNCH_US,
         table: Mapping[str, Any] | bytes | None = None,
         lanes: int = 0,
     ) -> None:
+        """Three counts of workgroups are the grid itself, for a short dispatch that is within the device's limits."""
+        if isinstance(groups, tuple):
+            dispatch = Dispatch(module, threads, groups, constants, arguments, estimate_us, table, 0, lanes)
+            self.plan._dispatches.append(dispatch)
+            return
         if groups * threads >= 1 << 32:
             raise UnsupportedError(f"{self.operation}: the arrays are too large for one call; split them by rows")
         if is_long(estimate_us, self.caps):
@@ -167,6 +173,11 @@ class Builder:
 
 def is_long(estimate_us: float, caps: Caps) -> bool:
     return estimate_us > TRUSTED_US and caps.kind != "cpu"  # a CPU driver has no watchdog
+
+
+def float_bits(value: float) -> int:
+    """For a specialization constant, since those are all integers."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -16,6 +16,7 @@ class Rates(NamedTuple):
     matrix_products: float  # multiply-adds in the matrix hardware, on one unit
     registers: int  # 32-bit ones, on one unit
     shared_bytes: int  # on one unit; NVIDIA's Vulkan driver gives an H100's no more than one workgroup's limit
+    launch_us: float = 2.1  # of a dispatch that waits for the last
 
 
 # Vulkan reports neither bandwidth nor clocks. The NVIDIA row is an H100's, measured; the others are from
@@ -25,7 +26,7 @@ _FOR_EACH_UNIT = {
     "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152, 64 << 10),
     "Intel": Rates(1, 20e3, 60e3, 300e3, 2400e3, 65536, 128 << 10),
 }
-_CPU = Rates(4, 10e3, 40e3, 2e3, 1e3, 16384, 32 << 10)
+_CPU = Rates(4, 10e3, 40e3, 2e3, 1e3, 16384, 32 << 10, launch_us=100)
 _ASSUMED_UNITS = {"discrete": 24, "integrated": 8}
 
 

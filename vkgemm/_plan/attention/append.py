@@ -23,18 +23,20 @@ def plan_append(
     k_cache: Layout,
     v_cache: Layout,
     k: Layout,
-    v: Layout,
+    v: Layout | None,
     lengths: Layout,
     alarm: Layout,
     factors: Layout | None,
     out: None,
     overlapping: bool,
-    rotation: Rotation | None,
+    options: tuple[Rotation | None, bool],
 ) -> Plan:
+    """A latent cache takes no v. The last option says that the cache is a ring."""
+    rotation, is_ring = options
     check_floats("KVCache.append", k=k, v=v)
     batch, heads, capacity, size = k_cache.shape
-    if k.shape != v.shape or len(k.shape) != 4 or k.shape[:2] + k.shape[3:] != (batch, heads, size):
-        raise ValueError(f"KVCache.append: k {k.shape} and v {v.shape} must both be ({batch}, {heads}, tokens, {size})")
+    if k.shape != (v or k).shape or len(k.shape) != 4 or k.shape[:2] + k.shape[3:] != (batch, heads, size):
+        raise ValueError(f"KVCache.append: {_must_be(k, v)} ({batch}, {heads}, tokens, {size})")
     tokens = k.shape[2]
     if tokens > capacity:
         raise CacheFullError(f"KVCache.append: {tokens} tokens are more than the cache's capacity of {capacity}")
@@ -59,23 +61,30 @@ def plan_append(
     advances = chunks <= min(MOST_THREADS, caps.max_threads) and not builder.for_any_size
     threads = max(next_power_of_two(chunks), THREADS) if advances else THREADS
     groups = batch if advances else ceil_div(batch * chunks, THREADS)
-    constants |= {"ADVANCES": advances, "ROTATES": rotation is not None}
+    ring = {"RING": capacity} if is_ring else {}
+    constants |= ring | {"ADVANCES": advances, "ROTATES": rotation is not None}
     builder.dispatch("kv_append", threads, groups, constants, arguments, table=angles)
     if not advances:
-        builder.dispatch("kv_advance", THREADS, ceil_div(batch, THREADS), {}, shared)
+        builder.dispatch("kv_advance", THREADS, ceil_div(batch, THREADS), ring, shared)
     return builder.plan
 
 
 def plan_write(
-    caps: Caps, k_pages: Layout, v_pages: Layout, k: Layout, v: Layout, slots: Layout, out: None, _: bool, op: str
+    caps: Caps,
+    k_pages: Layout,
+    v_pages: Layout,
+    k: Layout,
+    v: Layout | None,
+    slots: Layout,
+    out: None,
+    _: bool,
+    op: str,
 ) -> Plan:
     check_floats(op, k=k, v=v)
     check_integers(op, slots=slots)
     pages, heads, page, size = k_pages.shape
-    if len(slots.shape) != 1 or not k.shape == v.shape == (1, heads, slots.size, size):
-        raise ValueError(
-            f"{op}: k {k.shape} and v {v.shape} must both be (1, {heads}, tokens, {size}), for slots {slots.shape}"
-        )
+    if len(slots.shape) != 1 or not k.shape == (v or k).shape == (1, heads, slots.size, size):
+        raise ValueError(f"{op}: {_must_be(k, v)} (1, {heads}, tokens, {size}), for slots {slots.shape}")
     if pages * heads * page >= INDEXED_BYTES:
         raise UnsupportedError(f"{op}: pages {k_pages.shape} have more rows than the kernels' 32 bits can count")
     builder = Builder(op, caps, inputs=LENGTHS_SLOT + 1)
@@ -89,19 +98,26 @@ def plan_write(
     return builder.plan
 
 
+def _must_be(k: Layout, v: Layout | None) -> str:
+    return f"k {k.shape} and v {v.shape} must both be" if v else f"k {k.shape} must be"
+
+
 def _add_operands(
     builder: Builder,
     k_cache: Layout,
     v_cache: Layout,
     k: Layout,
-    v: Layout,
+    v: Layout | None,
     constants: dict[str, int],
     arguments: dict[str, Any],
 ) -> int:
     """Gives the chunks of one sequence."""
     (_, heads, tokens, size), width = k.shape, round_up(k.shape[3], PIECE)
     arguments |= {"heads": heads, "width": width}
-    for slot, (name, cache, new) in enumerate((("k", k_cache, k), ("v", v_cache, v))):
+    sides = [("k", k_cache, k), *([("v", v_cache, v)] if v else [])]
+    constants["SIDES"] = len(sides)
+    arguments |= dict.fromkeys(("v", "vCache", "vExponents", "vBatchStride", "vHeadStride", "vTokenStride"), 0)
+    for slot, (name, cache, new) in enumerate(sides):
         source = aligned_rows(builder, Operand(2 + slot, new))
         exponents = FORMATS[cache.type].exponents_offset(cache.stored_rows, width) if cache.quantized else 0
         arguments |= {
@@ -118,4 +134,4 @@ def _add_operands(
     if k_cache.quantized or v_cache.quantized:
         check_turns(builder, 2 * width // PIECE, f"head_dim = {size:,}")
     chunk = CHUNK_WEIGHTS if k_cache.quantized or v_cache.quantized else PIECE
-    return 2 * heads * tokens * ceil_div(width, chunk)
+    return len(sides) * heads * tokens * ceil_div(width, chunk)

@@ -24,10 +24,19 @@ class Options(NamedTuple):
     return_lse: bool
     path: str | None
     may_round: bool  # q and k, to float16
+    ring: bool = False
+    values_in_keys: bool = False  # v is a view of the start of each key
 
 
 def parse_options(
-    scale: Any, softcap: Any, causal: Any, window: Any, return_lse: Any, path: Any, qk_precision: object = "float32"
+    scale: Any,
+    softcap: Any,
+    causal: Any,
+    window: Any,
+    return_lse: Any,
+    path: Any,
+    qk_precision: object = "float32",
+    ring: bool = False,
 ) -> Options:
     check_path("attention", path)
     if not isinstance(qk_precision, str) or qk_precision not in ("float32", "float16"):
@@ -45,7 +54,15 @@ def parse_options(
     if softcap and softcap < SMALLEST_FLOAT:
         raise ValueError(f"attention: softcap must be positive in float32, or None or 0 for no cap, not {softcap}")
     reach = left, 0 if causal else right, causal == "upper_left"
-    return Options(scale, softcap or None, *reach, bool(return_lse), path, qk_precision == "float16")
+    return Options(scale, softcap or None, *reach, bool(return_lse), path, qk_precision == "float16", bool(ring))
+
+
+def check_ring(options: Options, queries: int, slots: int) -> None:
+    if options.upper_left or options.reach_left + queries > slots:
+        raise ValueError(
+            f"attention: a ring of {slots} keys needs a window whose left side and {queries} queries come to no more, "
+            "with the queries at its end"
+        )
 
 
 def check_operands(
@@ -58,6 +75,7 @@ def check_operands(
     sinks: Layout | None,
     block_table: Layout | None,
     offsets: Layout | None,
+    ring: bool = False,
 ) -> Batch:
     check_floats("attention", q=q, alibi_slopes=slopes, sinks=sinks)
     for name, layout in (("k", k), ("v", v)):
@@ -73,6 +91,10 @@ def check_operands(
         )
     batch = batch_of(q, k, lengths, block_table, offsets)
     (planes, heads, queries, d), kv_heads, keys = q.shape, k.shape[1], batch.keys
+    if ring:
+        if block_table or offsets or not lengths:
+            raise ValueError("attention: a ring needs kv_lengths, and takes no block_table or q_offsets")
+        batch = batch._replace(keys=(keys := mask.shape[-1] if mask and mask.shape else NO_LIMIT - 1))
     has_entries = batch.page or batch.has_packed_keys or k.shape[0] == batch.sequences
     if k.shape[:3] != v.shape[:3] or not has_entries or k.shape[3] != d or not d * v.shape[3] * kv_heads:
         raise ValueError(

@@ -7,7 +7,7 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._core.quirks import longest_sum
-from vkgemm._plan.attention.arguments import Options, check_operands
+from vkgemm._plan.attention.arguments import Options, check_operands, check_ring
 from vkgemm._plan.attention.candidate import Candidate
 from vkgemm._plan.attention.choice import ATTENTION
 from vkgemm._plan.attention.cost import estimate_us
@@ -56,23 +56,28 @@ def plan_attention(
     overlapping: bool,
     options: Options,
 ) -> Plan:
-    batch = check_operands(q, k, v, mask, lengths, slopes, sinks, block_table, offsets)
+    batch = check_operands(q, k, v, mask, lengths, slopes, sinks, block_table, offsets, options.ring)
     (planes, heads, queries, d), (_, kv_heads, _, dv), keys = q.shape, v.shape, batch.keys
+    if options.ring:
+        check_ring(options, queries, k.shape[2])
+    held = min(keys, k.shape[2]) if options.ring else keys
     builder = Builder("attention", caps, inputs=9)
     result = builder.output(result_layout("attention", (planes, heads, queries, dv), q.type, out))
     lse = builder.output(contiguous("F32", q.shape[:3])) if options.return_lse else None
     if not result.layout.size:
         return builder.plan
 
-    group, usual_keys = heads // kv_heads, keys // batch.sequences if batch.has_packed_keys else keys
+    group, usual_keys = heads // kv_heads, keys // batch.sequences if batch.has_packed_keys else held
     sizes = (batch.sequences * kv_heads, batch.queries * group, _keys_seen(batch.queries, usual_keys, options))
     terms = (1, 1) if options.may_round else (terms_for(q.type), terms_for(k.type))
     problem = Problem(*sizes, round_up(d, PIECE), round_up(dv, PIECE), k.type, v.type, *terms)
+    if options.values_in_keys and k.type == "F16" and rows_are_aligned(k) and rows_are_aligned(v):
+        problem = problem._replace(values_in_keys=True)
     candidate = _choose(builder, problem, options.path)
     if 4 * max(k.strides[2], v.strides[2]) >= 2 * INDEXED_BYTES:
         raise UnsupportedError("attention: the rows of k or v are too far apart; make them contiguous with astype")
-    check_turns(builder, _least_turns(problem, min(keys, 2 * candidate.tiling.tile_keys)), f"d = {d:,}")
-    least_splits = ceil_div(keys, longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128)))
+    check_turns(builder, _least_turns(problem, min(held, 2 * candidate.tiling.tile_keys)), f"d = {d:,}")
+    least_splits = ceil_div(held, longest_sum(caps) // (TURNS_FOR_A_KEY * ceil_div(d, 128)))
     candidate = candidate._replace(splits=max(candidate.splits, least_splits))
     tiling, parts = candidate.tiling, candidate.splits * candidate.tiling.parts
 
@@ -98,7 +103,7 @@ def plan_attention(
     arguments["blockTable"] = pages.read() if pages else 0
     schedule, items = None, 0
     starts = contiguous_as(builder, Operand(8, offsets), "I32").read() if offsets else 0
-    if needs_schedule(batch, bool(lengths), estimate):
+    if not options.ring and needs_schedule(batch, bool(lengths), estimate):
         given = {"lengths": arguments["lengths"], "group": group, "offsets": starts}
         given["mostSeen"] = min(options.reach_left + options.reach_right + tiling.tile_rows, keys)
         schedule = plan_schedule(builder, batch, (*q.shape[:3], problem.dv), candidate, least_splits, given)
@@ -140,6 +145,7 @@ def plan_attention(
         "SCHEDULED": bool(schedule),
         "RAGGED": batch.is_ragged and not schedule,
         "PAGE": batch.page,
+        "RING": k.shape[2] * options.ring,
     }
     table = {
         **{

@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     # The float16 numbers in which the matrix kernels hold an element: 2 for a high and a low part.
     q_terms: int = 1
     k_terms: int = 1
+    values_in_keys: bool = False  # as in a latent cache
 
     @property
     def score_products(self) -> int:
@@ -31,7 +32,7 @@ class Problem(NamedTuple):
         terms = f", q_terms={self.q_terms}, k_terms={self.k_terms}" * (self.score_products > 1)
         return (
             f"Problem(heads={self.heads}, rows={self.rows}, keys={self.keys}, d={self.d}, dv={self.dv}"
-            f", k_type='{self.k_type}', v_type='{self.v_type}'{terms})"
+            f", k_type='{self.k_type}', v_type='{self.v_type}'{terms}{', values_in_keys=True' * self.values_in_keys})"
         )
 
 

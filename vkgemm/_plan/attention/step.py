@@ -1,61 +1,135 @@
 """`KVCache.attend` of one token as one dispatch (shaders/attention/attention_step.comp)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from vkgemm._core.caps import Caps
-from vkgemm._core.dtypes import FLOAT_TYPES, SHADER_TYPES
-from vkgemm._plan.checks import result_layout
-from vkgemm._plan.copy import PIECE
+from vkgemm._core.dtypes import ABSENT, FLOAT_TYPES, SHADER_TYPES
+from vkgemm._plan.attention.arguments import NO_LIMIT, Options
+from vkgemm._plan.checks import broadcasts_to, result_layout
+from vkgemm._plan.copy import PIECE, rows_are_aligned
 from vkgemm._plan.layout import Layout
 from vkgemm._plan.loops import fits_turns
 from vkgemm._plan.paths import path_rejection
-from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, Pointer, ceil_div
+from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, Pointer, ceil_div, float_bits, next_power_of_two
 from vkgemm._plan.rates import rates_of
 from vkgemm._plan.rowwise.rope import Rotation
+from vkgemm._plan.rowwise.rotate import rotation_constants
 
-KEY_LANES = 8
+LEAST_LANES, MOST_LANES = 8, 32
 MOST_GROUP = 128  # query heads for each KV head that the cache has counters for
-WIDEST_HEAD = 256
+WIDEST_HEAD = 640
 SAVED_US = 3 * LAUNCH_US  # by having no rope, append and merge
-K_CACHE, V_CACHE, LENGTHS, ALARM, ARRIVALS, FACTORS = range(3, 9)
+
+
+class StepOperands(NamedTuple):
+    """In the order of the call's inputs. A latent cache takes no v."""
+
+    q: Layout
+    k: Layout
+    v: Layout | None
+    k_cache: Layout
+    v_cache: Layout
+    lengths: Layout
+    alarm: Layout
+    arrivals: Layout
+    factors: Layout | None = None
+    cos: Layout | None = None
+    sin: Layout | None = None
+    q_norm: Layout | None = None
+    k_norm: Layout | None = None
+    sinks: Layout | None = None
+    mask: Layout | None = None
+
+
+SLOTS = {name: slot for slot, name in enumerate(StepOperands._fields)}
+
+
+class StepOptions(NamedTuple):
+    attention: Options
+    rotation: Rotation | None = None
+    turned: int = 0  # elements of a head that cos and sin turn
+    eps: float = 0.0
 
 
 class Stepping(NamedTuple):
     threads: int
+    key_lanes: int
     heads: int  # in one workgroup
     keys_in_flight: int
+    least_turns: int
     splits: int
 
 
-def stepping_for(caps: Caps, q: Layout, k: Layout, v: Layout, k_cache: Layout, v_cache: Layout) -> Stepping | None:
+def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepping | None:
     """None if the kernel cannot take these, or the separate ones would be faster with the cache half full."""
-    batch, kv_heads, capacity, d = k_cache.shape
-    heads = q.shape[1] if len(q.shape) == 4 else 0
-    if not (
-        k_cache.type == v_cache.type == "F16"
-        and (q.shape, k.shape) == ((batch, heads, 1, d), (batch, kv_heads, 1, d)) == (q.shape, v.shape)
-        and all(is_addressable(each) for each in (q, k, v))
-        and heads % kv_heads == 0 < heads <= MOST_GROUP * kv_heads
-        and d % PIECE == 0 < d <= WIDEST_HEAD
-        and caps.subgroup_size >= KEY_LANES
-        and not path_rejection("matvec", caps)
-    ):
+    if not _can_take(caps, given, options):
         return None
-    rates, group = rates_of(caps), heads // kv_heads
-    half_bytes = batch * kv_heads * capacity * 2 * d
-    threads = min(64 if caps.kind == "cpu" else 256 if d <= 128 else 128, caps.max_threads)
-    keys_in_flight = 4 if d <= 128 and caps.vendor == "NVIDIA" else 2
+    (batch, kv_heads, capacity, d), heads, rates = given.k_cache.shape, given.q.shape[1], rates_of(caps)
+    group, seen = heads // kv_heads, min(capacity, options.attention.reach_left + 1)
+    half_bytes = batch * kv_heads * min(seen, capacity // 2) * 2 * d * (1 if given.v is None else 2)
+    key_lanes = min(max(next_power_of_two(d // PIECE), LEAST_LANES), _squad_lanes(caps))
+    lane_pieces = ceil_div(d // PIECE, key_lanes)
+    keys_in_flight = max((4 if caps.vendor == "NVIDIA" else 2) // lane_pieces, 1)
+    threads = (
+        64 if caps.kind == "cpu" else 1 << min(512 if lane_pieces == 1 else 256, caps.max_threads).bit_length() - 1
+    )
+    while _shared_bytes(caps, threads, d) > caps.max_shared_memory and threads > 2 * MOST_LANES:
+        threads //= 2
     for together in (1, 2):
         # Each workgroup reads its keys anew, from the nearest cache that has them all.
         rereading_us = half_bytes * (group / together / rates.cache_bytes - 1 / rates.memory_bytes)
         if group % together == 0 and rereading_us < SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2):
-            turns = ceil_div(capacity, threads // KEY_LANES * keys_in_flight)
-            splits = max(min(2 * rates.units * together // (batch * heads), turns), 1)
-            shared_bytes = 4 * d * (threads // KEY_LANES + together + 2) + 4 * threads
-            fits = shared_bytes <= caps.max_shared_memory and fits_turns(caps, 64 * turns // splits)
-            return Stepping(threads, together, keys_in_flight, splits) if fits else None
+            turns, least_turns = ceil_div(seen, threads // key_lanes * keys_in_flight), 2
+            splits = max(min(rates.units * together // (batch * heads), ceil_div(turns, least_turns)), 1)
+            fits = _shared_bytes(caps, threads, d) <= caps.max_shared_memory and fits_turns(caps, 64 * turns // splits)
+            is_in_grid = max(batch, heads, splits) <= caps.max_workgroup_count
+            return (
+                Stepping(threads, key_lanes, together, keys_in_flight, least_turns, splits)
+                if fits and is_in_grid
+                else None
+            )
     return None
+
+
+def _squad_lanes(caps: Caps) -> int:
+    """A driver that pins no size may run fewer lanes than it reports, though never under eight if it reports more."""
+    return min(caps.subgroup_size, MOST_LANES if caps.subgroup_sizes else LEAST_LANES)
+
+
+def _shared_bytes(caps: Caps, threads: int, d: int) -> int:
+    return (4 * d + 8) * (threads // _squad_lanes(caps) + 3) + 64
+
+
+def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
+    (batch, kv_heads, _, d), q, mask, sinks = given.k_cache.shape, given.q, given.mask, given.sinks
+    heads, new = q.shape[1] if len(q.shape) == 4 else 0, (batch, kv_heads, 1, d)
+    vectors = (q, given.k, given.v, given.cos, given.sin, given.q_norm, given.k_norm)
+    is_cache_usual = given.k_cache.type == given.v_cache.type == "F16" and given.v_cache.shape[3] % PIECE == 0
+    are_tables_alike = not given.cos or (given.cos == given.sin and broadcasts_to(given.cos.shape[:-1], (batch, 1, 1)))
+    is_mask_of_keys = not mask or (
+        mask.type == "BOOL"
+        and broadcasts_to(mask.shape[:-1], (batch, 1, 1))
+        and (mask.shape[-1:] == given.k_cache.shape[2:3] or options.attention.ring)
+        and mask.size
+        and mask.strides[-1:] == (1,)
+        and 0 <= min(mask.strides) <= max(mask.strides) < 1 << 32
+    )
+    rotation = options.rotation
+    return bool(
+        is_cache_usual
+        and (q.shape, given.k.shape, (given.v or given.k).shape) == ((batch, heads, 1, d), new, new)
+        and all(is_addressable(each) and rows_are_aligned(each) for each in vectors if each)
+        and heads % kv_heads == 0 < heads <= MOST_GROUP * kv_heads
+        and d <= WIDEST_HEAD
+        and are_tables_alike
+        and is_mask_of_keys
+        and given.q_norm == given.k_norm
+        and not (sinks and (given.q_norm or sinks.shape != (heads,) or not is_addressable(sinks)))
+        and not (rotation and (given.q_norm or (rotation.halves and d % (2 * PIECE))))
+        and _squad_lanes(caps) >= LEAST_LANES
+        and not path_rejection("matvec", caps)
+    )
 
 
 def is_addressable(layout: Layout) -> bool:
@@ -66,51 +140,79 @@ def is_addressable(layout: Layout) -> bool:
     )
 
 
-def plan_step(
-    caps: Caps,
-    q: Layout,
-    k: Layout,
-    v: Layout,
-    k_cache: Layout,
-    v_cache: Layout,
-    lengths: Layout,
-    alarm: Layout,
-    arrivals: Layout,
-    factors: Layout | None,
-    out: Layout | None,
-    overlapping: bool,
-    options: tuple[Stepping, Rotation | None, float | None],
-) -> Plan:
-    """The caller has seen to it that `out` is addressable, and apart from the inputs."""
-    op, (stepping, rotation, scale) = "KVCache.attend", options
-    (batch, heads, _, d), (_, kv_heads, capacity, _) = q.shape, k_cache.shape
-    builder = Builder(op, caps, inputs=FACTORS + 1)
-    result = builder.output(result_layout(op, q.shape, q.type, out))
-    constants: dict[str, int] = {}
-    arguments: dict[str, Any] = {"factors": 0, "table": 0, "pairs": 0}
+def plan_step(caps: Caps, *arguments: object) -> Plan:
+    """The arguments are the operands, `out`, whether that overlaps one, and the stepping with its options.
+
+    The caller has seen to it that `out` is addressable, and apart from the inputs.
+    """
+    out, choice = cast(tuple[Layout | None, tuple[Stepping, StepOptions]], arguments[-3::2])
+    return _plan_step(caps, StepOperands._make(arguments[:-3]), out, *choice)
+
+
+def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: Stepping, options: StepOptions) -> Plan:
+    op, attention, rotation, mask = "KVCache.attend", options.attention, options.rotation, given.mask
+    (batch, heads, _, d), (_, kv_heads, capacity, dv) = given.q.shape, given.v_cache.shape
+    builder = Builder(op, caps, inputs=len(given))
+    result = builder.output(result_layout(op, (batch, heads, 1, dv), given.q.type, out))
+
+    def pointer(name: str) -> Pointer | int:
+        return Pointer(SLOTS[name]) if getattr(given, name) else 0
+
+    constants = rotation_constants(given.cos, options.turned, given.q_norm)
+    arguments: dict[str, Pointer | float] = {"table": pointer("cos"), "factors": pointer("sin")}
     angles = None
     if rotation:
-        rotation.check(op, d, factors)
-        constants, arguments, angles = rotation.lowered(builder, d, factors and Operand(FACTORS, factors))
-    for name, layout in (("Q", q), ("K", k), ("V", v), ("RESULT", result.layout)):
+        rotation.check(op, d, given.factors)
+        turning, lowered, angles = rotation.lowered(
+            builder, d, given.factors and Operand(SLOTS["factors"], given.factors)
+        )
+        constants, arguments = constants | turning | {"BY_POSITION": True}, {"factors": lowered["factors"]}
+    for name, layout in (("Q", given.q), ("K", given.k), ("V", given.v or given.k), ("RESULT", result.layout)):
         batch_stride, head_stride, *_ = layout.broadcast(layout.shape).strides
         constants |= {f"{name}_TYPE": SHADER_TYPES[layout.type]}
         constants |= {f"{name}_BATCH_STRIDE": batch_stride, f"{name}_HEAD_STRIDE": head_stride}
-    constants |= {"D": d, "GROUP": heads // kv_heads, "HEADS": stepping.heads, "ROTATES": rotation is not None}
-    constants["KEYS_IN_FLIGHT"] = stepping.keys_in_flight
-    written = {"kCache": K_CACHE, "vCache": V_CACHE, "lengths": LENGTHS, "overflowed": ALARM, "arrivals": ARRIVALS}
-    arguments |= {name: Pointer(slot, written=True) for name, slot in written.items()}
-    arguments |= {name: Pointer(slot) for slot, name in enumerate("qkv")} | {
-        "result": result.write(),
-        "parts": builder.scratch("F32", (batch, heads, stepping.splits, d + 2)).write(),
-        "batches": batch,
-        "heads": heads,
-        "capacity": capacity,
-        "splits": stepping.splits,
-        "tokens": 1,
-        "scale": 1 / math.sqrt(d) if scale is None else scale,
+    constants |= {
+        "D": d,
+        "DV": dv,
+        "IS_LATENT": given.v is None,
+        "GROUP": heads // kv_heads,
+        "HEADS": stepping.heads,
+        "KEYS_IN_FLIGHT": stepping.keys_in_flight,
+        "KEY_LANES": stepping.key_lanes,
+        "SQUAD_LANES": _squad_lanes(caps),
+        "LEAST_TURNS": stepping.least_turns,
+        "WINDOW": attention.reach_left + 1 if attention.reach_left < NO_LIMIT else 0,
+        "RING": capacity * attention.ring,
+        "SOFTCAP_BITS": float_bits(attention.softcap or 0),
+        "EPS_BITS": float_bits(options.eps),
+        "SINK_TYPE": SHADER_TYPES[given.sinks.type] if given.sinks else ABSENT,
+        "MASK_LENGTH": mask.shape[-1] if mask else 0,
+        "MASK_STRIDE": _batch_stride(mask, batch),
+        "TABLE_BATCH_STRIDE": _batch_stride(given.cos, batch),
     }
-    estimate = LAUNCH_US + batch * heads // stepping.heads * capacity * 4 * d / rates_of(caps).cache_bytes
-    groups = batch * heads // stepping.heads * stepping.splits
-    builder.dispatch("attention_step", stepping.threads, groups, constants, arguments, estimate, angles)
+    written = {
+        "kCache": "k_cache",
+        "vCache": "v_cache",
+        "lengths": "lengths",
+        "overflowed": "alarm",
+        "arrivals": "arrivals",
+    }
+    arguments |= {name: Pointer(SLOTS[field], written=True) for name, field in written.items()}
+    arguments |= {name: pointer(name) for name in ("q", "k", "v", "mask")} | {
+        "kNorm": pointer("k_norm"),
+        "forQueries": pointer("q_norm") or pointer("sinks"),
+        "result": result.write(),
+        "parts": builder.scratch("F32", (batch, heads, stepping.splits, dv + 2)).write(),
+        "capacity": capacity,
+        "scale": 1 / math.sqrt(d) if attention.scale is None else attention.scale,
+    }
+    seen = min(capacity, attention.reach_left + 1)
+    estimate = LAUNCH_US + batch * heads // stepping.heads * seen * 4 * d / rates_of(caps).cache_bytes
+    grid = (heads // stepping.heads, stepping.splits, batch)
+    builder.dispatch("attention_step", stepping.threads, grid, constants, arguments, estimate, angles)
     return builder.plan
+
+
+def _batch_stride(rows: Layout | None, batch: int) -> int:
+    """Of an operand that has one row for each sequence, or one for all."""
+    return rows.broadcast((batch, 1, 1, rows.shape[-1])).strides[0] if rows else 0

@@ -174,6 +174,73 @@ class Direct(Tiling):
         }
 
 
+@dataclass(frozen=True)
+class Wide(Direct):
+    """For heads that are too wide for one subgroup's registers, so that several each take a part."""
+
+    head_parts: int
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        atom = atom_for(caps)
+        if atom is None or problem.d <= 128:
+            return
+        steps = round_up(problem.d, 16) // atom.depth
+        for parts in (2, 4, 8):
+            v_part = round_up(problem.dv, parts * max(atom.other_height, _load_length(problem.v_type)))
+            if steps % parts or steps > 16 * parts or v_part > 32 * parts * atom.other_height:
+                continue
+            for subgroups, keys, lane_rows in _wide_tiles(atom, caps):
+                yield cls(subgroups * lane_rows * atom.row_span, keys, v_part, lane_rows, 1, True, parts)
+
+    def threads(self, caps: Caps) -> int:
+        return super().threads(caps) * self.head_parts
+
+    def shared_bytes(self, problem: Problem, caps: Caps) -> int:
+        return super().shared_bytes(problem, caps) + 4 * self.head_parts * self.tile_rows * self.tile_keys
+
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        atom = _atom(caps)
+        query = problem.q_terms * problem.d // atom.k_lanes // 2 // self.head_parts
+        held = (self.v_part // self.head_parts + self.tile_keys) // atom.row_lanes + query
+        return self.lane_rows * held + self.fetch_registers(problem, caps) + 34
+
+    def rows_for_each_read(self, caps: Caps) -> int:
+        return max(self.lane_rows * _atom(caps).row_span, 8)
+
+    def loads(self, problem: Problem, caps: Caps) -> tuple[int, ...]:
+        keys, values = super().loads(problem, caps)
+        return keys, 0 if self._shares_tile(problem, caps) else values
+
+    def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
+        own = {"HEAD_PARTS": self.head_parts, "V_IN_K": self._shares_tile(problem, caps)}
+        return super().constants(problem, caps) | own
+
+    def _shares_tile(self, problem: Problem, caps: Caps) -> bool:
+        """Some lane orders need the values' rows in another order than the keys'."""
+        is_in_order = _atom(caps).constants()["VALUE_ROW_TABLE"] == 0x3210
+        return problem.values_in_keys and self.v_part <= problem.d and is_in_order
+
+
+def _wide_tiles(atom: Atom, caps: Caps) -> Iterable[tuple[int, int, int]]:
+    """The subgroups for each part, the keys in a tile, and lane_rows."""
+    if caps.kind == "cpu":
+        return ((1, 16, 1),)
+    if atom.fragment_rows == 2:
+        return (
+            (1, 16, 1),
+            (1, 32, 1),
+            (1, 16, 2),
+            (1, 32, 2),
+            (1, 16, 4),
+            (2, 16, 2),
+            (3, 16, 2),
+            (4, 16, 2),
+            (2, 16, 4),
+        )
+    return ((1, 16, 1), (2, 16, 1), (4, 16, 1))
+
+
 def _atom(caps: Caps) -> Atom:
     atom = atom_for(caps)
     assert atom is not None
@@ -347,4 +414,4 @@ class Plain(Tiling):
         }
 
 
-TILINGS = (Tensor, Direct, Staged, Plain)
+TILINGS = (Tensor, Direct, Wide, Staged, Plain)

@@ -22,10 +22,14 @@ class Options(NamedTuple):
     path: str | None
     activation: str | None = None
     norm_eps: float = 0.0
+    gate_activation: str = "silu"
 
     def relaxed(self, problem: Problem) -> Problem:
         """With the liberties that `accumulate` grants."""
         return problem._replace(half_sums=self.accumulate == "float16", byte_products=self.accumulate == "int32")
+
+    def prologue(self, op: str, x: Layout, norm: Operand | None, gate: Operand | None) -> Prologue | None:
+        return prologue_of(op, x, norm, gate, self.norm_eps, self.gate_activation)
 
     def check(self, op: str) -> None:
         check_path(op, self.path)
@@ -61,7 +65,7 @@ def plan_linear(
         raise ValueError(f"linear: bias must have shape {(n,)} for w {w.shape}, not {bias.shape}")
     if residual and not broadcasts_to(residual.shape, shape):
         raise ValueError(f"linear: residual {residual.shape} does not broadcast to the result's {shape}")
-    prologue = prologue_of(x, norm and Operand(4, norm), gate and Operand(5, gate), options.norm_eps)
+    prologue = options.prologue("linear", x, norm and Operand(4, norm), gate and Operand(5, gate))
 
     builder = Builder("linear", caps, inputs=6)
     result = builder.output(result_layout("linear", shape, x.type, out, options.out_dtype))
@@ -70,8 +74,8 @@ def plan_linear(
         y, staged = target_rows(builder, result, rows, n, overlapping)
         epilogue = Epilogue(
             y,
-            bias and _epilogue_rows(builder, Operand(2, bias), 1, n),
-            residual and _epilogue_rows(builder, Operand(3, residual.broadcast(shape)), rows, n),
+            bias and epilogue_rows(builder, Operand(2, bias), 1, n),
+            residual and epilogue_rows(builder, Operand(3, residual.broadcast(shape)), rows, n),
             options.activation,
         )
         source = Operand(0, x.broadcast(x.shape if len(x.shape) > 1 else (1, k)))
@@ -190,7 +194,7 @@ def target_rows(
     return staged.viewed(contiguous(result.layout.type, (rows, n))), staged
 
 
-def _epilogue_rows(builder: Builder, operand: Operand, rows: int, n: int) -> Operand:
+def epilogue_rows(builder: Builder, operand: Operand, rows: int, n: int) -> Operand:
     view = as_rows(operand.layout, (rows, n))
     return (
         operand.viewed(view)

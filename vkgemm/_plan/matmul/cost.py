@@ -95,7 +95,7 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
         decode=slowed * decode_cost * work.decodes / rates.instructions,
         operand_read=steps * work.operand_reads / rates.instructions,
         finish=groups * work.finished_sums / rates.instructions,
-        own_rows=tiling.takes_prologue * steps * rows / rates.instructions,
+        own_rows=tiling.narrows_own_rows * steps * rows / rates.instructions,
         wait=waves * rounds,
         start=waves,
         starved=32 / (resident * threads),

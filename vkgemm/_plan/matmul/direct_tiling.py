@@ -84,7 +84,7 @@ class Direct(Tiling):
                 yield cls(height, tile_n, height, part_n, slices, 0, own_rows=own_rows)
 
     @property
-    def takes_prologue(self) -> bool:
+    def narrows_own_rows(self) -> bool:
         return self.own_rows > 0
 
     @property

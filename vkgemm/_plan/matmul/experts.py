@@ -4,12 +4,13 @@ import math
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
-from vkgemm._plan.checks import check_floats, check_integers, result_layout
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.checks import broadcasts_to, check_floats, check_integers, result_layout
 from vkgemm._plan.column_order import in_stored_order
 from vkgemm._plan.copy import contiguous_as, deliver, padded_copy, rows_are_aligned
-from vkgemm._plan.layout import Layout, contiguous
+from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.loops import check_turns
-from vkgemm._plan.matmul.calls import Options, target_rows
+from vkgemm._plan.matmul.calls import Options, epilogue_rows, target_rows
 from vkgemm._plan.matmul.lowering import SUM_THREADS, Epilogue, multiply
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.routing import Mode, Routing
@@ -26,14 +27,20 @@ def plan_moe(
     w: Layout,
     ids: Layout,
     weights: Layout | None,
+    bias: Layout | None,
+    residual: Layout | None,
+    norm: Layout | None,
+    gate: Layout | None,
     out: Layout | None,
     overlapping: bool,
     options: Options,
 ) -> Plan:
     _check(x, w, ids, weights, options)
     (tokens, top), (experts, n, k) = ids.shape, w.shape
-    builder = Builder("moe_linear", caps, inputs=4)
     shape = (tokens, n) if weights else (tokens, top, n)
+    _check_epilogue(w, weights, bias, residual, shape)
+    prologue = options.prologue("moe_linear", x, norm and Operand(6, norm), gate and Operand(7, gate))
+    builder = Builder("moe_linear", caps, inputs=8)
     result = builder.output(result_layout("moe_linear", shape, x.type, out, options.out_dtype))
     if not result.layout.size:
         return builder.plan
@@ -49,13 +56,19 @@ def plan_moe(
         routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, routes)
         if shared := _shared_problem(problem, experts, caps):
             problem, routing = shared, routing._replace(mode=Mode.SORTED)
-        x_rows = _rows(builder, in_stored_order(builder, Operand(1, w), Operand(0, x)), math.prod(x.shape[:-1]), 1)
+        source, rows = Operand(0, x), math.prod(x.shape[:-1])
+        lying = view_as_rows(source, rows, 1) if k and not w.reordered else None
+        if prologue and not (lying and lying.batches == rows and prologue.suits_a_kernel(x)):
+            source, prologue = prologue.applied(builder, source), None
+            problem = problem._replace(x_type="F32")
+        x_rows = _rows(builder, in_stored_order(builder, Operand(1, w), source), rows, 1)._replace(prologue=prologue)
         w_rows = _rows(builder, Operand(1, w), experts, n)._replace(batches=experts)
-        multiply(builder, problem, x_rows, w_rows, Epilogue(products), options.path, routing)
+        biases = bias and contiguous_as(builder, Operand(4, bias), bias.type)
+        multiply(builder, problem, x_rows, w_rows, Epilogue(products, biases), options.path, routing)
     if weights:
-        _weigh(
-            builder, products, contiguous_as(builder, Operand(3, weights), weights.type), routes, experts, Epilogue(y)
-        )
+        added = residual and epilogue_rows(builder, Operand(5, residual.broadcast(shape)), tokens, n)
+        shares = contiguous_as(builder, Operand(3, weights), weights.type)
+        _weigh(builder, products, shares, routes, experts, Epilogue(y, residual=added))
     deliver(builder, staged, result)
     return builder.plan
 
@@ -74,6 +87,20 @@ def _check(x: Layout, w: Layout, ids: Layout, weights: Layout | None, options: O
         raise ValueError(f"moe_linear: x {x.shape} and w {w.shape} must end in the same k, with w as [e, n, k]{mend}")
     if weights and weights.shape != ids.shape:
         raise ValueError(f"moe_linear: weights {weights.shape} must have the shape of expert_ids, {ids.shape}")
+
+
+def _check_epilogue(
+    w: Layout, weights: Layout | None, bias: Layout | None, residual: Layout | None, shape: Shape
+) -> None:
+    check_floats("moe_linear", bias=bias, residual=residual)
+    if bias and bias.shape != w.shape[:2]:
+        raise ValueError(f"moe_linear: bias must have shape {w.shape[:2]} for w {w.shape}, not {bias.shape}")
+    if bias and not w.shape[2]:
+        raise UnsupportedError("moe_linear: a bias needs k of at least 1")
+    if residual and not weights:
+        raise ValueError("moe_linear: residual is added to the weighted sum, so it needs weights")
+    if residual and not broadcasts_to(residual.shape, shape):
+        raise ValueError(f"moe_linear: residual {residual.shape} does not broadcast to the result's {shape}")
 
 
 def _shared_problem(by_pair: Problem, experts: int, caps: Caps) -> Problem | None:
@@ -106,6 +133,7 @@ def _weigh(
     (tokens, top), n = weights.layout.shape, products.layout.shape[1]
     check_turns(builder, top, f"{top:,} experts for each token")
     constants = epilogue.constants() | {"WEIGHT_TYPE": SHADER_TYPES[weights.layout.type]}
+    constants["IN_FLIGHT"] = max(count for count in range(1, 11) if top % count == 0)
     arguments = epilogue.arguments() | {
         "products": products.read(),
         "weights": weights.read(),

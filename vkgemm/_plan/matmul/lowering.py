@@ -29,7 +29,10 @@ FIXED_K_WEIGHTS = 1 << 18
 
 
 class Epilogue(NamedTuple):
-    """y = activation(sums + bias) + residual. All three are [rows, n] with neighbouring columns."""
+    """y = activation(sums + bias) + residual. All three are [rows, n] with neighbouring columns.
+
+    With experts, the bias is a contiguous [experts, n].
+    """
 
     y: Operand
     bias: Operand | None = None
@@ -85,6 +88,8 @@ def multiply(
         groups = candidate.groups(problem._replace(m=1, batches=batches))
     x, arguments = _prepare_operands(builder, problem, tiling, x, w, routing, form)
     target = epilogue if layers == 1 else _partial_sums(builder, problem, layers, epilogue)
+    if routing.mode and layers > 1:  # only the product knows each row's expert
+        target, epilogue = target._replace(bias=epilogue.bias), epilogue._replace(bias=None)
     arguments |= {"m": m, "n": problem.n, "k": problem.k, "batches": batches}
     arguments["splitLength"] = candidate.split_length(problem)
     table = _batch_table(x, w, routing) if batches > 1 or routing.mode else None
@@ -122,9 +127,9 @@ def _settle_kernel(
             raise UnsupportedError(f"{builder.operation}: these rows are too far apart for the {path} path")
         path = "plain"
         candidate = _choose(builder, problem, path)
-    if x.prologue and not (candidate.tiling.takes_prologue and candidate.layers(problem) == 1):
+    if x.prologue and not (candidate.tiling.takes_prologue(problem, builder.caps) and candidate.layers(problem) == 1):
         applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
-        x, problem = view_as_rows(applied, 1, x.height) or x, problem._replace(x_type="F32")
+        x, problem = view_as_rows(applied, x.batches, x.height) or x, problem._replace(x_type="F32")
         candidate = _choose(builder, problem, path)
     return candidate, problem, x
 

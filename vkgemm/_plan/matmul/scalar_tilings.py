@@ -7,6 +7,10 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
+from vkgemm._plan.plan import ceil_div
+from vkgemm._plan.rates import rates_of
+
+PROLOGUE_INSTRUCTIONS = 16  # for each element of x
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,15 @@ class Matvec(Tiling):
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
 
+    def takes_prologue(self, problem: Problem, caps: Caps) -> bool:
+        """Every workgroup repeats it, which must cost less than a dispatch."""
+        rates, groups = (
+            rates_of(caps),
+            problem.batches * ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n),
+        )
+        repeated = ceil_div(groups, rates.units) * self.tile_m * problem.k * PROLOGUE_INSTRUCTIONS
+        return problem.dense and repeated < rates.launch_us * rates.instructions
+
     def work(self, problem: Problem, caps: Caps) -> Work:
         rows = self.tile_n if problem.dense else self.tile_n // 8  # of one invocation
         return Work(
@@ -40,11 +53,9 @@ class Matvec(Tiling):
         )
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return (
-            4 * self.threads(caps) // min(caps.least_subgroup_size, 32) * self.tile_m * self.tile_n
-            + self._shift_bytes
-            + 4
-        )
+        subgroups = self.threads(caps) // min(caps.least_subgroup_size, 32)
+        norms = 16 * (subgroups + 1) * self.tile_m * problem.dense
+        return 4 * subgroups * self.tile_m * self.tile_n + norms + self._shift_bytes + 4
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         constants = super().constants(problem, caps, split_length)

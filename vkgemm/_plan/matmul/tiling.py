@@ -91,8 +91,11 @@ class Tiling(ABC):
         return ""
 
     @property
-    def takes_prologue(self) -> bool:
+    def narrows_own_rows(self) -> bool:
         return False
+
+    def takes_prologue(self, problem: Problem, caps: Caps) -> bool:
+        return self.narrows_own_rows
 
     def reads_across(self, problem: Problem) -> tuple[bool, bool]:
         """Whether it reads x, and dense w, as they are stored. If not, a transposing copy comes first."""

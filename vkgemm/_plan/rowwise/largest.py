@@ -6,6 +6,7 @@ from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.plan import Builder, Operand, Plan, ceil_div
+from vkgemm._plan.rowwise.router import MOST_EXPERTS, Router, route
 from vkgemm._plan.rowwise.views import row_threads, run_on_rows, views_of
 
 MOST_K = 256  # half of the shortest segment, so that each pass halves a long row
@@ -29,7 +30,10 @@ def plan_topk_softmax(caps: Caps, logits: Layout, out: None, overlapping: bool, 
         raise UnsupportedError(f"topk_softmax: k is at most {MOST_K}, not {k}; sort on the host")
     builder = Builder("topk_softmax", caps, inputs=1)
     weights, ids = (builder.output(contiguous(type, (*logits.shape[:-1], k))) for type in ("F32", "I32"))
-    _find_largest(builder, Operand(0, logits), ids, weights, overlapping)
+    if logits.shape[-1] <= MOST_EXPERTS:
+        route(builder, Operand(0, logits), None, weights, ids, Router(k))
+    else:
+        _find_largest(builder, Operand(0, logits), ids, weights, overlapping)
     return builder.plan
 
 

@@ -17,6 +17,8 @@ PENALTIES = dict.fromkeys(("repetition_penalty", "frequency_penalty", "presence_
 OPTIONS = DRAWING | PENALTIES
 THREADS, CPU_THREADS = 1024, 64
 MOST_PASSES = 9  # over a row
+SEGMENT = 64  # logits, as in shaders/rowwise/sample.comp
+TOP_THREADS, LEAST_TURNS_FOR_TOPS = 64, 4
 
 
 def plan_sample(caps: Caps, logits: Layout, history: Layout | None, *others: Any) -> Plan:
@@ -26,12 +28,15 @@ def plan_sample(caps: Caps, logits: Layout, history: Layout | None, *others: Any
     result = builder.output(result_layout("sample", (rows,), "I32", out))
     if not rows:
         return builder.plan
-    threads = CPU_THREADS if caps.kind == "cpu" else min(THREADS, 1 << caps.max_threads.bit_length() - 1)
+    most = min(THREADS, caps.max_threads, caps.max_shared_memory // 32)
+    threads = CPU_THREADS if caps.kind == "cpu" else 1 << most.bit_length() - 1
     check_turns(builder, ceil_div(words, threads) * (MOST_PASSES + 1), f"a row of {words:,} logits")
     estimate = LAUNCH_US + MOST_PASSES * 4 * rows * words / rates_of(caps).memory_bytes
 
-    def dispatch(module: str, source: Operand, names: dict[str, str], more: dict[str, Any]) -> None:
-        constants = {"TYPE": SHADER_TYPES[source.layout.type], "PER_ROW": 0}
+    def dispatch(
+        module: str, source: Operand, names: dict[str, str], more: dict[str, Any], grid: tuple[int, int], **flags: int
+    ) -> None:
+        constants = {"TYPE": SHADER_TYPES[source.layout.type], "PER_ROW": 0, **flags}
         row_stride = source.layout.strides[0] if rows > 1 else 0
         arguments = more | {"logits": source.read(), "rows": rows, "words": words, "rowStride": row_stride}
         for bit, (name, type) in enumerate(names.items()):
@@ -40,17 +45,24 @@ def plan_sample(caps: Caps, logits: Layout, history: Layout | None, *others: Any
             constants["PER_ROW"] |= is_per_row << bit
             pointer = contiguous_as(builder, option, type).read() if is_per_row else Pointer(option.slot)
             arguments[first + rest.title()] = pointer
-        builder.dispatch(module, threads, rows, constants, arguments, estimate)
+        builder.dispatch(module, *grid, constants, arguments, estimate)
 
     source = aligned_rows(builder, Operand(0, logits))
     if history and history.size:
         check_turns(builder, ceil_div(history.shape[1] + 2 * words, threads), f"a history of {history.shape[1]:,}")
         lowered, seen = builder.scratch("F32", (rows, round_up(words, PIECE))), Operand(1, history)
         more = {"result": lowered.write(), "resultStride": lowered.layout.shape[1], "tokens": history.shape[1]}
-        dispatch("penalize", source, PENALTIES, more | {"history": contiguous_as(builder, seen, "I32").read()})
+        more["history"] = contiguous_as(builder, seen, "I32").read()
+        dispatch("penalize", source, PENALTIES, more, (threads, rows))
         source = lowered
     staged = builder.scratch("I32", (rows,)) if others[len(OPTIONS) + 1] or not result.layout.is_contiguous else None
-    dispatch("sample", source, DRAWING, {"result": (staged or result).write()})
+    tops = None
+    if words > LEAST_TURNS_FOR_TOPS * PIECE * threads:
+        tops = builder.scratch("I32", (rows, ceil_div(words, SEGMENT)))
+        grid = TOP_THREADS, ceil_div(tops.layout.size, TOP_THREADS)
+        dispatch("sample", source, DRAWING, {"result": 0, "tops": tops.write()}, grid, FINDS_TOPS=True)
+    ends = {"result": (staged or result).write(), "tops": tops.read() if tops else 0}
+    dispatch("sample", source, DRAWING, ends, (threads, rows), HAS_TOPS=bool(tops))
     deliver(builder, staged, result)
     return builder.plan
 
