@@ -4,17 +4,23 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import Graph, GraphModule
 
-from vkgemm.torch._compiler import chains, in_place, layers, products, random_state, routers, schedule
+from vkgemm.torch._compiler import chains, in_place, layers, products, random_state, residuals, routers
 
 Rewrite = Callable[[Graph], None]
 
 
 def fuse(module: GraphModule, own_rewrites: Sequence[Rewrite] = ()) -> None:
     """The caller's own rewrites see the fused norms and rope."""
-    for rewrite in (*layers.REWRITES, *own_rewrites, routers.join_routers, *products.REWRITES, chains.join_chains):
+    for rewrite in (
+        *layers.REWRITES,
+        *own_rewrites,
+        routers.join_routers,
+        *products.REWRITES,
+        *residuals.REWRITES,
+        chains.join_chains,
+    ):
         rewrite(module.graph)
         module.graph.eliminate_dead_code()
-    schedule.hoist_steps_on_weights(module.graph)
     random_state.keep_random_state(module.graph)
     in_place.write_in_place(module.graph)  # last, since the others may move a step
     module.recompile()

@@ -74,6 +74,25 @@ def replace(node: Node, function: Kernel, *args: Argument, **kwargs: Argument) -
     return new
 
 
+def erase_unused(node: Node) -> None:
+    """A step that has no users, and those before it that then have none."""
+    if node.op == "call_function" and not node.users and not node.is_impure():
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for each in inputs:
+            erase_unused(each)
+
+
+def is_like(node: Argument, other: Node) -> bool:
+    ours, theirs = tensor_of(node), tensor_of(other)
+    return are_floats(node) and ours.dtype == theirs.dtype and is_same(ours.shape, theirs.shape)
+
+
+def after_reshapes(node: Node) -> Node:
+    user = only_user(node)
+    return after_reshapes(user) if user and user.target in RESHAPES else node
+
+
 class Match:
     """What a pattern's names stand for, and the steps that it covers."""
 

@@ -1,6 +1,7 @@
 """Finds the layers that models write out in steps, and gives each to its fused operator."""
 
 from operator import getitem
+from types import FunctionType
 from typing import cast
 
 import torch
@@ -15,6 +16,7 @@ from vkgemm.torch._compiler.graphs import (
     are_floats,
     aten,
     calls_of,
+    erase_unused,
     is_given_out,
     is_view,
     matched,
@@ -34,7 +36,7 @@ _RAISED = [(add, _MEAN_SQUARE, "eps") for add in (aten.add.Tensor, aten.add.Scal
 _SCALES = [scale for each in _RAISED for scale in ((aten.rsqrt.default, each), (aten.pow.Tensor_Scalar, each, -0.5))]
 _NORMED = [(MULTIPLY, "x", scale) for scale in _SCALES]
 _WEIGHTED = [(MULTIPLY, each, "weight") for normed in _NORMED for each in (normed, (CAST, normed))]
-_RMS_NORMS = [*((CAST, each) for each in _WEIGHTED), *_WEIGHTED]
+_RMS_NORMS = [*((CAST, each) for each in _WEIGHTED), *_WEIGHTED, *_NORMED]
 
 _HALVES = [
     (aten.neg.default, (aten.slice.Tensor, "x", "axis", "half", "end")),
@@ -42,10 +44,18 @@ _HALVES = [
 ]
 _ROTATION = (ADD, (MULTIPLY, "x", "cos"), (MULTIPLY, (aten.cat.default, _HALVES, -1), "sin"))
 
-_FIRST, _SECOND = ((getitem, (aten.split.Tensor, "x", "half", -1), place) for place in (0, 1))
+_SPLIT = [(getitem, (aten.split.Tensor, "x", "half", -1), place) for place in (0, 1)]
+_INTERLEAVED = [(aten.slice.Tensor, "x", "axis", place, "end", 2) for place in (0, 1)]
 _TURNED_HALVES = [
-    (aten.sub.Tensor, (MULTIPLY, _FIRST, "cos"), (MULTIPLY, _SECOND, "sin")),
-    (ADD, (MULTIPLY, _SECOND, "cos"), (MULTIPLY, _FIRST, "sin")),
+    (
+        aten.cat.default,
+        [
+            (aten.sub.Tensor, (MULTIPLY, first, "cos"), (MULTIPLY, second, "sin")),
+            (ADD, (MULTIPLY, second, "cos"), (MULTIPLY, first, "sin")),
+        ],
+        -1,
+    )
+    for first, second in (_SPLIT, _INTERLEAVED)
 ]
 
 _NEVER_WRITTEN = (aten.addmm.default, aten.mm.default, aten.native_layer_norm.default)
@@ -66,13 +76,31 @@ def _is_epsilon(value: object) -> bool:
 
 def _join_rms_norms(graph: Graph) -> None:
     for node in list(reversed(graph.nodes)):  # so that a final cast is met first
-        if node.users and (found := matched(node, *_RMS_NORMS)) and are_floats(node, found["x"], found["weight"]):
-            x, weight, eps, result = found["x"], found["weight"], found["eps"], tensor_of(node)
-            is_on_rows = found["axis"] in (-1, result.ndim - 1) and is_same(
-                tensor_of(weight).shape, tensor_of(x).shape[-1:]
-            )
-            if is_on_rows and tensor_of(x).ndim and _is_epsilon(eps) and result.is_contiguous():
-                replace(node, rms_norm.op, _before_widening(x), weight, eps, result.dtype)
+        if not (node.users and (found := matched(node, *_RMS_NORMS))):
+            continue
+        x, weight, eps, result = found["x"], found.names.get("weight"), found["eps"], tensor_of(node)
+        if not are_floats(node, x, *([] if weight is None else [weight])) or found["axis"] not in (-1, result.ndim - 1):
+            continue
+        is_on_rows = weight is None or is_same(tensor_of(weight).shape, tensor_of(x).shape[-1:])
+        if is_on_rows and tensor_of(x).ndim and _is_epsilon(eps) and _may_become_contiguous(node):
+            replace(node, rms_norm.op, _before_widening(x), weight, eps, result.dtype)
+            erase_unused(node)
+
+
+def _may_become_contiguous(node: Node) -> bool:
+    """As the norm of transposed heads does. Only a view that needs certain strides could tell."""
+    return tensor_of(node).is_contiguous() or not (is_given_out(node) or _is_reshaped(node))
+
+
+def _is_reshaped(node: Node) -> bool:
+    """Elementwise steps hand their operands' strides on, but for rope, whose result's order is fixed."""
+    return any(
+        user.target in RESHAPES
+        or "as_strided" in str(user.target)
+        or user.op == "output"
+        or ((is_view(user) or torch.Tag.pointwise in getattr(user.target, "tags", ())) and _is_reshaped(user))
+        for user in node.users
+    )
 
 
 def _before_widening(x: Argument) -> Argument:
@@ -123,18 +151,37 @@ def _join_rotations(graph: Graph) -> None:
 
 
 def _join_turned_halves(graph: Graph) -> None:
-    """Rope, as `cat([first * cos - second * sin, second * cos + first * sin])`."""
+    """Rope, as `cat([first * cos - second * sin, second * cos + first * sin])`, of x's halves or its even and odd."""
     for node in calls_of(graph, aten.cat.default):
-        found = matched(node, (aten.cat.default, _TURNED_HALVES, -1))
-        if (
-            found
-            and are_floats(node, found["x"], found["cos"], found["sin"])
-            and isinstance(half := found["half"], int)
-        ):
-            x, result = tensor_of(found["x"]), tensor_of(node)
-            are_halves = all(is_same(tensor_of(found[name]).shape[-1:], (half,)) for name in ("cos", "sin"))
-            if are_halves and is_same(x.shape[-1], 2 * half) and is_same(result.shape, x.shape):
-                replace(node, rope.op, found["x"], found["cos"], found["sin"], False, result.dim_order(), result.dtype)
+        if not ((found := matched(node, *_TURNED_HALVES)) and are_floats(node, found["x"], found["cos"], found["sin"])):
+            continue
+        x, result, is_interleaved = tensor_of(found["x"]), tensor_of(node), "half" not in found.names
+        half = x.shape[-1] // 2 if is_interleaved else found["half"]
+        if not isinstance(half, int) or (is_interleaved and found["axis"] not in (-1, x.ndim - 1)):
+            continue
+        are_halves = all(is_same(tensor_of(found[name]).shape[-1:], (half,)) for name in ("cos", "sin"))
+        if are_halves and is_same(x.shape[-1], 2 * half) and is_same(result.shape, x.shape):
+            args = (found["x"], found["cos"], found["sin"], False, result.dim_order(), result.dtype)
+            replace(node, rope.op, *args, **({"is_interleaved": True} if is_interleaved else {}))
+
+
+def _take_parts_before_joining(graph: Graph) -> None:
+    """A slice of a `cat` that is one of its parts, where a step only reads that."""
+    for node in calls_of(graph, aten.slice.Tensor):
+        whole = operand(node)
+        if whole.target is not aten.cat.default or len(node.args) != 4 or any(map(_sees_layout, node.users)):
+            continue
+        (axis, first), rank, start = cast(tuple[int, int], node.args[1:3]), tensor_of(whole).ndim, 0
+        for part in cast(list[Node], whole.args[0]) if (cast(int, (*whole.args, 0)[1]) - axis) % rank == 0 else ():
+            ours, theirs = tensor_of(node), tensor_of(part)
+            if is_same(start, first) and is_same(theirs.shape, ours.shape) and theirs.dtype == ours.dtype:
+                node.replace_all_uses_with(part)
+            start += theirs.shape[axis] if theirs.ndim == rank else 0
+
+
+def _sees_layout(user: Node) -> bool:
+    """Only a recording's opaque steps are known not to."""
+    return not isinstance(user.target, FunctionType)
 
 
 def _share_repeated_heads(graph: Graph) -> None:
@@ -177,9 +224,10 @@ REWRITES = (
     _join_gated_norms,  # before the plain norms, which are part of them
     _share_ranges,
     _drop_copies,
-    _join_rms_norms,
-    _drop_layer_norm_statistics,
     _join_rotations,
     _join_turned_halves,
+    _join_rms_norms,
+    _drop_layer_norm_statistics,
+    _take_parts_before_joining,
     _share_repeated_heads,
 )

@@ -12,25 +12,31 @@ from torch.fx.node import Argument
 from vkgemm.torch._compat import is_same, schema_of
 from vkgemm.torch._compiler.graphs import (
     RESHAPES,
+    after_reshapes,
     are_floats,
     aten,
     before_reshapes,
     calls_of,
     insert,
     is_given_out,
-    matched,
+    is_like,
     only_user,
     operand,
     replace,
     tensor_of,
 )
+from vkgemm.torch._fused.experts import experts
 from vkgemm.torch._fused.linear import linear
 from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.torch._quantization.joined import joined_linear
 
 MOST_JOINED = 4  # so that a joined result is never many times the size of those that the model asked for
 _ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}
-_GATED = (aten.mul.Tensor, (aten.silu.default, "gate"), "up")
+_GATES: dict[tuple[object, ...], str] = {
+    (aten.silu.default,): "silu",
+    (aten.gelu.default, "tanh"): "gelu_tanh",
+    (aten.sigmoid.default,): "sigmoid",
+}
 _NAMED = [each.name for each in schema_of(linear.op).arguments[3:]]
 _PLAIN = {"columns", "format", "dtype"}
 
@@ -38,6 +44,8 @@ _PLAIN = {"columns", "format", "dtype"}
 def _find_products(graph: Graph) -> None:
     for node in calls_of(graph, linear.op):  # those of quantized weights
         named = {name: each for name, each in zip(_NAMED, node.args[3:], strict=False) if each}
+        if "gate" not in named:
+            named.pop("gate_activation", None)
         node.args, node.kwargs = node.args[:3], {**named, **node.kwargs, "dtype": tensor_of(node).dtype}
     for node in calls_of(graph, aten.mm.default, aten.addmm.default):
         *bias, x, weight = (operand(node, place) for place in range(len(node.args)))
@@ -81,25 +89,37 @@ def _rows_of(weight: Node, user: Node) -> Argument:
 
 def _join_earlier_steps(graph: Graph) -> None:
     """A norm or a gate."""
-    for product in (*_plain_products(graph), *calls_of(graph, joined_linear.op)):
+    for product in (*_plain_products(graph), *calls_of(graph, joined_linear.op, experts.op)):
         x = operand(product)
         steps = [x]
         while steps[-1].target in RESHAPES:
             steps.append(operand(steps[-1]))
         source = steps[-1]
         is_only_user = all(map(only_user, steps))
-        is_norm = source.target is rms_norm.op and is_same(tensor_of(source).shape[-1], tensor_of(x).shape[-1])
+        is_norm = (
+            source.target is rms_norm.op
+            and source.args[1]
+            and is_same(tensor_of(source).shape[-1], tensor_of(x).shape[-1])
+        )
         # A product of one row norms it at no cost, so each of several may do so, and none waits for a pass of its own.
         if is_norm and (is_only_user or is_same(tensor_of(x).numel(), tensor_of(x).shape[-1])):
             product.update_arg(0, _shaped_like(x, source.args[0]))
             product.kwargs = {**product.kwargs, "norm": source.args[1], "eps": source.args[2]}
-        elif (
-            is_only_user
-            and (found := matched(source, _GATED))
-            and all(_is_like(found[name], source) for name in ("gate", "up"))
-        ):
-            product.update_arg(0, _shaped_like(x, found["up"]))
-            product.update_kwarg("gate", _shaped_like(x, found["gate"]))
+        elif is_only_user and (found := _gate_of(source)):
+            gate, up, activation = found
+            product.update_arg(0, _shaped_like(x, up))
+            product.kwargs = {**product.kwargs, "gate": _shaped_like(x, gate), "gate_activation": activation}
+
+
+def _gate_of(node: Node) -> tuple[Argument, Argument, str] | None:
+    """The gate, what it multiplies, and its activation."""
+    for gated, up in (node.args, node.args[::-1]) if node.target is aten.mul.Tensor else ():
+        if not (isinstance(gated, Node) and only_user(gated) and is_like(up, node) and up is not gated):
+            continue
+        activation = _GATES.get((gated.target, *gated.kwargs.values()))
+        if activation and is_like(gated.args[0], node):
+            return gated.args[0], up, activation
+    return None
 
 
 def _shaped_like(x: Node, other: Argument) -> Argument:
@@ -107,31 +127,14 @@ def _shaped_like(x: Node, other: Argument) -> Argument:
     return insert(x, None, aten.reshape.default, other, x.args[1]) if x.target in RESHAPES else other
 
 
-def _join_later_steps(graph: Graph) -> None:
-    """An activation, a residual, or both."""
+def _join_activations(graph: Graph) -> None:
     for product in calls_of(graph, linear.op):
-        last = _after_reshapes(product)
-        if {"activation", "residual"} & product.kwargs.keys():
-            continue
-        if (user := only_user(last)) and user.target in _ACTIVATIONS and not user.kwargs:
+        last = after_reshapes(product)
+        is_free = not {"activation", "residual"} & product.kwargs.keys()
+        if is_free and (user := only_user(last)) and user.target in _ACTIVATIONS and not user.kwargs:
             product.update_kwarg("activation", _ACTIVATIONS[user.target])
             user.replace_all_uses_with(last)
             graph.erase_node(user)
-            last = _after_reshapes(last)
-        if (user := only_user(last)) and user.target is aten.add.Tensor and not user.kwargs and user.users:
-            other = user.args[user.args[0] is last]
-            if other is not last and _is_like(other, user) and _is_like(last, user) and tensor_of(user).is_contiguous():
-                replace(user, linear.op, *product.args, **product.kwargs, residual=other)
 
 
-def _after_reshapes(node: Node) -> Node:
-    user = only_user(node)
-    return _after_reshapes(user) if user and user.target in RESHAPES else node
-
-
-def _is_like(node: Argument, other: Node) -> bool:
-    ours, theirs = tensor_of(node), tensor_of(other)
-    return are_floats(node) and ours.dtype == theirs.dtype and is_same(ours.shape, theirs.shape)
-
-
-REWRITES = (_find_products, _join_siblings, _join_earlier_steps, _join_later_steps)
+REWRITES = (_find_products, _join_siblings, _join_earlier_steps, _join_activations)

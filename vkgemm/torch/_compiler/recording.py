@@ -4,6 +4,7 @@ The graph has that run's sizes and Python numbers, and nothing guards them: that
 """
 
 import functools
+import inspect
 import itertools
 import threading
 import weakref
@@ -28,6 +29,7 @@ from vkgemm.torch._compat import (
     split_graph,
     without_modes,
 )
+from vkgemm.torch._compiler.folding import Folds
 from vkgemm.torch._compiler.fusion import Rewrite, fuse
 from vkgemm.torch._compiler.graphs import RESHAPES
 from vkgemm.torch._device.errors import require
@@ -66,10 +68,15 @@ def _without_counts(op: OpOverload, args: Args) -> tuple[OpOverload, Args]:
     return op, args
 
 
+def step_behind(function: Kernel) -> Kernel:
+    """The target of an opaque step's nodes."""
+    return cast(Kernel, inspect.unwrap(function))
+
+
 class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[object]) -> None:
         cast(Callable[[], None], super().__init__)()
-        self.graph, self.constants = Graph(), list[torch.Tensor]()
+        self.graph, self.constants = Graph(), dict[Node, torch.Tensor]()
         self._nodes: dict[int, Node] = {}  # by id, for as long as the value lives
         self._watched: list[weakref.ref[object]] = []
         self._last_input: Node | None = None
@@ -89,14 +96,16 @@ class _Recorder(DispatchMode):
     def _without_writes(self, op: OpOverload, args: Args) -> OpOverload | None:
         """The plain form of `x /= y` and the like, where nothing else sees x's memory."""
         x, name = cast(torch.Tensor, args[0]), Signature(op).name.replace("_.", ".").removesuffix("_")
-        if torch.Tag.pointwise not in op.tags or not Signature(op).is_in_place or not x.is_contiguous():
+        is_known = torch.Tag.pointwise in op.tags or name == "scatter.value"
+        if not is_known or not Signature(op).is_in_place or not x.is_contiguous():
             return None
         node = cast(Node, self.node_of(x))
         sources = (node, *node.all_input_nodes[: node.target is getitem], *node.users)
         is_shared = node.op == "placeholder" or any(
             getattr(each.target, "is_view", False) or each.target in RESHAPES for each in sources
         )
-        has_one_dtype = all(each.dtype == x.dtype and each.is_contiguous() for each in tensors_in(args))
+        operands = tensors_in(args) if torch.Tag.pointwise in op.tags else []
+        has_one_dtype = all(each.dtype == x.dtype and each.is_contiguous() for each in operands)
         return operator(name) if has_one_dtype and not is_shared else None
 
     def step(self, function: Kernel, args: Args, kwargs: Kwargs, recorded: Kernel | None = None) -> object:
@@ -113,8 +122,8 @@ class _Recorder(DispatchMode):
 
     def node_of(self, value: object) -> object:
         if id(value) not in self._nodes and isinstance(value, torch.Tensor):
-            self.constants.append(value)
             self._add_input(value)
+            self.constants[self._nodes[id(value)]] = value
         return self._nodes.get(id(value), value)
 
     def _add_input(self, value: object) -> None:
@@ -145,11 +154,12 @@ def _fused_between_writes(module: GraphModule, rewrites: Sequence[Rewrite]) -> G
 
 
 def record(
-    function: Callable[..., torch.Tensor], *inputs: object, rewrites: Sequence[Rewrite] = ()
+    function: Callable[..., torch.Tensor], *inputs: object, folds: Folds | None = None, rewrites: Sequence[Rewrite] = ()
 ) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
     """`function(*inputs)`, and a quicker function for inputs like these.
 
     Inputs that are not tensors reach only opaque steps. It raises `UnsupportedError` if no graph could repeat the run.
+    Steps on weights alone go to `folds`, which the caller must refresh before each run.
     """
     recorder = _Recorder(inputs)
     try:
@@ -159,6 +169,7 @@ def record(
     finally:
         _thread.recorder = None
     recorder.graph.output(cast(Node, recorder.node_of(result)))
-    module, constants = GraphModule({}, recorder.graph), recorder.constants
-    module = _fused_between_writes(module, rewrites)
-    return result, lambda *given: module(*given, *constants)
+    constants = list(recorder.constants.values())
+    folded = folds.fold(recorder.graph, recorder.constants) if folds else []
+    module = _fused_between_writes(GraphModule({}, recorder.graph), rewrites)
+    return result, lambda *given: module(*given, *constants, *(each.result for each in folded))

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import read_later
+from vkgemm._backend import defer, read_later
 from vkgemm.torch._device.faults import flag_of, raise_faults
 from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
@@ -33,12 +33,10 @@ class Cache(Protocol):
 
 
 def _packet(unfinished: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """All that the host needs of a step: any fault, whether each row goes on, and each row's token."""
-    rows, device = len(tokens), as_array(tokens).device
-    packet = vg.empty(1 + 2 * rows, vg.int64, device=device)
-    packet[:1] = flag_of(device).array
-    packet[1 : 1 + rows], packet[1 + rows :] = (as_array(each).reshape(-1) for each in (unfinished, tokens))
-    return as_tensor(packet)
+    """All that the host needs of a step: for each row, its token, whether it goes on, and any fault."""
+    goes_on, chosen = (defer(as_array(each).reshape(-1)) for each in (unfinished, tokens))
+    has_fault = defer(flag_of(as_array(tokens).device).array) != 0
+    return as_tensor((chosen.astype(vg.int64) * 4 + (goes_on != 0) * 2 + has_fault).evaluate())
 
 
 class LateStopCheck:
@@ -87,8 +85,8 @@ class LateStopCheck:
 
     def _has_ended(self, read: _Read) -> bool:
         packet = read()
-        unfinished, tokens = packet[1:].reshape(2, -1)
-        raise_faults(self._device, is_flag_down=not packet[0])
+        unfinished, tokens = packet & 2, packet >> 2
+        raise_faults(self._device, is_flag_down=not packet[0] & 1)
         if self._streamer is not None:
             self._streamer.put(torch.from_numpy(tokens))
         return not unfinished.any()

@@ -1,49 +1,101 @@
 """`vkgemm::route`, which picks each token's experts, and `vkgemm::experts`, their products."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import vkgemm as vg
 from vkgemm.torch._device.handles import is_handle, weights_of
-from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array
+from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array
 from vkgemm.torch._fused.operator import FusedOperator
 
-MOST_CHOSEN = 256  # of `topk_softmax`
 
-
-def _route(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The softmax over each row's largest logits in float32, and their places in int32."""
-    shares, ids = vg.topk_softmax(as_array(logits), count)
+def _route(
+    logits: Tensor,
+    count: int,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
+    normalize: bool = True,
+    eps: float = 0.0,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`vg.moe_route`: weights in float32, and ids in int32."""
+    shares, ids = vg.moe_route(
+        as_array(logits),
+        count,
+        scoring=scoring,
+        bias=optional_array(bias),
+        groups=groups,
+        top_groups=top_groups,
+        group_top=group_top,
+        normalize=normalize,
+        eps=eps,
+        scale=scale,
+    )
     return as_tensor(shares), as_tensor(ids)
 
 
 def _experts(
-    x: Tensor, weights: Tensor, bias: Tensor | None, ids: Tensor, shares: Tensor | None, columns: int
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    shares: Tensor | None,
+    columns: int,
+    dtype: torch.dtype,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """The result is `[tokens, chosen, n]`, or with shares the weighed sum `[tokens, n]`.
+    """The result is `[tokens, chosen, n]`, or with shares the weighed sum `[tokens, n]`, or the residual's shape.
 
     The weights are `[experts, n, k]` or a handle, and the bias `[experts, n]`. ids and shares are `[tokens, chosen]`.
     """
-    experts = weights_of(weights) if is_handle(weights) else as_array(weights)
-    y = vg.moe_linear(as_array(x), experts, as_array(ids), weights=optional_array(shares))
-    if bias is not None:
-        biases = as_array(bias)[as_array(ids)]  # an id out of range gives zeros here too
-        if shares is not None:
-            biases = (biases.astype(np.float32) if bias.itemsize < 4 else biases) * as_array(shares)[..., None]
-        y += biases if shares is None else biases.sum(1)
-    return as_tensor(y)
+    y = vg.moe_linear(
+        as_array(x),
+        weights_of(weights) if is_handle(weights) else as_array(weights),
+        as_array(ids),
+        weights=optional_array(shares),
+        bias=optional_array(bias),
+        gate=optional_array(gate),
+        gate_activation=gate_activation,
+        norm=optional_array(norm),
+        norm_eps=eps,
+        residual=None if residual is None else as_array(residual).reshape(len(ids), columns),
+        out_dtype=DTYPES[dtype],
+    )
+    return as_tensor(y if residual is None else y.reshape(residual.shape))
+
+
+def _fake_experts(
+    x: Tensor,
+    _: Tensor,
+    __: object,
+    ids: Tensor,
+    shares: Tensor | None,
+    columns: int,
+    dtype: torch.dtype,
+    *steps: object,
+) -> Tensor:
+    shape = (*ids.shape[: 2 if shares is None else 1], columns)
+    return x.new_empty(steps[4].shape if len(steps) > 4 and isinstance(steps[4], Tensor) else shape, dtype=dtype)
 
 
 route = FusedOperator(
-    "route(Tensor logits, int count) -> (Tensor, Tensor)",
+    'route(Tensor logits, int count, str scoring="softmax", Tensor? bias=None, int groups=1, int top_groups=1,'
+    " int group_top=2, bool normalize=True, float eps=0., float scale=1.) -> (Tensor, Tensor)",
     _route,
-    lambda logits, count: tuple(
+    lambda logits, count, *_: tuple(
         logits.new_empty((*logits.shape[:-1], count), dtype=each) for each in (torch.float32, torch.int32)
     ),
 )
 experts = FusedOperator(
-    "experts(Tensor x, Tensor weights, Tensor? bias, Tensor ids, Tensor? shares, SymInt columns) -> Tensor",
+    "experts(Tensor x, Tensor weights, Tensor? bias, Tensor ids, Tensor? shares, SymInt columns, ScalarType dtype,"
+    ' Tensor? gate=None, str gate_activation="silu", Tensor? norm=None, float eps=0., Tensor? residual=None) -> Tensor',
     _experts,
-    lambda x, weights, bias, ids, shares, columns: x.new_empty((*ids.shape[: 2 if shares is None else 1], columns)),
+    _fake_experts,
 )

@@ -29,6 +29,7 @@ def _linear(
     activation: str | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    gate_activation: str = "silu",
 ) -> Tensor:
     """`x @ weight.T + bias` for x `[..., k]` and weights `[n, k]`. The other arguments are those of `vg.linear`.
 
@@ -45,6 +46,7 @@ def _linear(
         weights,
         optional_array(bias),
         gate=optional_array(gate),
+        gate_activation=gate_activation,
         norm=optional_array(norm),
         norm_eps=eps,
         activation=activation,
@@ -70,7 +72,7 @@ def _save(
     format: str | None = None,
     *steps: object,
 ) -> None:
-    if any(isinstance(each, Tensor | str) for each in steps):  # the compiler adds them once autograd is done
+    if any(isinstance(each, Tensor | str) for each in steps[:5]):  # the compiler adds them once autograd is done
         raise NotImplementedError("vkgemm::linear has no gradient with the steps on either side of its product")
     wants_x, wants_weight = context.needs_input_grad[:2]
     context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
@@ -109,7 +111,8 @@ def _matmul_gradients(context: Context, dy: Tensor) -> Gradients:
 
 linear = FusedOperator(
     "linear(Tensor x, Tensor weight, Tensor? bias, SymInt columns=0, str? format=None, Tensor? gate=None,"
-    " Tensor? norm=None, float eps=0., str? activation=None, Tensor? residual=None, ScalarType? dtype=None) -> Tensor",
+    " Tensor? norm=None, float eps=0., str? activation=None, Tensor? residual=None, ScalarType? dtype=None,"
+    ' str gate_activation="silu") -> Tensor',
     _linear,
     _fake,
 )

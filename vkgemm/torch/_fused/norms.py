@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 import vkgemm as vg
+from vkgemm._backend import strided_view
+from vkgemm.torch._device.constants import device_constant
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
@@ -14,13 +16,23 @@ from vkgemm.torch._fused.operator import Context, FusedOperator, Gradients
 from vkgemm.torch._ops import norms
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
-    """x `[..., d]` and weight `[d]`. Unless the result's dtype is given, all three must have one."""
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """x `[..., d]` and weight `[d]`. Unless the result's dtype is given, all three must have one.
+
+    Only the compiler leaves out the weight, or adds a residual, once autograd is done.
+    """
     if dtype is None:
         require_uniform(x, weight)
-    require(x.ndim and weight.shape == x.shape[-1:], "its weight does not match the last axis")
+    require(x.ndim and (weight is None or weight.shape == x.shape[-1:]), "its weight does not match the last axis")
     norms.require_epsilon(eps)
-    return as_tensor(vg.rms_norm(as_array(x), as_array(weight), eps, out_dtype=DTYPES[dtype or x.dtype]))
+    rows = as_array(x)
+    ones = None if weight is not None else device_constant(rows.device, (1.0,))
+    weights = strided_view(ones, 0, ones.format, rows.shape[-1:], (0,)) if ones is not None else optional_array(weight)
+    added = None if residual is None else as_array(residual).reshape(rows.shape)
+    y = vg.rms_norm(rows, weights, eps, residual=added, out_dtype=DTYPES[dtype or x.dtype])
+    return as_tensor(y if residual is None else y.reshape(residual.shape))
 
 
 def _save_rms_norm(context: Context, _: Tensor, x: Tensor, weight: Tensor, eps: float, *__: object) -> None:
@@ -63,9 +75,11 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Te
 
 
 rms_norm = FusedOperator(
-    "rms_norm(Tensor x, Tensor weight, float eps, ScalarType? dtype=None) -> Tensor",
+    "rms_norm(Tensor x, Tensor? weight, float eps, ScalarType? dtype=None, Tensor? residual=None) -> Tensor",
     _rms_norm,
-    lambda x, weight, eps, dtype=None: x.new_empty(x.shape, dtype=dtype),
+    lambda x, weight, eps, dtype=None, residual=None: x.new_empty(
+        (x if residual is None else residual).shape, dtype=dtype
+    ),
 )
 rms_norm.set_backward(_save_rms_norm, _rms_norm_gradients)
 # Only the compiler emits it, once autograd is done.

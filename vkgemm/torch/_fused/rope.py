@@ -22,6 +22,7 @@ def _blank(
     is_transposed: bool,
     order: Sequence[int] = (),
     dtype: torch.dtype | None = None,
+    is_interleaved: bool = False,
 ) -> Tensor:
     return torch.empty_permuted(x.shape, tuple(order or x.dim_order()), dtype=dtype or x.dtype, device=x.device)
 
@@ -33,13 +34,17 @@ def _rope(
     is_transposed: bool,
     order: Sequence[int] = (),
     dtype: torch.dtype | None = None,
+    is_interleaved: bool = False,
 ) -> Tensor:
     """cos and sin broadcast to x, or to each of its halves.
 
-    The transposed map gives x's gradient. `order` is that of the result's axes.
+    The transposed map gives x's gradient. `order` is that of the result's axes. If x `is_interleaved`, its
+    halves are its even and its odd elements. Only the compiler says so, once autograd is done.
     """
     result = _blank(x, cos, sin, is_transposed, order, dtype)
     out, pairs, cosines, sines = (as_array(_by_halves(each, x)) for each in (result, x, cos, sin))
+    if is_interleaved:
+        pairs = as_array(x.unflatten(-1, (-1, 2)).mT)
     signs = device_constant(out.device, _SIGNS)
     if is_transposed:
         signs, sines = signs[::-1], sines[..., ::-1, :]
@@ -69,7 +74,8 @@ def _gradients(context: Context, dy: Tensor) -> Gradients:
 
 
 rope = FusedOperator(
-    "rope(Tensor x, Tensor cos, Tensor sin, bool is_transposed, int[] order=[], ScalarType? dtype=None) -> Tensor",
+    "rope(Tensor x, Tensor cos, Tensor sin, bool is_transposed, int[] order=[], ScalarType? dtype=None,"
+    " bool is_interleaved=False) -> Tensor",
     _rope,
     _blank,
 )

@@ -25,13 +25,21 @@ def _joined_linear(
     gate: Tensor | None = None,
     norm: Tensor | None = None,
     eps: float = 0.0,
+    gate_activation: str = "silu",
 ) -> Tensor:
     """x `[m, k]` times weights `[n, k]`, or handles, with each one's n in `columns`. The results lie side by side."""
     are_quantized = is_handle(weights[0])
     whole = _weights_side_by_side(weights) if are_quantized else _side_by_side(weights)
     bias = _side_by_side(biases) if biases else None
     y = x.new_empty((len(x), sum(columns)), dtype=dtype)
-    product = partial(vg.linear, as_array(x), gate=optional_array(gate), norm=optional_array(norm), norm_eps=eps)
+    product = partial(
+        vg.linear,
+        as_array(x),
+        gate=optional_array(gate),
+        norm=optional_array(norm),
+        norm_eps=eps,
+        gate_activation=gate_activation,
+    )
     if whole is not None and (bias is not None or not biases):
         product(whole, bias, out=as_array(y))
         return y
@@ -42,7 +50,7 @@ def _joined_linear(
 
 joined_linear = FusedOperator(
     "joined_linear(Tensor x, Tensor[] weights, Tensor[] biases, SymInt[] columns, ScalarType dtype, Tensor? gate=None,"
-    " Tensor? norm=None, float eps=0.) -> Tensor",
+    ' Tensor? norm=None, float eps=0., str gate_activation="silu") -> Tensor',
     _joined_linear,
     lambda x, weights, biases, columns, dtype, *_: x.new_empty((x.shape[0], sum(columns)), dtype=dtype),
 )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
 from torch import Tensor
-from torch.nn import Linear
+from torch.nn import Linear, Module
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
@@ -19,10 +19,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 __all__ = [
     "Experts",
+    "LatentAttention",
     "Mamba2Mixer",
     "MambaMixer",
     "causal_mask_function",
     "gated",
+    "is_latent_attention",
     "masks_by_layer_type",
     "one_expert_at_a_time",
     "register_implementation",
@@ -66,6 +68,28 @@ class Mamba2Mixer(Protocol):
     A_log: Tensor
     D: Tensor
     dt_bias: Tensor
+
+
+class LatentAttention(Protocol):
+    """Its cache holds the compressed keys as keys, and the part that has rope as values."""
+
+    layer_idx: int
+    qk_nope_head_dim: int
+    v_head_dim: int
+    kv_b_proj: Linear
+
+    def expand_kv(self, latent: Tensor, turned: Tensor, /) -> tuple[Tensor, Tensor]: ...
+
+
+def is_latent_attention(module: Module) -> bool:
+    """Whether it expands its cache just as transformers' first such layer does, which the others copy."""
+    code = getattr(getattr(type(module), "expand_kv", None), "__code__", None)
+    if code is None or "expand_kv" in vars(module):
+        return False
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
+
+    usual = DeepseekV3Attention.expand_kv.__code__
+    return (code.co_code, code.co_names, code.co_consts[1:]) == (usual.co_code, usual.co_names, usual.co_consts[1:])
 
 
 def gated(experts: Experts, gates_and_values: Tensor) -> Tensor:

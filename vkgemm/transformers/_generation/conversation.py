@@ -19,7 +19,7 @@ from vkgemm.transformers._compat.generation import has_usual_updates
 from vkgemm.transformers._generation.prompts import Messages, Picture, Prompt, PromptError, picture_prompt, text_prompt
 from vkgemm.transformers._generation.stopping import end_tokens
 from vkgemm.transformers._generation.token_choice import FiniteLogits
-from vkgemm.transformers._state.cache import adopt, croppable_to, has_recurrent_layers, new_cache
+from vkgemm.transformers._state.cache import adopt, croppable_to, may_forget, new_cache
 
 # A checkpoint's generation config can ask for what a conversation cannot use, or for NaN to be hidden.
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
@@ -112,10 +112,10 @@ class Conversation:
     def _save_before_answer(self, messages: Messages, prompt: Prompt, held: int, interruption: _Interruption) -> int:
         """A template may write this answer anew at the next turn, as Qwen's do to drop its reasoning.
 
-        A recurrent state cannot drop tokens, so it keeps a copy of itself from where the two will still agree.
+        A recurrent state or a window cannot go far back, so it keeps a copy from where the two will still agree.
         Gives the number of tokens that the cache then holds.
         """
-        needs_copy = self._tokenizer.chat_template and has_recurrent_layers(self._cache)
+        needs_copy = self._tokenizer.chat_template and may_forget(self._cache)
         if not (needs_copy and (layers := adopt(self._cache).values())):
             return held
         end = _common_length(self._encode(messages, opens_answer=False).ids, prompt.ids[:-1])

@@ -20,7 +20,7 @@ from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._generation.slot_steps import SlotSteps, first_of
 from vkgemm.transformers._generation.step_inputs import Inputs, inputs_in, layout_of, lead_of, tensors_of, uses_cache
-from vkgemm.transformers._state.cache import adopt, adopt_kv_layers, new_cache
+from vkgemm.transformers._state.cache import adopt, adopt_kv_layers, lay_out, new_cache
 from vkgemm.transformers._state.recorded import RecordedCache
 from vkgemm.transformers._state.store import DEFAULT_FORMAT, Store
 
@@ -105,6 +105,7 @@ class Forward:
     def _replayed(self, base: PreTrainedModel, inputs: Inputs, given: Mapping[str, object]) -> object:
         """None if the model must go its own way."""
         cache = new_cache(base) if given.get("cache") is None else given["cache"]
+        lay_out(cache, base)
         steps, kind = self._current_steps(base), frozenset(inputs)
         if steps.runner.obstacle or kind in steps.refused or not (layers := adopt(cache)):
             return None

@@ -46,7 +46,7 @@ class PagedSteps:
         """The graphs hold the head too, so they depend on the whole model."""
         self._fitted.clear()
         self._general.clear()
-        self._forward.runner()
+        self._folds = self._forward.runner().folds
         self._snapshot = Snapshot(self._model, is_called=True)
 
     @with_torch_errors
@@ -66,6 +66,7 @@ class PagedSteps:
         """
         if not self._snapshot.is_current(self._model):
             self._start_anew()
+        self._folds.refresh()
         size = self._size_of(chunks)
         return self._run(self._general_graph(size, chunks) or self._fitted_graph(size), chunks)
 

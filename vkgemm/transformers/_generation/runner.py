@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from vkgemm.torch._compiler.folding import Folds
 from vkgemm.torch._compiler.recording import record
 from vkgemm.torch._device.errors import require
 from vkgemm.transformers._compat.layers import masks_by_layer_type
@@ -19,6 +20,8 @@ from vkgemm.transformers._compat.models import ModelOutput, can_choose_attention
 from vkgemm.transformers._generation.parts import text_model_of
 from vkgemm.transformers._generation.snapshot import Snapshot
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of
+from vkgemm.transformers._layers.latent import latent_layers, left_compressed
+from vkgemm.transformers._state.attention_steps import join_head_steps
 from vkgemm.transformers._state.cache import adopt, new_cache
 from vkgemm.transformers._state.delta_fusion import join_delta_layers
 from vkgemm.transformers._state.recorded import RecordedCache
@@ -27,6 +30,7 @@ from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.store import Store, formats_of
 
 MOST_RECORDINGS = 32
+_REWRITES = (join_head_steps, join_delta_layers)
 
 
 class Runner:
@@ -37,6 +41,7 @@ class Runner:
         self.snapshot = Snapshot(base, is_called=False)
         cache = new_cache(base)
         self.formats = formats_of(text_model_of(base), len(cache.layers), kv_format)
+        self.latents, self.folds = latent_layers(text_model_of(base)), Folds()
         layers = adopt(cache)
         self._stateful = set(layers)
         self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
@@ -71,21 +76,22 @@ class Runner:
         if recorded := self._steps.get(layout):
             return recorded(store, *inputs.values())
         with torch.inference_mode(False), torch.no_grad():
-            hidden, recorded = record(forward, store, *inputs.values(), rewrites=[join_delta_layers])
+            hidden, recorded = record(forward, store, *inputs.values(), folds=self.folds, rewrites=_REWRITES)
         if len(self._steps) >= MOST_RECORDINGS:
             del self._steps[next(iter(self._steps))]
         self._steps[layout] = recorded
         return hidden
 
     def _forward(self, names: list[str], store: Store, *tensors: Tensor) -> Tensor:
-        base, cache = cast(PreTrainedModel, self._base()), RecordedCache(store, self.formats)
+        base, cache = cast(PreTrainedModel, self._base()), RecordedCache(store, self.formats, self.latents)
         given: dict[str, object] = dict(zip(names, tensors, strict=True))
         if (mask := given.get("attention_mask")) is not None:
             is_token = cast(Tensor, mask)
             given["attention_mask"] = (
                 PaddingMask(is_token) if self._only_recurs else masks_by_layer_type(base.config, cache, is_token)
             )
-        output = type(base).forward(base, **given, cache=cache, use_cache=True)
+        with left_compressed(self.latents):
+            output = type(base).forward(base, **given, cache=cache, use_cache=True)
         require(isinstance(output, ModelOutput), "its config asks for tuples")
         require(cache.served == self._stateful, "some of its layers leave their cache alone")
         require(set(output.keys()) == {"last_hidden_state", "cache"}, "it gives more than its last hidden states")

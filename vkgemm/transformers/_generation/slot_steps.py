@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 import vkgemm as vg
-from vkgemm._backend import GraphCache, next_power_of_two
+from vkgemm._backend import GraphCache, next_power_of_two, round_up
 from vkgemm.torch._device.faults import flag_of
 from vkgemm.torch._device.tensors import as_array
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of, lead_of, token_axis
+from vkgemm.transformers._state.kv_layer import KVLayer
 from vkgemm.transformers._state.layer import Lease, Place, StateLayer
 from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.slots import Slots
@@ -22,7 +23,7 @@ from vkgemm.transformers._state.undo import Undo, undoably
 
 MOST_TOKENS = 512  # in one step, which bounds the memory for activations
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
-LEAST_CAPACITY = 1024  # of all sequences together
+LEAST_CAPACITY = 256  # of all sequences together
 
 _Step = tuple[Tensor, dict[int, Undo]]  # the hidden states, and what undoes the step in each recurrent layer
 
@@ -32,6 +33,7 @@ class _Room(NamedTuple):
 
     graphs: GraphCache[Inputs, _Step]
     mask: vg.Array  # `[batch, capacity]`
+    rings: dict[int, int]  # the room that each layer with a window needs
 
 
 class SlotSteps:
@@ -61,6 +63,9 @@ class SlotSteps:
         sizes = {first: _padded(end - first) for first, end in ends.items()}
         layouts = {size: layout_of(inputs, size) for size in sizes.values()}
         slots = self._slots_for(layers, lead, start + sum(sizes.values()))
+        for each_layer in layers.values():
+            each_layer.make_room(start + sum(sizes.values()))
+        self.runner.folds.refresh()
         slots.mask = None if mask is None else self._rooms[slots].mask
         if slots.mask is not None and mask is not None:
             slots.mask[:, : start + count] = as_array(mask)
@@ -113,11 +118,19 @@ class SlotSteps:
         if lease and is_whole and lease.slots.batch == batch and lease.slots.capacity >= needed:
             return lease.slots
         capacity = max(next_power_of_two(needed), LEAST_CAPACITY // next_power_of_two(batch))
+        windows = {index: each.window for index, each in layers.items() if isinstance(each, KVLayer) and each.window}
+        rings = {index: round_up(window, FEWEST_PADDED) + MOST_TOKENS for index, window in windows.items()}
         slots = self._spare.pop() if self._spare else None
-        if not (slots and slots.batch == batch and capacity <= slots.capacity <= 4 * capacity):
+        if not (
+            slots
+            and (slots.batch, self._rooms[slots].rings) == (batch, rings)
+            and capacity <= slots.capacity <= 4 * capacity
+        ):
             del slots  # first, to make room
-            slots = Slots(len(self.runner.formats), batch, capacity, as_array(lead).device)
-            self._rooms[slots] = _Room(GraphCache(), vg.zeros((batch, capacity), vg.bool, device=slots.device))
+            slots = Slots(
+                len(self.runner.formats), batch, capacity, as_array(lead).device, rings, set(self.runner.latents)
+            )
+            self._rooms[slots] = _Room(GraphCache(), vg.zeros((batch, capacity), vg.bool, device=slots.device), rings)
         slots.set_length(0)
         new, slots.length = Lease(slots, partial(_keep, self._spare, slots)), None
         for index, layer in layers.items():

@@ -85,7 +85,7 @@ class TokenChoice:
         if self._scores is not None:
             self._scores.append(scores)
         if not self._samples:
-            return scores.argmax(-1).to(newest.device)
+            return run_cached(_best, scores.to(newest.device, torch.float32))
         self._seeds = self._seeds or _seeds_for(newest)
         return run_cached(_draw, scores.to(newest.device, torch.float32), next(self._seeds), **self._in_draw)
 
@@ -139,6 +139,10 @@ def _penalize(scores: Tensor, seen: Tensor, words: Tensor, newest: Tensor, penal
 
 def _warp(scores: Tensor, name: str, number: float) -> Tensor:
     return cast(Tensor, _WARPERS[name](number)(None, scores))
+
+
+def _best(scores: Tensor) -> Tensor:
+    return as_tensor(vg.argmax(as_array(scores)))
 
 
 def _draw(scores: Tensor, seeds: Tensor, **options: float) -> Tensor:

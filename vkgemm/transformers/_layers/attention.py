@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from vkgemm.torch._device.errors import require
 from vkgemm.transformers._compat.layers import causal_mask_function, repeat_kv, usual_attention, usual_mask
+from vkgemm.transformers._layers.latent import attend_to_latent
 from vkgemm.transformers._state.opaque import Opaque
 from vkgemm.transformers._state.recorded import ON_DEVICE, CausalMask, PendingKV
 
@@ -44,6 +45,9 @@ def attention(
         is_usual = isinstance(attention_mask, CausalMask) and is_causal and others.get("position_bias") is None
         require(isinstance(k, PendingKV) and v is k and is_usual, "its attention is not the usual causal one")
         window = cast(CausalMask, attention_mask).window
+        if cast(PendingKV, k).is_latent:
+            require(not (window or softcap) and s_aux is None, "its latent attention has a window, a cap or sinks")
+            return attend_to_latent(module, q, cast(PendingKV, k), scaling or q.shape[3] ** -0.5), None
         return cast(PendingKV, k).attend(q, scaling, window, softcap, s_aux), None
     if softcap is None and s_aux is None:
         options = {"scaling": scaling, "is_causal": is_causal, "dropout": dropout, **others}

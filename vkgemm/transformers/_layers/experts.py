@@ -25,4 +25,6 @@ def _routed(module: Experts, name: str, x: Tensor, ids: Tensor, shares: Tensor |
     columns = weights.shape[1]
     if isinstance(weights, QuantizedTensor):
         weights = weights.decoded() if weights.is_transposed else weights.handle
-    return experts(x, weights, getattr(module, f"{name}_bias") if module.has_bias else None, ids, shares, columns)
+    return experts(
+        x, weights, getattr(module, f"{name}_bias") if module.has_bias else None, ids, shares, columns, x.dtype
+    )

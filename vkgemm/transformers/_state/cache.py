@@ -21,6 +21,13 @@ def new_cache(model: PreTrainedModel) -> DynamicCache:
     return DynamicCache(config=model.config)
 
 
+def lay_out(cache: object, model: PreTrainedModel) -> None:
+    """Gives a cache that was made with no config the layers that it would grow. They keep every token."""
+    if type(cache) is DynamicCache and not cache.layers and not cache.offloading:
+        kinds = list(map(type, new_cache(model).layers))
+        cache.layers += [KVLayer() for _ in kinds if set(kinds) <= set(KV_LAYERS)]
+
+
 def _kind_for(layer: object) -> type[KVLayer | RecurrentLayer] | None:
     """None for a layer that holds tokens already, since it may have dropped some."""
     if type(layer) in KV_LAYERS and not cast(DynamicLayer, layer).get_seq_length():
@@ -28,9 +35,11 @@ def _kind_for(layer: object) -> type[KVLayer | RecurrentLayer] | None:
     return RecurrentLayer if is_new_recurrent_layer(layer) else None
 
 
-def _in_place_of(layer: object, kind: type[KVLayer | RecurrentLayer]) -> KVLayer | RecurrentLayer:
-    ours = kind()
-    if isinstance(ours, RecurrentLayer) and isinstance(layer, LinearAttentionLayer) and layer.record_past:
+def _in_place_of(layer: object) -> KVLayer | RecurrentLayer:
+    if type(layer) in KV_LAYERS:
+        return KVLayer(getattr(layer, "sliding_window", None))
+    ours = RecurrentLayer()
+    if isinstance(layer, LinearAttentionLayer) and layer.record_past:
         ours.activate_past_recording(recorded_tokens(layer))
     return ours
 
@@ -46,17 +55,18 @@ def adopt(cache: object) -> dict[int, StateLayer]:
         return {}
     layers = _stateful(cache)
     if not isinstance(next(iter(layers.values()), None), StateLayer):
-        kinds = {place: kind for place, each in layers.items() if (kind := _kind_for(each))}
-        for place, kind in kinds.items() if len(kinds) == len(layers) else ():
-            layers[place] = cache.layers[place] = _in_place_of(layers[place], kind)
+        for place, each in layers.items() if all(map(_kind_for, layers.values())) else ():
+            layers[place] = cache.layers[place] = _in_place_of(each)
     ours = {
         n: each for n, each in layers.items() if isinstance(each, StateLayer) and not vars(each).get("has_own_past")
     }
     return ours if len(ours) == len(layers) else {}
 
 
-def has_recurrent_layers(cache: DynamicCache) -> bool:
-    return any(isinstance(each, RecurrentLayer) or is_new_recurrent_layer(each) for each in cache.layers)
+def may_forget(cache: DynamicCache) -> bool:
+    """Whether a layer has a recurrent state or a window, and so needs `save` in order to go far back."""
+    ours = (each if isinstance(each, StateLayer) else _kind_for(each) and _in_place_of(each) for each in cache.layers)
+    return any(isinstance(each, RecurrentLayer) or (isinstance(each, KVLayer) and each.window) for each in ours)
 
 
 def adopt_kv_layers(cache: object) -> list[KVLayer]:
@@ -64,7 +74,7 @@ def adopt_kv_layers(cache: object) -> list[KVLayer]:
     if type(cache) is not DynamicCache or cache.offloading:
         return []
     if not adopt(cache):
-        cache.layers[:] = (KVLayer() if _kind_for(each) is KVLayer else each for each in cache.layers)
+        cache.layers[:] = (_in_place_of(each) if _kind_for(each) is KVLayer else each for each in cache.layers)
     return [each for each in cache.layers if isinstance(each, KVLayer)]
 
 

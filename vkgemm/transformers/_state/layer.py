@@ -47,6 +47,9 @@ class StateLayer(ABC):
     @abstractmethod
     def leave_slots(self) -> None: ...
 
+    def make_room(self, end: int) -> None:  # noqa: B027
+        """Comes before steps that write up to this length, padding included."""
+
     @abstractmethod
     def crop(self, tokens_to_remove: int) -> None:
         """Drops the last tokens. As in transformers, their number is given as a negative one."""

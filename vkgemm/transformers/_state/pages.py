@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import Pages, ceil_div
+from vkgemm._backend import HeadSteps, Pages, ceil_div
 from vkgemm.transformers._state.store import AttentionOptions, Store
 
 Words = TypeVar("Words", vg.Array, NDArray[np.int32])
@@ -75,12 +75,21 @@ class PagedStore(Store):
         self.layers: dict[int, Pages] = {}
 
     def attend(
-        self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
+        self,
+        layer: int,
+        format: str,
+        q: vg.Array,
+        k: vg.Array,
+        v: vg.Array | None,
+        out: vg.Array,
+        options: AttentionOptions,
+        steps: HeadSteps,
     ) -> None:
         if layer not in self.layers:
-            self.layers[layer] = Pages(k.device, (self.pages, k.shape[1], self.page_size, k.shape[3]), format, format)
-        self.layers[layer].writing("a step", k, v, self.inputs.slots).run()
-        self.attend_again(layer, q, out, options)
+            shape = (self.pages, k.shape[1], self.page_size, k.shape[3])
+            self.layers[layer] = Pages(k.device, shape, format, format, out.shape[3] if v is None else None)
+        self.layers[layer].writing("a step", steps.on_keys(k), v, self.inputs.slots).run()
+        self.attend_again(layer, steps.on_queries(q), out, options)
 
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
         pages, inputs = self.layers[layer], self.inputs
@@ -104,4 +113,6 @@ class PagedStore(Store):
 
     def page_bytes(self) -> int:
         """The size of a page over all layers, once a step has run."""
-        return ceil_div(sum(each.k.nbytes + each.v.nbytes for each in self.layers.values()), self.pages)
+        return ceil_div(
+            sum(each.k.nbytes + each.v.nbytes * (not each.is_latent) for each in self.layers.values()), self.pages
+        )

@@ -1,17 +1,16 @@
 """The cache that a model sees while its step is recorded. It holds nothing that changes from step to step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import cast
 
 from torch import Tensor
 from transformers import Cache, DynamicLayer
 
-from vkgemm.torch._compiler.recording import opaque_step
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.tensors import as_array
+from vkgemm.transformers._state.attention_steps import attend, attend_latent
 from vkgemm.transformers._state.opaque import Opaque
 from vkgemm.transformers._state.recorded_states import RecordedStates
-from vkgemm.transformers._state.store import AttentionOptions, Store
+from vkgemm.transformers._state.store import Store
 
 ON_DEVICE = Opaque("it reads the cache's length on the host")
 
@@ -42,38 +41,19 @@ class PendingKV(Opaque):
         require(k.shape == v.shape and q.shape[2:] == k.shape[2:], "its keys and values differ in size")
         keys, values = (None, None) if layer in cache.served else (k, v)  # a later layer may share them
         cache.served.add(layer)
-        return _attend(cache.store, layer, cache.formats[layer], q, keys, values, scale, window, softcap, sinks)
+        return attend(cache.store, layer, cache.formats[layer], q, keys, values, scale, window, softcap, sinks)
 
+    @property
+    def is_latent(self) -> bool:
+        return self._layer in self._cache.latents
 
-@opaque_step
-def _attend(
-    store: Store,
-    layer: int,
-    format: str,
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    scale: float | None,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    # A cache of 16 bits or fewer has rounded the keys already, so an exact q would buy nothing.
-    options: AttentionOptions = {"path": "plain"} if format.lower() == "f32" else {"qk_precision": "float16"}
-    options["scale"] = scale
-    if window and window < store.capacity:
-        options["window"] = (window - 1, 0)
-    if softcap:
-        options["softcap"] = softcap
-    if sinks is not None:
-        options["sinks"] = as_array(sinks)
-    out = q.new_empty(len(q), q.shape[2], q.shape[1], q.shape[3])
-    by_head = as_array(out).transpose(0, 2, 1, 3)
-    if k is None or v is None:
-        store.attend_again(layer, as_array(q), by_head, options)
-    else:
-        store.attend(layer, format, as_array(q), as_array(k), as_array(v), by_head, options)
-    return out
+    def attend_latent(self, queries: tuple[Tensor, Tensor], weights: tuple[Tensor, Tensor], scale: float) -> Tensor:
+        cache, layer = self._cache, self._layer
+        require(layer not in cache.served, "its layers share compressed keys")
+        cache.served.add(layer)
+        return attend_latent(
+            cache.store, layer, cache.formats[layer], queries, (self._keys, self._values), weights, scale
+        )
 
 
 class _RecordedLayer(DynamicLayer):
@@ -86,9 +66,10 @@ class _RecordedLayer(DynamicLayer):
 
 
 class RecordedCache(RecordedStates, Cache):
-    def __init__(self, store: Store, formats: list[str]) -> None:
+    def __init__(self, store: Store, formats: list[str], latents: Container[int]) -> None:
         Cache.__init__(self, layers=[_RecordedLayer() for _ in formats])
         self.store, self.formats, self.served = store, formats, set[int]()
+        self.latents = latents
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: object, **__: object

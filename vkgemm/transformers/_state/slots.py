@@ -1,12 +1,13 @@
 """The state of a few sequences in every layer, at fixed addresses. The device counts their tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from torch import Tensor
 
 import vkgemm as vg
-from vkgemm._backend import Shape, keep_lengths_in, round_up
+from vkgemm._backend import HeadSteps, Shape, keep_lengths_in, round_up
+from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.faults import checked
 from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
@@ -14,10 +15,19 @@ from vkgemm.transformers._state.store import AttentionOptions, Store
 
 
 class Slots(Store):
-    """Room for `capacity` tokens of each sequence."""
+    """Room for `capacity` tokens of each sequence. The layers in `rings` keep only their last so many."""
 
-    def __init__(self, layers: int, batch: int, capacity: int, device: vg.Device) -> None:
-        self.batch, self.capacity, self.device = batch, capacity, device
+    def __init__(
+        self,
+        layers: int,
+        batch: int,
+        capacity: int,
+        device: vg.Device,
+        rings: Mapping[int, int] = {},
+        latents: Collection[int] = (),
+    ) -> None:
+        self.batch, self.capacity, self.device, self.latents = batch, capacity, device, latents
+        self.rings = {layer: size for layer, size in rings.items() if size < capacity}
         # In one array, so that one dispatch sets them all. Each layer's start on 16 bytes.
         self._lengths = vg.zeros((layers, round_up(batch, 4)), vg.int32, device=device)
         self.layers: dict[int, vg.KVCache] = {}
@@ -27,11 +37,19 @@ class Slots(Store):
         self.counts = vg.zeros(batch, vg.int32, device=device)
         self.mask: vg.Array | None = None
 
-    def of_layer(self, layer: int, keys: vg.Array, format: str) -> vg.KVCache:
+    def of_layer(self, layer: int, keys: vg.Array, format: str, latent_dim: int | None = None) -> vg.KVCache:
         if layer not in self.layers:
             _, heads, _, size = keys.shape
             cache = vg.KVCache(
-                self.batch, heads, self.capacity, size, k_format=format, v_format=format, device=self.device
+                self.batch,
+                heads,
+                self.rings.get(layer, self.capacity),
+                size,
+                k_format=format,
+                v_format=format,
+                ring=layer in self.rings,
+                latent_dim=latent_dim,
+                device=self.device,
             )
             keep_lengths_in(cache, self._lengths[layer, : self.batch])
             self.layers[layer] = cache
@@ -41,13 +59,48 @@ class Slots(Store):
         return options if self.mask is None else {**options, "mask": self.mask[:, None, None]}
 
     def attend(
-        self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
+        self,
+        layer: int,
+        format: str,
+        q: vg.Array,
+        k: vg.Array,
+        v: vg.Array | None,
+        out: vg.Array,
+        options: AttentionOptions,
+        steps: HeadSteps,
     ) -> None:
-        self.of_layer(layer, k, format).attend(q, k, v, out=out, **self._masked(options))
+        self._check_window(layer, q, options)
+        self.of_layer(layer, k, format, out.shape[3] if v is None else None).attend(
+            q,
+            k,
+            v,
+            out=out,
+            cos=steps.cos,
+            sin=steps.sin,
+            rotary_dim=steps.rotary_dim,
+            q_norm=steps.q_norm,
+            k_norm=steps.k_norm,
+            norm_eps=steps.eps,
+            **self._masked(options),
+        )
+
+    def _check_window(self, layer: int, q: vg.Array, options: AttentionOptions) -> None:
+        reach = options.get("window", (self.capacity,))[0] + q.shape[2]
+        require(reach <= self.rings.get(layer, reach), "its mask sees more than its cache's sliding window")
 
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
+        self._check_window(layer, q, options)
         cache = self.layers[layer]
-        vg.attention(q, cache.k, cache.v, kv_lengths=cache.lengths, causal=True, out=out, **self._masked(options))
+        vg.attention(
+            q,
+            cache.k,
+            cache.v,
+            kv_lengths=cache.lengths,
+            ring=cache.ring,
+            causal=True,
+            out=out,
+            **self._masked(options),
+        )
 
     def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
         states = self.states.setdefault(layer, {})

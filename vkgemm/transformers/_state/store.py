@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypedDict
 from transformers import PreTrainedModel
 
 import vkgemm as vg
-from vkgemm._backend import Shape
+from vkgemm._backend import HeadSteps, Shape
 
 DEFAULT_FORMAT = "f16"
 LARGE_BIAS = 16  # of queries or keys. Qwen2's reach hundreds, and then float16 loses the logits
@@ -38,9 +38,20 @@ class Store(ABC):
 
     @abstractmethod
     def attend(
-        self, layer: int, format: str, q: vg.Array, k: vg.Array, v: vg.Array, out: vg.Array, options: AttentionOptions
+        self,
+        layer: int,
+        format: str,
+        q: vg.Array,
+        k: vg.Array,
+        v: vg.Array | None,
+        out: vg.Array,
+        options: AttentionOptions,
+        steps: HeadSteps,
     ) -> None:
-        """Adds k and v to a layer, and writes q's causal attention to `out`. All are `[b, heads, tokens, d]`."""
+        """Adds k and v to a layer, and writes q's causal attention to `out`. All are `[b, heads, tokens, d]`.
+
+        Without v, each value is the start of its key.
+        """
 
     @abstractmethod
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
