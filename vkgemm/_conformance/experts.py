@@ -121,13 +121,17 @@ class _Experts:
         host = self._shared_operands()
         out = Output(device, host.expected.shape, self.x_dtype, self.out_layout) if self.out_layout else None
         w = upload(device, host.w)
+        further = {name: upload(device, each) for name, each in host.further.items()}
         with following(route, self.splits):
             result = vg.moe_linear(
                 upload(device, host.x, self.x_layout),
                 w[self.chosen] if self.chosen else w,
                 vg.asarray(host.ids, device=device),
                 weights=None if host.weights is None else upload(device, host.weights),
-                **{name: upload(device, each) for name, each in host.further.items()},
+                bias=further.get("bias"),
+                residual=further.get("residual"),
+                norm=further.get("norm"),
+                gate=further.get("gate"),
                 gate_activation=self.gate_activation or "silu",
                 out=out.view if out else None,
                 path=route.path,

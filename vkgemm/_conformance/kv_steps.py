@@ -51,8 +51,14 @@ class _Steps:
         most = max(self.starts) + _STEPS * self.tokens + self.spare
         shape, places = (batch, self.kv_heads, self.ring or most, self.d), np.arange(most)
         options = self._options(rng, most)
-        formats = {"k_format": self.format, "v_format": self.format}
-        cache = vg.KVCache(*shape, **formats, ring=bool(self.ring), latent_dim=self.latent_dim, device=device)
+        cache = vg.KVCache(
+            *shape,
+            k_format=self.format,
+            v_format=self.format,
+            ring=bool(self.ring),
+            latent_dim=self.latent_dim,
+            device=device,
+        )
         is_held = (places[: shape[2]] < lengths[:, None])[:, None, :, None]
         if self.has_mask and not self.ring:
             is_held = is_held & options["mask"].swapaxes(2, 3)
@@ -67,7 +73,7 @@ class _Steps:
             )
             steps = self._head_steps(rng)
             out = Output(device, (*q.shape[:3], self.latent_dim or self.d), self.dtype, self.layout)
-            given = {
+            given: dict[str, Any] = {
                 name: vg.asarray(each, device=device) if isinstance(each, np.ndarray) else each
                 for name, each in (steps | options).items()
             }

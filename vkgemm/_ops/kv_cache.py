@@ -1,5 +1,6 @@
 """A cache of keys and values that lives, is quantized and grows on the device."""
 
+from types import NoneType
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -174,9 +175,9 @@ class KVCache:
         """The one dispatch, if it can do all that is asked."""
         get, out = options.get, options.get("out")
         further = (factors, steps.cos, steps.sin, steps.q_norm, steps.k_norm, get("sinks"), get("mask"))
-        inputs = [each for each in (q, k, v, *further) if each is not None]
-        if options.keys() - _STEP_OPTIONS or any(type(each) is not Array for each in inputs):
+        if options.keys() - _STEP_OPTIONS or not {Array, NoneType}.issuperset(map(type, (q, k, v, *further))):
             return None
+        inputs = [each for each in (q, k, v, *further) if isinstance(each, Array)]
         written = [self._k._buffer, self._v._buffer]
         if out is not None:
             is_like_result = type(out) is Array and out.shape == (*q.shape[:3], self._v.shape[3])
@@ -190,7 +191,7 @@ class KVCache:
         if self._ring:
             check_ring(parsed, 1, self._k.shape[2])
         operands = (q, k, v, self._k, self._v, self._lengths, self._alarm, self._arrivals, *further)
-        layouts = StepOperands._make(None if each is None else each._layout for each in operands)
+        layouts = StepOperands._make(each._layout if isinstance(each, Array) else None for each in operands)
         chosen = StepOptions(
             parsed, rotation, steps.checked("KVCache.attend", layouts), steps.eps * bool(layouts.q_norm)
         )

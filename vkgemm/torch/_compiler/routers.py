@@ -133,7 +133,7 @@ def _groups_of(hidden: Node, choice: Node) -> dict[str, int] | None:
 
 
 def _is_part(node: Argument, place: int) -> bool:
-    return isinstance(node, Node) and node.target is getitem and node.args[1] == place
+    return isinstance(node, Node) and node.target is getitem and node.args[1:] == (place,)
 
 
 def _chosen_scores(choice: _Choice, topk: Node, parts: dict[Argument, Node]) -> Node | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 from transformers import DynamicLayer
 
@@ -162,7 +162,7 @@ class KVLayer(StateLayer, DynamicLayer):
             return
         first = max(length - self.window, self._first_kept)
         if stored := self._stored():
-            dtype = stored.k.dtype if stored.k.format in ("F16", "BF16") else np.dtype(np.float32)
+            dtype = stored.k.dtype if stored.k.format in ("F16", "BF16") else np.float32
             keys, values = (_tokens(each, first, length, dtype).numpy() for each in (stored.k, stored.v))
         else:
             keys, values = (each[:, :, first:].detach().float().cpu().numpy() for each in (self.keys, self.values))
@@ -199,7 +199,7 @@ def _write(
     stored.append(keys, values)
 
 
-def _tokens(held: vg.Array, first: int, end: int, dtype: np.dtype[np.generic]) -> vg.Array:
+def _tokens(held: vg.Array, first: int, end: int, dtype: DTypeLike) -> vg.Array:
     """A copy of some, in their order, which in a ring may wrap round."""
     start = first % held.shape[2]
     wrapped = start + end - first - held.shape[2]
