@@ -41,6 +41,29 @@ def test_a_chain_of_mixed_types_is_one_dispatch(device):
     assert dispatch_count(device, compiled(chain), *moved(args)) == 1
 
 
+def normed(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+
+def norm_and_then_gate(x, gate, weight):
+    return weight * normed(x) * functional.silu(gate)
+
+
+def gate_and_then_norm_of_groups(x, gate, weight):
+    return weight * normed((x * functional.silu(gate)).view(2, 3, 4, 8)).view(x.shape)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layer", [norm_and_then_gate, gate_and_then_norm_of_groups])
+def test_a_gated_norm_is_one_dispatch(device, layer):
+    args = torch.randn(2, 3, 32), torch.randn(2, 3, 32), torch.randn(32)
+    ours = compiled(layer)
+    assert_close(ours(*moved(args)), layer(*args))
+    assert dispatch_count(device, compiled(layer), *moved(args)) == 1
+    args = args[0], args[1][:, :1], args[2]  # a gate that broadcasts is left in steps
+    assert_close(ours(*moved(args)), layer(*args))
+
+
 def test_bias_activation_and_residual_join_the_product(device):
     def layer(x, w, bias):
         return x + functional.gelu(functional.linear(x, w, bias))

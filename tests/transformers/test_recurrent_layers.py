@@ -107,13 +107,18 @@ def test_a_delta_rule_layer_is_one_dispatch_between_its_products(tmp_path, name)
 @pytest.mark.rare
 @pytest.mark.parametrize(
     ("name", "between"),
-    [("nemotron_h", ["causal_conv", "selective_scan", "gated_norm"]), ("lfm2", ["causal_conv"])],
+    {
+        "nemotron_h": ["causal_conv", "selective_scan", "gated_norm"],
+        "lfm2": ["causal_conv"],
+        "mamba": ["selective_scan"],
+    }.items(),
 )
 def test_other_layers_copy_and_decode_nothing_between_their_products(tmp_path, name, between):
     model = load(FILES[name], tokenizer=write_tokenizer(tmp_path))[0]
     logits, kernels = kernels_of_a_token(model, ids_of(name).to("vk"))
     assert_near_the_source(logits, name, IN_FLOAT16)
-    assert between_products(kernels, "causal_conv") == between
+    assert between_products(kernels, between[0]) == between
+    assert kernels.count("unpack") == 1  # the embedding
 
 
 @pytest.mark.rare

@@ -80,6 +80,12 @@ class QuantizedTensor(Wrapper):
         dense = _decode(self.handle, self.stored_shape, self.dtype)
         return dense.mT if self.is_transposed else dense
 
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """PyTorch would expand the weights for a batch of matrices, and so decode them."""
+        if self.ndim == 2 and isinstance(other, Tensor) and other.ndim > 2 and other.shape[-2] == self.shape[1]:
+            return torch.nn.functional.linear(other.mT, self).mT
+        return super().__matmul__(other)
+
     def data_ptr(self) -> int:
         """accelerate takes weights with one address for tied ones."""
         return self.handle.data_ptr() or id(self.handle)
