@@ -71,6 +71,36 @@ def _recurrent(tokens: int, rule_us: float, conv_us: float) -> tuple[Row, Row]:
     )
 
 
+def _wide_heads(queries: int, keys: int, latent_us: float, wide_us: float) -> tuple[Row, Row]:
+    """GLM-4.7-Flash's latent attention, and Gemma 4's heads of 512."""
+    latent, wide = (
+        _all("F16", (1, 20, queries, 576), (1, 1, keys, 576)),
+        _all("F16", (1, 16, queries, 512), *[(1, 2, keys, 512)] * 2),
+    )
+    return (
+        Row(
+            f"latent attention, {queries} x {keys}",
+            latent_us,
+            latent,
+            lambda q, k: vg.attention(q, k, k[..., : k.shape[3] * 8 // 9]),
+            lambda torch, q, k: _attend(torch, q, k, k[..., : k.shape[3] * 8 // 9]),
+        ),
+        Row(f"attention d = 512, {queries} x {keys}", wide_us, wide, vg.attention, _attend),
+    )
+
+
+def _route(torch: Any, logits: Any, bias: Any) -> Any:
+    scores = logits.sigmoid()
+    weights = scores.gather(1, (scores + bias).topk(8).indices)
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _rotate(torch: Any, x: Any, cos: Any, sin: Any, weight: Any) -> Any:
+    x = torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-5)
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
 def _memory_bound(format: str) -> tuple[Row, ...]:
     shape, line = (16384, 4096), (4096,)
     x, two = _all(format, shape), _all(format, shape, shape)
@@ -144,6 +174,22 @@ ROWS = (
     *(_quantized(4096, 14336, m, target_us) for m, target_us in ((1, 15.5), (2, 17), (8, 18), (16, 20))),
     *_memory_bound("F32"),
     *_memory_bound("F16"),
+    Row(
+        "moe_route, 8 of 256",
+        4,
+        _all("F32", (1, 256), (256,)),
+        lambda logits, bias: vg.moe_route(logits, 8, scoring="sigmoid", bias=bias)[0],
+        _route,
+    ),
+    Row(
+        "rotate after a norm, 32 x 512 x 128",
+        10,
+        _all("F32", (32, 512, 128), (512, 128), (512, 128), (128,)),
+        lambda x, cos, sin, weight: vg.rotate(x, cos, sin, norm=weight),
+        _rotate,
+    ),
+    *_wide_heads(1, 8192, 20, 25),
+    *_wide_heads(512, 4096, 600, 500),
     *_recurrent(1, 6, 4),
     *_recurrent(512, 300, 20),
 )

@@ -15,7 +15,19 @@ TOKEN = HEADS[:, :1, :1]
 OPERANDS = {
     vg.linear: {"x": X, "w": X, "bias": SQUARE[0], "residual": SQUARE, "norm": ROW, "gate": X, "out": SQUARE},
     vg.matmul: {"a": X, "b": X.T, "out": SQUARE},
-    vg.moe_linear: {"x": X, "w": HEADS[0], "expert_ids": IDS, "weights": SQUARE, "out": SQUARE},
+    vg.moe_linear: {
+        "x": X,
+        "w": HEADS[0],
+        "expert_ids": IDS,
+        "weights": SQUARE,
+        "bias": SQUARE,
+        "residual": SQUARE,
+        "norm": ROW,
+        "gate": X,
+        "out": SQUARE,
+    },
+    vg.moe_route: {"logits": X, "bias": ROW},
+    vg.rotate: {"x": X, "cos": ROW, "sin": ROW, "norm": ROW, "out": X},
     vg.scaled_mm: {
         "a": X.astype(np.int8),
         "b": X.astype(np.int8),
@@ -36,7 +48,7 @@ OPERANDS = {
         "out": HEADS,
     },
     vg.merge_attention: {"out_a": HEADS, "lse_a": SQUARE[None], "out_b": HEADS, "lse_b": SQUARE[None]},
-    vg.rms_norm: {"x": X, "weight": ROW, "out": X},
+    vg.rms_norm: {"x": X, "weight": ROW, "residual": X, "out": X},
     vg.rope: {"x": X, "positions": IDS[0], "factors": ROW[:16], "out": X},
     vg.swiglu: {"gate": X, "up": X, "out": X},
     vg.add: {"a": X, "b": X, "out": X},
@@ -86,6 +98,8 @@ def other():
 def call(op, device, **arrays):
     if op is vg.topk_softmax:
         return op(arrays["logits"], 2, out=(arrays["weights"], arrays["ids"]))
+    if op is vg.moe_route:
+        return op(k=2, **arrays)
     if op in (vg.KVCache.append, vg.KVCache.attend):
         return op(vg.KVCache(1, 2, 8, 32, device=device), **arrays, rope_base=1e4)
     return op(**arrays, **({"lr": 0.1} if op is vg.adamw_step else {}))

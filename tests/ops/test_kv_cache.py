@@ -146,3 +146,33 @@ def test_attending_to_a_full_cache_raises_as_appending_does(device):
     with pytest.raises(vg.CacheFullError):
         device.synchronize()
     assert (cache.lengths.numpy().tolist(), cache.v.numpy().max()) == ([1], 1)
+
+
+@pytest.mark.parametrize(
+    ("made", "options", "message"),
+    [
+        ({"ring": True}, {}, "a ring of 8 keys needs a window"),
+        ({"ring": True}, {"window": (8, 0)}, "a ring of 8 keys needs a window"),
+        ({"latent_dim": 8}, {}, "give no v"),
+        ({}, {"cos": np.ones(16)}, "cos and sin go together"),
+        ({}, {"cos": np.ones(16), "sin": np.ones(16), "rope_base": 10}, "not both"),
+        ({}, {"q_norm": np.ones(16), "k_norm": np.ones(8)}, "k_norm must have shape|weight"),
+    ],
+)
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_a_mistake_about_a_ring_a_latent_or_a_heads_steps_adds_no_token(device, made, options, message, is_on_device):
+    cache, head = vg.KVCache(1, 1, 8, 16, device=device, **made), vg.ones((1, 1, 1, 16), device=device)
+    arrays = {
+        name: vg.asarray(each, device=device) for name, each in options.items() if np.shape(each) in ((8,), (16,))
+    }
+    with pytest.raises(ValueError, match=message):
+        cache.attend(head, head, head, **options | (arrays if is_on_device else {}))
+    assert cache.lengths.numpy().tolist() == [0]
+
+
+def test_a_latent_cache_holds_each_token_once_and_refuses_blocks(device):
+    cache = vg.KVCache(1, 1, 8, 64, latent_dim=32, device=device)
+    cache.append(np.arange(64.0)[None, None, None])
+    assert cache.v.numpy()[0, 0, 0].tolist() == list(range(32))
+    with pytest.raises(ValueError, match="with latent_dim, both formats"):
+        vg.KVCache(1, 1, 8, 64, latent_dim=32, k_format="q8_0", v_format="q8_0", device=device)

@@ -18,6 +18,26 @@ def adamw(x, **changes):
 
 # Each takes X on the device.
 MISTAKES = [
+    (ValueError, r"rms_norm: residual \(2, 32\)", lambda x: vg.rms_norm(x, X[0], residual=X[1:])),
+    (ValueError, r"rotate: cos \(32,\) and sin \(16,\)", lambda x: vg.rotate(x, X[0], X[0, :16])),
+    (
+        ValueError,
+        "rotate: 32 of d = 32 elements cannot turn by 8",
+        lambda x: vg.rotate(x, *[X[0, :8]] * 2, rotary_dim=32),
+    ),
+    (ValueError, "rotate: a norm must have shape", lambda x: vg.rotate(x, X, X, norm=X)),
+    (vg.UnsupportedError, "rotate: .*one of 16, not 32 and 8", lambda x: vg.rotate(x, X[:, :8], X[:, :8])),
+    (ValueError, "moe_route: scoring", lambda x: vg.moe_route(x, 2, scoring="tanh")),
+    (ValueError, "moe_route: 32 experts do not make 5", lambda x: vg.moe_route(x, 2, groups=5)),
+    (ValueError, "moe_route: k = 9 is more than the 8", lambda x: vg.moe_route(x, 9, groups=4, top_groups=1)),
+    (ValueError, "moe_route: top_groups must be at most 1", lambda x: vg.moe_route(x, 2, top_groups=2)),
+    (ValueError, "moe_route: eps .*needs normalize", lambda x: vg.moe_route(x, 2, normalize=False, eps=1e-6)),
+    (ValueError, r"moe_route: .*bias \[experts\]", lambda x: vg.moe_route(x, 2, bias=X)),
+    (vg.UnsupportedError, "moe_route: .*at most 1024", lambda x: vg.moe_route(np.zeros(1025), 2)),
+    (ValueError, r"moe_linear: bias must have shape \(1, 3\)", lambda x: vg.moe_linear(x, X[None], [[0]] * 3, bias=X)),
+    (ValueError, "moe_linear: residual .*needs weights", lambda x: vg.moe_linear(x, X[None], [[0]] * 3, residual=X)),
+    (ValueError, "linear: gate_activation must be", lambda x: vg.linear(x, X, gate=X, gate_activation="relu")),
+    (ValueError, "linear: gate_activation needs a gate", lambda x: vg.linear(x, X, gate_activation="sigmoid")),
     (TypeError, "rms_norm: weight must be an array", lambda x: vg.rms_norm(x, None)),
     (TypeError, "rms_norm: x must be float32", lambda x: vg.rms_norm(X.astype(int), x)),
     (TypeError, "rms_norm: weight must be float32", lambda x: vg.rms_norm(x, Q)),

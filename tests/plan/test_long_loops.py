@@ -16,7 +16,7 @@ from vkgemm._weights.samples import random_weights
 
 TOO_LONG = {
     "pack": lambda caps: list(plans.weight_passes(caps, "Q4_0", 1, 1 << 25)),
-    "rms_norm": lambda caps: plan_rms_norm(caps, *[plans.floats(1 << 24)] * 2, None, False, (None, 0.0)),
+    "rms_norm": lambda caps: plan_rms_norm(caps, *[plans.floats(1 << 24)] * 2, None, None, False, (None, 0.0)),
     "narrow_rows": lambda caps: plans.linear(caps, "F16", 8, 8, 1 << 24, path="coopmat"),
     "scale_exponents": lambda caps: plans.scaled_mm(caps, "E4M3", 8, 256, 1 << 23, blocked=True, path="coopmat"),
     "integer_row_sums": lambda caps: plans.scaled_mm(caps, "INT2_ROW", 1, 1, 1 << 27),

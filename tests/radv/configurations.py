@@ -43,7 +43,7 @@ def configurations(caps, every_format):
                 name += f" {variant} {dispatch.constants['RESULT'].name}"
             elif chosen and chosen.kernel == kernel_of(dispatch.module):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
-            elif dispatch.module in ("delta_step", "selective_scan") or (
+            elif dispatch.module in ("attention_step", "delta_step", "selective_scan") or (
                 every_format and dispatch.module == "kv_append"
             ):
                 name += f" {variant}"
@@ -61,6 +61,7 @@ def _plans(caps, every_format):
         yield from ((format, plan) for plan in plans.weight_passes(caps, format, 4096, 4096))
     for m, (n, k) in product((1, 2, 8, 128, 4096), ((1000, 4096), (14336, 4096), (4096, 14336))):
         yield "Q4_K", plans.linear(caps, "Q4_K", m, n, k, extra="norm")
+    yield "router", plans.linear(caps, "F32", 1, 128, 2048, extra="norm")
     for tokens in (1, 512):
         yield "experts", plans.moe_linear(caps, "Q4_K", tokens, 128, 8, 768, 2048)
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
@@ -72,8 +73,8 @@ def _plans(caps, every_format):
         yield from (("BF16", plan) for plan in found)
     for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * bool(caps.lane_orders), (64, 128)):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
-    for d in (256, 128):
-        yield from (("", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
+    for d in (512, 256, 128):
+        yield from ((f"d={d}", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
     for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):
         yield format + " in blocks" * blocked, plans.scaled_mm(caps, format, m, 4096, 4096, blocked)
     if caps.lane_orders:  # what takes over if the probe finds no order
@@ -93,6 +94,9 @@ def _plans(caps, every_format):
         for queries in (1, 512):
             yield f"{format} paged", plans.paged_attention(caps, format, 8, queries, 8192, 128, is_ragged=True)
         yield format, plans.append(caps, format, 1, 8, 512, 128, "neox")
+    for queries in (1, 512):
+        yield "latent", plans.latent_attention(caps, queries, 8192)
+        yield "F16 d=512", plans.attention(caps, "F16", queries, 8192, 512, heads=16, kv_heads=2)
     for d, type in ((128, "F32"), (256, "BF16")):
         found = list(plans.recurrent_layer(caps, 4, 512, d, type, is_ragged=True, path="plain"))
         found += [plans.whole_delta_layer(caps, tokens, d, type) for tokens in (1, 512)]

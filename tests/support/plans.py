@@ -90,6 +90,12 @@ def attention(caps, format, queries, keys, d, dv=None, heads=32, kv_heads=8, q_t
     return plan_attention(caps, q, k, v, *extras, None, None, None, False, options)
 
 
+def latent_attention(caps, queries, keys):
+    q, k = contiguous("F32", (1, 20, queries, 576)), contiguous("F16", (1, 1, keys, 576))
+    options = parse_options(None, None, True, None, False, None, "float16")._replace(values_in_keys=True)
+    return plan_attention(caps, q, k, k._replace(shape=(1, 1, keys, 512)), *[None] * 7, False, options)
+
+
 def paged_attention(caps, format, sequences, queries, keys, d, is_ragged=False, page=16):
     q = contiguous("F16", (1, 32, sequences * queries, d) if is_ragged else (sequences, 32, queries, d))
     pages, table = contiguous(format, (4096, 8, page, d)), integers(sequences, keys // page)

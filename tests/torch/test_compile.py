@@ -124,7 +124,12 @@ def test_a_llama_layer_has_four_products_and_copies_nothing(device, monkeypatch,
         assert_close(fast(*moved(args)), cpu(*args))
     norm = {"norm", "norm_eps"}
     # The last call repeats the dispatches of the one before.
-    assert [each - {"out_dtype", "out"} for each in calls] == [norm, {"residual"}, norm, {"gate", "residual"}] * 2
+    assert [each - {"out_dtype", "out", "gate_activation"} for each in calls] == [
+        norm,
+        {"residual"},
+        norm,
+        {"gate", "residual"},
+    ] * 2
     args = moved(block_inputs(5))
     with device.profile() as profile:
         fast(*args)
