@@ -1,9 +1,12 @@
 #version 460
 // The pass before a float16 product: scales each row of x by its own power of two, narrows it, and pads it with
 // zeros. With ORDER == NOWHERE it only finds the exponents, which is what dense weights need.
+// It also takes the product's prologue, which saves a pass over x.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
+#include "lib/prologue.glsl"
+#include "matmul/prologue_options.glsl"
 #include "matmul/scales.glsl"
 
 // As in vkgemm/_plan/matmul/narrowing.py. A lane takes 1, 2 or 4 neighbouring pieces, as in pieceOfShare.
@@ -21,7 +24,7 @@ layout(constant_id = 7) const uint K_TABLE = 0x9843210;
 layout(constant_id = 8) const bool KEEPS_PIECES = true;
 
 layout(push_constant) uniform Arguments {
-    Address x, narrowed, exponents, rowOfPair, scales;
+    Address x, narrowed, exponents, rowOfPair, scales, prologue;
     uint rows, k, paddedK, xStride;
     uint batchRows, xBatchRows, narrowedBatchRows;
 } p;
@@ -37,15 +40,42 @@ uint pieceOfSlot(uint slot) {
     return slot;
 }
 
+shared vec3 subgroupSquares[PROLOGUE == RMS_NORM ? THREADS / 4 : 1];
+
+// A piece of x, and the prologue's operand for it.
+struct Fetched { DensePiece x, operand; };
+
+Address source;
+uint pieces;
+Norm norm = Norm(1, 1, 1);
+
+Fetched fetch(uint piece) {
+    return Fetched(fetchOrZero(source, piece, pieces, X_TYPE),
+                   PROLOGUE == NO_PROLOGUE ? ZERO_PIECE : fetchOrZero(prologueOf(source), piece, pieces, PROLOGUE_TYPE));
+}
+
+// From this invocation's sums of squares. The whole workgroup must call it.
+Norm rowNorm(vec3 sums) {
+    sums = subgroupAdd(sums);
+    if (subgroupElect()) subgroupSquares[gl_SubgroupID] = sums;
+    barrier();
+    uint subgroups = ROW_THREADS / gl_SubgroupSize;
+    sums = vec3(0);
+    for (uint i = gl_SubgroupInvocationID; i < subgroups; i += gl_SubgroupSize)
+        sums += subgroupSquares[peakRow() * subgroups + i];
+    return normOf(subgroupAdd(sums) / float(p.k), uintBitsToFloat(EPS_BITS));
+}
+
 // Slots move only within a block of scales.
-Eight valuesOf(uint row, uint slot, DensePiece bits) {
-    Eight values = widenEight(bits, X_TYPE);
+Eight valuesOf(uint row, uint slot, Fetched bits) {
+    Eight values = widenEight(bits.x, X_TYPE), operand = widenEight(bits.operand, PROLOGUE_TYPE);
+    if (PROLOGUE != NO_PROLOGUE) return PROLOGUE == GATE ? gated(operand, values) : normalized(values, operand, norm);
     return X_SCALING < ROW_BLOCKS ? values : values * blockScale(p.scales, X_SCALING, row, slot * 8, p.k);
 }
 
-void storeSlot(uint row, uint slot, DensePiece bits, float gain) {
+void storeSlot(uint row, uint slot, Eight values, float gain) {
     if (slot >= p.paddedK / 8) return;
-    uvec4 words = packEight(amplified(valuesOf(row, slot, bits), gain));
+    uvec4 words = packEight(amplified(values, gain));
     if (ORDER == ROW_MAJOR) {
         Words4Out(rowAddress(p.narrowed, row, p.paddedK, F16)).at[slot] = words;
         return;
@@ -64,18 +94,25 @@ void main() {
     if (groupIndex() * PEAK_ROWS >= p.rows) return;
     uint wanted = groupIndex() * PEAK_ROWS + peakRow(), index = min(wanted, p.rows - 1);
     uint batch = index < p.batchRows ? 0 : index / p.batchRows, inBatch = index - batch * p.batchRows;
-    uint pieces = ceilDiv(p.k, 8), firstUnheld = peakLane() + HELD * ROW_THREADS;
-    Address source = rowAddress(p.x, batch * p.xBatchRows + (SORTED ? 0 : inBatch), p.xStride, X_TYPE);
+    uint firstUnheld = peakLane() + HELD * ROW_THREADS;
+    pieces = ceilDiv(p.k, 8);
+    source = rowAddress(p.x, batch * p.xBatchRows + (SORTED ? 0 : inBatch), p.xStride, X_TYPE);
     uint row = SORTED ? Words(p.rowOfPair).at[index] : batch * p.narrowedBatchRows + inBatch;
 
-    DensePiece held[HELD];
+    Fetched fetched[HELD];
+    UNROLL for (uint i = 0; i < HELD; i++) fetched[i] = fetch(pieceOfSlot(peakLane() + i * ROW_THREADS));
+    if (PROLOGUE == RMS_NORM) {
+        vec3 sums = vec3(0);
+        UNROLL for (uint i = 0; i < HELD; i++) sums += squareSums(widenEight(fetched[i].x, X_TYPE));
+        [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
+            sums += squareSums(loadEight(source, piece, X_TYPE));
+        norm = rowNorm(sums);
+    }
+    Eight held[HELD];
     float peak = 0;
-    UNROLL for (uint i = 0; i < HELD; i++)
-        held[i] = fetchOrZero(source, pieceOfSlot(peakLane() + i * ROW_THREADS), pieces, X_TYPE);
-    UNROLL for (uint i = 0; i < HELD; i++)
-        peak = max(peak, peakOf(valuesOf(row, peakLane() + i * ROW_THREADS, held[i])));
+    EACH_OF_4(i, HELD, held[i] = valuesOf(row, peakLane() + i * ROW_THREADS, fetched[i]); peak = max(peak, peakOf(held[i])))
     [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
-        peak = max(peak, peakOf(valuesOf(row, piece, fetchDense(source, piece, X_TYPE))));
+        peak = max(peak, peakOf(valuesOf(row, piece, fetch(piece))));
     uint exponent = rowExponent(exponentOf(peak));
     if (wanted >= p.rows) return;
     if (peakLane() == 0) storeField(p.exponents, row, 1, uvec4(exponent));
@@ -83,5 +120,5 @@ void main() {
 
     UNROLL for (uint i = 0; i < HELD; i++) storeSlot(row, peakLane() + i * ROW_THREADS, held[i], gainOf(exponent));
     [[dont_unroll]] for (uint slot = firstUnheld; slot < p.paddedK / 8; slot += ROW_THREADS)
-        storeSlot(row, slot, fetchOrZero(source, pieceOfSlot(slot), pieces, X_TYPE), gainOf(exponent));
+        storeSlot(row, slot, valuesOf(row, slot, fetch(pieceOfSlot(slot))), gainOf(exponent));
 }

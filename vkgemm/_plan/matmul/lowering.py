@@ -117,7 +117,7 @@ def multiply(
 def _settle_kernel(
     builder: Builder, problem: Problem, x: Rows, w: Rows, y: Operand, path: str | None
 ) -> tuple[Candidate, Problem, Rows]:
-    """The kernel, with the problem and the x that it gets. A prologue that it cannot take is run here, first."""
+    """The kernel, with the problem and the x that it gets. A prologue that no pass of its can take is run here."""
     has_half_sums = any(shape.sums == "F16" for shape in builder.caps.matrix_shapes)
     problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
     check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, y.layout)
@@ -127,11 +127,19 @@ def _settle_kernel(
             raise UnsupportedError(f"{builder.operation}: these rows are too far apart for the {path} path")
         path = "plain"
         candidate = _choose(builder, problem, path)
-    if x.prologue and not (candidate.tiling.takes_prologue(problem, builder.caps) and candidate.layers(problem) == 1):
+    if x.prologue and not _takes_prologue(builder.caps, problem, candidate):
         applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
         x, problem = view_as_rows(applied, x.batches, x.height) or x, problem._replace(x_type="F32")
         candidate = _choose(builder, problem, path)
     return candidate, problem, x
+
+
+def _takes_prologue(caps: Caps, problem: Problem, candidate: Candidate) -> bool:
+    """In the kernel itself, or in the pass that narrows x."""
+    tiling = candidate.tiling
+    if tiling.narrowed(tiling.as_seen(problem), caps):
+        return not (problem.w_transposed or problem.w_across)
+    return tiling.takes_prologue(problem, caps) and candidate.layers(problem) == 1
 
 
 def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:

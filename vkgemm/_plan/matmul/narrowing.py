@@ -12,6 +12,7 @@ from vkgemm._plan.matmul.rows import Rows
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Pointer, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rates import rates_of
 
+PROLOGUE_THREADS = 512  # each then holds twice the pieces
 LARGEST_POWERS = {"E4M3": 8, "E5M2": 15}
 
 
@@ -127,16 +128,17 @@ def _dispatch(
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
     # A few rows are a matter of latency, and get all the threads they can use.
     pieces_each = 2 if rows <= rates.units and not builder.for_any_size else 4
-    most = 64 if caps.kind == "cpu" else caps.max_threads
+    most = 64 if caps.kind == "cpu" else min(caps.max_threads, PROLOGUE_THREADS if source.prologue else 1 << 10)
     row_threads = min(max(next_power_of_two(ceil_div(source.k, 8 * pieces_each)), caps.subgroup_size, 64), most)
     threads = min(max(row_threads, 128), most)
-    check_turns(builder, 2 * source.k // (8 * row_threads), f"k = {source.k:,}")
+    check_turns(builder, (2 + bool(source.prologue)) * source.k // (8 * row_threads), f"k = {source.k:,}")
     constants = {
         "X_TYPE": SHADER_TYPES[source.type],
         **form.constants(),
         "SORTED": places is not None,
         "X_SCALING": source.scales.scaling if source.scales else 0,
         "PEAK_ROWS": threads // row_threads,
+        **(source.prologue.constants() if source.prologue else {}),
     }
     arguments = {
         "x": source.operand.read(),
@@ -144,6 +146,7 @@ def _dispatch(
         "exponents": exponents.write(),
         "rowOfPair": places.read() if places else 0,
         "scales": source.scales.operand.read() if source.scales else 0,
+        "prologue": source.prologue.extra.read() if source.prologue else 0,
         "rows": rows,
         "k": source.k,
         "paddedK": target.stride,
