@@ -98,6 +98,8 @@ class Emulator:
         lanes, control = np.arange(self._lanes), instruction.dpp
         if control < 0x100:  # within fours
             sources = lanes & ~3 | control >> 2 * (lanes & 3) & 3
+        elif control >> 4 == 0x12:  # each sixteen rotated
+            sources = lanes & ~15 | lanes - control & 15
         elif control >> 4 == 0x15:  # one lane of each sixteen
             sources = lanes & ~15 | control & 15
         else:
