@@ -82,9 +82,9 @@ def kernels_of_a_token(model, ids):
 
 
 def between_products(kernels, kernel):
-    """The run of kernels round this one, but for elementwise steps such as those on weights."""
+    """The run of kernels round this one."""
     runs = (list(run) for _, run in itertools.groupby(kernels, lambda each: each.startswith(("matvec", "matmul"))))
-    return [each for each in next(run for run in runs if kernel in run) if each != "chain"]
+    return next(run for run in runs if kernel in run)
 
 
 @some("mamba2", *(name for name in MODELS if name != "delta"))
@@ -109,15 +109,15 @@ def test_a_delta_rule_layer_is_one_dispatch_between_its_products(tmp_path, name)
     ("name", "between"),
     {
         "nemotron_h": ["causal_conv", "selective_scan", "gated_norm"],
-        "lfm2": ["causal_conv"],
-        "mamba": ["selective_scan"],
+        "lfm2": ["chain", "causal_conv", "chain"],
+        "mamba": ["selective_scan", "chain"],
     }.items(),
 )
 def test_other_layers_copy_and_decode_nothing_between_their_products(tmp_path, name, between):
     model = load(FILES[name], tokenizer=write_tokenizer(tmp_path))[0]
     logits, kernels = kernels_of_a_token(model, ids_of(name).to("vk"))
     assert_near_the_source(logits, name, IN_FLOAT16)
-    assert between_products(kernels, between[0]) == between
+    assert between_products(kernels, next(each for each in between if each != "chain")) == between
     assert kernels.count("unpack") == 1  # the embedding
 
 
