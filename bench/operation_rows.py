@@ -1,13 +1,19 @@
 """The work that bench/operations.py times, as data."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import vkgemm as vg
 from vkgemm._plan.layout import Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 BANDWIDTH_TARGET = 0.85  # of a copy's, for the rows with no target in microseconds
 
@@ -23,6 +29,7 @@ class Row(NamedTuple):
     operands: tuple[tuple[str, Shape], ...]
     ours: Callable[..., Any]
     peer: Callable[..., Any] | None = None  # takes the module `torch` first; without it, `ours` serves tensors too
+    can_shrink: bool = True  # False where its sizes depend on one another
 
 
 def _all(format: str, *shapes: Shape) -> tuple[tuple[str, Shape], ...]:
@@ -99,6 +106,44 @@ def _rotate(torch: Any, x: Any, cos: Any, sin: Any, weight: Any) -> Any:
     x = torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-5)
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def _delta_layer(tokens: int, target_us: float) -> Row:
+    gates, channels = (1, tokens, 32), 8192
+    given = _all("F32", (1, tokens, channels), (*gates, 128), gates, gates, (channels, 4))
+    operands = (*given, ("decays", (32,)), *_all("F32", (32,), (128,), (1, channels, 4), (1, 32, 128, 128)))
+    name = f"gated_delta_layer, t = {tokens}"
+    return Row(name, target_us, operands, vg.gated_delta_layer, _delta_layer_in_steps, can_shrink=False)
+
+
+def _delta_layer_in_steps(torch: ModuleType, *operands: Tensor) -> Tensor:
+    x, z, a, b, conv_weight, rate, dt_bias, norm_weight, conv_state, state = operands
+    functions = torch.nn.functional
+    q, k, v = _convolve(torch, x, conv_weight, conv_state).unflatten(-1, (-1, 128)).split((16, 16, 32), 2)
+    y = _delta_rule_by_tokens(torch, q, k, v, rate * functions.softplus(a + dt_bias), b.sigmoid(), state)
+    return _gated_norm_in_steps(torch, y, z, norm_weight, eps=1e-6)
+
+
+def _gated_norm_in_steps(torch: ModuleType, x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-5) -> Tensor:
+    y: Tensor = torch.nn.functional.rms_norm(x, weight.shape, weight, eps) * torch.nn.functional.silu(gate)
+    return y
+
+
+def _scan(name: str, tokens: int, heads: int, size: int, rates: Shape, n: int, target_us: float) -> Row:
+    x, b = (1, tokens, heads, size), (1, tokens, 1, n)
+    operands = (("F32", x), ("shares", x[:3]), ("decays", rates), *_all("F32", b, b, (1, heads, size, n)))
+    return Row(f"selective_scan, {name}, t = {tokens}", target_us, operands, vg.selective_scan, _scan_by_tokens)
+
+
+def _scan_by_tokens(torch: ModuleType, *operands: Tensor) -> Tensor:
+    """PyTorch has no kernel for it."""
+    (x, dt, a, b, c, state), results = operands, []
+    for t in range(x.shape[1]):
+        step = dt[:, t, :, None, None]
+        state = state * (step * a.reshape(len(a), 1, -1)).exp() + step * x[:, t, :, :, None] * b[:, t, :, None]
+        results.append((state * c[:, t, :, None]).sum(-1))
+    y: Tensor = torch.stack(results, 1)
+    return y
 
 
 def _memory_bound(format: str) -> tuple[Row, ...]:
@@ -192,4 +237,14 @@ ROWS = (
     *_wide_heads(512, 4096, 600, 500),
     *_recurrent(1, 6, 4),
     *_recurrent(512, 300, 20),
+    *(_delta_layer(tokens, target_us) for tokens, target_us in ((1, 7), (512, 150))),
+    *(_scan("Mamba-2", tokens, 128, 64, (128,), 128, target_us) for tokens, target_us in ((1, 8), (512, 300))),
+    *(_scan("Mamba", tokens, 5120, 1, (5120, 16), 16, target_us) for tokens, target_us in ((1, 6), (512, 150))),
+    Row(
+        "gated_rms_norm, 512 x 32 x 128",
+        15,
+        _all("F32", (512, 32, 128), (512, 32, 128), (128,)),
+        vg.gated_rms_norm,
+        _gated_norm_in_steps,
+    ),
 )

@@ -50,7 +50,7 @@ def shrunk(row: Row) -> Row:
     """Small enough for a CPU driver."""
 
     def size(length: int) -> int:
-        return min(length, 256 if is_quantized else 32)
+        return min(length, 256 if is_quantized else 32) if row.can_shrink else length
 
     is_quantized = any(format.startswith("Q") for format, _ in row.operands)
     return row._replace(operands=tuple((format, tuple(map(size, shape))) for format, shape in row.operands))
