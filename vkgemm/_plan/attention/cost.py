@@ -63,7 +63,7 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
         memory=problem.heads * problem.keys * (problem.d * k_bytes + problem.dv * v_bytes) / rates.memory_bytes,
         cache=keys * (problem.d * k_bytes + tiling.v_part * v_bytes) * rates.units / rates.cache_bytes,
         product=slowed * tiling.tile_rows * (products * problem.d + tiling.v_part) / product_rate,
-        score=slowed * tiling.tile_rows / rates.instructions,
+        score=slowed * tiling.tile_rows * tiling.score_copies / rates.instructions,
         decode=slowed * decoded / rates.instructions,
         operand_read=slowed * width * tiling.tile_rows / tiling.rows_for_each_read(caps) / rates.instructions,
         rescale=slowed / tiling.tile_keys * tiling.parts * tiling.tile_rows * tiling.v_part / rates.instructions,

@@ -74,6 +74,11 @@ class Tiling(ABC):
         """The partial results that a workgroup gives for each row."""
         return 1
 
+    @property
+    def score_copies(self) -> int:
+        """The subgroups that each take the softmax of the same scores."""
+        return 1
+
     def module(self, caps: Caps) -> str:
         return self.kernel
 
@@ -186,12 +191,16 @@ class Wide(Direct):
         if atom is None or problem.d <= 128:
             return
         steps = round_up(problem.d, 16) // atom.depth
-        for parts in (2, 4, 8):
+        for parts in (2, 4, 6 if steps % 8 else 8):
             v_part = round_up(problem.dv, parts * max(atom.other_height, _load_length(problem.v_type)))
             if steps % parts or steps > 16 * parts or v_part > 32 * parts * atom.other_height:
                 continue
             for subgroups, keys, lane_rows in _wide_tiles(atom, caps):
                 yield cls(subgroups * lane_rows * atom.row_span, keys, v_part, lane_rows, 1, True, parts)
+
+    @property
+    def score_copies(self) -> int:
+        return self.head_parts
 
     def threads(self, caps: Caps) -> int:
         return super().threads(caps) * self.head_parts
