@@ -253,3 +253,21 @@ def test_a_model_that_has_run_is_freed_with_no_collection(folder):
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("by", ["streamer", "hook"])
+def test_a_change_in_the_middle_of_generate_is_noticed(folder, by):
+    model, cpu, calls = load(folder, dtype=torch.float32)[0], random_model(num_hidden_layers=1), []
+
+    def change(*_):
+        calls.append(None)
+        if len(calls) == 3:
+            model.model.layers[0].mlp.act_fn = cpu.model.layers[0].mlp.act_fn = torch.nn.Tanh().eval()
+
+    options = {"streamer": mock.Mock(put=change)} if by == "streamer" else {}
+    if by == "hook":
+        model.lm_head.register_forward_hook(change)
+    options |= {"max_new_tokens": 6, "eos_token_id": -1, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(random_ids(1, 1).to("vk"), **options)
+    # With one layer, the keys and values do not depend on the change.
+    assert_same_logits(output.logits[-1], cpu(output.sequences[:, :-1].cpu()).logits[:, -1])

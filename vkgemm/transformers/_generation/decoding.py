@@ -5,6 +5,7 @@ step's work keeps its shapes, and comes to a few cached calls.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
 import torch
@@ -20,13 +21,15 @@ from transformers import (
 
 import vkgemm as vg
 from vkgemm._backend import defer, next_power_of_two
-from vkgemm.torch._compat import has_function_modes
+from vkgemm.torch._compat import forward_hooks_of, has_function_modes
 from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.torch._device.tensors import as_array, as_tensor, is_ours
 from vkgemm.torch._dispatch.dispatch_cache import is_unwatched, run_cached
+from vkgemm.torch._eager.layers import is_as_written
 from vkgemm.torch._eager.stop_check import Cache, LateStopCheck, Streamer
 from vkgemm.transformers._compat import generation as theirs
 from vkgemm.transformers._compat.generation import Arguments, CausalLMOutputWithPast, GenerateDecoderOnlyOutput
+from vkgemm.transformers._generation.forward import Forward
 from vkgemm.transformers._generation.parts import is_multimodal
 from vkgemm.transformers._generation.step_inputs import is_idle
 from vkgemm.transformers._generation.token_choice import TokenChoice
@@ -64,13 +67,15 @@ def decode(
     check = LateStopCheck(input_ids, stopping_criteria.max_length, cache, outlives, streamer, is_late)
     # The wait for one token comes once the next pass is queued. So the GPU stays busy, and yet no processor or
     # criterion sees a step past the end.
-    while not check.catch_up():
-        steps.note(outputs)
-        rows.append(choice.choose(cast(Tensor, outputs.logits)[:, -1], rows.ids, rows.newest), scores)
-        del outputs  # a prompt's may be large
-        if check(rows.unfinished, rows.newest, rows.length):
-            break
-        outputs = steps.run()
+    is_quiet = streamer is None and not (choice.has_others or rows.has_others) and steps.is_plain
+    with _unchanged(model) if is_quiet else nullcontext():
+        while not check.catch_up():
+            steps.note(outputs)
+            rows.append(choice.choose(cast(Tensor, outputs.logits)[:, -1], rows.ids, rows.newest), scores)
+            del outputs  # a prompt's may be large
+            if check(rows.unfinished, rows.newest, rows.length):
+                break
+            outputs = steps.run()
     check.finish()
     if streamer is not None:
         streamer.end()
@@ -80,6 +85,17 @@ def decode(
     kept = {name: tuple(each) for name, each in (("scores", scores), ("logits", logits)) if each is not None}
     output_type: Callable[..., object] = GenerateDecoderOnlyOutput
     return output_type(sequences=sequences, cache=steps.arguments.get("cache"), **kept)
+
+
+def _unchanged(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Lets the layers skip their check for changes, unless a part round them has a hook, or is someone else's code."""
+    base, others = model.base_model, [each for each in model.children() if each is not model.base_model]
+    is_quiet = (
+        is_as_written(model)
+        and not any(forward_hooks_of(base))
+        and all(is_as_written(part) for each in others for part in each.modules())
+    )
+    return base.forward.unchanged() if is_quiet and isinstance(base.forward, Forward) else nullcontext()
 
 
 class _Rows:
@@ -100,6 +116,11 @@ class _Rows:
             else:
                 self._others.append(each)
         self._end_ids = prompt.new_tensor(self._ends or [-1])
+
+    @property
+    def has_others(self) -> bool:
+        """Whether a criterion runs as code of its own."""
+        return bool(self._others)
 
     def ids(self) -> Tensor:
         return self._buffer[:, : self.length].contiguous()
@@ -139,7 +160,7 @@ class _Steps:
         self._model, self.arguments, self._rows = model, arguments, rows
         has_fixed_mask = getattr(arguments.get("cache"), "is_compileable", False)
         is_usual = arguments["use_cache"] and not has_fixed_mask and model.device == rows.newest.device
-        self._is_plain = False
+        self.is_plain = False
         # A prompt's images leave only the cache and the positions, which the first step's inputs then show.
         self._may_turn_plain = is_usual and is_multimodal(model.config) and theirs.has_usual_updates(model)
         if is_usual and theirs.has_usual_inputs(model) and not self._may_turn_plain:
@@ -149,11 +170,11 @@ class _Steps:
         config = self._model.config
         if all(is_idle(config, name, each) for name, each in arguments.items() if name not in _PLAIN_ARGUMENTS):
             plain = {name: each for name, each in arguments.items() if name in _PLAIN_ARGUMENTS and each is not None}
-            self.arguments, self._is_plain = plain, True
+            self.arguments, self.is_plain = plain, True
 
     def note(self, outputs: CausalLMOutputWithPast) -> None:
         """Moves the arguments on, past the pass that gave these outputs."""
-        if not self._is_plain:
+        if not self.is_plain:
             self.arguments = theirs.arguments_after(self._model, outputs, self.arguments)
             return
         if "cache" in outputs:
@@ -164,13 +185,13 @@ class _Steps:
             self.arguments["attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), 1)], 1)
 
     def run(self) -> CausalLMOutputWithPast:
-        if not self._is_plain:
+        if not self.is_plain:
             prepare = cast(Callable[..., Arguments], self._model.prepare_inputs_for_generation)
             count = 1 if self.arguments["use_cache"] else None
             inputs = prepare(self._rows.ids(), next_sequence_length=count, **self.arguments)
             if self._may_turn_plain:
                 self._may_turn_plain = False
                 self._take_if_plain({name: each for name, each in inputs.items() if name != "input_ids"})
-        if self._is_plain:
+        if self.is_plain:
             inputs = {"input_ids": self._rows.newest, **self.arguments}
         return cast(CausalLMOutputWithPast, self._model(**inputs, return_dict=True))

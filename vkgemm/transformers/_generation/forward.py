@@ -2,8 +2,10 @@
 
 import inspect
 import logging
+import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -38,6 +40,7 @@ class Forward:
         self._kv_format, self._wrapped = kv_format, wrapped
         self._steps: SlotSteps | None = None
         self._has_warned = False
+        self._unchanged_for: int | None = None  # a thread
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._base(), self._kv_format, self._wrapped)
@@ -56,7 +59,18 @@ class Forward:
         """The runner for the model as it is now."""
         return self._current_steps(cast(PreTrainedModel, self._base())).runner
 
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For a loop in which none but a library's code runs. Its steps are spared the comparison of the model."""
+        try:
+            self._unchanged_for = None if self.runner().obstacle else threading.get_ident()
+            yield
+        finally:
+            self._unchanged_for = None
+
     def _current_steps(self, base: PreTrainedModel) -> SlotSteps:
+        if self._steps and self._unchanged_for == threading.get_ident():
+            return self._steps
         if not (self._steps and self._steps.runner.snapshot.is_current(base)):
             self._steps = None  # first, to free its graphs
             self._steps = SlotSteps(Runner(base, self._kv_format), base.dtype)

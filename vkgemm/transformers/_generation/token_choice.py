@@ -60,7 +60,7 @@ class TokenChoice:
         self, processors: LogitsProcessorList, samples: bool, logits: list[Tensor] | None, scores: list[Tensor] | None
     ) -> None:
         self._samples, self._logits, self._scores = samples, logits, scores
-        self._has_others = not _TAME.issuperset(map(type, processors))
+        self.has_others = not _TAME.issuperset(map(type, processors))
         self._stages = list(map(_stage_for, processors))
         self._in_draw: dict[str, float] | None = None  # until the logits' dtype is known
         self._seeds: Iterator[Tensor] | None = None
@@ -68,8 +68,8 @@ class TokenChoice:
     def choose(self, logits: Tensor, ids: Callable[[], Tensor], newest: Tensor) -> Tensor:
         """Tokens `[batch]` from logits `[batch, words]`. `ids` gives the tokens so far, and `newest` their last."""
         if self._in_draw is None:
-            self._in_draw = self._take_warpers(may_tie=self._has_others or logits.dtype != torch.float32)
-        is_seen = self._has_others or self._logits is not None or self._scores is not None
+            self._in_draw = self._take_warpers(may_tie=self.has_others or logits.dtype != torch.float32)
+        is_seen = self.has_others or self._logits is not None or self._scores is not None
         scores = logits.to(newest.device, torch.float32, copy=is_seen)
         if self._logits is not None:
             self._logits.append(scores)

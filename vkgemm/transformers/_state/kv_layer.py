@@ -73,7 +73,8 @@ class KVLayer(StateLayer, DynamicLayer):
         vars(self).update(place=place, length=length, keys=None, values=None, is_initialized=True)
 
     def make_room(self, end: int) -> None:
-        self._check_window()
+        if self._first_kept:
+            self._check_window()
         if self.place and (ring := self.place.lease.slots.rings.get(self.place.layer)):
             self._first_kept = max(self._first_kept, end - ring)
 
