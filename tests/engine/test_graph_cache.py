@@ -10,6 +10,12 @@ from vkgemm._engine.graph_cache import GraphCache
 from vkgemm._runtime.recorder import Recorder
 
 
+@pytest.fixture(autouse=True)
+def unpoisoned(device, monkeypatch):
+    """Each fill of a new array would hold its dispatch in place."""
+    monkeypatch.setattr(device, "_poison", False)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_program_of_reads_writes_and_fills(device, seed):
     rng = np.random.default_rng(seed)
