@@ -27,8 +27,8 @@ def samples():
     yield ops.linear, (fixed[0], *fixed[1::2], 0, None, None, fixed[2], 1e-5, "relu", rows.T.clone(), torch.float16)
     yield ops.quantized_matmul, (x[..., :16], handle, 32, "Q8_0")
     yield ops.joined_linear, (rows, [fixed[1], fixed[1][:4]], [], [16, 4], torch.float32)
-    yield ops.experts, (rows, fixed[1].view(2, 8, 32), None, ids, None, 8)
-    yield ops.experts, (rows, fixed[1].view(2, 8, 32), fixed[3].view(2, 8), ids, rows[:, :1], 8)
+    yield ops.experts, (rows, fixed[1].view(2, 8, 32), None, ids, None, 8, rows.dtype)
+    yield ops.experts, (rows, fixed[1].view(2, 8, 32), fixed[3].view(2, 8), ids, rows[:, :1], 8, rows.dtype)
     yield ops.route, (rows, 4)
 
 

@@ -132,13 +132,14 @@ def test_the_models_own_sampling_is_the_default(chat):
 
 
 @pytest.mark.parametrize(
-    ("template", "window", "read_again"), [(TEMPLATE, None, 21), (FORGETFUL, None, 20), (FORGETFUL, 8, 40)]
+    ("template", "window", "passes"),  # a window is saved before the token that opens an answer
+    [(TEMPLATE, None, [18, 21, 18]), (FORGETFUL, None, [18, 20, 18]), (FORGETFUL, 8, [17, 19, 17])],
 )
-def test_a_later_turn_reads_only_what_the_cache_lacks(chat, template, window, read_again):
+def test_a_later_turn_reads_only_what_the_cache_lacks(chat, template, window, passes):
     chat.tokenizer.chat_template = template
     chat.build(sliding_window=window)
     status, out, _ = chat("--max-tokens", 5, typed=["hi", "", "and", "/new", "hi"])
-    assert [count for count in chat.passes if count > 1] == [18, read_again, 18]
+    assert [count for count in chat.passes if count > 1] == passes
     first = chat.expected("hi", count=5)
     assert (status, answers(out)) == (0, [first, "", chat.expected("hi", first, "and", count=5), "", first])
 

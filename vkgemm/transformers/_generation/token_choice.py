@@ -133,8 +133,10 @@ def _stage_for(processor: LogitsProcessor) -> _Warper | _Penalty | Callable[...,
 
 def _penalize(scores: Tensor, seen: Tensor, words: Tensor, newest: Tensor, penalty: float) -> Tensor:
     x, mask = defer(as_array(scores)), as_array(seen)
-    (defer(mask) | (defer(as_array(words)) == defer(as_array(newest)))).call(mask).run()
-    return as_tensor(vg.where(defer(mask), vg.where(x < 0, x * penalty, x / penalty), x).evaluate())
+    is_seen = defer(mask) | (defer(as_array(words)) == defer(as_array(newest)))
+    lowered = vg.where(is_seen, vg.where(x < 0, x * penalty, x / penalty), x).evaluate()
+    is_seen.call(mask).run()  # last, so that the draw need not wait for it
+    return as_tensor(lowered)
 
 
 def _warp(scores: Tensor, name: str, number: float) -> Tensor:
@@ -147,7 +149,7 @@ def _best(scores: Tensor) -> Tensor:
 
 def _draw(scores: Tensor, seeds: Tensor, **options: float) -> Tensor:
     tokens = vg.sample(as_array(scores), seed=as_array(seeds), **options)
-    flag_any(tokens, lambda each: each < 0, (RuntimeError, NO_CHANCE))
+    flag_any(tokens.min() if len(tokens) > 1 else tokens, lambda each: each < 0, (RuntimeError, NO_CHANCE))
     return as_tensor(tokens)
 
 
