@@ -120,7 +120,7 @@ def test_sampling_adds_few_dispatches(model, device):
 
     dispatches(4)
     greedy, sampled = (dispatches(5, **each) - dispatches(4, **each) for each in ({}, SAMPLED))
-    assert sampled <= greedy + 3
+    assert sampled == greedy + 4  # two for the penalty, and two to check the draws of several rows
 
 
 GREEDY = {

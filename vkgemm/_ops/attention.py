@@ -60,7 +60,8 @@ def attention(
 
 def _check_host_counts(call: Call, is_ring: bool) -> None:
     layouts, lengths, offsets = call.request.arguments[: len(call.inputs)], call.inputs[4], call.inputs[8]
-    batch, queries = check_operands(*(*layouts, is_ring)), layouts[0].shape[2]
+    q, k, v, mask, counts, slopes, sinks, table, starts = layouts
+    batch, queries = check_operands(q, k, v, mask, counts, slopes, sinks, table, starts, is_ring), q.shape[2]
     if isinstance(lengths, HostData) and lengths.data.size:
         data, keys = lengths.data.astype(np.int64), f"0..{batch.keys} for k {layouts[1].shape}"
         if data.min() < 0 or (data.sum() if batch.has_packed_keys else data.max()) > batch.keys:
