@@ -80,7 +80,7 @@ class QuantizedTensor(Wrapper):
         dense = _decode(self.handle, self.stored_shape, self.dtype)
         return dense.mT if self.is_transposed else dense
 
-    def __matmul__(self, other: Tensor) -> Tensor:
+    def __matmul__(self, other: Tensor | complex) -> Tensor:
         """PyTorch would expand the weights for a batch of matrices, and so decode them."""
         if self.ndim == 2 and isinstance(other, Tensor) and other.ndim > 2 and other.shape[-2] == self.shape[1]:
             return torch.nn.functional.linear(other.mT, self).mT
