@@ -13,8 +13,9 @@ from vkgemm._plan.recurrent.sequences import Bounds, has_aligned_tokens, token_a
 BLOCK, LARGEST_KEY = 16, 128  # the shaders'
 SPLITTING_LANES, SOLVING_SUBGROUPS, SUBGROUPS = 8, 4, 8
 LONGEST_PART = 2048  # tokens of one round of the three kernels, which bounds the scratch
-SHARE_OF_MATRIX_RATE = 0.35  # on an H100
-PREPARING_US = 8.0  # the least time of the first two kernels, on an H100
+# These two are cautious guesses, not yet fitted to any GPU. The share is that of attention's backward pass on an H100.
+SHARE_OF_MATRIX_RATE = 0.2
+PREPARING_US = 16.0  # the least time of the first two kernels
 
 
 class Rule(NamedTuple):
