@@ -15,7 +15,7 @@ from vkgemm._plan.rates import lanes_for
 from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
 MOST_LOADS = 16  # of keys, or of values, that one invocation holds (shaders/attention/half_tiles.glsl)
-SMALL_SHARED_BYTES = 64  # the IQ4 table
+SMALL_SHARED_BYTES = 72  # the IQ4 table, and the least array of a head's parts
 # Subgroups, keys, and whether the values take the keys' place in shared memory.
 STAGED_TILES = (
     (1, 16, True),

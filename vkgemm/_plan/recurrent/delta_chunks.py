@@ -13,9 +13,9 @@ from vkgemm._plan.recurrent.sequences import Bounds, has_aligned_tokens, token_a
 BLOCK, LARGEST_KEY = 16, 128  # the shaders'
 SPLITTING_LANES, SOLVING_SUBGROUPS, SUBGROUPS = 8, 4, 8
 LONGEST_PART = 2048  # tokens of one round of the three kernels, which bounds the scratch
-# These two are cautious guesses, not yet fitted to any GPU. The share is that of attention's backward pass on an H100.
-SHARE_OF_MATRIX_RATE = 0.2
-PREPARING_US = 16.0  # the least time of the first two kernels
+# These two are fitted to an H100.
+SHARE_OF_MATRIX_RATE = 0.135
+PREPARING_US = 6.0  # the least time of the first two kernels
 
 
 class Rule(NamedTuple):
@@ -47,6 +47,7 @@ class Chunks:
         rates, groups, count = rates_of(caps), heads * dv // self.columns, self.count(batch, sequences, tokens)
         products = 3 * self.tokens * self.columns * (3 * dk + 2 * self.tokens)
         rounds = max(ceil_div(groups * count, rates.units), ceil_div(tokens, self.tokens))
+        rounds += ceil_div(groups * sequences, rates.units)  # a workgroup starts and ends in about a chunk's time
         moved_bytes = 8 * heads * (2 * count * self.tokens * dk + sequences * dk * dv)
         in_turn_us = rounds * products / (SHARE_OF_MATRIX_RATE * rates.matrix_products)
         return LAUNCH_US + PREPARING_US + moved_bytes / rates.memory_bytes + in_turn_us
