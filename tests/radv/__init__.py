@@ -1,1 +1,1 @@
-"""The kernels on RADV, AMD's Vulkan driver in Mesa, with no GPU: scripts/radv compiles them, radv-execute runs them."""
+"""The machine code that RADV makes for AMD GPUs, run in an emulator: see scripts/radv-execute."""

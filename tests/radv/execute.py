@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.radv.launch import FAMILIES, run_in_radv
+from tests.compilers.launch import run_on
 
 FORMAT_VERSION = 1
 EMULATED, LANES = ("rdna3", "rdna4"), (32, 64)
@@ -45,9 +45,7 @@ def execute(family, lanes, options):
             "VKGEMM_CACHE_DIR": cache,
             "MESA_SHADER_CACHE_DIR": cache,  # with none, a pipeline cache stays empty
         }
-        worker = run_in_radv(
-            FAMILIES[family][0], "tests.radv.executor", [family, str(lanes), options.match], variables, None
-        )
+        worker = run_on(family, "tests.radv.executor", [family, str(lanes), options.match], variables, None)
     if worker.returncode:
         sys.exit(f"{family} at {lanes} lanes ended with status {worker.returncode}")
     return json.loads(worker.stdout)

@@ -12,8 +12,8 @@ from unittest.mock import patch
 import numpy as np
 
 import vkgemm as vg
+from tests.compilers.configurations import kernel_of, runnable_kernels
 from tests.radv import small_shaders
-from tests.radv.configurations import kernel_of, runnable_kernels
 from tests.radv.emulator import Emulator
 from tests.radv.executed_cases import conformance_cases, tiling_cases
 from tests.radv.machine_code import MESA, keeping_code

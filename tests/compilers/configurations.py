@@ -7,7 +7,13 @@ from tests.support import plans
 from vkgemm._core import modules
 from vkgemm._core.caps import configured
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.paths import has_bfloat_matrices, path_rejection, shape_constants
+from vkgemm._plan.paths import (
+    has_bfloat_matrices,
+    largest_matrix_shape,
+    path_rejection,
+    path_reluctance,
+    shape_constants,
+)
 from vkgemm._plan.plan import Dispatch
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
@@ -24,10 +30,14 @@ def kernel_of(module):
 
 
 def runnable_kernels(caps):
-    absent = NEED_COOPMAT2 + NEED_MATRICES * bool(path_rejection("coopmat", caps))
+    absent = NEED_COOPMAT2 + NEED_MATRICES * (not _takes_matrices(caps))
     absent += NEED_FLOAT16 * bool(path_rejection("packed", caps)) + ("_bytes",) * (not caps.fast_integer_dot)
     absent += ("_bfloat",) * (not has_bfloat_matrices(caps))
     return {kernel for kernel in map(kernel_of, modules.manifest()) if not kernel.endswith(absent)}
+
+
+def _takes_matrices(caps):
+    return not (path_rejection("coopmat", caps) or path_reluctance("coopmat", caps))
 
 
 def configurations(caps, every_format):
@@ -67,11 +77,11 @@ def _plans(caps, every_format):
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
     for format, (m, n, k), is_across in product(("F16", "F32"), DENSE_SIZES, (False, True)):
         yield f"{format} {is_across}", plans.dense_matmul(caps, format, 1, m, n, k, is_across, is_across)
-    if has_bfloat_matrices(caps):
+    if has_bfloat_matrices(caps) and _takes_matrices(caps):
         with restricted(kernel="matmul_bfloat"):
             found = [plans.dense_matmul(caps, "BF16", 1, *sizes, True, True) for sizes in DENSE_SIZES]
         yield from (("BF16", plan) for plan in found)
-    for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * bool(caps.lane_orders), (64, 128)):
+    for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * _takes_matrices(caps), (64, 128)):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
     for d in (512, 256, 128):
         yield from ((f"d={d}", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
@@ -111,7 +121,7 @@ def _ceilings(caps):
     kernels = {"ceiling_read": {}, "ceiling_float": {}}
     if not path_rejection("coopmat", caps):
         kernels["ceiling_matrix"] = shape_constants(caps, "F32")
-        kernels["find_lanes"] = dict.fromkeys("MNK", 16)
+        kernels["find_lanes"] = dict(zip("MNK", largest_matrix_shape(caps, "F32"), strict=False))
     return [
         Dispatch(module, caps.subgroup_size if module == "find_lanes" else 128, (1, 1, 1), constants, {}, 0)
         for module, constants in kernels.items()
