@@ -118,24 +118,28 @@ PADDING = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1] * 7, [1, 1, 0, 1, 1, 1, 1]])
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("kind", "options", "is_replayed"),
+    ("kind", "options"),
     [
-        ("dense", {"attention_mask": PADDING}, True),
-        ("dense", {"num_beams": 2}, True),
-        pytest.param("dense", {"attention_mask": PADDING, "num_beams": 2}, True, marks=pytest.mark.rare),
-        pytest.param("hybrid", {"num_beams": 2}, True, marks=pytest.mark.rare),
-        ("hybrid", {"attention_mask": PADDING}, True),
-        pytest.param("hybrid", {"attention_mask": PADDING, "num_beams": 2}, True, marks=pytest.mark.rare),
-        pytest.param("hybrid", {"prompt_lookup_num_tokens": 2}, True, marks=pytest.mark.rare),
+        ("dense", {"attention_mask": PADDING}),
+        ("dense", {"num_beams": 2}),
+        pytest.param("dense", {"attention_mask": PADDING, "num_beams": 2}, marks=pytest.mark.rare),
+        pytest.param("hybrid", {"num_beams": 2}, marks=pytest.mark.rare),
+        ("hybrid", {"attention_mask": PADDING}),
+        pytest.param("hybrid", {"attention_mask": PADDING, "num_beams": 2}, marks=pytest.mark.rare),
+        pytest.param("hybrid", {"prompt_lookup_num_tokens": 2}, marks=pytest.mark.rare),
     ],
 )
-def test_padded_batches_beams_and_drafts(request, replays, kind, options, is_replayed):
+def test_padded_batches_beams_and_drafts(request, replays, kind, options):
     model, cpu = request.getfixturevalue(kind)
     cpu.config.sliding_window = getattr(model.config, "sliding_window", None)
     ids = random_ids(len(options.get("attention_mask", [1])), 4).repeat(1, 2)[:, :7]
     options |= {"max_new_tokens": 7, "pad_token_id": 0, "eos_token_id": -1}
-    assert torch.equal(model.generate(ids.to("vk"), **moved(options)).cpu(), cpu.generate(ids, **options))
-    assert (replays.call_count >= 4) == is_replayed
+    with mock.patch.object(cpu.base_model, "forward", wraps=cpu.base_model.forward) as passes:
+        expected = cpu.generate(ids, **options)
+    for _ in range(2):  # the first call records each size of step, and drafts come in several
+        replays.reset_mock()
+        assert torch.equal(model.generate(ids.to("vk"), **moved(options)).cpu(), expected)
+    assert replays.call_count >= passes.call_count - 1 > 2
 
 
 @pytest.mark.rare
