@@ -149,7 +149,7 @@ def test_only_a_prompt_takes_the_chunks_and_only_where_they_are_faster(record, h
     assert list(plans.recurrent_layer(caps, 64, 1, 128, is_ragged=True))[1].path == "plain"
 
 
-@pytest.mark.parametrize("record", RECORDS)
+@pytest.mark.parametrize("record", [name for name, caps in RECORDS.items() if caps.driver_id != "moltenvk"])
 def test_a_whole_layer_is_one_dispatch_for_a_token(record):
     assert [each.module for each in plans.whole_delta_layer(RECORDS[record], 1, 128)._dispatches] == ["delta_step"]
 

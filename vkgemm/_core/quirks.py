@@ -40,6 +40,11 @@ QUIRKS = (
         "some versions of lavapipe silently end a kernel's loops after 65,535 turns",
     ),
     Quirk(
+        "workgroup_exchange",
+        lambda caps: caps.driver_id == "moltenvk",  # a record does not say which Metal is behind it
+        "before Metal 3.2, nothing orders one workgroup's use of memory against another's in the same dispatch",
+    ),
+    Quirk(
         "fast_coopmat",
         lambda caps: caps.vendor == "Intel" and 8 in caps.subgroup_sizes,  # Xe2's least is 16
         "on Intel GPUs before Xe2, matrices are reported to be slower than plain arithmetic",

@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ABSENT, FLOAT_TYPES, SHADER_TYPES
+from vkgemm._core.quirks import quirk_against
 from vkgemm._plan.attention.arguments import NO_LIMIT, Options
 from vkgemm._plan.checks import broadcasts_to, result_layout
 from vkgemm._plan.copy import PIECE, rows_are_aligned
@@ -129,6 +130,7 @@ def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
         and not (rotation and (given.q_norm or (rotation.halves and d % (2 * PIECE))))
         and _squad_lanes(caps) >= LEAST_LANES
         and not path_rejection("matvec", caps)
+        and not quirk_against("workgroup_exchange", caps)  # of the parts, and of who has read the length
     )
 
 

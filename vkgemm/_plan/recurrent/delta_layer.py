@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vkgemm._core.caps import Caps
+from vkgemm._core.quirks import quirk_against
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import THREADS, deliver, packed_copy
 from vkgemm._plan.layout import Layout, Shape
@@ -104,8 +105,10 @@ def plan_delta_layer(
 
 
 def _step_for(caps: Caps, layer: Layer) -> Step | None:
-    """None if a head is too large for one workgroup."""
-    _, _, dk, dv = layer.state.layout.shape
+    """None if a head is too large for one workgroup, or if those that share a key head cannot take turns with it."""
+    _, heads, dk, dv = layer.state.layout.shape
+    if heads > layer.key_heads and quirk_against("workgroup_exchange", caps):
+        return None
     for_a_channel = layer.conv_state.layout.shape[2] + layer.conv_weight.layout.shape[1] + 2
     threads = min(THREADS if caps.kind == "cpu" else STEP_THREADS, max(next_power_of_two(2 * dk + dv), 64))
     threads = min(threads, 1 << caps.max_threads.bit_length() - 1)
