@@ -24,33 +24,41 @@ _MAX_WEIGHTS = 1 << 48
 
 
 class GGUFFile:
-    """A checked file. Its map stays open for as long as this object or any of its tensors lives."""
+    """A checked file. Its map lasts until this object is closed or gone, and all of its tensors are gone too."""
 
     def __init__(self, path: Path, first_shard_alignment: int = _DEFAULT_ALIGNMENT) -> None:
         self.path = path
-        self._data = _map(path)
+        data = _map(path)
+        self._data: mmap | None = data
+        self._length = len(data)
         try:
-            self.metadata, self.entries, self._header_end = parse_header(self._data)
+            self.metadata, self.entries, self._header_end = parse_header(data)
             self._nbytes = {name: _tensor_nbytes(name, entry) for name, entry in self.entries.items()}
             self.alignment = self._find_alignment(first_shard_alignment)
             self._data_start = _round_up(self._header_end, self.alignment)
             self._check_placement()
         except BadFileError as cause:
             # The traceback would keep the map alive, and Windows cannot replace a mapped file.
-            self._data.close()
+            data.close()
             raise ValueError(about(path, cause)) from None
 
     def tensor(self, name: str) -> Quantized | NDArray[Any]:
         shape, type_id, offset = self.entries[name]
+        if (data := self._data) is None:
+            raise ValueError(about(self.path, f"cannot read {quote(name)}, since the file is closed"))
         if type_id not in _formats():
             cause = f"tensor {quote(name)} has the unknown format {type_id}; a newer gguf package may know it"
             raise ValueError(about(self.path, cause))
         format = _formats()[type_id][0]
         start = self._data_start + offset
-        blocks = np.frombuffer(self._data, np.uint8)[start : start + self._nbytes[name]]
+        blocks = np.frombuffer(data, np.uint8)[start : start + self._nbytes[name]]
         if format in DENSE_DTYPES:
             return blocks.view(DENSE_DTYPES[format]).reshape(shape)
         return from_blocks(blocks, format, shape)
+
+    def close(self) -> None:
+        # The map is only let go, since closing it under a tensor would be refused.
+        self._data = None
 
     def _data_nbytes(self) -> int:
         return max((entry.offset + self._nbytes[name] for name, entry in self.entries.items()), default=0)
@@ -60,7 +68,7 @@ class GGUFFile:
         if alignment is None:
             # GGUFWriter pads every shard to a custom alignment, but records it only in the first. The length tells.
             padded = sum(_round_up(size, first_shard_alignment) for size in (self._header_end, self._data_nbytes()))
-            return first_shard_alignment if padded == len(self._data) else _DEFAULT_ALIGNMENT
+            return first_shard_alignment if padded == self._length else _DEFAULT_ALIGNMENT
         if type(alignment) is not int or alignment <= 0 or (alignment % 8 and alignment.bit_count() != 1):
             raise BadFileError(
                 f"general.alignment is {quote(alignment)}, but GGUF requires a multiple of 8; write the file again "
@@ -73,9 +81,9 @@ class GGUFFile:
             if entry.offset % self.alignment:
                 raise BadFileError(f"the file is damaged: tensor {quote(name)} is not aligned to {self.alignment}")
         needed = self._data_start + self._data_nbytes()
-        if self.entries and needed > len(self._data):
+        if self.entries and needed > self._length:
             raise BadFileError(
-                f"the file is cut off or damaged: its tensors need {needed} bytes, and it has {len(self._data)}; "
+                f"the file is cut off or damaged: its tensors need {needed} bytes, and it has {self._length}; "
                 "download it again"
             )
         # A wrong shape or format shows as an overlap. Two names for the very same bytes are harmless.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,24 @@ from vkgemm._weights.quantized import Quantized
 class GGUFModel(Mapping[str, Quantized | NDArray[Any]]):
     """A model's tensors by name, in file order, as read-only views of the file. `metadata` holds its key-values."""
 
-    def __init__(self, shards: list[GGUFFile]) -> None:
+    def __init__(self, path: Path) -> None:
+        # An error's traceback would keep the shards mapped, and Windows cannot replace a mapped file.
+        with ExitStack() as opened:
+            shards = open_shards(path, opened)
+            self._homes = _homes_of(shards)
+            self._opened = opened.pop_all()
         self.metadata: dict[str, Any] = shards[0].metadata
         self.path = shards[0].path
-        self._homes: dict[str, GGUFFile] = {}
-        for shard in shards:
-            for name in shard.entries:
-                home = self._homes.setdefault(name, shard)
-                if home is not shard:
-                    cause = f"duplicate tensor {quote(name)}, which is also in {quote(home.path.name)}"
-                    raise ValueError(about(shard.path, cause))
+
+    def close(self) -> None:
+        """Let go of the file. Tensors that were looked up stay valid, and keep it mapped until they are gone."""
+        self._opened.close()
+
+    def __enter__(self) -> GGUFModel:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __getitem__(self, name: str) -> Quantized | NDArray[Any]:
         return self._homes[name].tensor(name)
@@ -46,10 +55,21 @@ class GGUFModel(Mapping[str, Quantized | NDArray[Any]]):
         return f"<GGUF model {str(self.path)!r}: {len(self)} tensors, {len(self.metadata)} metadata keys>"
 
 
+def _homes_of(shards: list[GGUFFile]) -> dict[str, GGUFFile]:
+    homes: dict[str, GGUFFile] = {}
+    for shard in shards:
+        for name in shard.entries:
+            home = homes.setdefault(name, shard)
+            if home is not shard:
+                cause = f"duplicate tensor {quote(name)}, which is also in {quote(home.path.name)}"
+                raise ValueError(about(shard.path, cause))
+    return homes
+
+
 def load_gguf(path: str | os.PathLike[str]) -> GGUFModel:
     """Open a GGUF file, or any shard of a split model, as a mapping from names to tensors.
 
     Only the header is read. Block formats come as `Quantized` and the rest as read-only arrays, all memory-mapped
     and with shapes in NumPy's order. A bad file raises `ValueError` or `OSError`, naming the file and the cause.
     """
-    return GGUFModel(open_shards(Path(os.fsdecode(path))))
+    return GGUFModel(Path(os.fsdecode(path)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from vkgemm._weights.gguf.file import GGUFFile
@@ -12,9 +13,9 @@ _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{
 _MOST_MISSING_NAMED = 5
 
 
-def open_shards(path: Path) -> list[GGUFFile]:
-    """The files of the model that `path` belongs to, in order. An unsplit model has one."""
-    given = GGUFFile(path)
+def open_shards(path: Path, opened: ExitStack) -> list[GGUFFile]:
+    """The files of the model that `path` belongs to, in order. An unsplit model has one. `opened` closes them."""
+    given = opened.enter_context(closing(GGUFFile(path)))
     number, count = _place(given)
     if count == 1:
         return [given]
@@ -24,8 +25,8 @@ def open_shards(path: Path) -> list[GGUFFile]:
         names = ", ".join(missing[:_MOST_MISSING_NAMED]) + (", ..." if len(missing) > _MOST_MISSING_NAMED else "")
         raise FileNotFoundError(about(path, f"the model has {count} shards, with {len(missing)} missing: {names}"))
 
-    first = given if number == 1 else GGUFFile(paths[0])
-    shards = [first, *(GGUFFile(shard, first.alignment) for shard in paths[1:])]
+    first = given if number == 1 else opened.enter_context(closing(GGUFFile(paths[0])))
+    shards = [first, *(opened.enter_context(closing(GGUFFile(shard, first.alignment))) for shard in paths[1:])]
     total = sum(len(shard.entries) for shard in shards)
     for expected, shard in enumerate(shards, start=1):
         if _place(shard) != (expected, count):

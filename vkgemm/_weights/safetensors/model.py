@@ -27,7 +27,7 @@ class SafetensorsModel(Mapping[str, Quantized | NDArray[Any]]):
     """A model's tensors by name. Each look-up reads one from disk; `shapes` and `nbytes` read none."""
 
     def __init__(self, path: Path) -> None:
-        self._path, tensors = path, find_tensors(path)
+        self._path, self._is_closed, tensors = path, False, find_tensors(path)
         try:
             with self._naming("the model"):
                 self._entries = self._entries_of(tensors, path if path.is_dir() else path.parent)
@@ -41,9 +41,22 @@ class SafetensorsModel(Mapping[str, Quantized | NDArray[Any]]):
         entry = self._entries[name]
         return Outline(entry.shape, entry.nbytes, isinstance(entry, Layer))
 
+    def close(self) -> None:
+        """End the look-ups, as for a GGUF file. No file is open between them, so none is left to release."""
+        self._is_closed = True
+
+    def __enter__(self) -> "SafetensorsModel":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def __getitem__(self, name: str) -> Quantized | NDArray[Any]:
+        entry = self._entries[name]
+        if self._is_closed:
+            raise ValueError(about(self._path, f"cannot read {quote(name)}, since the file is closed"))
         with self._naming(quote(name)):
-            return self._entries[name].read()
+            return entry.read()
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries  # Mapping's own test would read the tensor
