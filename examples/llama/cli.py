@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if any("\ud800" <= character <= "\udfff" for character in args.prompt + (args.system or "")):
         parser.error("the prompt is not valid text in the locale's encoding")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         answer(args)
     except (OSError, ValueError, vg.VkgemmError) as error:

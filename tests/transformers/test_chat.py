@@ -66,7 +66,8 @@ class Rig:
         return self.tokenizer.decode(ids[0, inputs.input_ids.shape[1] :])
 
     def __call__(self, *argv, model=None, typed=None, piped=""):
-        stdin = io.StringIO(piped if typed is None else "".join(f"{line}\n" for line in typed))
+        text = piped if typed is None else "".join(f"{line}\n" for line in typed)
+        stdin = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")
         stdin.isatty = lambda: typed is not None
         self.capsys.readouterr()
         with self.monkeypatch.context() as patch:
@@ -152,6 +153,12 @@ def test_ctrl_c_stops_the_answer_and_the_conversation_goes_on(chat, times, kept)
     handler = signal.getsignal(signal.SIGINT)
     status, out, _ = chat("--max-tokens", 6, typed=["hi", "and"])
     assert (status, answers(out), signal.getsignal(signal.SIGINT)) == (0, [first, second], handler)
+
+
+def test_a_conversation_names_this_system_s_way_to_leave(chat, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    keys = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+    assert f"and {keys} leaves." in chat(typed=[])[2]
 
 
 def test_ctrl_c_ends_a_single_answer_with_130(chat):

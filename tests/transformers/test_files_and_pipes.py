@@ -1,4 +1,4 @@
-"""A tiny model through `load` and the real command, for what Windows treats differently. scripts/test-windows runs it."""
+"""A tiny model through `load` and the real command, for what Windows treats differently."""
 
 import gc
 import json
@@ -6,13 +6,12 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 from tests.support.held_files import is_held
-from tests.support.paths import DATA
 from tests.transformers.test_chat import Rig
+from tests.transformers.test_converted_files import FILES, assert_holds_the_source
 from vkgemm.transformers import load
 
 TEXT = "Å東🙂"
@@ -35,13 +34,11 @@ def no_collector():
 
 
 def test_a_loaded_gguf_file_can_be_deleted(tmp_path, saved, no_collector):
-    path = shutil.copy(DATA / "converted" / "granite.gguf", tmp_path / "model.gguf")
+    path = shutil.copy(FILES["granite"], tmp_path / "model.gguf")
     model, _ = load(path, tokenizer=tmp_path)
     assert not is_held(path)
     path.unlink()
-    expected = np.load(DATA / "converted" / "granite.npz")
-    logits = model(torch.from_numpy(expected["ids"]).to("vk")).logits.detach().cpu()
-    assert np.linalg.norm(logits.numpy() - expected["logits"]) < 1e-2 * np.linalg.norm(expected["logits"])
+    assert_holds_the_source(model, "granite")
 
 
 @pytest.mark.parametrize("options", [{}, {"format": "Q8_0"}, {"dtype": torch.float32}])

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vkgemm.transformers._generation.prompts import Picture
 
 _RESTART = "/new"
+_END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
 _CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "the answer filled the context"}
 
 
@@ -59,9 +60,9 @@ def run(options: argparse.Namespace) -> int:
 def _one_prompt(options: argparse.Namespace) -> str | None:
     """None for a conversation at the terminal."""
     prompt: str | None = options.prompt
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = _piped_text().rstrip("\n") if sys.stdin else ""
     try:
-        if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-            prompt = sys.stdin.read().rstrip("\r\n") if sys.stdin else ""
         f"{prompt}{options.system}".encode()  # bytes that could not be decoded are surrogates by now
     except UnicodeError:
         raise argparse.ArgumentError(None, "the prompt is not valid text in the locale's encoding") from None
@@ -70,6 +71,14 @@ def _one_prompt(options: argparse.Namespace) -> str | None:
     if prompt is not None and not prompt.strip():
         raise argparse.ArgumentError(None, "the prompt is empty")
     return prompt
+
+
+def _piped_text() -> str:
+    try:
+        # Programs on Windows often start UTF-8 with a byte order mark, and end lines with CR LF.
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise argparse.ArgumentError(None, "the prompt on stdin is not UTF-8") from None
 
 
 def _image_in(path: str) -> Image:
@@ -137,7 +146,7 @@ def _converse(conversation: Conversation) -> int:
 
     with suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401
-    _note(f"Ctrl-C stops an answer, {_RESTART} starts a new conversation, and Ctrl-D leaves.")
+    _note(f"Ctrl-C stops an answer, {_RESTART} starts a new conversation, and {_END_OF_INPUT} leaves.")
     while True:
         try:
             prompt = input("> ")
@@ -153,7 +162,7 @@ def _converse(conversation: Conversation) -> int:
             print_message("error", "the line is not valid text in the locale's encoding")
         except KeyboardInterrupt:  # perhaps meant for an answer that had just ended
             write("\n")
-            _note("Ctrl-D leaves.")
+            _note(f"{_END_OF_INPUT} leaves.")
         except EOFError:
             write("\n")
             return 0
