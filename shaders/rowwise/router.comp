@@ -22,7 +22,7 @@ layout(push_constant) uniform Arguments {
     float eps, scale;
 } p;
 
-const uint FOURS = (EXPERTS + 3) / 4, GROUP_SIZE = EXPERTS / GROUPS;
+const uint FOURS = (EXPERTS + 15) / 16 * 4, GROUP_SIZE = EXPERTS / GROUPS;
 
 shared uvec4 keys[FOURS];  // 0 is no expert
 shared float logits[EXPERTS], scores[EXPERTS], chosen[CHOSEN];
@@ -65,12 +65,15 @@ void chooseGroups() {
     barrier();
 }
 
+// Short loops: one workgroup runs this code once, so in a model each new line of it is a miss in the cache.
 uint placeOf(uint e) {
     uint own = keys[e / 4][e % 4];
     uvec4 places = uvec4(0);
-    for (uint four = 0; four < FOURS; four++) {
-        uvec4 isEarlier = uvec4(lessThan(4 * four + uvec4(0, 1, 2, 3), uvec4(e)));
-        places += uvec4(greaterThan(keys[four], own - isEarlier));
+    [[dont_unroll]] for (uint first = 0; first < FOURS; first += 4) {
+        UNROLL for (uint i = 0; i < 4; i++) {
+            uvec4 isEarlier = uvec4(lessThan(4 * (first + i) + uvec4(0, 1, 2, 3), uvec4(e)));
+            places += uvec4(greaterThan(keys[first + i], own - isEarlier));
+        }
     }
     return own == 0 ? EXPERTS : places.x + places.y + places.z + places.w;
 }
@@ -85,7 +88,7 @@ void main() {
     uint token = groupIndex(), me = gl_LocalInvocationIndex;
     if (token >= p.tokens) return;
     EACH_EXPERT(e) logits[e] = loadOne(rowAddress(p.logits, token, p.logitStride, LOGIT_TYPE), e, LOGIT_TYPE);
-    if (EXPERTS % 4 != 0 && EXPERTS + me < 4 * FOURS) keys[FOURS - 1][(EXPERTS + me) % 4] = 0;
+    if (EXPERTS + me < 4 * FOURS) keys[(EXPERTS + me) / 4][(EXPERTS + me) % 4] = 0;
     if (!SIGMOID && !CANCELS) barrier();
     EACH_EXPERT(e) {
         scores[e] = scoreOf(logits[e]);
