@@ -53,7 +53,8 @@ SHADERS = ROOT / "shaders"
 OUTPUT = ROOT / "vkgemm" / "_spirv"
 MANIFEST = OUTPUT / "manifest.json"
 MATRIX_DEFINES = ("HALF_MATH", "MATRICES", "SUBGROUPS")
-OWNING_B = (*MATRIX_DEFINES, "OWNS_B")  # for lane orders such as AMD's and Intel's (shaders/lanes/lanes.glsl)
+OWNING_B = (*MATRIX_DEFINES, "OWNS_B", "FOR_AMD_OR_INTEL")  # for their lane orders (shaders/lanes/lanes.glsl)
+FACTORED = ("SUBGROUPS", "HALF_MATH", "FACTORED", "FOR_AMD_OR_INTEL")
 TWIN_DEFINES = {"half": "HALF_SUMS", "dot": "DOT_PRODUCTS"}
 
 
@@ -109,6 +110,7 @@ KERNELS = (
     Kernel("weigh_experts"),
     Kernel("narrow_rows", ("SUBGROUPS", "FLOAT8"), twin="half"),
     Kernel("narrow_rows", ("SUBGROUPS", "FLOAT8", "SHORT_SUMS"), suffix="short"),
+    Kernel("narrow_rows", ("SUBGROUPS", "BYTES"), suffix="bytes"),
     Kernel("narrow_weighed", ("SUBGROUPS",)),
     Kernel("find_lanes", MATRIX_DEFINES, twin="half"),
     Kernel("ceiling_read"),
@@ -117,6 +119,7 @@ KERNELS = (
     Kernel("pack", (), QUANTIZED),
     Kernel("unpack", (), QUANTIZED),
     Kernel("matvec", ("SUBGROUPS",), (*FLOATS, "float8")),
+    Kernel("matvec", FACTORED, tuple(source for source in QUANTIZED if source != "nf4"), suffix="factored"),
     Kernel("matmul_plain", (), (*FLOATS, "float8")),
     Kernel("matmul_packed", ("HALF_MATH", "SHORT_SUMS"), FLOATS),
     Kernel("matmul_bytes", ("DOT_PRODUCTS",), QUANTIZED),

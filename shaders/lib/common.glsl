@@ -28,7 +28,7 @@ const uint THREADS = gl_WorkGroupSize.x;
 // Unrolling by hand, for loops with large bodies. NVIDIA's compiler unrolls those too late to keep the arrays that
 // they index in registers, which makes a kernel ten times slower. `count` is a constant, at most the number named.
 // Mesa inlines every copy of a body before it drops the unused ones, so kernels that NVIDIA never gets use loops.
-#ifdef OWNS_B
+#ifdef FOR_AMD_OR_INTEL
 #define EACH_OF_2(i, count, body) UNROLL for (uint i = 0; i < count; i++) { body; }
 #define EACH_OF_4 EACH_OF_2
 #define EACH_OF_8 EACH_OF_2

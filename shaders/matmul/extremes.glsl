@@ -9,6 +9,8 @@ const bool WIDE_W = WEIGHTS_SCALED, WATCHES_W = WIDE_W;
 #endif
 #ifdef SCALED
 const bool WIDE_X = X_SCALING >= ROW_BLOCKS;
+#elif defined(FACTORED)
+const bool WIDE_X = true;  // an infinity needs the second run, in any type
 #elif defined(TAKES_PROLOGUE)
 const bool WIDE_X = X_TYPE != F16 || PROLOGUE != NO_PROLOGUE;
 #else

@@ -1,6 +1,7 @@
 #version 460
 // The matvec path: a few rows of x in float32, with no pass before it. Lanes that share a row of w add up by
 // subgroup operations; any subgroup of four or more lanes will do.
+// The FACTORED variant has the fewest instructions on AMD, which multiplies float16 by float32 in one.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
@@ -34,7 +35,13 @@ Eight x[TILE_M];
 uint wSizes[ROWS];
 
 void fetchRow(uint step, uint j) {
+#ifdef FACTORED
+    // The same row, in a form whose address the compiler can see that all lanes share.
+    Row row = RAGGED ? tileWeightRow(laneRow, j) : Row(tileWeightRow(0, j).band, laneRow, K);
+    shares[j] = fetchShare(row, step, quad);
+#else
     shares[j] = fetchShare(LANE_ROWS == 1 ? tileWeightRow(j) : tileWeightRow(laneRow, j), step, quad);
+#endif
 }
 
 void fetchWeights(uint step) {
@@ -49,10 +56,22 @@ void multiplyRow(uint j, Eight w) {
               sums[i * ROWS + j] = addProducts(w[1], x[i][1], addProducts(w[0], x[i][0], sums[i * ROWS + j])))
 }
 
+#ifdef FACTORED
+void multiplyPiece(uint step, uint piece) {
+    UNROLL for (uint i = 0; i < TILE_M; i++) {
+        uint first = pieceOfShare(step, quad, 0);
+        Address chunk = givenRow(i, X_TYPE) + first * 8 * sizeOf(X_TYPE);
+        x[i] = K % STEP_WEIGHTS == 0 || first * 8 < K ? loadEight(chunk, piece, X_TYPE) : Eight(0);
+        UNROLL for (uint j = 0; j < ROWS; j++)
+            sums[i * ROWS + j] = addFactored(pieceOf(shares[j], piece), piece, x[i], sums[i * ROWS + j]);
+    }
+}
+#else
 void multiplyPiece(uint step, uint piece) {
     EACH_OF_4(i, TILE_M, x[i] = pieceOfX(i, pieceOfShare(step, quad, piece)))
     EACH_OF_8(j, ROWS, multiplyRow(j, decodeShare(shares[j], piece, 1.0)))
 }
+#endif
 
 void shareSum(uint at, float sum) {
 #ifdef DENSE
@@ -126,6 +145,11 @@ void main() {
 
     UNROLL for (uint j = 0; j < ROWS; j++) noteSize(wSizes[j]);
     if (WIDE_X && !areSumsOrdinary()) noteSizesOfX(firstStep);
+#ifdef FACTORED
+    // An infinity in x meets a level and the offset apart, which may give NaN where its weight does not.
+    UNROLL for (uint i = 0; i < TILE_M * ROWS; i++)
+        if (isNaN(sums[i])) metExtreme = true;
+#endif
     shareSums();
     if (mustRescale()) {
         startRescaling(false);

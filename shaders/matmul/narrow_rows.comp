@@ -2,6 +2,7 @@
 // The pass before a float16 product: scales each row of x by its own power of two, narrows it, and pads it with
 // zeros. With ORDER == NOWHERE it only finds the exponents, which is what dense weights need.
 // It also takes the product's prologue, which saves a pass over x.
+// The BYTES variant rounds to int8 instead, for matmul_bytes.comp. A row's scales follow its bytes.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
@@ -73,6 +74,22 @@ Eight valuesOf(uint row, uint slot, Fetched bits) {
     return X_SCALING < ROW_BLOCKS ? values : values * blockScale(p.scales, X_SCALING, row, slot * 8, p.k);
 }
 
+#ifdef BYTES
+#include "matmul/rounded_chunks.glsl"
+
+// Four neighbouring invocations hold a chunk.
+void storeSlot(uint row, uint slot, Eight values, float gain) {
+    values = amplified(values, gain);
+    uint size = 0;
+    UNROLL for (uint i = 0; i < 8; i++) size = max(size, sizeOfValue(values[i / 4][i % 4]));
+    size = max(size, subgroupShuffleXor(size, 1));
+    size = max(size, subgroupShuffleXor(size, 2));
+    if (slot >= p.paddedK / 8) return;
+    Address start = rowAddress(p.narrowed, row, p.paddedK, F16);
+    Words2Out(start).at[slot] = pieceBytes(values, size);
+    if (slot % 4 == 0) WordsOut(start + p.paddedK).at[slot / 4] = floatBitsToUint(chunkScale(size));
+}
+#else
 void storeSlot(uint row, uint slot, Eight values, float gain) {
     if (slot >= p.paddedK / 8) return;
     uvec4 words = packEight(amplified(values, gain));
@@ -89,6 +106,7 @@ void storeSlot(uint row, uint slot, Eight values, float gain) {
     UNROLL for (uint i = 0; i < 8; i++)
         ShortsOut(start).at[at + MOVE_BITS(i, K_TABLE)] = uint16_t(words[i / 2] >> i % 2 * 16);
 }
+#endif
 
 void main() {
     if (groupIndex() * PEAK_ROWS >= p.rows) return;

@@ -53,8 +53,16 @@ uvec2 ggufPiece(Bytes block, uint piece) {
 }
 #endif
 
+// Levels are exact as float16, so a FACTORED kernel finds them two at a time, and still has float32 weights.
+#if defined(HALF_MATH) && !defined(FACTORED)
+#define HALF_WEIGHTS
+#define Weights f16vec2
+#else
+#define Weights vec2
+#endif
+
 // Centred codes halve the error that rounding the scale to float16 causes.
-#if defined(HAS_OFFSET) && defined(HALF_MATH)
+#if defined(HAS_OFFSET) && defined(HALF_WEIGHTS)
 const float CENTRE = float(1 << (CODE_BITS - 1));
 #else
 const float CENTRE = 0;
@@ -69,9 +77,13 @@ Pair levels(Piece bits, uint piece, uint pair) {
 // The scale and offset that turn a piece's levels into weights times `gain`, and the level's zero if that varies.
 // Pieces 2i and 2i + 1 share theirs.
 #ifdef HAS_ZERO
-struct Line { Pair terms; float zero; };
+struct Line { Weights terms; float zero; };
+#define TERMS(line) line.terms
+#define LEVELS(bits, piece, pair, line) Weights(levels(bits, piece, pair, line.zero))
 #else
-#define Line Pair
+#define Line Weights
+#define TERMS(line) line
+#define LEVELS(bits, piece, pair, line) Weights(levels(bits, piece, pair))
 #endif
 
 // Whether a scale can come near the ends of float32's range. One that was float16 cannot.
@@ -87,25 +99,37 @@ float gainedScale(Piece bits, uint piece, float gain) {
 
 Line lineOf(Piece bits, uint piece, float gain) {
 #if defined(HAS_ZERO)
-    return Line(Pair(gainedScale(bits, piece, gain) * vec2(1, -zeroParts(bits).y)), zeroParts(bits).x);
+    return Line(Weights(gainedScale(bits, piece, gain) * vec2(1, -zeroParts(bits).y)), zeroParts(bits).x);
 #elif defined(HAS_OFFSET)
     vec2 line = scaleAndOffset(bits, piece) * gain;
-    return Pair(line.x, line.y + CENTRE * line.x);
+    return Weights(line.x, line.y + CENTRE * line.x);
 #else
-    return Pair(gainedScale(bits, piece, gain), 0);
+    return Weights(gainedScale(bits, piece, gain), 0);
 #endif
 }
 
 // Weights 2 * pair and 2 * pair + 1 of a piece.
-Pair decodePair(Piece bits, uint piece, uint pair, Line line) {
-#if defined(HAS_ZERO)
-    return fma(levels(bits, piece, pair, line.zero), line.terms.xx, line.terms.yy);
-#elif defined(HAS_OFFSET)
-    return fma(levels(bits, piece, pair), line.xx, line.yy);
+Weights decodePair(Piece bits, uint piece, uint pair, Line line) {
+#if defined(HAS_ZERO) || defined(HAS_OFFSET)
+    return fma(LEVELS(bits, piece, pair, line), TERMS(line).xx, TERMS(line).yy);
 #else
-    return levels(bits, piece, pair) * line.xx;
+    return LEVELS(bits, piece, pair, line) * line.xx;
 #endif
 }
+
+#ifdef FACTORED
+// Adds a piece's product with x to a sum. The scale and offset are applied once, and not to each weight.
+float addFactored(Piece bits, uint piece, Eight x, float sum) {
+    Line line = lineOf(bits, piece, 1.0);
+    vec4 front = vec4(LEVELS(bits, piece, 0, line), LEVELS(bits, piece, 1, line));
+    vec4 back = vec4(LEVELS(bits, piece, 2, line), LEVELS(bits, piece, 3, line));
+#if defined(HAS_ZERO) || defined(HAS_OFFSET)
+    vec4 four = x[0] + x[1];
+    sum = fma((four.x + four.y) + (four.z + four.w), TERMS(line).y, sum);
+#endif
+    return fma(addProducts(back, x[1], addProducts(front, x[0], 0)), TERMS(line).x, sum);
+}
+#endif
 
 // Every kernel calls this once, in uniform control flow, before it decodes.
 void loadTable() {

@@ -23,16 +23,23 @@ uint chunkSlot(Row row, uint chunk) { return slotInBand(row.inBand, chunk, row.k
 
 uint blockSlot(Row row, uint chunk) { return chunk / BLOCK_CHUNKS * 8 + row.inBand; }
 
+#ifdef FOR_AMD_OR_INTEL
+// AMD's loads add an unsigned 32-bit offset for nothing. A pointer's index is signed, and takes five instructions.
+uvec4 loadSlot(Address plane, uint slot, uint bytes) { return loadField(plane + slot * bytes, 0, bytes); }
+#else
+#define loadSlot loadField
+#endif
+
 // The side field and the block's. A block's field of eight bytes fills both.
 uvec2 loadScales(Row row, uint chunk, uint slot) {
-    uint side = loadField(sidePlane(row), slot, SIDE_BYTES).x;
-    uvec4 block = loadField(blockPlane(row), blockSlot(row, chunk), BLOCK_BYTES);
+    uint side = loadSlot(sidePlane(row), slot, SIDE_BYTES).x;
+    uvec4 block = loadSlot(blockPlane(row), blockSlot(row, chunk), BLOCK_BYTES);
     return uvec2(SIDE_BYTES > 0 ? side : block.y, block.x);
 }
 
 Chunk loadChunk(Row row, uint chunk) {
     uint slot = chunkSlot(row, chunk);
-    uvec4 low = loadField(row.band, slot, LOW_BYTES), high = loadField(highPlane(row), slot, HIGH_BYTES);
+    uvec4 low = loadSlot(row.band, slot, LOW_BYTES), high = loadSlot(highPlane(row), slot, HIGH_BYTES);
     uvec2 scales = loadScales(row, chunk, slot);
     return Chunk(low, high, scales.x, scales.y);
 }

@@ -99,7 +99,7 @@ Share fetchShare(Row row, uint step, uint quad) {
     return loadChunk(row, WHOLE_TILES || row.k % 128 == 0 ? chunk : min(chunk, row.k / 32 - 1));
 }
 
-#ifdef HALF_MATH
+#ifdef HALF_WEIGHTS
 #define Decoded uvec4
 Decoded decodePiece(Piece bits, uint piece, float gain) {
     Line line = lineOf(bits, piece, gain);

@@ -12,7 +12,7 @@ from tests.support.records import FILES, RECORDS
 from vkgemm import _cli
 from vkgemm._core.caps import Caps, preferred_subgroup_size
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.paths import PATHS, path_rejection
+from vkgemm._plan.paths import PATHS, byte_products_obstacle, path_rejection
 from vkgemm._runtime.probe import PhysicalDevice
 
 PLAIN = ("plain matvec", "matvec matmul_plain integer_plain attention_plain")
@@ -31,10 +31,12 @@ PINNED = {
     "amd-rdna2": (32, *PACKED),
     "amd-rdna3": (32, MATRICES, f"matvec {DIRECT}"),
     "amd-rdna4": (32, MATRICES, f"matvec {DIRECT}"),
-    "anv-xe-lp": (16, *PACKED),
-    "anv-alchemist": (8, MATRICES, PACKED[1]),
+    "anv-xe-lp": (16, PACKED[0], PLAIN[1]),
+    "anv-meteor-lake": (16, PACKED[0], PLAIN[1]),
+    "anv-alchemist": (8, MATRICES, PLAIN[1]),
     "anv-xe2": (16, MATRICES, "matvec matmul_coopmat integer_coopmat attention_coopmat"),
-    "intel-xe-lp": (16, *PACKED),
+    "anv-lunar-lake": (16, MATRICES, "matvec matmul_coopmat integer_coopmat attention_coopmat"),
+    "intel-xe-lp": (16, PACKED[0], PLAIN[1]),
     "moltenvk-m1": (32, *PACKED),
     "lavapipe": (8, MATRICES, PLAIN[1]),
 }
@@ -97,6 +99,12 @@ def test_intel_gets_the_lanes_that_leave_a_tile_its_registers(name):
         plan = plans.linear(caps, format, m, 4096, 4096)
         tiling = plan._choice.candidate.tiling
         (lanes,) = (each.lanes for each in plan._dispatches if each.module.startswith(tiling.kernel))
-        registers = tiling.work(Problem(m, 4096, 4096, "F32", format), caps).registers
+        registers = tiling.registers(Problem(m, 4096, 4096, "F32", format), caps)
         assert lanes in (8, 16)
         assert registers * lanes <= 128 * min(caps.subgroup_sizes), tiling
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_int8_activations_are_allowed_just_where_a_prompt_would_take_them(name):
+    kernel = plans.linear(RECORDS[name], "Q4_K", 512, 4096, 4096, accumulate="int32")._choice.candidate.kernel
+    assert (kernel == "matmul_bytes") == (byte_products_obstacle(RECORDS[name]) is None)

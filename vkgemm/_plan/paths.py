@@ -24,6 +24,15 @@ def path_reluctance(path: str, caps: Caps) -> str | None:
     return quirk_against(f"fast_{path}", caps)
 
 
+def byte_products_obstacle(caps: Caps) -> str | None:
+    """Why rounding operands to bytes cannot run, or would gain nothing."""
+    if not (caps.fast_integer_dot or (caps.integer_dot and caps.kind == "cpu")):
+        return "it has no instruction for integer dot products"
+    if caps.kind != "cpu" and not (path_rejection("coopmat", caps) or path_reluctance("coopmat", caps)):
+        return "its float16 matrices are faster, and more exact"
+    return path_rejection("packed", caps)
+
+
 def largest_matrix_shape(caps: Caps, sums: str) -> MatrixShape | None:
     """The shape that the `*_coopmat` kernels use: of int8 operands for "I32" sums, and otherwise of float16."""
     operands, depths = ("I8", (8, 16, 32, 64)) if sums == "I32" else ("F16", (8, 16))

@@ -17,13 +17,15 @@ class Rates(NamedTuple):
     registers: int  # 32-bit ones, on one unit
     shared_bytes: int  # on one unit; NVIDIA's Vulkan driver gives an H100's no more than one workgroup's limit
     launch_us: float = 2.1  # of a dispatch that waits for the last
+    schedulers: int = 4  # on one unit; each needs subgroups of its own to switch between
+    misses: float = 1  # in a unit's own cache, for each of the H100's. That is eight times as large as AMD's
 
 
 # Vulkan reports neither bandwidth nor clocks. The NVIDIA row is an H100's, measured; the others are from
 # data sheets of mid-range parts, and scale with the number of units.
 _FOR_EACH_UNIT = {
     "NVIDIA": Rates(1, 23.5e3, 42e3, 225e3, 2400e3, 65536, 48 << 10),
-    "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152, 64 << 10),
+    "AMD": Rates(1, 10e3, 40e3, 150e3, 600e3, 49152, 64 << 10, schedulers=2, misses=3),
     "Intel": Rates(1, 20e3, 60e3, 300e3, 2400e3, 65536, 128 << 10),
 }
 _CPU = Rates(4, 10e3, 40e3, 2e3, 1e3, 16384, 32 << 10, launch_us=100)
@@ -33,12 +35,15 @@ _ASSUMED_UNITS = {"discrete": 24, "integrated": 8}
 def rates_of(caps: Caps) -> Rates:
     if caps.kind == "cpu":
         return _CPU
-    return _rates_of_gpu(caps.vendor, caps.compute_units or _ASSUMED_UNITS.get(caps.kind, 16))
+    # RDNA4's matrices are twice as fast as RDNA3's, whose lanes each hold a whole row of an operand.
+    is_rdna4 = caps.vendor == "AMD" and caps.lane_orders is not None and caps.lane_orders.a.length < 16
+    return _rates_of_gpu(caps.vendor, caps.compute_units or _ASSUMED_UNITS.get(caps.kind, 16), 1 + is_rdna4)
 
 
 @cache
-def _rates_of_gpu(vendor: str, units: int) -> Rates:
+def _rates_of_gpu(vendor: str, units: int, matrix_speed: int) -> Rates:
     unit = _FOR_EACH_UNIT.get(vendor, _FOR_EACH_UNIT["AMD"])
+    unit = unit._replace(matrix_products=unit.matrix_products * matrix_speed)
     return unit._replace(units=units, memory_bytes=unit.memory_bytes * units, cache_bytes=unit.cache_bytes * units)
 
 

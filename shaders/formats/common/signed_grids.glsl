@@ -15,17 +15,25 @@ Pair iq2Sizes(uint entry, uint pair) {
 
 Pair iq3Sizes(uint entry, uint pair) { return integerPair((entry >> pair % 2 * 8) & 0x00FF00FFu, 0, 0); }
 
-// Negates by bits 15 and 31 of `signs`.
+// Negates positive sizes by bits 15 and 31 of `signs`.
 Pair withSigns(Pair sizes, uint signs) {
-#ifdef HALF_MATH
+#if defined(HALF_MATH) && defined(FOR_AMD_OR_INTEL)  // AMD fuses `&` with `|`, but not with `^`
+    return halves(packFloat2x16(sizes) | (signs & 0x80008000u));
+#elif defined(HALF_MATH)
     return halves(packFloat2x16(sizes) ^ (signs & 0x80008000u));
 #else
     return uintBitsToFloat(floatBitsToUint(sizes) ^ (uvec2(signs << 16, signs) & 0x80000000u));
 #endif
 }
 
-// From a piece's eight signs in order. The product holds a second copy, 15 bits up, for the odd weights.
-uint pairSigns(uint eightSigns, uint pair) { return eightSigns * 0x8001u << (15 - 2 * pair); }
+// From a piece's eight signs in order. A second copy, 15 bits up, serves the odd weights.
+uint pairSigns(uint eightSigns, uint pair) {
+#ifdef FOR_AMD_OR_INTEL  // whose multiplications take four times as long
+    return (eightSigns | eightSigns << 15) << (15 - 2 * pair);
+#else
+    return eightSigns * 0x8001u << (15 - 2 * pair);
+#endif
+}
 
 // Some formats store seven signs: the eighth makes the number of negative weights even.
 uint withEighthSign(uint sevenSigns) { return sevenSigns + (uint(bitCount(sevenSigns)) << 7); }

@@ -12,6 +12,7 @@ from vkgemm._plan.matmul.integer_tilings import (
     IntegerStaged,
     IntegerTensor,
 )
+from vkgemm._plan.matmul.intel_tiles import intel_registers
 from vkgemm._plan.matmul.matrix_tilings import Staged, Tensor, Workgroup
 from vkgemm._plan.matmul.packed_tilings import Bytes, Packed
 from vkgemm._plan.matmul.problem import Problem
@@ -39,6 +40,7 @@ def candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
         Candidate(tiling, count)
         for kind in _kinds(problem, path)
         for tiling in kind.options(problem, caps)
+        if caps.vendor != "Intel" or intel_registers(kind.kernel, tuple(vars(tiling).values()))
         for count in (fewest, *splits)
     )
     return [candidate for candidate in every if candidate.fits(problem, caps)]

@@ -14,6 +14,7 @@ from vkgemm._core.dtypes import ITEM_SIZES
 from vkgemm._plan.factors import Factors, factors_for
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import LAUNCH_US, ceil_div
 from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdown
 from vkgemm._weights.formats import FORMATS
@@ -54,6 +55,12 @@ def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
     return time_of(terms_of(problem, caps, candidate), factors) * candidate.tiling.caution
 
 
+def tile_bytes(problem: Problem, tiling: Tiling) -> float:
+    """For each element of k."""
+    x_bytes = 2 if tiling.is_narrowed else ITEM_SIZES[problem.x_type]
+    return tiling.tile_n * problem.bytes_per_weight + min(tiling.tile_m, problem.m) * x_bytes
+
+
 def time_of(terms: Terms, factors: Factors) -> float:
     weighed = Terms._make(map(mul, terms, map(factors.get, Terms._fields, repeat(1))))
     arithmetic = (weighed.product + weighed.decode) * (1 + weighed.starved)
@@ -67,20 +74,19 @@ def time_of(terms: Terms, factors: Factors) -> float:
 
 def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     tiling, rates, problem = candidate.tiling, rates_of(caps), candidate.tiling.as_seen(problem)
-    work, threads = tiling.work(problem, caps), tiling.threads(caps)
+    work, threads, registers = tiling.work(problem, caps), tiling.threads(caps), tiling.registers(problem, caps)
     length, layers = min(candidate.split_length(problem), problem.k), candidate.layers(problem)
     groups = ceil_div(candidate.groups(problem), rates.units)
     shared_bytes = candidate.shared_bytes(problem, caps) - tiling.unused_shared_bytes(caps)
-    resident = min(groups, resident_groups(rates, threads, work.registers, shared_bytes))
+    resident = min(groups, resident_groups(rates, threads, registers, shared_bytes))
     waves, rounds = ceil_div(groups, resident), ceil_div(length, work.round_length)
     steps = groups * length  # along k
     worked = math.sqrt(steps * groups * rounds * work.round_length)  # padding costs, but less than real work
-    slowed = worked * spill_slowdown(caps, work.registers, tiling.lanes(problem, caps), least=3)
+    slowed = worked * spill_slowdown(caps, registers, tiling.lanes(problem, caps), least=3)
 
     decode_cost = FORMATS[problem.w_type].decode_cost if problem.quantized else ELEMENT_DECODE_COST[problem.w_type]
     rows, x_bytes = min(tiling.tile_m, problem.m), ITEM_SIZES[problem.x_type]
     weight_bytes, depth = problem.bytes_per_weight, problem.batches * problem.k
-    tile_bytes = tiling.tile_n * weight_bytes + rows * (2 if tiling.is_narrowed else x_bytes)
     y_bytes, summed = 4 * problem.batches * problem.m * problem.n, layers * (layers > 1)
     narrowed_bytes = tiling.is_narrowed * problem.batches * problem.m * problem.k * (x_bytes + 2)
     x_size, w_size = problem.m * x_bytes * depth, problem.n * weight_bytes * depth
@@ -90,7 +96,7 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     passes_us = (narrowed_bytes + summed * y_bytes + sum(copied) + is_split * x_size) / rates.memory_bytes
     return Terms(
         memory=(w_size + x_size * (not tiling.is_narrowed) + y_bytes) / rates.memory_bytes,
-        cache=steps * tile_bytes * rates.units / rates.cache_bytes,
+        cache=steps * tile_bytes(problem, tiling) * rates.units / rates.cache_bytes * rates.misses,
         product=slowed * tiling.tile_m * tiling.tile_n / tiling.product_rate(problem, caps),
         decode=slowed * decode_cost * work.decodes / rates.instructions,
         operand_read=steps * work.operand_reads / rates.instructions,
@@ -98,7 +104,7 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
         own_rows=tiling.narrows_own_rows * steps * rows / rates.instructions,
         wait=waves * rounds,
         start=waves,
-        starved=32 / (resident * threads),
+        starved=8 * rates.schedulers / (resident * threads),
         tail=resident * min(work.round_length, length) / worked,
         narrowing=tiling.is_narrowed + is_split + len(copied),
         summing=layers > 1,

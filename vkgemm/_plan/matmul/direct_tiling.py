@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
 from vkgemm._plan.atom import Atom, atom_for
+from vkgemm._plan.matmul.intel_tiles import intel_tiles
 from vkgemm._plan.matmul.narrowing import Narrowed, Order
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import Tiling, Work
@@ -63,6 +64,9 @@ class Direct(Tiling):
             return
         if atom.is_mirrored and problem.m <= 64 and not problem.gathered:
             yield from cls._with_own_rows(problem, caps, atom)
+        if caps.vendor == "Intel":
+            yield from (cls(*tile, x_ahead=0) for tile in intel_tiles(cls.kernel))
+            return
         tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense else TILES
         for fragments_m, fragments_n, side_by_side, slices, x_ahead in tiles:
             sums = fragments_m * fragments_n * atom.sums.length
@@ -72,6 +76,8 @@ class Direct(Tiling):
             part_m, part_n = fragments_m * atom.other_height, fragments_n * atom.own_height
             if sums <= MOST_SUMS:
                 yield cls(part_m, side_by_side * part_n, part_m, part_n, slices, x_ahead, pieces)
+            elif caps.vendor == "AMD" and side_by_side >= 4:  # with no x fetched ahead, RADV finds room for twice that
+                yield cls(part_m, side_by_side * part_n, part_m, part_n, slices, 0, pieces)
 
     @classmethod
     def _with_own_rows(cls, problem: Problem, caps: Caps, atom: Atom) -> Iterator[Tiling]:
@@ -104,7 +110,7 @@ class Direct(Tiling):
             decodes=copies * self.tile_n * self.tile_m // self.part_m,
             operand_reads=self.tile_m * self.tile_n // self.part_n,
             round_length=8 * atom.k_lanes * self.share_pieces * self.slices,
-            registers=40 + 3 * sums + 4 * lane_rows + 8 * own_pieces,
+            registers=40 + (1 if caps.vendor == "AMD" else 3) * sums + 4 * lane_rows + 8 * own_pieces,
             finished_sums=(self.own_rows or self.tile_m) * self.tile_n * self.slices,
         )
 
@@ -135,7 +141,7 @@ class Direct(Tiling):
             constants |= {"OWN_ROWS": self.own_rows, "OWN_STEPS": steps, "X_TYPE": SHADER_TYPES[problem.x_type]}
         return constants
 
-    def module_suffix(self, caps: Caps) -> str:
+    def module_suffix(self, problem: Problem, caps: Caps) -> str:
         return _atom(caps).module_suffix
 
     def narrowed(self, problem: Problem, caps: Caps) -> Narrowed | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vkgemm._core.caps import Caps
+from vkgemm._plan.matmul.intel_tiles import intel_tiles
 from vkgemm._plan.matmul.problem import SCALE_BLOCK, Problem
 from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
@@ -45,10 +46,10 @@ class IntegerMatvec(IntegerTiling):
         )
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        return 4 * self.invocations // caps.least_subgroup_size * self.tile_m * self.tile_n
+        return 4 * self.invocations // self.least_lanes(problem, caps) * self.tile_m * self.tile_n
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
-        return super().constants(problem, caps, split_length) | {"SUBGROUP_SIZE": caps.least_subgroup_size}
+        return super().constants(problem, caps, split_length) | {"SUBGROUP_SIZE": self.least_lanes(problem, caps)}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class IntegerPlain(PartedTiling, IntegerTiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        if caps.vendor == "Intel":
+            yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
+            return
         yield cls(16, 64, 64, 4, 4)
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
             yield cls(64, 64, 64, 8, 4)
@@ -87,6 +91,10 @@ class IntegerStaged(IntegerPlain):
         m, n = shape.m, shape.n
         if caps.kind == "cpu":
             yield cls(2 * m, 4 * n, 64, m, n)
+            return
+        if caps.vendor == "Intel":
+            is_light = not (problem.blocked and problem.quantized)
+            yield from (cls(*tile) for tile in intel_tiles(cls.kernel, is_light))
             return
         for tile_k in (64, 128):
             yield cls(16, 4 * n, tile_k, 16, n)

@@ -219,7 +219,7 @@ def _partial_sums(builder: Builder, problem: Problem, layers: int, epilogue: Epi
 def _module(caps: Caps, problem: Problem, tiling: Tiling) -> str:
     has_dots = problem.integer and caps.integer_dot and not tiling.uses_matrices
     return (
-        f"{tiling.kernel}.{problem.module_suffix}{tiling.module_suffix(caps)}"
+        f"{tiling.kernel}.{problem.module_suffix}{tiling.module_suffix(problem, caps)}"
         + ".half" * tiling.sums_in_half(problem)
         + ".dot" * has_dots
     )

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vkgemm._core.caps import Caps
+from vkgemm._plan.matmul.intel_tiles import intel_tiles
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, SharedTiling, Tiling, Work, chunk_loading, shared_tile_bytes
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
-from vkgemm._weights.formats import FORMATS, GroupFormat
+from vkgemm._weights.formats import FORMATS, Format, GroupFormat
 
 
 def _sums_type(problem: Problem) -> str:
@@ -30,11 +31,21 @@ class Staged(SharedTiling):
             yield cls(4 * m, 4 * n, 16, 2 * m, n)
             yield cls(m, 4 * n, 64, m, n, 2)
             return
+        if caps.vendor == "Intel":
+            row = FORMATS.get(problem.w_type)
+            is_light = type(row) is Format and row.side_bytes < 4  # GGUF's formats, but for Q4_1 and Q5_1
+            is_light &= problem.batches == 1 and not problem.gathered
+            yield from (cls(*tile) for tile in intel_tiles(cls.kernel, is_light))
+            return
         yield cls(16, 64, 64, 16, 16)
         yield cls(32, 4 * n, 64, 32, n)
         yield cls(4 * m, 4 * n, 32, 2 * m, 2 * n)
         yield cls(8 * m, 8 * n, 32, 4 * m, 2 * n)
         yield cls(8 * m, 8 * n, 32, 4 * m, 4 * n)
+
+    def may_split(self, caps: Caps) -> bool:
+        """Intel's largest tile has no registers left for a split's bounds: its compiler then copies every sum."""
+        return caps.vendor != "Intel" or self.part_m * self.part_n <= 16 * 16
 
     def work(self, problem: Problem, caps: Caps) -> Work:
         area = self.tile_m * self.tile_n

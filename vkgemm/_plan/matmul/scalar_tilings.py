@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
+from vkgemm._core.modules import manifest
+from vkgemm._plan.matmul.intel_tiles import intel_tiles
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import PartedTiling, Tiling, Work
 from vkgemm._plan.plan import ceil_div
@@ -33,6 +35,17 @@ class Matvec(Tiling):
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
 
+    def module_suffix(self, problem: Problem, caps: Caps) -> str:
+        return ".factored" * self._is_factored(problem, caps)
+
+    def product_rate(self, problem: Problem, caps: Caps) -> float:
+        return super().product_rate(problem, caps) * (2 if self._is_factored(problem, caps) else 1)
+
+    def _is_factored(self, problem: Problem, caps: Caps) -> bool:
+        """That variant applies a scale once for each row of x, so it pays for one or two. A CPU takes it for CI."""
+        is_wanted = self.tile_m <= 2 and caps.float16 and (caps.vendor == "AMD" or caps.kind == "cpu")
+        return is_wanted and f"{self.kernel}.{problem.module_suffix}.factored" in manifest()
+
     def takes_prologue(self, problem: Problem, caps: Caps) -> bool:
         """Every workgroup repeats it, which must cost less than a dispatch."""
         rates, groups = (
@@ -53,14 +66,14 @@ class Matvec(Tiling):
         )
 
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
-        subgroups = self.threads(caps) // min(caps.least_subgroup_size, 32)
+        subgroups = self.threads(caps) // min(self.least_lanes(problem, caps), 32)
         norms = 16 * (subgroups + 1) * self.tile_m * problem.dense
         return 4 * subgroups * self.tile_m * self.tile_n + norms + self._shift_bytes + 4
 
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         constants = super().constants(problem, caps, split_length)
         if problem.dense:
-            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": caps.least_subgroup_size}
+            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": self.least_lanes(problem, caps)}
         return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
 
 
@@ -74,6 +87,9 @@ class Plain(PartedTiling):
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        if caps.vendor == "Intel":
+            yield from (cls(*tile, buffers=1) for tile in intel_tiles(cls.kernel))
+            return
         yield cls(16, 64, 32, 4, 4, 1)
         yield cls(64, 64, 16, 8, 4, 1)
         if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler

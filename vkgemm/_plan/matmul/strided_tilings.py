@@ -1,10 +1,11 @@
 """The product kernels that need no narrowing pass: for operands in any order, and for float32 on matrix units."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from vkgemm._core.caps import Caps, MatrixShape
 from vkgemm._core.quirks import longest_sum
+from vkgemm._plan.matmul.intel_tiles import Geometry, intel_tiles
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.tiling import STEP, Tiling, Work
 from vkgemm._plan.paths import has_bfloat_matrices, largest_matrix_shape, shape_constants
@@ -53,9 +54,11 @@ class _Sliced(Tiling):
     part_n: int
     slices: int
 
-    @staticmethod
-    def _tiles(tiles: tuple[tuple[int, ...], ...], caps: Caps) -> Iterator[tuple[int, ...]]:
+    @classmethod
+    def _tiles(cls, tiles: Iterable[Geometry], caps: Caps, is_light: bool = True) -> Iterator[Geometry]:
         shape = largest_matrix_shape(caps, "F32")
+        if caps.vendor == "Intel":
+            tiles = intel_tiles(cls.kernel, is_light)
         for tile in CPU_TILES if caps.kind == "cpu" else tiles:
             part_m, part_n = tile[2:4]
             spills = caps.vendor == "AMD" and part_m * part_n > MOST_AMD_SUMS * 32
@@ -101,7 +104,7 @@ class Strided(_Sliced):
             return
         if problem.half_sums and not (is_across or problem.x_across):
             return
-        for tile_m, tile_n, part_m, part_n, slices in cls._tiles(STRIDED_TILES, caps):
+        for tile_m, tile_n, part_m, part_n, slices in cls._tiles(STRIDED_TILES, caps, not is_weighed):
             tiling = cls(tile_m, tile_n, part_m, part_n, slices, narrows)
             pieces = max(tile_m, tile_n) * tiling._tile_k(caps) // 8
             is_even = tiling.threads(caps) % (max(tile_m, tile_n, tiling._tile_k(caps)) // 8) == 0

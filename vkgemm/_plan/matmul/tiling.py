@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.quirks import longest_sum
+from vkgemm._plan.matmul.intel_tiles import intel_registers
 from vkgemm._plan.matmul.narrowing import Narrowed, Order
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.paths import LANELESS_PATHS
 from vkgemm._plan.rates import lanes_for, rates_of
 from vkgemm._weights.formats import CHUNK_WEIGHTS
 
@@ -83,11 +83,20 @@ class Tiling(ABC):
         return (rates.matrix_products if self.uses_matrices else rates.instructions) * (2 if problem.integer else 1)
 
     def lanes(self, problem: Problem, caps: Caps) -> int:
-        if self.path not in LANELESS_PATHS:
+        if self.uses_matrices:
             return caps.subgroup_size
-        return lanes_for(caps, self.work(problem, caps).registers, self.threads(caps))
+        return lanes_for(caps, self.registers(problem, caps), self.threads(caps))
 
-    def module_suffix(self, caps: Caps) -> str:
+    def least_lanes(self, problem: Problem, caps: Caps) -> int:
+        """What the kernel can count on."""
+        return min(caps.least_subgroup_size, self.lanes(problem, caps))
+
+    def registers(self, problem: Problem, caps: Caps) -> int:
+        """Of each invocation, in the main loop."""
+        compiled = caps.vendor == "Intel" and intel_registers(self.kernel, tuple(vars(self).values()))
+        return min(compiled, 128) if compiled else self.work(problem, caps).registers
+
+    def module_suffix(self, problem: Problem, caps: Caps) -> str:
         return ""
 
     @property
@@ -100,6 +109,9 @@ class Tiling(ABC):
     def reads_across(self, problem: Problem) -> tuple[bool, bool]:
         """Whether it reads x, and dense w, as they are stored. If not, a transposing copy comes first."""
         return False, False
+
+    def may_split(self, caps: Caps) -> bool:
+        return True
 
     def longest_split(self, caps: Caps) -> int:
         return longest_sum(caps)
