@@ -25,6 +25,7 @@ from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
 from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.column_order import order_offset
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
+from vkgemm._plan.paths import byte_products_obstacle
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
 from vkgemm._plan.rowwise.rotate import can_rotate
@@ -55,6 +56,7 @@ __all__ = [
     "allocate_bytes",
     "as_stored",
     "broadcasts_to",
+    "byte_products_obstacle",
     "can_rotate",
     "ceil_div",
     "checked_option",

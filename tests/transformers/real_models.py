@@ -122,9 +122,12 @@ def test_a_lora_step():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("format", [None, "Q8_0", "Q4_K"])
-def test_a_loaded_model_is_float32_on_its_decoded_weights(format):
-    (ours, tokenizer), cpu = load(SMOL, format=format), transformers.AutoModelForCausalLM.from_pretrained(SMOL).float()
+@pytest.mark.parametrize(
+    ("format", "activations"), [(None, None), ("Q8_0", None), ("Q4_K", None), ("Q8_0", "int8"), ("Q4_K", "int8")]
+)
+def test_a_loaded_model_is_float32_on_its_decoded_weights(format, activations):
+    ours, tokenizer = load(SMOL, format=format, activations=activations)
+    cpu = transformers.AutoModelForCausalLM.from_pretrained(SMOL).float()
     cpu.load_state_dict({name: each.cpu() for name, each in ours.state_dict().items()})
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
@@ -135,8 +138,8 @@ def test_a_loaded_model_is_float32_on_its_decoded_weights(format):
     for way, logits in (("a prompt", ours(ids.to("vk")).logits[0]), ("token by token", steps)):
         right = expected[-len(logits) :]
         divergence = (right.exp() * (right - logits.cpu().double().log_softmax(1))).sum(1).mean().item()
-        print(f"{format}, {way}: KL {divergence:.1e}")
-        assert divergence < 1e-4
+        print(f"{format}, {activations}, {way}: KL {divergence:.1e}")
+        assert divergence < (1e-2 if activations else 1e-4)
 
 
 def test_smolvlm_answers_about_a_picture():

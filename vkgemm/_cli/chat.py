@@ -120,7 +120,13 @@ def _open(options: argparse.Namespace) -> Conversation:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     picture = None if image is None else _picture(image, options)
-    model, codec = load(options.model, format=options.format, tokenizer=options.tokenizer, kv_format=options.kv_format)
+    model, codec = load(
+        options.model,
+        format=options.format,
+        tokenizer=options.tokenizer,
+        kv_format=options.kv_format,
+        activations=options.activations,
+    )
     tokenizer = tokenizer_in(codec)
     own_context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if own_context and options.context and options.context > own_context:

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         from vkgemm.transformers._serving.server import Batching, Loading, Server
     except ImportError as error:
         raise missing_extra("serve", "serve", error) from None
-    loading = Loading(options.model, options.format, options.tokenizer, options.kv_format)
+    loading = Loading(options.model, options.format, options.tokenizer, options.kv_format, options.activations)
     pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
     batching = Batching(PAGE_TOKENS, pages, options.step_tokens, options.requests)
     with explained():

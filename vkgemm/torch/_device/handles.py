@@ -1,5 +1,7 @@
 """A handle is a plain tensor of one byte that carries quantized weights through operators and traced graphs."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,16 +14,18 @@ from vkgemm.torch._device.storages import storage_over
 from vkgemm.torch._device.tensors import tensor_over
 
 
-def handle_of(weights: vg.Array) -> torch.Tensor:
+def handle_of(weights: vg.Array, accumulate: str = "float32") -> torch.Tensor:
     index = index_holding(weights) or 0
     storage = storage_at(0, 1, index) if type(weights) is SplitArray else storage_over(weights, 1, index)
+    vars(storage)["accumulate"] = accumulate
     place_weights(storage, weights)
     return tensor_over(storage, torch.uint8)
 
 
 def place_weights(storage: torch.UntypedStorage, weights: vg.Array) -> None:
     notes = vars(storage)
-    notes.update(weights=weights, layout=layout_key(weights))  # the second is for the dispatch cache's keys
+    notes["weights"] = weights
+    notes["layout"] = (layout_key(weights), notes["accumulate"])  # for the dispatch cache's keys
     if "array" in notes:
         notes["array"] = weights
 
@@ -33,6 +37,16 @@ def is_handle(value: object) -> bool:
 def weights_of(handle: torch.Tensor) -> vg.Array:
     weights: vg.Array = vars(handle.untyped_storage())["weights"]
     return weights
+
+
+def accumulate_of(weights: torch.Tensor) -> str:
+    """The `accumulate` of products with these weights, which may be dense."""
+    return cast(str, vars(weights.untyped_storage()).get("accumulate", "float32"))
+
+
+def allow_byte_products(handle: torch.Tensor) -> None:
+    vars(handle.untyped_storage())["accumulate"] = "int32"
+    place_weights(handle.untyped_storage(), weights_of(handle))
 
 
 def column_order_of(handle: torch.Tensor) -> NDArray[np.int32] | None:
@@ -47,4 +61,4 @@ def column_order_of(handle: torch.Tensor) -> NDArray[np.int32] | None:
 
 def in_stored_order(handle: torch.Tensor) -> torch.Tensor:
     """The same weights, for an input whose columns have that order already."""
-    return handle_of(as_stored(weights_of(handle)))
+    return handle_of(as_stored(weights_of(handle)), accumulate_of(handle))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import vkgemm as vg
-from vkgemm.torch._device.handles import is_handle, weights_of
+from vkgemm.torch._device.handles import accumulate_of, is_handle, weights_of
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array
 from vkgemm.torch._fused.operator import FusedOperator
 
@@ -67,6 +67,7 @@ def _experts(
         norm_eps=eps,
         residual=None if residual is None else as_array(residual).reshape(len(ids), columns),
         out_dtype=DTYPES[dtype],
+        accumulate=accumulate_of(weights),
     )
     return as_tensor(y if residual is None else y.reshape(residual.shape))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import vkgemm as vg
 from vkgemm.torch._compat import NAME
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.handles import weights_of
+from vkgemm.torch._device.handles import accumulate_of, weights_of
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
 from vkgemm.torch._fused.operator import Context, FusedOperator, Gradients
@@ -52,6 +52,7 @@ def _linear(
         activation=activation,
         residual=None if residual is None else as_array(residual).reshape(*x.shape[:-1], len(weights)),
         out_dtype=DTYPES[dtype or x.dtype],
+        accumulate=accumulate_of(weight) if format else "float32",
     )
     return as_tensor(y if residual is None else y.reshape(residual.shape))
 

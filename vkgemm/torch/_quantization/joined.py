@@ -10,7 +10,7 @@ from torch import Tensor
 
 import vkgemm as vg
 from vkgemm._backend import joined_weights, may_replace, share_buffer, start_of
-from vkgemm.torch._device.handles import is_handle, place_weights, weights_of
+from vkgemm.torch._device.handles import accumulate_of, is_handle, place_weights, weights_of
 from vkgemm.torch._device.storages import memory_of
 from vkgemm.torch._device.tensors import array_from, as_array, as_tensor, optional_array
 from vkgemm.torch._fused.operator import FusedOperator
@@ -39,6 +39,7 @@ def _joined_linear(
         norm=optional_array(norm),
         norm_eps=eps,
         gate_activation=gate_activation,
+        accumulate="int32" if all(accumulate_of(each) == "int32" for each in weights) else "float32",
     )
     if whole is not None and (bias is not None or not biases):
         product(whole, bias, out=as_array(y))

@@ -15,7 +15,7 @@ from vkgemm.torch._compat import NAME, Kernel, OpOverload, Wrapper, map_tree, op
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._device.errors import require, with_torch_errors
 from vkgemm.torch._device.faults import checked
-from vkgemm.torch._device.handles import handle_of, weights_of
+from vkgemm.torch._device.handles import accumulate_of, handle_of, weights_of
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, is_ours
 from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature
 from vkgemm.torch._fused.linear import linear, quantized_matmul
@@ -70,6 +70,11 @@ class QuantizedTensor(Wrapper):
     @staticmethod
     def over(weights: vg.Array, dtype: torch.dtype, is_transposed: bool = False) -> "QuantizedTensor":
         return QuantizedTensor.wrapping(handle_of(weights), weights.format, weights.shape, is_transposed, dtype)
+
+    def derived(self, weights: vg.Array, dtype: torch.dtype) -> "QuantizedTensor":
+        """Over a part or a copy of its weights, which multiplies as it does."""
+        handle = handle_of(weights, accumulate_of(self.handle))
+        return self.wrapping(handle, weights.format, weights.shape, self.is_transposed, dtype)
 
     def changed(self, dtype: torch.dtype | None = None, flips: bool = False) -> "QuantizedTensor":
         """The same weights, for activations of another dtype, or with their last two axes swapped."""
@@ -160,7 +165,7 @@ def _to_copy(
     require((not device or device.type == NAME) and dtype in DTYPES and dtype.is_floating_point, "it leaves our floats")
     if device is None or index_of(device) == w.device.index:
         return w.changed(dtype)
-    return w.over(weights_of(w.handle).to_device(device_at(index_of(device))), dtype, w.is_transposed)
+    return w.derived(weights_of(w.handle).to_device(device_at(index_of(device))), dtype)
 
 
 def _transposed(w: QuantizedTensor, one: int = 0, other: int = 1) -> QuantizedTensor:
@@ -171,7 +176,7 @@ def _transposed(w: QuantizedTensor, one: int = 0, other: int = 1) -> QuantizedTe
 def _selected(w: QuantizedTensor, axis: int, index: int) -> QuantizedTensor:
     """One of the experts."""
     require(w.ndim > 2 and not axis and type(w.handle) is Tensor, "it picks no whole matrix, or is being traced")
-    return w.over(weights_of(w.handle)[index], w.dtype, w.is_transposed)
+    return w.derived(weights_of(w.handle)[index], w.dtype)
 
 
 def _embedding(w: QuantizedTensor, ids: Tensor, *_: object) -> Tensor:

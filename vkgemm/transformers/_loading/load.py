@@ -12,6 +12,7 @@ from vkgemm._checkpoints.formats import checked_format
 from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.transformers._generation.generate import install_generate
 from vkgemm.transformers._generation.install import install_forward
+from vkgemm.transformers._loading.activations import check_activations, round_activations
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
 from vkgemm.transformers._loading.memory_budget import MaxMemory
 from vkgemm.transformers._loading.models import load_model
@@ -35,18 +36,20 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     kv_format: str = "f16",
     max_memory: MaxMemory | None = None,
+    activations: str | None = None,
     **options: object,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]:
     """A model on "vk", and its tokenizer, from a GGUF file, a folder or a hub name. `options` are `from_pretrained`'s.
 
     Quantized weights stay so, and `format` encodes the others. `tokenizer` names one to use in place of the model's.
     `max_memory` limits the weights on each device, as "12GB" or as a dict by device. A vision-language model comes
-    with its processor in the tokenizer's place.
+    with its processor in the tokenizer's place. `activations="int8"` speeds up a GPU with no matrices.
     """
     format = None if format is None else checked_format(format)
     kv_type("kv_format", kv_format, 32)
     asked = parse_options(options)
     budget = budget_for(asked.device_map, max_memory)
+    check_activations(activations, budget.limits)
     source = open_source(
         os.fspath(name_or_path), asked.hub, asked.gguf_file, asked.revision, asked.subfolder, asked.trust_remote_code
     )
@@ -61,6 +64,8 @@ def load(
     with budget.enforced():
         model = load_model(source, *configs, format, budget, asked)
     model.name_or_path = model.config.name_or_path = source.name
+    if activations:
+        round_activations(model)
     install_forward(model, kv_format)
     install_generate(model)
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(model.device))  # or `Trainer` would move it to the CPU

@@ -43,6 +43,7 @@ class Loading(NamedTuple):
     format: str | None
     tokenizer: str | None
     kv_format: str
+    activations: str | None
 
 
 class Batching(NamedTuple):
@@ -77,8 +78,8 @@ class _Loader(ModelLoader):
         self, *_: object, **__: object
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         serve_runners(_runner_for)  # this is the model's process
-        name, format, tokenizer, kv_format = self._loading
-        model, codec = load(name, format=format, tokenizer=tokenizer, kv_format=kv_format)
+        name, format, tokenizer, kv_format, activations = self._loading
+        model, codec = load(name, format=format, tokenizer=tokenizer, kv_format=kv_format, activations=activations)
         return model, tokenizer_in(codec)
 
 
