@@ -24,6 +24,11 @@ class Compiled(NamedTuple):
     errors: list  # the validation layer's
 
 
+def lane_values(statistics):
+    """The most 32-bit values that a lane holds at once. ANV counts them in units of 32 bytes."""
+    return statistics["Max live registers"] * 8 // statistics["Max dispatch width"]
+
+
 class Compiler:
     def __init__(self, family, lanes=None):
         self._instance, self.family = Instance(validation=True), FAMILIES[family]

@@ -46,9 +46,9 @@ SYNTAXES = {
 
 
 def main_loop(driver, assembly):
-    """The instructions of the loop with the most multiply-adds of its own, widened to the loops round it.
+    """The instructions of the loop with the most multiply-adds of its own.
 
-    A loop that stores results is not one of those: it is over a workgroup's tiles, or over its passes.
+    If it loads nothing from memory, the main loop is the nearest one round it that does.
     """
     syntax = SYNTAXES[driver]
     instructions, loops = _parse(syntax, assembly)
@@ -63,11 +63,9 @@ def main_loop(driver, assembly):
             for pattern in (syntax.kinds["matrix"], syntax.multiply_add, "")
         )
 
-    main = max(loops, key=work, default=range(0))
-    for outer in sorted(loops, key=len):
-        if _holds(outer, main) and not count(driver, instructions[outer.start : outer.stop])["store"]:
-            main = outer
-    return instructions[main.start : main.stop]
+    heaviest = max(loops, key=work, default=range(0))
+    around = [instructions[loop.start : loop.stop] for loop in sorted(loops, key=len) if _holds(loop, heaviest)]
+    return next((each for each in around if count(driver, each)["load"]), instructions[heaviest.start : heaviest.stop])
 
 
 def count(driver, instructions):
@@ -81,8 +79,8 @@ def _holds(outer, inner):
 
 def _parse(syntax, assembly):
     instructions, labels, ends = [], {}, {}
-    # Intel describes a message on a second line. AMD's dual instructions count as the two that they issue.
-    for line in re.sub(r"\n +(?=\w+ MsgDesc)", " ", assembly).replace(" :: ", "\n").splitlines():
+    # Intel describes a message on a second line. A dual instruction of AMD's is one line, and counts as one.
+    for line in re.sub(r"\n +(?=\w+ MsgDesc)", " ", assembly).splitlines():
         line = re.sub(r"^\([+-]f[^)]*\) *", "", line.strip())  # Intel's predicate
         if label := re.fullmatch(syntax.label, line):
             labels[label[1]] = len(instructions)

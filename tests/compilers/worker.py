@@ -4,8 +4,8 @@ import json
 import re
 import sys
 
-from tests.compilers import loops
-from tests.compilers.compiler import Compiler
+from tests.compilers import loops, main_kernels
+from tests.compilers.compiler import Compiler, lane_values
 from tests.compilers.configurations import configurations, kernel_of, runnable_kernels
 from tests.support.specialized import Specialized
 from vkgemm._plan.plan import round_up
@@ -49,11 +49,6 @@ def _judge_intel(compiler, dispatch):
     return {"faults": faults, "registers": lane_values(statistics), "figures": figures}
 
 
-def lane_values(statistics):
-    """The most 32-bit values that a lane holds at once. ANV counts them in units of 32 bytes."""
-    return statistics["Max live registers"] * 8 // statistics["Max dispatch width"]
-
-
 def _tell(**facts):
     print(json.dumps(facts), flush=True)
 
@@ -62,5 +57,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case [family, "record"]:
             _tell(**Compiler(family).caps.to_json())
+        case [family, "loops"]:
+            for row in main_kernels.rows(Compiler(family)):
+                _tell(**row)
         case [family, lanes, scope, match]:
             compile_all(family, int(lanes), scope == "all", match)
