@@ -6,7 +6,7 @@ import pytest
 
 import vkgemm as vg
 from tests.cli.test_cli import cli  # noqa: F401
-from tests.engine.test_first_use import sabotage
+from tests.support.driver_faults import drop_dispatches
 from vkgemm._bench import read_results
 from vkgemm._cli import report
 from vkgemm._conformance import all_cases
@@ -32,8 +32,9 @@ def test_it_gives_a_verdict_each_path_and_each_share_of_the_ceiling(run, tmp_pat
     assert len(rows) > 1
 
 
-def test_a_wrong_kernel_is_named(run, monkeypatch):
-    sabotage(monkeypatch, "elementwise")
+def test_a_wrong_kernel_is_named(run, device, monkeypatch):
+    vg.swiglu(*[vg.zeros(8, device=device)] * 2)  # so that it passes its first-use check
+    drop_dispatches(monkeypatch, "elementwise")
     monkeypatch.setattr(report, "TOTAL_S", 0)
     status, out, written = run()
     assert (status, written["is_sound"], written["bench"]["rows"]) == (1, False, [])

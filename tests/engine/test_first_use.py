@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
+from tests.support.driver_faults import drop_dispatches
 from tests.support.views import assert_same, small_integers
 from vkgemm import _cli
 from vkgemm._cache import verdicts
 from vkgemm._engine import first_use
-from vkgemm._engine.program import Step
 from vkgemm._plan.paths import path_rejection
 from vkgemm._runtime.pipelines import Pipelines
 
@@ -39,12 +39,6 @@ def fresh(empty_cache):
         yield device
 
 
-def sabotage(monkeypatch, kernel):
-    """The kernel's dispatches write nothing."""
-    record = Step.record
-    monkeypatch.setattr(Step, "record", lambda step, *rest: step.module.startswith(kernel) or record(step, *rest))
-
-
 def checks_made(monkeypatch):
     made, fault_of = [], first_use._fault_of
     monkeypatch.setattr(first_use, "_fault_of", lambda device, kernel: made.append(kernel) or fault_of(device, kernel))
@@ -54,7 +48,7 @@ def checks_made(monkeypatch):
 def test_a_wrong_kernel_warns_once_and_the_next_path_runs(fresh, monkeypatch):
     w = vg.asarray(W, device=fresh)
     assert vg.explain(vg.linear, X, w).path == "matvec"
-    sabotage(monkeypatch, "matvec")
+    drop_dispatches(monkeypatch, "matvec")
     with pytest.warns(RuntimeWarning, match="matvec gave a wrong result") as caught, ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda rows: vg.linear(X, w[:rows]), (72, 72, 64, 56)))
     assert len(caught) == 1
@@ -67,7 +61,7 @@ def test_a_wrong_kernel_warns_once_and_the_next_path_runs(fresh, monkeypatch):
 
 def test_a_failure_is_remembered_for_that_driver_alone(fresh, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        sabotage(patch, "matvec")
+        drop_dispatches(patch, "matvec")
         with pytest.warns(RuntimeWarning, match="delete"):
             vg.linear(X, vg.asarray(W, device=fresh))
     made = checks_made(monkeypatch)
@@ -105,22 +99,6 @@ def test_a_right_kernel_is_checked_once_even_during_capture_and_profile(fresh, m
         vg.linear(X, vg.asarray(W, device=later))
     assert made == ["matvec"]
     assert json.loads(verdicts.file_path(fresh.caps).read_text())["kernels"] == {"matvec": True}
-
-
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        *("matvec", "matmul_plain", "matmul_packed", "matmul_bytes", "matmul_coopmat", "matmul_direct"),
-        *("integer_matvec", "integer_plain", "integer_coopmat", "attention_plain", "attention_coopmat"),
-        *("matmul_bfloat", "attention_backward", "attention_backward_bfloat"),
-    ],
-)
-def test_each_question_tells_right_from_wrong(device, monkeypatch, kernel):
-    fault = first_use._fault_of(device, kernel)
-    if fault is None:
-        pytest.skip(f"this device has no {kernel}")
-    sabotage(monkeypatch, kernel)
-    assert (fault, first_use._fault_of(device, kernel)[:19]) == ("", "gave a wrong result")
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1, "kernels": 3}', '{"format_version": 2}', "\0{"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
-from tests.engine.test_first_use import sabotage
+from tests.support.driver_faults import drop_dispatches
 from tests.support.quick_cases import is_quick
 from vkgemm._conformance import all_cases, run_cases
 from vkgemm._conformance.case import AUTO
@@ -116,7 +116,7 @@ def test_a_best_kernel_that_does_not_compile_is_dropped_with_one_warning(impatie
 @pytest.mark.parametrize("is_slow", [True, False], ids=["slow-compiler", "quick-compiler"])
 def test_no_call_gets_a_wrong_kernels_result(impatient, gate, monkeypatch, recwarn, wrong, is_slow):
     """The best kernel or its stand-in writes nothing. Each call has its own weights, so no old result can pass."""
-    sabotage(monkeypatch, wrong)
+    drop_dispatches(monkeypatch, wrong)
     x, seeds = vg.asarray(X[:1], device=impatient), itertools.count()
 
     def check(columns):
@@ -139,7 +139,7 @@ def test_no_call_gets_a_wrong_kernels_result(impatient, gate, monkeypatch, recwa
 
 
 def test_a_wrong_best_kernel_never_takes_over_from_its_stand_in(impatient, gate, monkeypatch):
-    sabotage(monkeypatch, "matvec")
+    drop_dispatches(monkeypatch, "matvec")
     check_product(impatient)
     assert impatient.compiling
     with pytest.warns(RuntimeWarning, match="matvec gave a wrong result"):

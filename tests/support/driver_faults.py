@@ -1,13 +1,19 @@
 """Replaces calls of the Vulkan driver, so that no test has to provoke a real fault."""
 
 import importlib
+import struct
 import sys
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 
+from vkgemm._core import modules
+from vkgemm._core.spirv import HEADER_WORDS, instructions
+from vkgemm._engine.program import Step
 from vkgemm._runtime import binding
+
+OP_F_ADD, OP_F_MUL = 129, 133
 
 
 class Overlay:
@@ -35,3 +41,28 @@ def replaced(name, replacement):
 
 def failing(name, result):
     return replaced(name, lambda *_: getattr(binding.lib, result))
+
+
+def drop_dispatches(monkeypatch, kernel):
+    """The kernel's dispatches write nothing."""
+    record = Step.record
+    monkeypatch.setattr(Step, "record", lambda step, *rest: _is_of(step.module, kernel) or record(step, *rest))
+
+
+def miscompile(monkeypatch, kernel):
+    """The kernel's pipelines add floats where they should multiply them."""
+    spirv = modules.spirv
+
+    def wrong_spirv(module):
+        code, words = spirv(module), []
+        if not _is_of(module, kernel):
+            return code
+        for opcode, (first, *operands) in instructions(code):
+            words += [first - OP_F_MUL + OP_F_ADD if opcode == OP_F_MUL else first, *operands]
+        return code[: 4 * HEADER_WORDS] + struct.pack(f"<{len(words)}I", *words)
+
+    monkeypatch.setattr(modules, "spirv", wrong_spirv)
+
+
+def _is_of(module, kernel):
+    return module.partition(".")[0] == kernel

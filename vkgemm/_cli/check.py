@@ -64,9 +64,11 @@ def run(options: argparse.Namespace, device: Device) -> int:
 
     if report["failed"]:
         print_message("error", f"{report['failed']} of {len(cases)} cases failed")
+    elif device.caps.failed_kernels:  # other kernels may have taken their cases
+        print_message("error", f"{', '.join(device.caps.failed_kernels)} failed the first-use check")
     elif not report["passed"]:
         print_message("error", f"nothing ran: {'every case was skipped' if cases else 'no case matches the filters'}")
-    return 0 if report["passed"] and not report["failed"] else 1
+    return 0 if report["passed"] and not report["failed"] and not device.caps.failed_kernels else 1
 
 
 def _path(case: Case) -> str:

@@ -50,4 +50,5 @@ def _look(device: "Device", shape: Shape, sums: str) -> list[Placement] | None:
         return None
     module, lanes = "find_lanes" + ".half" * (sums == "F16"), device.caps.subgroup_size
     request = Request(plan_kernel, (module, lanes, 1, ("report",), tuple(zip("MNK", shape, strict=True))))
-    return placements_in(run_trial(device, request, (), np.full((lanes, 4, ROW), UNWRITTEN, np.int32)), shape)
+    (report,) = run_trial(device, request, [np.full((lanes, 4, ROW), UNWRITTEN, np.int32)], read=[0])
+    return placements_in(report, shape)

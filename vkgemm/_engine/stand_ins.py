@@ -77,7 +77,7 @@ def compile_ahead(device: "Device", work: Callable[[], object]) -> None:
     pipelines, plans = device._ready().context.pipelines, list[Plan]()
     with setting(rehearsed, plans):
         work()
-    every = (_pipeline_of(each) for plan in plans for each in _dispatches(plan))
+    every = (_pipeline_of(each) for plan in plans for each in plan._every_dispatch)
     waiting = iter({repr(each): each for each in every if not pipelines.has(*each)}.values())
     wait([start(list, starmap(pipelines.get, waiting)) for _ in range(2 * MOST_AT_ONCE)])
 
@@ -85,7 +85,7 @@ def compile_ahead(device: "Device", work: Callable[[], object]) -> None:
 def _compile(device: "Device", request: Request, plan: Plan) -> None:
     """The pipelines and the first-use check, side by side. An error comes again when a call needs the plan."""
     pipelines = device._ready().context.pipelines
-    missing = [each for each in _dispatches(plan) if not pipelines.has(*_pipeline_of(each))]
+    missing = [each for each in plan._every_dispatch if not pipelines.has(*_pipeline_of(each))]
     compiling = [start(pipelines.get, *_pipeline_of(dispatch)) for dispatch in missing]
     if not is_checked(device, plan):
         device._checked_plan(request)
@@ -94,11 +94,7 @@ def _compile(device: "Device", request: Request, plan: Plan) -> None:
 
 def _is_ready(device: "Device", plan: Plan) -> bool:
     pipelines = device._ready().context.pipelines
-    return is_checked(device, plan) and all(pipelines.has(*_pipeline_of(each)) for each in _dispatches(plan))
-
-
-def _dispatches(plan: Plan) -> list[Dispatch]:
-    return plan._dispatches + ([plan._derivation.dispatch] if plan._derivation else [])
+    return is_checked(device, plan) and all(pipelines.has(*_pipeline_of(each)) for each in plan._every_dispatch)
 
 
 def _pipeline_of(dispatch: Dispatch) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from vkgemm._core.errors import UnsupportedError
 from vkgemm._engine.array import Array, cleared, device_or_default
 from vkgemm._engine.device import Device
 from vkgemm._engine.launch import prepare
@@ -133,7 +134,11 @@ class KVCache:
         if rotation and cos is not None:
             raise ValueError(f"{op}: give rope_base, or cos and sin, not both")
         if step := self._step(q, k, v, rotation, rope_factors, steps, options):
-            return step.run()
+            try:
+                return step.run()
+            except UnsupportedError:
+                if "attention_step" not in step.device.caps.failed_kernels:  # as this very call may have found
+                    raise
         options = {"causal": True, **options, "kv_lengths": self._lengths, "ring": self._ring}
         appending = self._appending(op, k, v, rotation, rope_factors)
         attending = describe(op, attention, (q, self._k, self._v), options)

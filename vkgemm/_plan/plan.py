@@ -84,6 +84,10 @@ class Plan:
     _derivation: Derivation | None = None
     _choice: Choice | None = None
 
+    @property
+    def _every_dispatch(self) -> list[Dispatch]:
+        return self._dispatches + ([self._derivation.dispatch] if self._derivation else [])
+
     def __str__(self) -> str:
         lines = [f"{self._operation} on {self._caps.name}: {self.path}" + (f" ({self.kernel})" if self.kernel else "")]
         for dispatch in self._dispatches:

@@ -97,7 +97,7 @@ def _select(family: Family, problem: Problem, caps: Caps, forced: str | None, fi
     times: dict[Any, float] = {}
     verdicts = {}
     for path in PATHS:
-        reluctance = None if forced else path_reluctance(path, caps)
+        reluctance = None if forced or "kernel" in dict(fields) else path_reluctance(path, caps)
         if forced not in (None, path):
             verdicts[path] = f"{forced} was asked for"
         elif reason := path_rejection(path, caps) or family.rejection(problem, caps, path) or reluctance:

@@ -130,6 +130,7 @@ def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
         and not (rotation and (given.q_norm or (rotation.halves and d % (2 * PIECE))))
         and _squad_lanes(caps) >= LEAST_LANES
         and not path_rejection("matvec", caps)
+        and "attention_step" not in caps.failed_kernels
         and not quirk_against("workgroup_exchange", caps)  # of the parts, and of who has read the length
     )
 

@@ -96,7 +96,7 @@ def plan_delta_layer(
     layer = layer._replace(z=by_tokens(builder, layer.z), a=by_tokens(builder, layer.a), b=by_tokens(builder, layer.b))
     bias = conv_bias and Operand(10, conv_bias)
     is_one_token = bounds.tokens == 1 and not bounds.is_ragged and options.path in (None, "plain")
-    if is_one_token and (step := _step_for(caps, layer)):
+    if is_one_token and "delta_step" not in caps.failed_kernels and (step := _step_for(caps, layer)):
         _add_step(builder, step, layer, bias, staged or result, bounds, options)
     else:
         _add_parts(builder, layer, bias, staged or result, bounds, options)
