@@ -33,7 +33,7 @@ ALLOWED_GROWTH = {"host_rss": 4 * MIB, "driver_used": 4 * MIB, "device_in_use": 
 
 def resident_bytes() -> int | None:
     statm = Path("/proc/self/statm")
-    if not statm.exists():
+    if sys.platform != "linux":
         return None
     # glibc keeps freed pages resident, and a leak that reused them would not show.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
