@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,11 @@ class Worker:
         self._process.join()
 
     def _receive(self, deadline: float) -> Message | None:
+        # On Windows, a process that dies before it has taken its end of the pipe leaves that open.
+        ready = wait([self._pipe, self._process.sentinel], max(deadline - time.monotonic(), 0))
+        if self._pipe not in ready:
+            raise self._crash() if ready else JobError("it ran past the time limit")
         try:
-            if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
-                raise JobError("it ran past the time limit")
             message: Message | JobError | None = self._pipe.recv()
         except (EOFError, OSError):
             raise self._crash() from None
