@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Brings Python's packages from PyPI, and whatever else the machine lacks from conda-forge, into .env/.
+# Brings Python's packages from PyPI, and whatever else the machine lacks from conda-forge or Debian, into .env/.
 
 say() { printf 'vkgemm: %s\n' "$*" >&2; }
 fail() { say "$@"; exit 1; }
@@ -23,6 +23,42 @@ conda_install() {
     "$conda" create --yes --prefix "$prefix" --override-channels -c conda-forge "$@" >"$prefix.log" 2>&1 ||
         fail "could not install $*: see $prefix.log"
     stamp "$prefix" "$*"
+}
+
+debian_mirror() {
+    # shellcheck disable=SC2016
+    apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$'
+}
+
+# debian_unpack NAME SUITE PACKAGE...: makes the tree .env/NAME. It has every library that the packages need, the C
+# library too, so it works on an older Debian and changes nothing outside .env/.
+debian_unpack() {
+    local tree=$env_dir/$1 suite=$2 mirror=${VKGEMM_DEBIAN_MIRROR:-}
+    local state=$tree/apt
+    shift 2
+    if is_stamped "$tree" "$suite $*"; then return; fi
+    has apt-get && has dpkg-deb || fail "$* come from Debian's packages, so apt-get and dpkg-deb are needed"
+    [[ -n $mirror ]] || mirror=$(debian_mirror || true)
+    [[ -n $mirror ]] || fail "apt's sources name no Debian mirror. Set VKGEMM_DEBIAN_MIRROR to one"
+    say "unpacking $* from Debian $suite into $tree"
+    rm -rf "$tree"
+    mkdir -p "$state"/{lists,archives}/partial "$state/empty"
+    printf "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n" \
+        "$mirror" "${suite%-backports}" "$mirror" "$suite" | uniq >"$state/sources.list"
+    # With nothing listed as installed, apt fetches every dependency.
+    : >"$state/status"
+    # The system's hooks would act on the system's own caches.
+    printf '#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n' >"$state/apt.conf"
+    local apt=(
+        apt-get -qq -c "$state/apt.conf" -o Acquire::Languages=none -o Acquire::Retries=3
+        -o "Dir::Etc::SourceList=$state/sources.list" -o "Dir::Etc::SourceParts=$state/empty"
+        -o "Dir::State=$state" -o "Dir::State::status=$state/status" -o "Dir::Cache=$state"
+    )
+    "${apt[@]}" update --error-on=any || fail "could not read Debian's package lists from $mirror"
+    "${apt[@]}" install --download-only --no-install-recommends -t "$suite" "$@" || fail "could not download $*"
+    printf '%s\0' "$state"/archives/*.deb | xargs -0 -P 2 -I {} dpkg-deb --extract {} "$tree"
+    rm -rf "$state"
+    stamp "$tree" "$suite $*"
 }
 
 # use_venv NAME PYTHON [REQUIREMENT...]: the checkout, as editable, in .env/NAME.

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import vkgemm as vg
+from tests.support.wine import not_under_wine
 from vkgemm._bench import WORKLOADS, Sweep, pacing, read_results, run_benchmark, runner
 from vkgemm._cli import info, main
 from vkgemm._core.version import __version__
@@ -129,6 +130,7 @@ def test_closed_pipe_is_quiet():
     assert "Error" not in result.stderr
 
 
+@not_under_wine
 def test_no_driver_gives_one_line(tmp_path):
     missing = str(tmp_path / "missing.json")
     environment = {**os.environ, "VK_DRIVER_FILES": missing, "VK_ICD_FILENAMES": missing}

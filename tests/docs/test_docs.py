@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ def tiny_model(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)))
 def test_the_python_runs_and_gives_the_shapes_in_its_comments(docs_device, page, tmp_path, monkeypatch, request):
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    shutil.copytree(ROOT / "tests" / "data", tmp_path / "tests" / "data")  # a link needs a privilege on Windows
     monkeypatch.chdir(tmp_path)
     if any(HUB_NAME in code for code in snippets(page)):
         request.getfixturevalue("tiny_model")

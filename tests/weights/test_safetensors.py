@@ -1,6 +1,7 @@
 """`load_safetensors` gives each maker's own decoding of the files that it wrote."""
 
 import json
+import os
 import tracemalloc
 
 import ml_dtypes
@@ -58,17 +59,23 @@ def test_a_layer_may_span_shards(name, tmp_path):
     assert_decodes_like_its_maker(vg.load_safetensors(tmp_path / "model.safetensors.index.json"), name)
 
 
-def test_dense_tensors_come_as_stored_and_a_hub_s_links_are_followed(tmp_path):
+def test_dense_tensors_come_as_stored(tmp_path):
     types = (np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.int64, np.uint8, np.bool_)
     tensors = {f"{np.dtype(each)}.weight": np.arange(6).reshape(2, 3).astype(each) for each in types}
     tensors |= {"scalar": np.array(2.5), "empty": np.zeros((0, 4), np.float32), "layer.input_scale": np.ones(1)}
-    (tmp_path / "snapshot").mkdir()
-    (tmp_path / "snapshot" / "model.safetensors").symlink_to(write(tmp_path, tensors) / "model.safetensors")
-    model = vg.load_safetensors(str(tmp_path / "snapshot"))
+    model = vg.load_safetensors(str(write(tmp_path, tensors)))
     assert (set(model), model.nbytes) == (set(tensors), sum(each.nbytes for each in tensors.values()))
     for key, each in tensors.items():
         assert_array_equal(model[key], each, strict=True)
     assert model.get("absent") is None
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links")
+def test_a_hub_s_links_are_followed(tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    blob = write(tmp_path, {"w": np.arange(6)}) / "model.safetensors"
+    (tmp_path / "snapshot" / "model.safetensors").symlink_to(blob)
+    assert_array_equal(vg.load_safetensors(tmp_path / "snapshot")["w"], np.arange(6))
 
 
 @pytest.mark.parametrize("name", ["bitsandbytes", "gpt-oss"])
