@@ -8,6 +8,6 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns that tor
 try:
     from examples.llama.cli import main
 except ModuleNotFoundError as error:
-    sys.exit(f"error: {error}. Install the example's dependencies with: pip install '.[llama]'")
+    sys.exit(f'error: {error}. Install the example\'s dependencies with: pip install ".[llama]"')
 
 sys.exit(main())

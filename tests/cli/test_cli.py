@@ -89,7 +89,7 @@ sys.exit(main(["chat", "model", "hi"]))
 """
     result = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert "Python 3.11 or later, and pip install '.[torch]' in" in result.stderr
+    assert 'Python 3.11 or later, and pip install ".[torch]" in' in result.stderr
 
 
 def test_unknown_device_gives_one_line(cli):

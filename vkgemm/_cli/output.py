@@ -44,7 +44,7 @@ def print_message(kind: str, message: object) -> None:
 def missing_extra(command: str, extra: str, error: ImportError) -> VkgemmError:
     """It names a folder to install from, because the package `vkgemm` on PyPI is not ours."""
     return VkgemmError(
-        f"{command} needs Python 3.11 or later, and pip install '.[{extra}]' in vkgemm's clone ({error})"
+        f'{command} needs Python 3.11 or later, and pip install ".[{extra}]" in vkgemm\'s clone ({error})'
     )
 
 

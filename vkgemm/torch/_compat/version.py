@@ -3,7 +3,7 @@
 try:
     import torch
 except ModuleNotFoundError:
-    advice = "vkgemm.torch needs PyTorch: run `pip install '.[torch]'` in vkgemm's clone"
+    advice = 'vkgemm.torch needs PyTorch: run `pip install ".[torch]"` in vkgemm\'s clone'
     raise ModuleNotFoundError(advice, name="torch") from None
 
 OLDEST = "2.11"

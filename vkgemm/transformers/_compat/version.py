@@ -5,7 +5,7 @@ import sys
 try:
     import transformers
 except ModuleNotFoundError:
-    advice = "Python 3.11 or later" if sys.version_info < (3, 11) else "`pip install '.[torch]'` in vkgemm's clone"
+    advice = "Python 3.11 or later" if sys.version_info < (3, 11) else '`pip install ".[torch]"` in vkgemm\'s clone'
     raise ModuleNotFoundError(f"vkgemm.transformers needs transformers, and so {advice}", name="transformers") from None
 
 OLDEST = (5, 27)

@@ -33,7 +33,7 @@ def read_processor(source: Source, other: PreTrainedTokenizerBase | None) -> Pro
         processor = source.read_with(functools.partial(AutoProcessor.from_pretrained, **given))
     except (ImportError, OSError, ValueError) as error:  # transformers has either of two for a missing package
         missing = " and ".join(name for name, module in _PACKAGES.items() if not find_spec(module))
-        remedy = f". For {missing}, run pip install '.[vision]' in vkgemm's clone" * bool(missing)
+        remedy = f'. For {missing}, run pip install ".[vision]" in vkgemm\'s clone' * bool(missing)
         cause = quote(" ".join(str(error).split()))
         raise vg.UnsupportedError(f"the processor of {source.name!r} does not load ({cause}){remedy}") from error
     if not isinstance(processor, ProcessorMixin):
