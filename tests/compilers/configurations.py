@@ -67,16 +67,20 @@ def _plans(caps, every_format):
     for format in formats:
         for m in (1, 4, 32, 512):
             yield format, plans.linear(caps, format, m, 4096, 4096, "F16" if format == "F32" else "F32", "epilogue")
-        yield format, plans.linear(caps, format, 512, 4096, 4096, accumulate="float16")
+        yield format, plans.linear(caps, format, 4096, 14336, 4096, extra="epilogue")
+        for accumulate in ("float16", "int32"):
+            yield format, plans.linear(caps, format, 512, 4096, 4096, accumulate=accumulate)
         yield from ((format, plan) for plan in plans.weight_passes(caps, format, 4096, 4096))
     for m, (n, k) in product((1, 2, 8, 128, 4096), ((1000, 4096), (14336, 4096), (4096, 14336))):
         yield "Q4_K", plans.linear(caps, "Q4_K", m, n, k, extra="norm")
-    yield "router", plans.linear(caps, "F32", 1, 128, 2048, extra="norm")
+    yield from ((f"router {m}", plans.linear(caps, "F32", m, 128, 2048, extra="norm")) for m in (1, 2, 4))
     for tokens in (1, 512):
         yield "experts", plans.moe_linear(caps, "Q4_K", tokens, 128, 8, 768, 2048)
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
     for format, (m, n, k), is_across in product(("F16", "F32"), DENSE_SIZES, (False, True)):
         yield f"{format} {is_across}", plans.dense_matmul(caps, format, 1, m, n, k, is_across, is_across)
+    if _takes_matrices(caps):
+        yield "F32", plans.linear(caps, "F32", 512, 4096, 4096, path="coopmat")
     if has_bfloat_matrices(caps) and _takes_matrices(caps):
         with restricted(kernel="matmul_bfloat"):
             found = [plans.dense_matmul(caps, "BF16", 1, *sizes, True, True) for sizes in DENSE_SIZES]
