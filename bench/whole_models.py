@@ -56,10 +56,10 @@ def _median_seconds(call: Callable[[], object]) -> float:
 class Workloads:
     """Each part gives its figures by their names in the file."""
 
-    def __init__(self, path: Path, long_prompt: int, new_tokens: int) -> None:
+    def __init__(self, path: Path, long_prompt: int, new_tokens: int, activations: str | None = None) -> None:
         self._file_bytes, self._long_prompt, self._new_tokens = path.stat().st_size, long_prompt, new_tokens
         self._held_before = VK.memory_allocated()
-        model = load(path)[0]
+        model = load(path, activations=activations)[0]
         never = model.config.vocab_size  # an end that is checked for, and never comes
         self._generate = partial(cast(Callable[..., object], model.generate), eos_token_id=never, pad_token_id=0)
 
@@ -119,7 +119,7 @@ def _measure(path: Path, options: argparse.Namespace) -> Iterator[Figures]:
         if not (peer["gpu_info"] or options.small):
             raise RuntimeError("llama-bench found no GPU")
         yield {f"llama_cpp_{name}": peer[f"{name}_tokens_per_s"] for name in ("generation", "prompt")}
-    workloads = Workloads(path, *sizes)
+    workloads = Workloads(path, *sizes, options.activations)
     for part in parts:
         yield getattr(workloads, part)()
 
@@ -146,6 +146,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--only", choices=MODELS, nargs="+", action="extend", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--parts", choices=PARTS, nargs="+", action="extend", help="default: all")
     parser.add_argument("--llama-bench", type=Path, metavar="PATH", help="without it, only vkgemm is measured")
+    parser.add_argument("--activations", choices=["int8"], help="as for load, on a GPU with no matrices")
     parser.add_argument("--folder", type=Path, help="keeps the files there, and reuses those that it has")
     parser.add_argument("--write-only", action="store_true", help="writes the files to --folder, and times nothing")
     parser.add_argument("--small", action="store_true", help="tiny shapes, for a try on a CPU driver")

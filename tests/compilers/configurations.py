@@ -115,6 +115,8 @@ def _plans(caps, every_format):
         found = list(plans.recurrent_layer(caps, 4, 512, d, type, is_ragged=True, path="plain"))
         found += [plans.whole_delta_layer(caps, tokens, d, type) for tokens in (1, 512)]
         yield from ((f"{type} d={d}", plan) for plan in (*found, plans.selective_scan(caps, 512, 64, d, type)))
+    if _takes_matrices(caps) and caps.vendor == "AMD":  # RDNA3 takes the chunks only when asked
+        yield from (("", plan) for plan in plans.recurrent_layer(caps, 1, 512, 128, path="coopmat"))
     yield "decays each", plans.selective_scan(caps, 512, 1, 16)
     yield from (("", plan) for plan in plans.small_operations(caps, 512, 1024))
     yield from (("", plan) for plan in plans.general_operations(caps, 512, 1024))

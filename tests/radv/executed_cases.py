@@ -18,6 +18,7 @@ WANTED = (
     r"linear/(Q4_K|F16)/ragged/(coopmat|packed|plain)",
     r"linear/(Q4_K|F16)/one-row/(matvec|.*direct)",
     r"linear/(Q4_0|Q6_K|Q8_0|IQ4_NL|Q5_K|MXFP4|TQ1_0|Q1_0|Q2_0|INT4_G128|BF16)/ragged/.*direct",
+    r"linear/(Q4_0|Q6_K|Q2_K|MXFP4|INT4_G128)/one-row/matvec",
     r"linear/Q4_K/.*/packed:matmul_bytes",
     r"linear/Q4_0/(k96|float16-sums)/.*direct",
     r"matmul/F16/batches-split/.*direct",
