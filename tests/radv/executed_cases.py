@@ -59,19 +59,26 @@ def tiling_cases(device):
         x = rng.standard_normal((rows, 256), np.float32)
         large = (np.empty((1 if rows == 1 else 512, 4096), np.float32), random_weights("Q4_K", (4096, 4096)))
         found += _for_each_tiling(device, vg.linear, "Q4_K", large, (x, w), reference.linear(x, w), tolerances.PRODUCT)
+    tall = rng.standard_normal((140, 256), np.float32)  # reaches the last rows of the tallest tiles
+    answer, is_tall = reference.linear(tall, w), re.compile(r"tiling-128-.*direct").search
+    cases = _for_each_tiling(device, vg.linear, "Q4_K", large, (tall, w), answer, tolerances.PRODUCT)
+    found = [*(case for case in cases if is_tall(case.id)), *found]
+    how = (large, (tall, w), answer, tolerances.RELAXED_SUMS)
+    cases = _for_each_tiling(device, vg.linear, "Q4_K", *how, accumulate="int32")
+    found += [case for case in cases if case.route.kernel == "matmul_bytes"]
     q, k, v = (random_weights("F16", (1, 1, rows, 128), seed, size=1) for seed, rows in enumerate((35, 70, 70)))
     q, answer = q.astype(np.float32), reference.attention(q, k, v)[0]
     found += _for_each_tiling(device, vg.attention, "F16", (q, k, v), (q, k, v), answer, tolerances.ATTENTION)
     return list({case.id: case for case in reversed(found)}.values())
 
 
-def _for_each_tiling(device, operation, format, large, operands, answer, tolerance):
+def _for_each_tiling(device, operation, format, large, operands, answer, tolerance, **options):
     def run(candidate, device):
         with restricted(candidate=candidate):
-            result = operation(*(vg.asarray(each, device=device) for each in operands))
+            result = operation(*(vg.asarray(each, device=device) for each in operands), **options)
         return expect_close(result.numpy(), answer, F32, tolerance)
 
-    ranked = vg.explain(operation, *large)._choice.ranked
+    ranked = vg.explain(operation, *large, **options)._choice.ranked
     for candidate in {each.tiling: each._replace(splits=1) for each in ranked}.values():
         name = "tiling-" + "-".join(str(int(value)) for value in vars(candidate.tiling).values())
         yield Case(operation.__name__, format, name, partial(run, candidate), Route(candidate.path, candidate.kernel))

@@ -53,7 +53,7 @@ class Direct(Tiling):
     part_m: int
     part_n: int
     slices: int
-    x_ahead: int
+    x_ahead: int = 0
     share_pieces: int = 4
     own_rows: int = 0  # rows of x that the kernel narrows by itself
 
@@ -65,7 +65,7 @@ class Direct(Tiling):
         if atom.is_mirrored and problem.m <= 64 and not problem.gathered:
             yield from cls._with_own_rows(problem, caps, atom)
         if caps.vendor == "Intel":
-            yield from (cls(*tile, x_ahead=0) for tile in intel_tiles(cls.kernel))
+            yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
             return
         tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense else TILES
         for fragments_m, fragments_n, side_by_side, slices, x_ahead in tiles:

@@ -83,12 +83,12 @@ class Plain(PartedTiling):
     path = "plain"
     uses_matrices = False
 
-    buffers: int
+    buffers: int = 1
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         if caps.vendor == "Intel":
-            yield from (cls(*tile, buffers=1) for tile in intel_tiles(cls.kernel))
+            yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
             return
         yield cls(16, 64, 32, 4, 4, 1)
         yield cls(64, 64, 16, 8, 4, 1)
