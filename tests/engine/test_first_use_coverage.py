@@ -125,7 +125,7 @@ def convolved(x):
         ("sort", drop_dispatches, vg.sort),
         ("copy", drop_dispatches, lambda x: x.astype(np.float16)),
         ("rms_norm", miscompile, lambda x: vg.rms_norm(x, x[0])),
-        ("kv_append", miscompile, appended),
+        ("kv_append", drop_dispatches, appended),
         ("causal_conv", drop_dispatches, convolved),
         ("adamw", miscompile, lambda x: vg.adamw_step(*(x.astype(np.float32) for _ in range(4)), step=1, lr=0.1)),
         ("pack", drop_dispatches, lambda x: vg.asarray(vg.quantize(X, "Q8_0"), device=x.device)),

@@ -18,11 +18,9 @@ from vkgemm._plan.attention.merge import plan_merge
 from vkgemm._plan.attention.step import MOST_GROUP, SLOTS, StepOperands, StepOptions, plan_step, stepping_for
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.plan import Builder, Plan
-from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._plan.selection import ANY_SIZE
 
 _CAUSAL = parse_options(None, None, True, None, False, None)
-_ROTATION = Rotation(1e4, "neox")
 _halves = partial(waves, dtype=np.float16)
 
 
@@ -94,34 +92,35 @@ def _append(tokens: int) -> Question:
     def answer() -> Results:
         keys, values = caches.astype(np.float64)
         for row, first in enumerate(lengths):
-            places = np.arange(first, first + tokens)
-            keys[row][:, places], values[row][:, places] = small.rope(k[row], places, style="neox"), v[row]
+            keys[row, :, first : first + tokens], values[row, :, first : first + tokens] = k[row], v[row]
         return keys, values, lengths + tokens
 
     inputs = (*caches, k, v, lengths, integers(0, 0), None)
-    return Question(plan_append, inputs, (_ROTATION, False), answer, updated=(0, 1, LENGTHS_SLOT))
+    return Question(plan_append, inputs, (None, False), answer, updated=(0, 1, LENGTHS_SLOT))
 
 
 def _step() -> Question:
-    """The cache is long enough for several workgroups to share a head."""
+    """It turns q and k as a model does. The cache is long enough for several workgroups to share a head."""
     heads, length = 4, 700
     (q, k, v), caches = _halves(3, 1, heads, 1, 64, size=2), _halves(2, 1, heads, 1024, 64)
+    cos, sin = waves(2, 1, 1, 1, 64)
 
     def answer() -> Results:
         keys, values = caches.astype(np.float64)
-        turned, keys[:, :, length : length + 1] = small.rope(np.stack([q, k]), [length], style="neox")
+        turned, keys[:, :, length : length + 1] = small.rotate(np.stack([q, k]), cos, sin)
         values[:, :, length : length + 1] = v
         result, _ = reference.attention(turned, keys[:, :, : length + 1], values[:, :, : length + 1])
         return result, keys, values, integers(length + 1)
 
-    inputs = (q, k, v, *caches, integers(length), integers(0, 0), np.zeros((1, 1 + heads * MOST_GROUP), np.int32))
+    counters = integers(length), integers(0, 0), np.zeros((1, 1 + heads * MOST_GROUP), np.int32)
+    inputs = (q, k, v, *caches, *counters, None, cos, sin)
     absent = (None,) * (len(SLOTS) - len(inputs))
     updated = SLOTS["k_cache"], SLOTS["v_cache"], SLOTS["lengths"]
     return Question(_plan_step, inputs + absent, None, answer, updated=updated)
 
 
 def _plan_step(caps: Caps, *arguments: object) -> Plan:
-    given, options = StepOperands._make(arguments[: len(SLOTS)]), StepOptions(_CAUSAL, _ROTATION)
+    given, options = StepOperands._make(arguments[: len(SLOTS)]), StepOptions(_CAUSAL, turned=64)
     if not (stepping := stepping_for(caps, given, options)):
         raise UnsupportedError(f"{caps.name} cannot run attention_step")
     return plan_step(caps, *given, None, False, (stepping, options))
