@@ -1,6 +1,7 @@
 """The Llama example on tiny generated models. The reference takes the test's weights and sizes, not a loader's."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -249,12 +250,12 @@ def test_templates_are_sandboxed(codec):
 
 
 def test_command_line(device, file, codec):
-    command = [sys.executable, "-Xutf8", "-m", "examples.llama", "hi", "--model", file, "--max-tokens", "20"]
+    command = [sys.executable, "-m", "examples.llama", "hi", "--model", file, "--max-tokens", "20"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stderr
     prompt = codec.encode("hi")
     answer = list(Model(from_gguf.load(file), len(prompt) + 20, device).generate(prompt))[:20]
-    assert done.stdout.decode() == text.printable(codec.tokenizer.decode(answer)) + "\n"
+    assert done.stdout.decode().replace(os.linesep, "\n") == text.printable(codec.tokenizer.decode(answer)) + "\n"
     assert re.search(rb"prompt: 4 tokens .* 20 tokens, [\d.]+ tokens/s; stopped at --max-tokens", done.stderr)
 
 

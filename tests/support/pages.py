@@ -6,7 +6,7 @@ import textwrap
 from tests.support.paths import ROOT
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in (*sorted(ROOT.glob("*.md")), ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the model that the examples name
