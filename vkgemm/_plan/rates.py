@@ -63,6 +63,10 @@ def lane_registers(caps: Caps, lanes: int) -> int:
     return 128 * min(caps.subgroup_sizes) // lanes if caps.vendor == "Intel" and caps.subgroup_sizes else 255
 
 
+def has_few_registers(caps: Caps) -> bool:
+    return lane_registers(caps, caps.subgroup_size) <= 128
+
+
 def lanes_for(caps: Caps, registers: int, threads: int) -> int:
     """For a kernel that no subgroup size can affect: the widest that leaves it these registers, up to the device's."""
     sizes = [size for size in caps.subgroup_sizes if threads <= size * caps.max_workgroup_subgroups]
