@@ -144,6 +144,7 @@ KERNELS = (
     Kernel("integer_row_sums"),
     Kernel("scale_exponents"),
     Kernel("attention_plain"),
+    Kernel("attention_plain", ("FOR_AMD_OR_INTEL",), suffix="loops"),
     Kernel("attention_coopmat", MATRIX_DEFINES),
     Kernel("attention_direct", MATRIX_DEFINES),
     Kernel("attention_direct", OWNING_B, suffix="b"),
