@@ -19,6 +19,10 @@ layout(constant_id = 6) const uint SHAPE_M = 16;
 layout(constant_id = 7) const uint SHAPE_N = 16;
 layout(constant_id = 8) const uint SHAPE_K = 16;
 layout(constant_id = 9) const uint MASK_TYPE = ABSENT;  // U8 is a boolean mask
+// For Intel's few registers. No tile waits in them, the own rows stay in shared memory, and several workgroups may
+// each take a part of a gradient's columns.
+layout(constant_id = 10) const bool SPARES_REGISTERS = false;
+layout(constant_id = 11) const uint PARTS = 1;
 
 // Strides are along batch, head, row and, for the mask, key.
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
@@ -42,7 +46,8 @@ const bool OWNS_KEYS = RESULT == KEYS || RESULT == VALUES, NEEDS_VALUES = RESULT
 const uint BLOCK = 16, BLOCK_PIECES = 2 * SHAPE_M, TURNS = (BLOCK_PIECES + LANES - 1) / LANES;
 const uint BLOCK_SUMS = BLOCK / SHAPE_N, BLOCK_DEPTHS = BLOCK / SHAPE_K;
 const uint D_BLOCKS = (D + BLOCK - 1) / BLOCK, DV_BLOCKS = (DV + BLOCK - 1) / BLOCK;
-const uint WIDTH = RESULT == VALUES ? DV : D, RESULT_BLOCKS = RESULT == VALUES ? DV_BLOCKS : D_BLOCKS;
+const uint WIDTH = RESULT == VALUES ? DV : D, WIDTH_BLOCKS = RESULT == VALUES ? DV_BLOCKS : D_BLOCKS;
+const uint RESULT_BLOCKS = (WIDTH_BLOCKS + PARTS - 1) / PARTS;
 // Each of the tile's BLOCK lines has a row of q or k, then one of dy or v, and then a query's softmax.
 const uint VALUES_AT = 2 * D_BLOCKS, LINE_PIECES = VALUES_AT + (RESULT == SOFTMAXES ? 0 : 2 * DV_BLOCKS);
 const uint PITCH = LINE_PIECES + 1, LOADS = (BLOCK * PITCH + THREADS - 1) / THREADS;
@@ -50,8 +55,9 @@ const uint SUMS_PITCH = 2 * BLOCK / 4 + 1, OWN_ROWS = THREADS / LANES * SHAPE_M;
 
 shared uvec4 tile[BLOCK * PITCH];
 shared uvec4 blocks[OWN_ROWS * SUMS_PITCH];  // each row has two blocks' sums, or one block's elements
+shared uvec4 ownLines[SPARES_REGISTERS ? OWN_ROWS * PITCH : 1];  // laid out as the tile's
 
-uint batch, ownHead, firstOwn, ownCount, otherCount;
+uint batch, ownHead, firstOwn, firstBlock, ownCount, otherCount;
 MatrixX ownForScores[D_BLOCKS * BLOCK_DEPTHS], ownForValues[DV_BLOCKS * BLOCK_DEPTHS];
 MatrixSums gradient[RESULT_BLOCKS * BLOCK_SUMS];
 uvec4 nextTile[LOADS];
@@ -128,7 +134,7 @@ void addBlock(uint firstOther, uint head) {
     subgroupBarrier();
     UNROLL for (uint depth = 0; depth < BLOCK_DEPTHS; depth++) {
         MatrixX shares = sharedMatrix(depth);
-        uint first = depth * SHAPE_K * PITCH + (RESULT == VALUES ? VALUES_AT : 0);
+        uint first = depth * SHAPE_K * PITCH + (RESULT == VALUES ? VALUES_AT : 0) + 2 * firstBlock;
         UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) {
             MatrixW others;
             coopMatLoad(others, tile, first + j * SHAPE_N / 8, PITCH, BY_ROWS);
@@ -167,8 +173,9 @@ void finishGradient(uint block) {
     for (uint turn = 0; turn < TURNS; turn++) {
         uvec2 place = placeInBlock(turn);
         Address row = rowOf(p.result, Table(p.table).resultStrides, ownHead, firstOwn + place.x, TYPE);
-        if (isOwnTurn(turn) && firstOwn + place.x < ownCount && 2 * block + place.y < WIDTH / 8)
-            storeEight(row, 2 * block + place.y, TYPE, sumsAt(place, 0) * (RESULT == VALUES ? loss : loss * p.scale));
+        uint piece = 2 * (firstBlock + block) + place.y;
+        if (isOwnTurn(turn) && firstOwn + place.x < ownCount && piece < WIDTH / 8)
+            storeEight(row, piece, TYPE, sumsAt(place, 0) * (RESULT == VALUES ? loss : loss * p.scale));
     }
     subgroupBarrier();
 }
@@ -177,6 +184,9 @@ void main() {
     ownCount = OWNS_KEYS ? p.keys : p.queries;
     otherCount = OWNS_KEYS ? p.queries : p.keys;
     uint index = groupIndex(), tiles = ceilDiv(ownCount, OWN_ROWS);
+    // A short last part starts early, and stores only what is its own.
+    uint firstStored = PARTS > 1 ? takeDigit(index, PARTS) * RESULT_BLOCKS : 0;
+    firstBlock = PARTS > 1 ? min(firstStored, WIDTH_BLOCKS - RESULT_BLOCKS) : 0;
     ownHead = takeDigit(index, OWNS_KEYS ? p.heads / p.group : p.heads);
     batch = takeDigit(index, p.batches);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
@@ -187,15 +197,16 @@ void main() {
     ivec2 reach = ivec2(max(int(first) - p.before, 0), min(int(first + OWN_ROWS) + p.after, int(otherCount)));
     uint firstOther = uint(reach.x), head = OWNS_KEYS ? ownHead * p.group : ownHead;
     uint endHead = reach.x >= reach.y ? head : head + (OWNS_KEYS ? p.group : 1);
-    fetchTile(head, firstOther);
+    if (!SPARES_REGISTERS) fetchTile(head, firstOther);
     loadOwnRows();
     UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = MatrixSums(0);
     [[dont_unroll]] while (head < endHead) {
         bool isLast = firstOther + BLOCK >= reach.y;
         uint nextHead = head + uint(isLast), nextFirst = isLast ? uint(reach.x) : firstOther + BLOCK;
+        if (SPARES_REGISTERS) fetchTile(head, firstOther);
         barrier();
         stageTile();
-        fetchTile(min(nextHead, endHead - 1), nextFirst);
+        if (!SPARES_REGISTERS) fetchTile(min(nextHead, endHead - 1), nextFirst);
         barrier();
         addBlock(firstOther, head);
         head = nextHead;
@@ -204,6 +215,6 @@ void main() {
     if (RESULT == SOFTMAXES) {
         EACH_OF_4(turn, TURNS, finishSoftmax(turn))
     } else {
-        [[dont_unroll]] for (uint block = 0; block < RESULT_BLOCKS; block++) finishGradient(block);
+        [[dont_unroll]] for (uint block = firstStored - firstBlock; block < RESULT_BLOCKS; block++) finishGradient(block);
     }
 }

@@ -16,6 +16,15 @@ layout(constant_id = 4) const uint HEAD_PARTS = 1;  // more than one needs ONE_B
 const uint FRAGMENTS = (LANE_ROWS + FRAGMENT_ROWS - 1) / FRAGMENT_ROWS, ROW_PARTS = THREADS / LANES / SLICES / HEAD_PARTS;
 const uint TILE_ROWS = ROW_SPAN * LANE_ROWS * ROW_PARTS, TILE_KEYS = PART_KEYS * SLICES;
 
+// What suits AMD's and Intel's GPUs. They load a matrix across k one element at a time, so the values are turned as
+// they are staged. Intel's have half the registers, so a wide head has many parts, which must not repeat much work.
+#ifdef OWNS_B
+#define TURNS_VALUES !V_IN_K
+const bool SHRINKS_LATE = true, PARTS_TAKE_TURNS = HEAD_PARTS > 1;
+#else
+const bool SHRINKS_LATE = false, PARTS_TAKE_TURNS = false;
+#endif
+
 #define SHARED_TILES
 #define VALUE_ROW(key) \
     (VALUE_ROW_TABLE == 0x3210 ? (key) : (key) - (key) % DEPTH + MOVE_BITS((key) % DEPTH, VALUE_ROW_TABLE))
@@ -108,7 +117,14 @@ void startRow(uint r) {
     EACH_OF_16(step, D_STEPS, keepQuery(r, step))
 }
 
-void startFragment(uint f) { EACH_OF_32(j, V_FRAGMENTS, sums[f * V_FRAGMENTS + j] = noSums()) }
+void startFragment(uint f) {
+    Sums zeros = noSums();
+#ifdef OWNS_B
+    // Mesa takes apart a matrix that enters a loop as a constant, and then copies it at every turn.
+    zeros = multiplyAdd(ownFragment(NO_WORDS, NO_WORDS), otherFragment(NO_WORDS), zeros);
+#endif
+    EACH_OF_32(j, V_FRAGMENTS, sums[f * V_FRAGMENTS + j] = zeros)
+}
 
 uvec2 queryFour(uint at, bool isLow) { return isLow ? queries[at].zw : queries[at].xy; }
 
@@ -166,6 +182,31 @@ void adjustRow(uint r, uint firstKey) {
     EACH_OF_8(i, ROW_PAIRS, scores[r * ROW_PAIRS + i] = adjustPair(scores[r * ROW_PAIRS + i], query, firstKey, i))
 }
 
+// Each part adds up and adjusts some of a row's pairs, and leaves them in the first part's slots.
+void settleRow(uint r, uint firstKey) {
+    [[dont_unroll]] for (uint i = headPart; i < ROW_PAIRS; i += HEAD_PARTS) {
+        vec2 pair = sumOverParts(r * ROW_PAIRS + i);
+        if (needsAdjusting(firstKey, TILE_KEYS)) pair = adjustPair(pair, queryOf(laneRow(r)), firstKey, i);
+        partScores[partSlot(0, r * ROW_PAIRS + i)] = pair;
+    }
+}
+
+// Turns the products into the scores of the softmax, and readies the values.
+void finishScores(uint tileKey) {
+    if (HEAD_PARTS > 1) { EACH_OF_4(r, LANE_ROWS, shareRow(r)) }
+    if (PARTS_TAKE_TURNS) {
+        barrier();
+        EACH_OF_4(r, LANE_ROWS, settleRow(r, tileKey))
+        advanceValues(tileKey);
+        barrier();
+        UNROLL for (uint i = 0; i < LANE_ROWS * ROW_PAIRS; i++) scores[i] = partScores[partSlot(0, i)];
+        return;
+    }
+    readyValues(tileKey);
+    EACH_OF_4(r, LANE_ROWS, if (HEAD_PARTS > 1) gatherRow(r); else scaleRow(r))
+    if (needsAdjusting(tileKey, TILE_KEYS)) { EACH_OF_4(r, LANE_ROWS, adjustRow(r, tileKey + slice * PART_KEYS)) }
+}
+
 void weighPair(uint r, uint at) {
     float top = softmaxes[r].top;
     scores[at] = vec2(weightOf(scores[at].x, top, scoreUnit()), weightOf(scores[at].y, top, scoreUnit()));
@@ -200,6 +241,10 @@ uint weightWord(uint r, uint step, uint i) {
     if (i >= ROW_WORDS) return 0;
     uint word = packHalf2x16(scores[r * ROW_PAIRS + step * DEPTH_PAIRS + i % DEPTH_PAIRS]);
     if (K_LANES == ROW_LANES) return word;
+    if (ROW_LANES == 2) {  // AMD makes this exchange without its shared memory
+        uint twins = subgroupShuffleXor(word, PART_STRIDE);
+        return rowPart() == i / DEPTH_PAIRS ? word : twins;
+    }
     return subgroupShuffle(word, ownRow() * (ROWS_FIRST ? 1 : ROW_LANES) + i / DEPTH_PAIRS * PART_STRIDE);
 }
 
@@ -214,8 +259,14 @@ Sixteen weightWords(uint r, uint step) {
 
 void multiplyValues(uint step, uint j) {
     Other values;
-    uint first = VALUES_AT + (slice * PART_KEYS + DEPTH * step) * V_PITCH + (headPart * V_FRAGMENTS + j) * (OTHER_HEIGHT / 8);
-    LOAD_OTHER(values, kvTile, first, V_PITCH, ACROSS_K);
+    uint key = slice * PART_KEYS + DEPTH * step, piece = (headPart * V_FRAGMENTS + j) * (OTHER_HEIGHT / 8);
+    if (V_IN_K && V_PARTS > 1) piece += tile.column / 8;
+    if (TURNS_VALUES) { LOAD_OTHER(values, kvTile, VALUES_AT + 8 * piece * V_PITCH + key / 8, V_PITCH, ALONG_K); }
+    else { LOAD_OTHER(values, kvTile, VALUES_AT + key * V_PITCH + piece, V_PITCH, ACROSS_K); }
+    // Intel's compiler would keep the sums twice over if they all shrank before the first product.
+    if (SHRINKS_LATE && step == 0) {
+        EACH_OF_2(f, FRAGMENTS, sums[f * V_FRAGMENTS + j] = shrunk(sums[f * V_FRAGMENTS + j], f))
+    }
     EACH_OF_2(f, FRAGMENTS, sums[f * V_FRAGMENTS + j] = multiplyAdd(operands[f], values, sums[f * V_FRAGMENTS + j]))
 }
 
@@ -269,12 +320,9 @@ void main() {
     [[dont_unroll]] for (uint tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
         float valueShrink = readyKeys(tileKey);
         EACH_OF_16(step, D_STEPS, multiplyStep(step))
-        if (HEAD_PARTS > 1) { EACH_OF_4(r, LANE_ROWS, shareRow(r)) }
-        readyValues(tileKey);
-        EACH_OF_4(r, LANE_ROWS, if (HEAD_PARTS > 1) gatherRow(r); else scaleRow(r))
-        if (needsAdjusting(tileKey, TILE_KEYS)) { EACH_OF_4(r, LANE_ROWS, adjustRow(r, tileKey + slice * PART_KEYS)) }
+        finishScores(tileKey);
         EACH_OF_4(r, LANE_ROWS, weighRow(r, valueShrink))
-        EACH_OF_2(f, FRAGMENTS, shrinkFragment(f))
+        if (!SHRINKS_LATE) { EACH_OF_2(f, FRAGMENTS, shrinkFragment(f)) }
         EACH_OF_4(step, PART_KEYS / DEPTH, addValues(step))
     }
     EACH_OF_4(r, LANE_ROWS, endRow(r))

@@ -59,9 +59,9 @@ void stageEight(uint at, Eight values) {
 float findExponents(uint tileKey) {
     if (!KV_SCALED) return 1;
     vec2 peaks = vec2(0);
-    for (uint i = gl_LocalInvocationIndex; K_SCALED && i < TILE_KEYS * D / 8; i += THREADS)
+    ROLLED for (uint i = gl_LocalInvocationIndex; K_SCALED && i < TILE_KEYS * D / 8; i += THREADS)
         peaks.x = max(peaks.x, peakOf(widenEight(fetchKey(tileKey + i / (D / 8), i % (D / 8)), K_TYPE)));
-    for (uint i = gl_LocalInvocationIndex; V_SCALED && i < TILE_KEYS * V_PART / 8; i += THREADS)
+    ROLLED for (uint i = gl_LocalInvocationIndex; V_SCALED && i < TILE_KEYS * V_PART / 8; i += THREADS)
         peaks.y = max(peaks.y, peakOf(widenEight(fetchValue(tileKey + i / (V_PART / 8), i % (V_PART / 8)), V_TYPE)));
     if (gl_LocalInvocationIndex < 2) tileExponents[gl_LocalInvocationIndex] = 0;
     barrier();
@@ -102,7 +102,7 @@ void fetchFirstChunks() {
     EACH_LOAD(Q_COUNT) nextQueries[load] = ZERO_PIECE;
     EACH_LOAD(K_COUNT) nextKeys[load] = ZERO_PIECE;
     EACH_LOAD(V_COUNT) nextValues[load] = ZERO_PIECE;
-    if (tile.keyFirst >= tile.keyEnd) return;
+    if (!FETCHES_AHEAD || tile.keyFirst >= tile.keyEnd) return;
     fetchQueriesAndKeys(tile.keyFirst, 0);
     fetchValues(tile.keyFirst);
 }
@@ -142,12 +142,13 @@ void scoreFour(uint four) {
 void findScores(uint tileKey) {
     UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++) scores[i] = 0;
     [[dont_unroll]] for (uint piece = 0; piece < D / 8; piece += CHUNK_PIECES) {
+        if (!FETCHES_AHEAD) fetchQueriesAndKeys(tileKey, piece);
         barrier();
         stageQueriesAndKeys(piece);
         bool isLast = piece + CHUNK_PIECES >= D / 8;
-        fetchQueriesAndKeys(isLast ? tileKey + TILE_KEYS : tileKey, isLast ? 0 : piece + CHUNK_PIECES);
+        if (FETCHES_AHEAD) fetchQueriesAndKeys(isLast ? tileKey + TILE_KEYS : tileKey, isLast ? 0 : piece + CHUNK_PIECES);
         barrier();
-        for (uint four = 0; four < CHUNK_D / 4; four += UNROLLED) { EACH_OF_8(u, UNROLLED, scoreFour(four + u)) }
+        ROLLED for (uint four = 0; four < CHUNK_D / 4; four += UNROLLED) { EACH_OF_8(u, UNROLLED, scoreFour(four + u)) }
     }
     UNROLL for (uint i = 0; i < PART_ROWS * PART_KEYS; i++)
         scores[i] *= scoreScale(exponentOfRow(rowOf(i / PART_KEYS)));
@@ -201,11 +202,12 @@ void sumFourKeys(uint chunk, uint key) {
 
 void addValues(uint tileKey) {
     [[dont_unroll]] for (uint chunk = 0; chunk < TILE_KEYS; chunk += CHUNK_KEYS) {
+        if (!FETCHES_AHEAD) fetchValues(tileKey + chunk);
         barrier();
         stageValues();
-        fetchValues(tileKey + chunk + CHUNK_KEYS);
+        if (FETCHES_AHEAD) fetchValues(tileKey + chunk + CHUNK_KEYS);
         barrier();
-        for (uint key = 0; key < CHUNK_KEYS; key += 4 * SUMMING_TURNS) {
+        ROLLED for (uint key = 0; key < CHUNK_KEYS; key += 4 * SUMMING_TURNS) {
             EACH_OF_4(u, SUMMING_TURNS, sumFourKeys(chunk, key + 4 * u))
         }
     }
@@ -263,6 +265,10 @@ void main() {
     barrier();
     EACH_OF_8(i, PART_ROWS, shareSize(i))
     barrier();
+#ifdef FOR_AMD_OR_INTEL
+    // Anew, so that if the rows' ends must spill registers, they are not the main loop's.
+    findTile(groupIndex() + HIDDEN_ZERO);
+#endif
     EACH_OF_8(i, PART_ROWS, endRow(i))
     redoDeferredRows();
 }

@@ -84,6 +84,12 @@ uvec4 narrowed(Eight values) {
                  narrowTwo(values[1].xy, TYPE), narrowTwo(values[1].zw, TYPE));
 }
 
+MatrixX ownMatrix(uint piece) {
+    MatrixX matrix;
+    coopMatLoad(matrix, ownLines, gl_SubgroupID * SHAPE_M * PITCH + piece, PITCH, BY_ROWS);
+    return matrix;
+}
+
 // The own rows times the tile's lines, from their piece `first` on, as the sums of `block`.
 #define SHARE_PRODUCTS(own, count, first, block) \
     UNROLL for (uint j = 0; j < BLOCK_SUMS; j++) { \
@@ -91,7 +97,9 @@ uvec4 narrowed(Eight values) {
         UNROLL for (uint i = 0; i < count * BLOCK_DEPTHS; i++) { \
             MatrixW others; \
             coopMatLoad(others, tile, first + j * SHAPE_N * PITCH + i * SHAPE_K / 8, PITCH, BY_COLUMNS); \
-            sums = coopMatMulAdd(own[i], others, sums); \
+            MatrixX mine = own[i]; \
+            if (SPARES_REGISTERS) mine = ownMatrix(first + i * SHAPE_K / 8); \
+            sums = coopMatMulAdd(mine, others, sums); \
         } \
         shareSums(sums, block * BLOCK_SUMS + j); \
     }
@@ -109,9 +117,23 @@ void shareOwnRows(bool isValue, uint first) {
               UNROLL for (uint i = 4 * part * BLOCK_DEPTHS; i < min(4 * part + 4, count) * BLOCK_DEPTHS; i++) \
                   own[i] = sharedMatrix(i % (4 * BLOCK_DEPTHS)))
 
+// Needs a barrier after it.
+void stageOwnLines() {
+    [[dont_unroll]] for (uint at = gl_SubgroupInvocationID; at < SHAPE_M * LINE_PIECES; at += LANES) {
+        uint row = at / LINE_PIECES, piece = at % LINE_PIECES;
+        bool isValue = piece >= VALUES_AT;
+        ownLines[(gl_SubgroupID * SHAPE_M + row) * PITCH + piece] =
+            fetchPiece(OWNS_KEYS, isValue, ownHead, firstOwn + row, isValue ? piece - VALUES_AT : piece);
+    }
+}
+
 void loadOwnRows() {
-    LOAD_OWN(ownForScores, D_BLOCKS, false)
-    if (NEEDS_VALUES) {
+    if (SPARES_REGISTERS) {
+        stageOwnLines();
+    } else {
+        LOAD_OWN(ownForScores, D_BLOCKS, false)
+    }
+    if (NEEDS_VALUES && !SPARES_REGISTERS) {
         LOAD_OWN(ownForValues, DV_BLOCKS, true)
     }
     UNROLL for (uint turn = 0; turn < TURNS; turn++) {

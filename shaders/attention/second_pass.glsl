@@ -42,14 +42,14 @@ Eight runSums[RUN_PIECES];
 
 uint exponentOfKey(uint key) {
     float peak = 0;
-    for (uint piece = 0; WIDE_K && piece < D / 8; piece++)
+    ROLLED for (uint piece = 0; WIDE_K && piece < D / 8; piece++)
         peak = max(peak, peakOf(widenEight(fetchKey(key, piece), K_TYPE)));
     return WIDE_K ? exponentOf(peak) : UNSCALED;
 }
 
 uint exponentOfValue(uint key) {
     float peak = 0;
-    for (uint piece = 0; WIDE_V && piece < V_PART / 8; piece++)
+    ROLLED for (uint piece = 0; WIDE_V && piece < V_PART / 8; piece++)
         peak = max(peak, peakOf(widenEight(fetchValue(key, piece), V_TYPE)));
     return WIDE_V ? exponentOf(peak) : UNSCALED;
 }

@@ -21,6 +21,15 @@ layout(constant_id = 36) const bool SCHEDULED = false;  // attention_schedule.co
 layout(constant_id = 38) const bool RAGGED = false;  // and not scheduled: `schedule` holds the queries' offsets
 layout(constant_id = 37) const uint PAGE = 0;  // in keys; 0 if there is no block table
 layout(constant_id = 55) const uint RING = 0;  // if not 0, key t lies in row t % RING
+// Without it, keys and values are fetched only when they are needed, and other workgroups fill the wait.
+layout(constant_id = 57) const bool FETCHES_AHEAD = true;
+
+// Mesa unrolls short loops unasked, and then starts all their loads at once, which Intel's registers cannot hold.
+#ifdef FOR_AMD_OR_INTEL
+#define ROLLED [[dont_unroll]]
+#else
+#define ROLLED
+#endif
 
 const uint V_PARTS = (DV + V_PART - 1) / V_PART;
 

@@ -139,7 +139,7 @@ void main() {
     for (uint i = ownSlice(); i < paddingOf(sequence); i += SLICES) store(paddingToken(sequence, i), 0);
     if (sequence.start == sequence.end) return;
 
-    fetchTile(sequence.start);
+    if (FETCHES_AHEAD) fetchTile(sequence.start);
     Address matrix = rowAddress(p.state, index * VALUE_HEADS + head, DK * DV, F32);
     WordsOut slice = WordsOut(matrix + 4 * (4 * ownSlice() * DV + firstColumn + ownColumn()));
     UNROLL for (uint i = 0; i < 4 * HELD; i++) {
@@ -147,8 +147,9 @@ void main() {
     }
     for (uint first = sequence.start; first < sequence.end; first += TILE) {
         uint count = min(sequence.end - first, TILE);
+        if (!FETCHES_AHEAD) fetchTile(first);
         stageTile();
-        fetchTile(first + TILE);
+        if (FETCHES_AHEAD) fetchTile(first + TILE);
         for (uint token = 0; token < count; token++) advance(token);
         storeTile(first, count);
     }

@@ -7,6 +7,8 @@ layout(constant_id = 7) const uint SLICES = 4;
 layout(constant_id = 8) const uint COLUMNS = 32;  // THREADS / SLICES
 layout(constant_id = 9) const uint TILE = 8;
 layout(constant_id = 11) const bool ALIGNED = false;  // lines can be read in fours
+// Intel's registers have no room for the next tile, so other workgroups fill the wait there.
+layout(constant_id = 30) const bool FETCHES_AHEAD = true;
 
 const uint HELD = (DK + 4 * SLICES - 1) / (4 * SLICES);  // fours in a slice
 const uint FOURS = HELD * SLICES;  // in a key, with zeros after DK

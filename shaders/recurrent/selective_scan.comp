@@ -141,7 +141,7 @@ void main() {
     }
     if (sequence.start == sequence.end) return;
 
-    fetchTile(sequence.start);
+    if (FETCHES_AHEAD) fetchTile(sequence.start);
     Address line = p.state + (uint64_t(index) * GROUPS * GROUP_CHANNELS + channelOf(ownColumn())) * DK * 4;
     UNROLL for (uint i = 0; i < HELD; i++) state[i] = widenFour(fetchFour(line, 0, ownFour(i), F32), ownFour(i), F32);
     UNROLL for (uint i = 0; i < HELD; i++) {
@@ -155,8 +155,9 @@ void main() {
     }
     for (uint first = sequence.start; first < sequence.end; first += TILE) {
         uint count = min(sequence.end - first, TILE);
+        if (!FETCHES_AHEAD) fetchTile(first);
         stageTile();
-        fetchTile(first + TILE);
+        if (FETCHES_AHEAD) fetchTile(first + TILE);
         for (uint token = 0; token < count; token++) advance(token);
         storeTile(first, count);
     }

@@ -8,6 +8,7 @@ from tests.support.emulation import emulated_device
 from tests.support.lane_orders import HARDWARE, tiered
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_sums
 from vkgemm._oracle import reference, tolerances
+from vkgemm._plan.attention.candidate import Candidate
 from vkgemm._plan.attention.choice import candidates
 from vkgemm._plan.attention.problem import Problem
 from vkgemm._plan.attention.tilings import Wide
@@ -80,3 +81,30 @@ def test_subgroups_share_out_a_wide_latent_head(tmp_path, monkeypatch, name):
         with restricted(candidate=next(each for each in offered if isinstance(each.tiling, Wide))):
             out = vg.attention(q, keys, keys[..., :32], causal=True)
     expect_close(out, reference.attention(q, k, k[..., :32], causal=True)[0], F16, tolerances.ATTENTION)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [tiered("xe2", "F16"), pytest.param("xe2", "Q8_0", marks=pytest.mark.rare), tiered("rdna3-64", "Q4_0")],
+)
+def test_the_parts_of_a_head_take_turns_with_its_scores(tmp_path, monkeypatch, name, format):
+    q = np.random.default_rng(0).standard_normal((1, 2, 5, 32)).astype(F16)
+    k, v = (random_weights(format, (1, 1, 45, 32), seed, size=1) for seed in (1, 2))
+    with (
+        emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device,
+        restricted(candidate=Candidate(Wide(16, 16, 32, 1, 1, True, 2), 1)),
+    ):
+        out = vg.attention(q, vg.asarray(k, device=device), v, mask=MASK)
+    expect_close(out, reference.attention(q, k, v, mask=MASK)[0], F16, tolerances.ATTENTION)
+
+
+@pytest.mark.parametrize("name", [tiered("xe2")])
+def test_workgroups_share_out_the_values_of_a_latent_head(tmp_path, monkeypatch, name):
+    rng = np.random.default_rng(0)
+    q, k = (rng.standard_normal(shape).astype(F16) for shape in ((1, 3, 2, 32), (1, 1, 21, 32)))
+    tiling = Wide(16, 16, 16, 1, 1, True, 2)
+    with emulated_device(HARDWARE[name], tmp_path, monkeypatch) as device, restricted(candidate=Candidate(tiling, 1)):
+        assert tiling.constants(Problem(1, 6, 21, 32, 24, "F16", "F16", values_in_keys=True), device.caps)["V_IN_K"]
+        keys = vg.asarray(k, device=device)
+        out = vg.attention(q, keys, keys[..., :24], causal=True)
+    expect_close(out, reference.attention(q, k, k[..., :24], causal=True)[0], F16, tolerances.ATTENTION)

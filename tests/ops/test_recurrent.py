@@ -139,7 +139,7 @@ def test_every_head_size_fits_the_least_shared_memory_that_vulkan_allows(record,
 
 @pytest.mark.parametrize(
     ("record", "has_chunks"),
-    {"nvidia-hopper": True, "amd-rdna3": True, "radv-rdna2": False, "anv-alchemist": False, "lavapipe": False}.items(),
+    {"nvidia-hopper": True, "amd-rdna4": True, "radv-rdna2": False, "anv-alchemist": False, "lavapipe": False}.items(),
 )
 def test_only_a_prompt_takes_the_chunks_and_only_where_they_are_faster(record, has_chunks):
     caps = RECORDS[record]

@@ -16,6 +16,7 @@ uvec4 emulatedShuffle(uvec4 value, uint lane) {
 uint emulatedShuffle(uint value, uint lane) { return emulatedShuffle(uvec4(value), lane).x; }
 uvec4 emulatedShuffleXor(uvec4 value, uint mask) { return emulatedShuffle(value, LANE ^ mask); }
 uvec2 emulatedShuffleXor(uvec2 value, uint mask) { return emulatedShuffleXor(value.xyxy, mask).xy; }
+uint emulatedShuffleXor(uint value, uint mask) { return emulatedShuffle(value, LANE ^ mask); }
 float emulatedShuffleXor(float value, uint mask) { return uintBitsToFloat(emulatedShuffle(floatBitsToUint(value), LANE ^ mask)); }
 
 uint emulatedMax(uint value) {

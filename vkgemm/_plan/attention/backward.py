@@ -13,14 +13,15 @@ from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.paths import has_bfloat_matrices, largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div
-from vkgemm._plan.rates import rates_of
+from vkgemm._plan.rates import has_few_registers, rates_of
 from vkgemm._plan.selection import Family
 
 OP = "attention_backward"
 KERNELS = {"F16": "attention_backward", "BF16": "attention_backward_bfloat"}
 BLOCK, MOST_HEAD_SIZE, MOST_LOADS = 16, 128, 8  # the shader's
-SUBGROUPS = (8, 4, 16)  # the first that fits
+SUBGROUPS = (8, 4, 16, 6)  # the first that fits
 MOST_THREADS = 256  # with more, RADV spills registers
+MOST_INTEL_SUMS = 32  # of a gradient, in a lane; Intel's compiler finds about 75 other values live (scripts/anv)
 SHARE_OF_MATRIX_RATE = 0.2  # on an H100
 TURNS_FOR_A_BLOCK = 4  # for each column, should a driver unroll nothing
 
@@ -62,11 +63,12 @@ def _rejection(problem: Problem, caps: Caps, path: str) -> str | None:
 
 def _candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
     shape = largest_matrix_shape(caps, "F32")
-    tile_pieces = BLOCK * (2 * (ceil_div(problem.d, BLOCK) + ceil_div(problem.dv, BLOCK)) + 1)
+    line_pieces = 2 * (ceil_div(problem.d, BLOCK) + ceil_div(problem.dv, BLOCK)) + 1
+    tile_pieces, own_pieces = BLOCK * line_pieces, BLOCK // 2 + 1 + line_pieces * has_few_registers(caps)
     return [
         Candidate(KERNELS[problem.type], subgroups)
         for subgroups in SUBGROUPS
-        if shape and 16 * (tile_pieces + subgroups * shape.m * (BLOCK // 2 + 1)) <= caps.max_shared_memory
+        if shape and 16 * (tile_pieces + subgroups * shape.m * own_pieces + 1) <= caps.max_shared_memory
         if tile_pieces / MOST_LOADS <= subgroups * caps.subgroup_size <= min(MOST_THREADS, caps.max_threads)
     ][:1]
 
@@ -135,12 +137,17 @@ def add_dispatches(
         before, after = reach[::-1] if result >= Result.KEYS else reach
         tiles = ceil_div(target.layout.shape[2], candidate.subgroups * constants["SHAPE_M"])
         own = {"result": target.write(), "softmaxes": softmaxes.read(), "before": before, "after": after}
+        parts, sparing = 1, {}
+        if has_few_registers(caps):
+            sums = constants["SHAPE_M"] * target.layout.shape[3] // caps.subgroup_size
+            parts = ceil_div(sums, MOST_INTEL_SUMS)
+            sparing = {"SPARES_REGISTERS": True, "PARTS": parts}
         builder.dispatch(
             candidate.kernel,
             candidate.subgroups * caps.subgroup_size,
-            batch * target.layout.shape[1] * tiles,
-            constants | {"RESULT": result},
+            batch * target.layout.shape[1] * tiles * parts,
+            constants | sparing | {"RESULT": result},
             arguments | sizes_and_scale | own,
-            estimate,
+            estimate * parts,
             table | {"resultStrides": target.strides},
         )

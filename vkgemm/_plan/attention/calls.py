@@ -71,6 +71,7 @@ def plan_attention(
     sizes = (batch.sequences * kv_heads, batch.queries * group, _keys_seen(batch.queries, usual_keys, options))
     terms = (1, 1) if options.may_round else (terms_for(q.type), terms_for(k.type))
     problem = Problem(*sizes, round_up(d, PIECE), round_up(dv, PIECE), k.type, v.type, *terms)
+    problem = problem._replace(is_paged=bool(block_table))
     if options.values_in_keys and k.type == "F16" and rows_are_aligned(k) and rows_are_aligned(v):
         problem = problem._replace(values_in_keys=True)
     candidate = _choose(builder, problem, options.path)

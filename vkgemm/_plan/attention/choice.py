@@ -4,15 +4,15 @@ from vkgemm._core.caps import Caps
 from vkgemm._plan.attention.candidate import Candidate
 from vkgemm._plan.attention.cost import estimate_us
 from vkgemm._plan.attention.problem import Problem
-from vkgemm._plan.attention.tilings import MOST_LOADS, SMALL_SHARED_BYTES, TILINGS, Tiling
+from vkgemm._plan.attention.tilings import MOST_LOADS, SMALL_SHARED_BYTES, TILINGS, Tiling, amd_registers
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.rates import rates_of
 from vkgemm._plan.selection import Family
 
 MOST_REGISTERS = 255
 SPILLABLE = 45  # registers; a larger tile gains more than reloading these costs
-# By our estimate, in all and for the next tile. Past either, RADV's figures show spills (scripts/radv).
-MOST_AMD_REGISTERS, MOST_AMD_FETCH_REGISTERS = 230, 32
+# By our estimate, those left over and those for the next tile. Past either, RADV's figures show spills (scripts/radv).
+SPARE_AMD_REGISTERS, MOST_AMD_FETCH_REGISTERS = 25, 32
 MOST_PARTIAL_BYTES = 64 << 20
 
 
@@ -42,7 +42,7 @@ def _fits(tiling: Tiling, problem: Problem, caps: Caps) -> bool:
     threads = tiling.threads(caps)
     most_registers = min(MOST_REGISTERS, rates_of(caps).registers // threads) + SPILLABLE
     if caps.vendor == "AMD":
-        most_registers = min(most_registers, MOST_AMD_REGISTERS)
+        most_registers = min(most_registers, amd_registers(threads) - SPARE_AMD_REGISTERS)
         if tiling.fetch_registers(problem, caps) > MOST_AMD_FETCH_REGISTERS:
             return False
     return (

@@ -9,6 +9,9 @@ from vkgemm._plan.factors import Factors, factors_for
 from vkgemm._plan.plan import LAUNCH_US, ceil_div
 from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdown
 
+# A tile that spills on Intel comes after plain arithmetic, but can still run when its path is asked for.
+SPILLING = 20
+
 
 class Terms(NamedTuple):
     """Counts, or microseconds at the device's rates, on its busiest unit. Each has the factor of its name."""
@@ -32,8 +35,9 @@ def factors_row(problem: Problem, candidate: Candidate) -> str:
 
 
 def estimate_us(problem: Problem, caps: Caps, candidate: Candidate) -> float:
-    factors = factors_for("attention", candidate.kernel)
-    return time_of(terms_of(problem, caps, candidate), factors) * candidate.tiling.caution
+    factors, tiling = factors_for("attention", candidate.kernel), candidate.tiling
+    spilling = spill_slowdown(caps, tiling.registers(problem, caps), tiling.lanes(problem, caps), least=SPILLING)
+    return time_of(terms_of(problem, caps, candidate), factors) * tiling.caution * spilling
 
 
 def time_of(terms: Terms, factors: Factors) -> float:
@@ -51,8 +55,6 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     resident = min(resident_groups(rates, threads, registers, tiling.shared_bytes(problem, caps)), groups)
     waves, tiles = ceil_div(groups, resident), ceil_div(problem.keys, tiling.tile_keys * candidate.splits)
     keys = groups * tiles * tiling.tile_keys
-    # On Intel every matrix tile of a wide head spills a little, and should still come before plain arithmetic.
-    slowed = keys * spill_slowdown(caps, registers, tiling.lanes(problem, caps), least=1.5)
 
     product_rate = rates.instructions if tiling.path == "plain" else rates.matrix_products
     products, k_terms = (1, 1) if tiling.path == "plain" else (problem.score_products, problem.k_terms)
@@ -62,11 +64,11 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     return Terms(
         memory=problem.heads * problem.keys * (problem.d * k_bytes + problem.dv * v_bytes) / rates.memory_bytes,
         cache=keys * (problem.d * k_bytes + tiling.v_part * v_bytes) * rates.units / rates.cache_bytes,
-        product=slowed * tiling.tile_rows * (products * problem.d + tiling.v_part) / product_rate,
-        score=slowed * tiling.tile_rows * tiling.score_copies / rates.instructions,
-        decode=slowed * decoded / rates.instructions,
-        operand_read=slowed * width * tiling.tile_rows / tiling.rows_for_each_read(caps) / rates.instructions,
-        rescale=slowed / tiling.tile_keys * tiling.parts * tiling.tile_rows * tiling.v_part / rates.instructions,
+        product=keys * tiling.tile_rows * (products * problem.d + tiling.v_part) / product_rate,
+        score=keys * tiling.tile_rows * tiling.score_copies / rates.instructions,
+        decode=keys * decoded / rates.instructions,
+        operand_read=keys * width * tiling.tile_rows / tiling.rows_for_each_read(caps) / rates.instructions,
+        rescale=keys / tiling.tile_keys * tiling.parts * tiling.tile_rows * tiling.v_part / rates.instructions,
         wait=waves * tiles * tiling.waits(problem),
         start=waves,
         starved=32 / (resident * threads),

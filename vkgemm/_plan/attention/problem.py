@@ -22,6 +22,11 @@ class Problem(NamedTuple):
     q_terms: int = 1
     k_terms: int = 1
     values_in_keys: bool = False  # as in a latent cache
+    is_paged: bool = False  # it changes only estimates, so the tuning key leaves it out
+
+    @property
+    def has_half_cache(self) -> bool:
+        return self.k_type == self.v_type == "F16"
 
     @property
     def score_products(self) -> int:

@@ -13,13 +13,14 @@ from vkgemm._plan.layout import Layout
 from vkgemm._plan.loops import fits_turns
 from vkgemm._plan.paths import path_rejection
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, Pointer, ceil_div, float_bits, next_power_of_two
-from vkgemm._plan.rates import rates_of
+from vkgemm._plan.rates import has_few_registers, lanes_for, rates_of
 from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._plan.rowwise.rotate import rotation_constants
 
 LEAST_LANES, MOST_LANES = 8, 32
 MOST_GROUP = 128  # query heads for each KV head that the cache has counters for
 WIDEST_HEAD = 640
+MOST_INTEL_VALUES = 64  # of queries, sums and fetched rows in a lane; with more, its compiler spills (scripts/anv)
 SAVED_US = 3 * LAUNCH_US  # by having no rope, append and merge
 
 
@@ -78,6 +79,8 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
     while _shared_bytes(caps, threads, d) > caps.max_shared_memory and threads > 2 * MOST_LANES:
         threads //= 2
     for together in (1, 2):
+        if has_few_registers(caps) and PIECE * lane_pieces * (2 * together + keys_in_flight) > MOST_INTEL_VALUES:
+            return None
         # Each workgroup reads its keys anew, from the nearest cache that has them all.
         rereading_us = half_bytes * (group / together / rates.cache_bytes - 1 / rates.memory_bytes)
         if group % together == 0 and rereading_us < SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2):
@@ -93,9 +96,14 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
     return None
 
 
+def _lanes(caps: Caps) -> int:
+    """The kernel works at any subgroup size, so it takes the one that leaves a lane the most registers."""
+    return lanes_for(caps, registers=128, threads=512)
+
+
 def _squad_lanes(caps: Caps) -> int:
     """A driver that pins no size may run fewer lanes than it reports, though never under eight if it reports more."""
-    return min(caps.subgroup_size, MOST_LANES if caps.subgroup_sizes else LEAST_LANES)
+    return min(_lanes(caps), MOST_LANES if caps.subgroup_sizes else LEAST_LANES)
 
 
 def _shared_bytes(caps: Caps, threads: int, d: int) -> int:
@@ -212,7 +220,7 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
     seen = min(capacity, attention.reach_left + 1)
     estimate = LAUNCH_US + batch * heads // stepping.heads * seen * 4 * d / rates_of(caps).cache_bytes
     grid = (heads // stepping.heads, stepping.splits, batch)
-    builder.dispatch("attention_step", stepping.threads, grid, constants, arguments, estimate, angles)
+    builder.dispatch("attention_step", stepping.threads, grid, constants, arguments, estimate, angles, _lanes(caps))
     return builder.plan
 
 

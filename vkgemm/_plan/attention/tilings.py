@@ -11,7 +11,7 @@ from vkgemm._plan.atom import Atom, atom_for
 from vkgemm._plan.attention.problem import Problem, element_bytes
 from vkgemm._plan.paths import LANELESS_PATHS, largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import ceil_div, round_up
-from vkgemm._plan.rates import lanes_for
+from vkgemm._plan.rates import has_few_registers, lanes_for
 from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
 
 MOST_LOADS = 16  # of keys, or of values, that one invocation holds (shaders/attention/half_tiles.glsl)
@@ -104,10 +104,17 @@ class Tiling(ABC):
         words = (math.ceil(_load_length(type) * element_bytes(type) / 4) for type in (problem.k_type, problem.v_type))
         return sum(count * each for count, each in zip(self.loads(problem, caps), words, strict=True))
 
-    def _tile_bytes(self, problem: Problem, caps: Caps, one_buffer: bool) -> int:
-        pitches = (problem.k_terms * round_up(problem.d, 16) + 8, self.v_part + 8)
+    def _tile_bytes(self, problem: Problem, caps: Caps, one_buffer: bool, turns_values: bool = False) -> int:
+        keys = self.tile_keys * (problem.k_terms * round_up(problem.d, 16) + 8)
+        spare_pieces = self.v_part * (self.v_part <= 256) if turns_values else self.tile_keys
+        values = self.v_part * self.tile_keys + 8 * spare_pieces
         small = 2 * self.threads(caps) + 4 * self.parts * self.tile_rows  # exponents, and which rows are deferred
-        return 2 * self.tile_keys * (max(pitches) if one_buffer else sum(pitches)) + small
+        return 2 * (max(keys, values) if one_buffer else keys + values) + small
+
+
+def amd_registers(threads: int) -> int:
+    """The most that RADV gives each invocation of such a workgroup."""
+    return min(255, (96 << 10) // threads)
 
 
 def _split_constants(problem: Problem) -> dict[str, int]:
@@ -160,13 +167,23 @@ class Direct(Tiling):
         return _atom(caps).row_lanes * self.tile_rows // self.lane_rows * self.slices
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
-        return self._tile_bytes(problem, caps, self.one_buffer)
+        turns_values = _atom(caps).owns_b and not self._shares_tile(problem, caps)
+        return self._tile_bytes(problem, caps, self.one_buffer, turns_values)
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        atom = _atom(caps)
-        query = problem.q_terms * problem.d // atom.k_lanes // 2
-        held = (self.v_part + self.tile_keys // self.slices) // atom.row_lanes + query
-        return self.lane_rows * held + self.fetch_registers(problem, caps) + 34
+        atom, parts = _atom(caps), self.score_copies
+        query = problem.q_terms * problem.d // atom.k_lanes // 2 // parts
+        held = self.lane_rows * ((self.v_part // parts + self.tile_keys // self.slices) // atom.row_lanes + query)
+        if has_few_registers(caps):
+            return min(held + self._other_intel_registers(problem, caps), 255)  # so that a forced path finds a tile
+        return held + self.fetch_registers(problem, caps) + 34
+
+    def _other_intel_registers(self, problem: Problem, caps: Caps) -> int:
+        """Fitted to what its compiler finds live with every option on, less 20 that can wait in memory for the end."""
+        widths = (8 if type in ("F32", "BF16") else 4 for type in (problem.k_type, problem.v_type))
+        fetched = sum(count * width for count, width in zip(self.loads(problem, caps), widths, strict=True))
+        has_uneven_loads = self.threads(caps).bit_count() > 1
+        return 56 + fetched + 12 * (not problem.has_half_cache) + 4 * problem.is_paged + 4 * has_uneven_loads
 
     def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
         return {
@@ -176,7 +193,19 @@ class Direct(Tiling):
             "ONE_BUFFER": self.one_buffer,
             "PART_KEYS": self.tile_keys // self.slices,
             "SLICES": self.slices,
+            **({} if self._fetches_ahead(problem, caps) else {"FETCHES_AHEAD": False}),
         }
+
+    def _shares_tile(self, problem: Problem, caps: Caps) -> bool:
+        return False
+
+    def _fetches_ahead(self, problem: Problem, caps: Caps) -> bool:
+        """Whether the next tile has room to wait in registers."""
+        if has_few_registers(caps):
+            return problem.has_half_cache and not problem.is_paged
+        if caps.vendor == "AMD" and problem.q_terms > 1:  # RADV then needs up to a third more than our estimate
+            return 4 * self.registers(problem, caps) <= 3 * amd_registers(self.threads(caps))
+        return True
 
 
 @dataclass(frozen=True)
@@ -188,7 +217,11 @@ class Wide(Direct):
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
         atom = atom_for(caps)
-        if atom is None or problem.d <= 128:
+        if atom is None:
+            return
+        if has_few_registers(caps):
+            yield from cls._in_small_parts(problem, atom)
+        if problem.d <= 128:
             return
         steps = round_up(problem.d, 16) // atom.depth
         for parts in (2, 4, 6 if steps % 8 else 8):
@@ -197,6 +230,16 @@ class Wide(Direct):
                 continue
             for subgroups, keys, lane_rows in _wide_tiles(atom, caps):
                 yield cls(subgroups * lane_rows * atom.row_span, keys, v_part, lane_rows, 1, True, parts)
+
+    @classmethod
+    def _in_small_parts(cls, problem: Problem, atom: Atom) -> Iterator[Tiling]:
+        """Where registers are few, even a head of 64 is wide. A part takes one or two steps along it."""
+        steps = round_up(problem.d, 16) // atom.depth
+        for parts in (steps // each for each in (1, 2) if steps % each == 0 and steps > each):
+            multiple = math.lcm(parts * atom.other_height, _load_length(problem.v_type))
+            for v_part in sorted({_even_part(problem, parts * columns, multiple) for columns in (16, 32)}):
+                for subgroups in (1, 2, 4, 8):
+                    yield cls(subgroups * atom.row_span, 16, v_part, 1, 1, True, parts)
 
     @property
     def score_copies(self) -> int:
@@ -207,12 +250,6 @@ class Wide(Direct):
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
         return super().shared_bytes(problem, caps) + 4 * self.head_parts * self.tile_rows * self.tile_keys
-
-    def registers(self, problem: Problem, caps: Caps) -> int:
-        atom = _atom(caps)
-        query = problem.q_terms * problem.d // atom.k_lanes // 2 // self.head_parts
-        held = (self.v_part // self.head_parts + self.tile_keys) // atom.row_lanes + query
-        return self.lane_rows * held + self.fetch_registers(problem, caps) + 34
 
     def rows_for_each_read(self, caps: Caps) -> int:
         return max(self.lane_rows * _atom(caps).row_span, 8)
@@ -228,7 +265,7 @@ class Wide(Direct):
     def _shares_tile(self, problem: Problem, caps: Caps) -> bool:
         """Some lane orders need the values' rows in another order than the keys'."""
         is_in_order = _atom(caps).constants()["VALUE_ROW_TABLE"] == 0x3210
-        return problem.values_in_keys and self.v_part <= problem.d and is_in_order
+        return problem.values_in_keys and round_up(problem.dv, self.v_part) <= problem.d and is_in_order
 
 
 def _wide_tiles(atom: Atom, caps: Caps) -> Iterable[tuple[int, int, int]]:
@@ -308,7 +345,8 @@ class Staged(Tiling):
     def registers(self, problem: Problem, caps: Caps) -> int:
         query = problem.q_terms * problem.d // 2 * _keeps_queries(problem, caps)
         sums = self.tile_rows * (self.v_part + self.tile_keys + 32 + query) // self.threads(caps)
-        return sums + self.fetch_registers(problem, caps) + 30
+        least = 255 * has_few_registers(caps)  # Intel's compiler finds more than that live in every tile
+        return max(sums + self.fetch_registers(problem, caps) + 30, least)
 
     def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
         return {
@@ -387,9 +425,16 @@ class Plain(Tiling):
         v_part = _even_part(problem, 128, 8)
         yield cls(4, 64, v_part, 1, 32, 32, 16)
         yield cls(16, 32, v_part, 2, 16, 32, 16)
-        if caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
+        if has_few_registers(caps):
+            yield cls(32, 32, v_part, 4, 32, 32, 16)
+            yield cls(64, 64, v_part, 4, 32, 32, 16)
+        elif caps.kind != "cpu":  # there, large unrolled tiles only slow the compiler
             yield cls(64, 64, v_part, 8, 16, 32, 8)
             yield cls(128, 64, v_part, 8, 16, 32, 16)
+
+    def module(self, caps: Caps) -> str:
+        """Loops that are unrolled by hand take Intel's compiler seconds, and too many registers."""
+        return self.kernel + ".loops" * has_few_registers(caps)
 
     def threads(self, caps: Caps) -> int:
         return self.tile_rows // self.part_rows * self.row_threads
@@ -401,7 +446,8 @@ class Plain(Tiling):
         return 4 * max(parts_end, weights + self.chunk_keys * self.v_part) + 16 * self.tile_rows + 8
 
     def registers(self, problem: Problem, caps: Caps) -> int:
-        return self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows + 60
+        held = self.tile_rows * (self.v_part + self.tile_keys) // self.threads(caps) + 2 * self.part_rows
+        return held + (95 if has_few_registers(caps) else 60)  # the first is fitted to Intel's compiler
 
     def waits(self, problem: Problem) -> int:
         return ceil_div(problem.d, self.chunk_d) + self.tile_keys // self.chunk_keys
@@ -413,13 +459,15 @@ class Plain(Tiling):
         return (0, 0)
 
     def constants(self, problem: Problem, caps: Caps) -> dict[str, int]:
+        lacks_room = has_few_registers(caps) and (problem.is_paged or "F32" in (problem.k_type, problem.v_type))
         return {
+            **({"FETCHES_AHEAD": False} if lacks_room else {}),
             "PART_ROWS": self.part_rows,
             "PART_KEYS": self.tile_keys // self.row_threads,
             "ROW_THREADS": self.row_threads,
             "CHUNK_D": self.chunk_d,
             "CHUNK_KEYS": self.chunk_keys,
-            "UNROLLED": 1 if caps.kind == "cpu" else self.chunk_d // 4,
+            "UNROLLED": 1 if caps.kind == "cpu" or has_few_registers(caps) else self.chunk_d // 4,
         }
 
 

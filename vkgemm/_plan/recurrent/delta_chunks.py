@@ -7,7 +7,7 @@ from vkgemm._core.caps import Caps
 from vkgemm._plan.copy import deliver, packed_copy
 from vkgemm._plan.paths import largest_matrix_shape, shape_constants
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div
-from vkgemm._plan.rates import rates_of
+from vkgemm._plan.rates import rates_of, spill_slowdown
 from vkgemm._plan.recurrent.sequences import Bounds, has_aligned_tokens, token_arguments, type_constants
 
 BLOCK, LARGEST_KEY = 16, 128  # the shaders'
@@ -16,6 +16,8 @@ LONGEST_PART = 2048  # tokens of one round of the three kernels, which bounds th
 # These two are fitted to an H100.
 SHARE_OF_MATRIX_RATE = 0.135
 PREPARING_US = 6.0  # the least time of the first two kernels
+# Intel's compiler finds so many values live in delta_chunks. It then comes after the scan, but can still be asked for.
+REGISTERS, SPILLING = 254, 20
 
 
 class Rule(NamedTuple):
@@ -50,6 +52,7 @@ class Chunks:
         rounds += ceil_div(groups * sequences, rates.units)  # a workgroup starts and ends in about a chunk's time
         moved_bytes = 8 * heads * (2 * count * self.tokens * dk + sequences * dk * dv)
         in_turn_us = rounds * products / (SHARE_OF_MATRIX_RATE * rates.matrix_products)
+        in_turn_us *= spill_slowdown(caps, REGISTERS, caps.subgroup_size, least=SPILLING)
         return LAUNCH_US + PREPARING_US + moved_bytes / rates.memory_bytes + in_turn_us
 
 

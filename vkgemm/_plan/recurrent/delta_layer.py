@@ -8,7 +8,7 @@ from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import THREADS, deliver, packed_copy
 from vkgemm._plan.layout import Layout, Shape
 from vkgemm._plan.plan import LAUNCH_US, WRITTEN, Builder, Operand, Plan, ceil_div, next_power_of_two
-from vkgemm._plan.rates import lane_registers, rates_of
+from vkgemm._plan.rates import lane_registers, lanes_for, rates_of
 from vkgemm._plan.recurrent.conv import check_convolution, convolve
 from vkgemm._plan.recurrent.delta_chunks import Rule
 from vkgemm._plan.recurrent.delta_rule import add_delta_rule, check_heads
@@ -28,6 +28,7 @@ from vkgemm._plan.recurrent.sequences import (
 OP = "gated_delta_layer"
 STEP_THREADS = 512
 MOST_STEP_VALUES = 112  # that one invocation holds, of the state and of the convolution
+OTHER_STEP_REGISTERS = 66  # as Intel's compiler counts them (scripts/anv)
 
 
 class Options(NamedTuple):
@@ -62,6 +63,7 @@ class Step(NamedTuple):
     threads: int
     slices: int
     turns: int
+    lanes: int
 
 
 def plan_delta_layer(
@@ -117,8 +119,10 @@ def _step_for(caps: Caps, layer: Layer) -> Step | None:
     slices = max(each for each in range(1, min(4 * threads // dv, 16) + 1) if dk % each == 0)
     turns = ceil_div(2 * dk + dv, threads)
     held, shared_bytes = 4 * dk // slices + turns * for_a_channel, 4 * (2 * dk + 3 * dv + slices * (2 * dv + 4) + 4)
-    has_registers = held <= min(MOST_STEP_VALUES, lane_registers(caps, caps.subgroup_size)) or caps.kind == "cpu"
-    return Step(threads, slices, turns) if has_registers and shared_bytes <= caps.max_shared_memory else None
+    lanes = lanes_for(caps, held + OTHER_STEP_REGISTERS, threads)
+    most_held = min(MOST_STEP_VALUES, lane_registers(caps, lanes) - OTHER_STEP_REGISTERS)
+    fits = (held <= most_held or caps.kind == "cpu") and shared_bytes <= caps.max_shared_memory
+    return Step(threads, slices, turns, lanes) if fits else None
 
 
 def _add_step(
@@ -154,7 +158,9 @@ def _add_step(
     }
     estimate = LAUNCH_US + 2 * layer.state.layout.nbytes / rates_of(builder.caps).memory_bytes
     counters = bytes(4 * sequences * key_heads)
-    builder.dispatch("delta_step", step.threads, sequences * heads, constants, arguments, estimate, counters)
+    builder.dispatch(
+        "delta_step", step.threads, sequences * heads, constants, arguments, estimate, counters, step.lanes
+    )
     builder.plan.kernel = "delta_step"
 
 
