@@ -15,6 +15,7 @@ from vkgemm._plan.paths import (
     shape_constants,
 )
 from vkgemm._plan.plan import Dispatch
+from vkgemm._plan.rates import has_few_registers
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
@@ -22,6 +23,7 @@ NEED_COOPMAT2 = ("_coopmat2", "_workgroup")
 NEED_MATRICES = ("_coopmat", "_direct", "_strided", "_split", "_weighed", "_lanes", "scale_exponents", "ceiling_matrix")
 NEED_MATRICES += ("_backward", "delta_solve", "delta_chunks")
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
+SPILL_ON_INTEL = ("attention_coopmat", "delta_split", "delta_solve", "delta_chunks")  # so they run only if forced
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
 
 
@@ -33,6 +35,7 @@ def runnable_kernels(caps):
     absent = NEED_COOPMAT2 + NEED_MATRICES * (not _takes_matrices(caps))
     absent += NEED_FLOAT16 * bool(path_rejection("packed", caps)) + ("_bytes",) * (not caps.fast_integer_dot)
     absent += ("_bfloat",) * (not has_bfloat_matrices(caps))
+    absent += SPILL_ON_INTEL * has_few_registers(caps)
     return {kernel for kernel in map(kernel_of, modules.manifest()) if not kernel.endswith(absent)}
 
 
