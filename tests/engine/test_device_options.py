@@ -11,6 +11,7 @@ import pytest
 
 import vkgemm as vg
 from tests.support.views import assert_same, small_integers
+from tests.support.wine import not_under_wine
 from vkgemm._engine import discovery
 from vkgemm._plan.paths import PATHS
 
@@ -136,9 +137,11 @@ def test_importing_loads_no_driver():
     assert run_python(code) == "set()\n"
 
 
+@not_under_wine
 def test_with_no_driver_the_error_says_what_to_install(tmp_path):
     code = """
 import vkgemm as vg
+from tests.support.wine import not_under_wine
 from vkgemm._core.driver_advice import install_advice
 try:
     vg.linear([1.0], [[1.0]])
