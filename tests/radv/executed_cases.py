@@ -68,7 +68,10 @@ def tiling_cases(device):
     found += [case for case in cases if case.route.kernel == "matmul_bytes"]
     q, k, v = (random_weights("F16", (1, 1, rows, 128), seed, size=1) for seed, rows in enumerate((35, 70, 70)))
     q, answer = q.astype(np.float32), reference.attention(q, k, v)[0]
-    found += _for_each_tiling(device, vg.attention, "F16", (q, k, v), (q, k, v), answer, tolerances.ATTENTION)
+    for precision in ("float32", "float16"):  # on RDNA3, split queries of this size fit no direct tile
+        found += _for_each_tiling(
+            device, vg.attention, "F16", (q, k, v), (q, k, v), answer, tolerances.ATTENTION, qk_precision=precision
+        )
     return list({case.id: case for case in reversed(found)}.values())
 
 
