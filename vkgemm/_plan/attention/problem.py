@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     q_terms: int = 1
     k_terms: int = 1
     values_in_keys: bool = False  # as in a latent cache
-    is_paged: bool = False  # it changes only estimates, so the tuning key leaves it out
+    is_paged: bool = False  # not in the tuning key, or the choices that releases stored for pages would be lost
 
     @property
     def has_half_cache(self) -> bool:
