@@ -146,6 +146,7 @@ KERNELS = (
     Kernel("attention_plain"),
     Kernel("attention_plain", ("FOR_AMD_OR_INTEL",), suffix="loops"),
     Kernel("attention_coopmat", MATRIX_DEFINES),
+    Kernel("attention_coopmat", (*MATRIX_DEFINES, "FOR_AMD_OR_INTEL"), suffix="loops"),
     Kernel("attention_direct", MATRIX_DEFINES),
     Kernel("attention_direct", OWNING_B, suffix="b"),
     Kernel("attention_coopmat2", MATRIX_DEFINES, target="vulkan1.3"),

@@ -14,6 +14,8 @@ layout(constant_id = 5) const uint PART_N = 4;
 layout(constant_id = 6) const uint BUFFERS = 1;  // two save a barrier
 layout(constant_id = 7) const uint X_TYPE = F32;
 layout(constant_id = 8) const bool W_TRANSPOSED = false;  // w is stored [k, n]
+// Without it, no registers hold the next tiles, and other workgroups fill the wait for them.
+layout(constant_id = 9) const bool FETCHES_AHEAD = true;
 
 #include "matmul/matmul.glsl"
 #include "matmul/extremes.glsl"
@@ -82,12 +84,13 @@ void stageTiles(uint firstLine, uint k) {
 
 void multiplyTiles() {
     UNROLL for (uint i = 0; i < PART_M * PART_N / 4; i++) sums[i] = vec4(0);
-    fetchTiles(tile.kFirst);
+    if (FETCHES_AHEAD) fetchTiles(tile.kFirst);
     uint firstLine = 0;
     [[dont_unroll]] for (uint k = tile.kFirst; k < tile.kEnd; k += TILE_K) {
+        if (!FETCHES_AHEAD) fetchTiles(k);
         stageTiles(firstLine, k);
         barrier();
-        fetchTiles(k + TILE_K < tile.kEnd ? k + TILE_K : k);
+        if (FETCHES_AHEAD) fetchTiles(k + TILE_K < tile.kEnd ? k + TILE_K : k);
         UNROLL for (uint line = 0; line < TILE_K; line++) {
             vec4 w[PART_N / 4];
             UNROLL for (uint j = 0; j < PART_N / 4; j++)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import vkgemm as vg
 from tests.support.paths import ROOT
+from tests.support.records import RECORDS
 from vkgemm._conformance import all_cases
 from vkgemm._conformance.expect import F16, F32, expect_close, expect_log_sums
 from vkgemm._core.caps import Caps
@@ -16,6 +17,7 @@ from vkgemm._oracle import reference
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.problem import KV_TYPES
+from vkgemm._plan.attention.tilings import Staged
 from vkgemm._plan.layout import contiguous
 from vkgemm._plan.paths import path_rejection
 from vkgemm._plan.selection import restricted
@@ -178,6 +180,23 @@ def test_masked_keys_are_as_if_absent(device, seed, number, is_added):
     out, lse = vg.attention(q, k, v, mask=np.where(kept, 0, -np.inf).astype(F32) if is_added else kept, return_lse=True)
     expect_close(out, expected, F32, 5e-3)
     expect_log_sums(lse, expected_lse, 5e-3)
+
+
+@pytest.mark.parametrize("name", ["radv-rdna3", "anv-xe2", "lavapipe", "nvidia-hopper"])
+def test_only_nvidia_gets_the_staged_kernel_unrolled_by_hand(name):
+    assert Staged(16, 16, 32, True).module(RECORDS[name]).endswith(".loops") != name.startswith("nvidia")
+
+
+@pytest.mark.rare  # Mesa takes 4 GB to compile it
+def test_the_staged_kernel_as_nvidia_gets_it(device, monkeypatch):
+    if reason := path_rejection("coopmat", device.caps):
+        pytest.skip(reason)
+    monkeypatch.setattr(Staged, "module", lambda tiling, caps: tiling.kernel)
+    monkeypatch.setattr(device, "_programs", {})
+    host = operands(20, 70, d=16)
+    with restricted(kernel="attention_coopmat"):
+        out = vg.attention(*host, causal=True)
+    expect_close(out, reference.attention(*host, causal=True)[0], F16, 5e-3)
 
 
 @pytest.mark.thorough

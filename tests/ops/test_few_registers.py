@@ -1,4 +1,4 @@
-"""Attention and the recurrent kernels in the forms for Intel's few registers, on a device that claims as few."""
+"""The kernels in their forms for Intel's few registers, on a device that claims as few."""
 
 import dataclasses
 from itertools import product
@@ -14,6 +14,8 @@ from vkgemm._oracle import recurrent, reference, tolerances
 from vkgemm._plan.attention.choice import candidates
 from vkgemm._plan.attention.problem import Problem
 from vkgemm._plan.attention.tilings import Plain, Wide
+from vkgemm._plan.matmul import scalar_tilings
+from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.samples import random_weights
 
@@ -80,6 +82,14 @@ def test_attention(intel, tiling, d, format):
     with restricted(candidate=next(each for each in offered if each.tiling == tiling)):
         out = vg.attention(q, vg.asarray(k, device=intel), v, causal=True, mask=mask)
     expect_close(out, reference.attention(q, k, v, causal=True, mask=mask)[0], F16, tolerances.ATTENTION)
+
+
+def test_the_plain_product_that_fetches_nothing_ahead(intel):
+    x, w = normal(0, 70, 96), random_weights("Q8_0", (67, 96))
+    with restricted(candidate=Candidate(scalar_tilings.Plain(64, 64, 16, 8, 4), 1)):
+        y = vg.linear(x, vg.asarray(w, device=intel))
+    assert reference.row_error(y, reference.linear(x, w)) < tolerances.PRODUCT
+    assert not plans.linear(RECORDS["anv-alchemist"], "Q6_K", 512, 4096, 4096)._dispatches[0].constants["FETCHES_AHEAD"]
 
 
 @pytest.mark.rare

@@ -6,7 +6,7 @@ MAIN_FORMATS = ("Q4_0", "F16", "F32")  # the others differ from these only in ho
 
 def is_quick(case):
     kernel = case.route.kernel or ""
-    if case.rare or kernel == "attention_coopmat":  # which takes 20 s for each pipeline
+    if case.rare or kernel == "attention_coopmat":  # which takes 8 s for each pipeline
         return False
     if (case.operation, case.name) == ("linear", "ragged"):
         return case.format in (*MAIN_FORMATS, "Q4_K")

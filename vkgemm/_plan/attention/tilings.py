@@ -334,6 +334,10 @@ class Staged(Tiling):
             if keys <= 4 * shape.n:
                 yield cls(subgroups * shape.m, keys, v_part, one_buffer)
 
+    def module(self, caps: Caps) -> str:
+        """Loops that are unrolled by hand take Mesa half a minute and 4 GB to compile."""
+        return self.kernel + ".loops" * (caps.vendor != "NVIDIA")
+
     def threads(self, caps: Caps) -> int:
         return self.tile_rows // shape_constants(caps, "F32")["SHAPE_M"] * caps.subgroup_size
 

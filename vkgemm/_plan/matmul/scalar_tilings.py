@@ -109,4 +109,5 @@ class Plain(PartedTiling):
             "BUFFERS": self.buffers,
             "X_TYPE": SHADER_TYPES[problem.x_type],
             "W_TRANSPOSED": problem.w_transposed,
+            "FETCHES_AHEAD": caps.vendor != "Intel" or self.part_m * self.part_n <= 16,
         }

@@ -104,7 +104,8 @@ class Strided(_Sliced):
             return
         if problem.half_sums and not (is_across or problem.x_across):
             return
-        for tile_m, tile_n, part_m, part_n, slices in cls._tiles(STRIDED_TILES, caps, not is_weighed):
+        is_light = not is_weighed and problem.w_type != "F32"
+        for tile_m, tile_n, part_m, part_n, slices in cls._tiles(STRIDED_TILES, caps, is_light):
             tiling = cls(tile_m, tile_n, part_m, part_n, slices, narrows)
             pieces = max(tile_m, tile_n) * tiling._tile_k(caps) // 8
             is_even = tiling.threads(caps) % (max(tile_m, tile_n, tiling._tile_k(caps)) // 8) == 0
