@@ -44,8 +44,11 @@ def check(family, lanes, options):
         faults.append(f"status {worker.returncode} at {told[-1]['name'] if told else 'the start'}\n{worker.stderr}")
     most = max((each["registers"] for each in compiled), default=0)
     lines = [f"{family} at {lanes} lanes: {len(compiled)} pipelines, at most {most} registers, {len(faults)} faults"]
-    if options.verbose:
-        lines += [f"  {each['name']}: {each['registers']} registers, {each['figures']}" for each in compiled]
+    # A time is shown and never judged, since it depends on the machine and on its load.
+    slowest = sorted(compiled, key=lambda each: each["seconds"])[-1:]
+    for each in compiled if options.verbose else ():
+        lines.append(f"  {each['name']}: {each['registers']} registers, {each['figures']}, {each['seconds']:.1f} s")
+    lines += [f"  the slowest to compile took {each['seconds']:.1f} s: {each['name']}" for each in slowest]
     print("\n  FAILED ".join(["\n".join(lines), *faults]), flush=True)
     return not faults
 

@@ -34,7 +34,7 @@ def kernel_of(module):
 def runnable_kernels(caps):
     absent = NEED_COOPMAT2 + NEED_MATRICES * (not _takes_matrices(caps))
     absent += NEED_FLOAT16 * bool(path_rejection("packed", caps)) + ("_bytes",) * (not caps.fast_integer_dot)
-    absent += ("_bfloat",) * (not has_bfloat_matrices(caps))
+    absent += ("_bfloat",) * (not (has_bfloat_matrices(caps) and _takes_matrices(caps)))
     absent += SPILL_ON_INTEL * has_few_registers(caps)
     return {kernel for kernel in map(kernel_of, modules.manifest()) if not kernel.endswith(absent)}
 

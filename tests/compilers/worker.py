@@ -12,7 +12,6 @@ from vkgemm._plan.plan import round_up
 
 AMD_SPILLS = ("Spilled VGPRs", "Spilled SGPRs", "Scratch size")
 SHARED_GRANULE = 1024
-MOST_SECONDS = 2.0
 
 
 def compile_all(family, lanes, every_format, match):
@@ -32,21 +31,19 @@ def _judge_amd(compiler, dispatch):
     faults += [f"{spill}: {statistics[spill]}" for spill in AMD_SPILLS if statistics[spill]]
     if statistics["LDS size"] > round_up(declared := Specialized(dispatch).shared_bytes(), SHARED_GRANULE):
         faults.append(f"takes {statistics['LDS size']} bytes of shared memory, but declares {declared}")
-    figures = f"{statistics['LDS size']} bytes shared, {statistics['Subgroups per SIMD']} waves, {seconds:.1f} s"
-    return {"faults": faults, "registers": statistics["Pre-Sched VGPRs"], "figures": figures}
+    figures = f"{statistics['LDS size']} bytes shared, {statistics['Subgroups per SIMD']} waves"
+    return {"faults": faults, "registers": statistics["Pre-Sched VGPRs"], "seconds": seconds, "figures": figures}
 
 
 def _judge_intel(compiler, dispatch):
     """Intel has half of AMD's registers, so a spill outside the main loop is let pass."""
     statistics, _, seconds, faults = compiler.compile(dispatch)
-    if seconds > MOST_SECONDS:
-        faults.append(f"takes {seconds:.1f} s to compile")
     if statistics["Spills"] or statistics["Scratch Memory Size"]:
         assembly = compiler.compile(dispatch, with_assembly=True).assembly
         if messages := loops.count("anv", loops.main_loop("anv", assembly))["scratch"]:
             faults.append(f"{messages} loads and stores of spilled registers in its main loop")
-    figures = f"{statistics['Workgroup Memory Size']} bytes shared, {statistics['Spills']} spills, {seconds:.1f} s"
-    return {"faults": faults, "registers": lane_values(statistics), "figures": figures}
+    figures = f"{statistics['Workgroup Memory Size']} bytes shared, {statistics['Spills']} spills"
+    return {"faults": faults, "registers": lane_values(statistics), "seconds": seconds, "figures": figures}
 
 
 def _tell(**facts):
