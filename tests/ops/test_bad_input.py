@@ -5,6 +5,7 @@ import pytest
 
 import vkgemm as vg
 from tests.support.views import assert_same, small_integers
+from vkgemm._engine.program import Program
 from vkgemm._runtime.pool import Pool
 from vkgemm._runtime.recorder import Recorder
 
@@ -82,7 +83,8 @@ MISTAKES = [
 
 
 def forbid_work(patch):
-    for owner, method in ((Pool, "take"), (Recorder, "dispatch"), (Recorder, "copy")):
+    patch.setattr(vg.default_device(), "_programs", {})  # a new program is work too: its kernels may be checked
+    for owner, method in ((Pool, "take"), (Recorder, "dispatch"), (Recorder, "copy"), (Program, "__init__")):
         patch.setattr(owner, method, lambda *_: pytest.fail("the device was put to work"))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import vkgemm as vg
+from tests.ops.test_bad_input import forbid_work
 from vkgemm._oracle import reference
 
 FULL = "capacity of 6 tokens"
@@ -125,10 +126,12 @@ def test_writing_a_quantized_cache_points_to_append(device):
         (TypeError, "causl", [(1, 4, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8)], {"causl": True}),
     ],
 )
-def test_a_mistake_in_attend_leaves_the_cache_as_it_was(device, error, message, shapes, options):
-    cache = vg.KVCache(1, 2, 4, 8, device=device)
-    with pytest.raises(error, match=message):
-        cache.attend(*(vg.zeros(shape, device=device) for shape in shapes), **options)
+def test_a_mistake_in_attend_leaves_the_cache_as_it_was(device, monkeypatch, error, message, shapes, options):
+    cache, operands = vg.KVCache(1, 2, 4, 8, device=device), [vg.zeros(shape, device=device) for shape in shapes]
+    with monkeypatch.context() as patch:
+        forbid_work(patch)
+        with pytest.raises(error, match=message):
+            cache.attend(*operands, **options)
     assert cache.lengths.numpy().tolist() == [0]
 
 

@@ -142,18 +142,14 @@ class KVCache:
         options = {"causal": True, **options, "kv_lengths": self._lengths, "ring": self._ring}
         appending = self._appending(op, k, v, rotation, rope_factors)
         attending = describe(op, attention, (q, self._k, self._v), options)
-        for call in (appending, attending):
-            prepare(call.device, call.request)  # so that a mistake leaves the cache as it was
-        queries, tokens = shape_of(attending.inputs[0])[2], shape_of(appending.inputs[2])[2]
-        if queries != tokens:
-            raise ValueError(f"{op}: q has {queries} tokens, but k and v have {tokens}; call append and attention")
+        prepare_attend(op, appending, attending)
         if attending.on_host:
             require_no_capture(attending.device, "a call with host arrays")
         if steps.are_any:
             q, k = steps.on_queries(q), steps.on_keys(k)
             appending = self._appending(op, k, v, rotation, rope_factors)
         if rotation:
-            positions = self._lengths[:, None] + arange(tokens, device=attending.device)
+            positions = self._lengths[:, None] + arange(shape_of(attending.inputs[0])[2], device=attending.device)
             q = rope(q, positions, base=rotation.base, style=rotation.style, factors=rope_factors)
         else:
             q = self._apart(q)
@@ -210,6 +206,18 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache(shape={self._k.shape}, k_format={self._k.format!r}, v_format={self._v.format!r})"
+
+
+def prepare_attend(op: str, appending: Call, attending: Call) -> None:
+    """Refuses a mistake in either call before the other runs, so that the cache stays as it was."""
+    queries, tokens = shape_of(attending.inputs[0])[2:3], shape_of(appending.inputs[2])[2:3]
+    if queries != tokens or appending.request not in appending.device._programs:
+        appending.plan()  # `prepare` would check a new kernel on the device before the other call is refused
+        attending.plan()
+    if queries != tokens:
+        raise ValueError(f"{op}: q has {queries[0]} tokens, but k and v have {tokens[0]}; call append and attention")
+    for call in (attending, appending):
+        prepare(call.device, call.request)
 
 
 def _rotation(op: str, base: float | None, style: str, factors: Any) -> Rotation | None:

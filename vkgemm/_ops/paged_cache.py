@@ -8,10 +8,10 @@ import numpy as np
 from vkgemm._core.errors import CacheFullError
 from vkgemm._engine.array import Array, cleared, device_or_default
 from vkgemm._engine.device import Device
-from vkgemm._engine.launch import prepare
 from vkgemm._engine.services import is_capturing, require_no_capture
 from vkgemm._ops.attention import attention
-from vkgemm._ops.call import describe, require, shape_of
+from vkgemm._ops.call import describe, require
+from vkgemm._ops.kv_cache import prepare_attend
 from vkgemm._ops.pages import Pages
 from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
 from vkgemm._plan.checks import whole_number
@@ -130,10 +130,7 @@ class PagedKVCache:
         appending, pages = self._appending(op, k, v, layer, None), self._layers[layer]
         options = {"causal": True, **options, "kv_lengths": self.lengths, "q_offsets": self.q_offsets}
         attending = describe(op, attention, (pages.apart(q), pages.k, pages.v), options | {"block_table": self._table})
-        for call in (appending, attending):
-            prepare(call.device, call.request)  # so that a mistake leaves the cache as it was
-        if (queries := shape_of(attending.inputs[0])[2]) != (tokens := shape_of(appending.inputs[2])[2]):
-            raise ValueError(f"{op}: q has {queries} tokens, but k and v have {tokens}")
+        prepare_attend(op, appending, attending)
         appending.run()
         return attending.run()
 

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from vkgemm._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, element_type, named_type
 from vkgemm._engine.array import Array, check_same_device
 from vkgemm._engine.host import as_ndarray
-from vkgemm._engine.launch import prepare
 from vkgemm._engine.split_array import SplitArray
 from vkgemm._ops.call import Call, Immediate, as_indices, check_host_ids, is_number, is_writable, operation, require
 from vkgemm._ops.general.expression import Deferred, apply
@@ -106,7 +105,7 @@ class _IntoPair(Call):
     targets: tuple[Any, ...]
 
     def run(self) -> tuple[Any, ...]:
-        layouts = prepare(self.device, self.request).outputs
+        layouts = self.plan()._outputs
         for target, layout in zip(self.targets, layouts, strict=True):
             if (target.shape, _held_type(target)) != (layout.shape, ELEMENT_TYPES[layout.type]):
                 raise ValueError(
