@@ -42,6 +42,13 @@ def _rope(
     halves are its even and its odd elements. Only the compiler says so, once autograd is done.
     """
     result = _blank(x, cos, sin, is_transposed, order, dtype)
+    turn_into(result, x, cos, sin, is_interleaved, is_transposed)
+    return result
+
+
+def turn_into(
+    result: Tensor, x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool, is_transposed: bool = False
+) -> None:
     out, pairs, cosines, sines = (as_array(_by_halves(each, x)) for each in (result, x, cos, sin))
     if is_interleaved:
         pairs = as_array(x.unflatten(-1, (-1, 2)).mT)
@@ -50,7 +57,6 @@ def _rope(
         signs, sines = signs[::-1], sines[..., ::-1, :]
     straight, crossed = (defer(each).astype(np.float32) for each in (pairs, pairs[..., ::-1, :]))
     (straight * defer(cosines) + crossed * defer(signs) * defer(sines)).astype(out.dtype).call(out).run()
-    return result
 
 
 def _by_halves(values: Tensor, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from vkgemm.transformers._generation.parts import text_model_of
 from vkgemm.transformers._generation.snapshot import Snapshot
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of
 from vkgemm.transformers._layers.latent import latent_layers, left_compressed
-from vkgemm.transformers._state.attention_steps import join_head_steps
+from vkgemm.transformers._state.attention_steps import join_head_steps, join_latent_steps
 from vkgemm.transformers._state.cache import adopt, new_cache
 from vkgemm.transformers._state.delta_fusion import join_delta_layers
 from vkgemm.transformers._state.recorded import RecordedCache
@@ -30,7 +30,7 @@ from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.store import Store, formats_of
 
 MOST_RECORDINGS = 32
-_REWRITES = (join_head_steps, join_delta_layers)
+_REWRITES = (join_head_steps, join_latent_steps, join_delta_layers)
 
 
 class Runner:

@@ -8,11 +8,22 @@ from torch.fx.node import Argument
 
 import vkgemm as vg
 from vkgemm._backend import HeadSteps, can_rotate
-from vkgemm.torch._compiler.graphs import aten, calls_of, insert, matched, only_user, operand, tensor_of
+from vkgemm.torch._compiler.graphs import (
+    after_reshapes,
+    aten,
+    before_reshapes,
+    calls_of,
+    insert,
+    is_like,
+    matched,
+    only_user,
+    operand,
+    tensor_of,
+)
 from vkgemm.torch._compiler.recording import opaque_step, step_behind
 from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array
 from vkgemm.torch._fused.norms import rms_norm
-from vkgemm.torch._fused.rope import rope
+from vkgemm.torch._fused.rope import rope, turn_into
 from vkgemm.transformers._state.store import AttentionOptions, Store
 
 _PARTLY_TURNED = (aten.cat.default, ["turned", (aten.slice.Tensor, "x", 3, "first", "end")], -1)
@@ -70,23 +81,33 @@ def attend_latent(
     keys: tuple[Tensor, Tensor],
     weights: tuple[Tensor, Tensor],
     scale: float,
+    turn: tuple[Tensor, Tensor, bool] | None = None,
+    norm: tuple[Tensor, float] | None = None,
 ) -> Tensor:
     """Attention on the compressed keys themselves, with the weights that would expand them applied to q and the result.
 
     Queries and keys each come as the part without rope and the part with it: `[b, heads or 1, tokens, size]`. The
     weights are `[heads, latent, size]` for the keys, and `[heads, size, latent]` for the values.
-    The result is `[heads, b, tokens, size]`.
+    The result is `[heads, b, tokens, size]`. Rope and the latent's norm may be left to this step, which spares copies:
+    `turn` is cos, sin and whether the pairs are interleaved, and `norm` the weight and epsilon.
     """
-    (plain, turned), (for_keys, for_values) = (each.transpose(0, 1) for each in queries), map(as_array, weights)
-    latent = for_keys.shape[1]
-    q = as_array(plain.new_empty(*plain.shape[:3], latent + turned.shape[3]))
-    vg.matmul(as_array(plain), for_keys[:, None].transpose(0, 1, 3, 2), out=q[..., :latent])
-    q[..., latent:] = as_array(turned)
-    k, out = vg.concat(list(map(as_array, keys)), axis=3), as_array(plain.new_empty(*plain.shape[:3], latent))
-    by_batch = (1, 0, 2, 3)
-    store.attend(
-        layer, format, q.transpose(by_batch), k, None, out.transpose(by_batch), _options(format, scale), HeadSteps()
-    )
+    plain, (for_keys, for_values) = queries[0].transpose(0, 1), map(as_array, weights)
+    latent, width = for_keys.shape[1], for_keys.shape[1] + queries[1].shape[3]
+    q, k = plain.new_empty(*plain.shape[:3], width), keys[0].new_empty(*keys[0].shape[:3], width)
+    vg.matmul(as_array(plain), for_keys[:, None].transpose(0, 1, 3, 2), out=as_array(q)[..., :latent])
+    q = q.transpose(0, 1)
+    if norm:
+        vg.rms_norm(as_array(keys[0]), as_array(norm[0]), norm[1], out=as_array(k)[..., :latent])
+    else:
+        as_array(k)[..., :latent] = as_array(keys[0])
+    for whole, part in ((q, queries[1]), (k, keys[1])):
+        if turn:
+            turn_into(whole[..., latent:], part, *turn)
+        else:
+            as_array(whole)[..., latent:] = as_array(part)
+    out = as_array(plain.new_empty(*plain.shape[:3], latent))
+    by_batch, options = out.transpose(1, 0, 2, 3), _options(format, scale)
+    store.attend(layer, format, as_array(q), as_array(k), None, by_batch, options, HeadSteps())
     return as_tensor(vg.matmul(out, for_values[:, None].transpose(0, 1, 3, 2)))
 
 
@@ -118,6 +139,23 @@ def join_head_steps(graph: Graph) -> None:
             if has_norms and head.norm:
                 node.kwargs = {**node.kwargs, ("q_norm", "k_norm")[place]: head.norm.args[1], "eps": head.norm.args[2]}
                 head.norm.replace_all_uses_with(operand(head.norm))
+
+
+def join_latent_steps(graph: Graph) -> None:
+    """The same for latent attention."""
+    for node in calls_of(graph, step_behind(attend_latent)):
+        (plain, q), (latent, k) = cast(tuple[tuple[Node, Node], ...], node.args[3:5])
+        if all(each.target is rope.op and only_user(each) and not each.args[3] for each in (q, k)) and (
+            (q.args[1:3], q.kwargs) == (k.args[1:3], k.kwargs)
+        ):
+            node.update_kwarg("turn", (*q.args[1:3], q.kwargs.get("is_interleaved", False)))
+            q, k = operand(q), operand(k)
+        norm = before_reshapes(latent)
+        is_norm = norm.target is rms_norm.op and norm.args[1] and after_reshapes(norm) is latent and only_user(latent)
+        if is_norm and is_like(norm.args[0], norm) and tensor_of(norm).shape[-1] == tensor_of(latent).shape[-1]:
+            node.update_kwarg("norm", norm.args[1:3])
+            latent = insert(node, None, aten.reshape.default, norm.args[0], list(tensor_of(latent).shape))
+        node.args = (*node.args[:3], (plain, q), (latent, k), *node.args[5:])
 
 
 def _is_swap(node: Node) -> bool:
