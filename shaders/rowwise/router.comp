@@ -15,9 +15,10 @@ layout(constant_id = 8) const uint CHOSEN_GROUPS = 1;
 layout(constant_id = 9) const uint GROUP_TOP = 2;  // a group's score is the sum of so many of its best: 1 or 2
 // The softmax over all experts cancels, unless something is added to a score or to their sum.
 layout(constant_id = 10) const bool CANCELS = true;
+layout(constant_id = 11) const uint SCALES_TYPE = ABSENT;  // of each expert's own factor
 
 layout(push_constant) uniform Arguments {
-    Address logits, bias, weights, ids;
+    Address logits, bias, scales, weights, ids;
     uint tokens, logitStride;
     float eps, scale;
 } p;
@@ -25,7 +26,7 @@ layout(push_constant) uniform Arguments {
 const uint FOURS = (EXPERTS + 15) / 16 * 4, GROUP_SIZE = EXPERTS / GROUPS;
 
 shared uvec4 keys[FOURS];  // 0 is no expert
-shared float logits[EXPERTS], scores[EXPERTS], chosen[CHOSEN];
+shared float logits[EXPERTS], scores[EXPERTS], chosen[CHOSEN], chosenScales[SCALES_TYPE == ABSENT ? 1 : CHOSEN];
 shared uint groupKeys[GROUPS];
 
 #define EACH_EXPERT(e) for (uint e = gl_LocalInvocationIndex; e < EXPERTS; e += THREADS)
@@ -81,7 +82,8 @@ uint placeOf(uint e) {
 float weightOf(uint place) {
     float sum = p.eps;
     for (uint i = 0; NORMALIZES && i < CHOSEN; i++) sum += CANCELS ? exp(chosen[i] - chosen[0]) : chosen[i];
-    return (CANCELS ? exp(chosen[place] - chosen[0]) : chosen[place]) / (NORMALIZES ? sum : 1) * p.scale;
+    float weight = (CANCELS ? exp(chosen[place] - chosen[0]) : chosen[place]) / (NORMALIZES ? sum : 1) * p.scale;
+    return SCALES_TYPE == ABSENT ? weight : weight * chosenScales[place];
 }
 
 void main() {
@@ -102,6 +104,7 @@ void main() {
         uint place = placeOf(e);
         if (place >= CHOSEN) continue;
         chosen[place] = scores[e];
+        if (SCALES_TYPE != ABSENT) chosenScales[place] = loadOne(p.scales, e, SCALES_TYPE);
         WordsOut(rowAddress(p.ids, token, CHOSEN, I32)).at[place] = e;
     }
     barrier();

@@ -26,7 +26,7 @@ OPERANDS = {
         "gate": X,
         "out": SQUARE,
     },
-    vg.moe_route: {"logits": X, "bias": ROW},
+    vg.moe_route: {"logits": X, "bias": ROW, "expert_scales": ROW},
     vg.rotate: {"x": X, "cos": ROW, "sin": ROW, "norm": ROW, "out": X},
     vg.scaled_mm: {
         "a": X.astype(np.int8),

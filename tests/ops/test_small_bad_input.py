@@ -33,6 +33,7 @@ MISTAKES = [
     (ValueError, "moe_route: top_groups must be at most 1", lambda x: vg.moe_route(x, 2, top_groups=2)),
     (ValueError, "moe_route: eps .*needs normalize", lambda x: vg.moe_route(x, 2, normalize=False, eps=1e-6)),
     (ValueError, r"moe_route: .*bias \[experts\]", lambda x: vg.moe_route(x, 2, bias=X)),
+    (ValueError, r"moe_route: .*expert_scales \[experts\]", lambda x: vg.moe_route(x, 2, expert_scales=X)),
     (vg.UnsupportedError, "moe_route: .*at most 1024", lambda x: vg.moe_route(np.zeros(1025), 2)),
     (ValueError, r"moe_linear: bias must have shape \(1, 3\)", lambda x: vg.moe_linear(x, X[None], [[0]] * 3, bias=X)),
     (ValueError, "moe_linear: residual .*needs weights", lambda x: vg.moe_linear(x, X[None], [[0]] * 3, residual=X)),

@@ -180,10 +180,20 @@ def route_by_shares(logits):
     return top / top.sum(-1, keepdim=True), ids.int() + 1
 
 
+def route_with_scales(logits, scales):
+    weights, ids = route(logits)
+    return weights * scales[ids]
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("layer", "dispatches"),
-    [(route, 2), (route_by_shares, 2), (lambda x: turn_halves(x, x[0, :4], x[1, :4]), 1)],
+    [
+        (route, 2),
+        (route_by_shares, 2),
+        (lambda x: route_with_scales(x, x[0]), 1),
+        (lambda x: turn_halves(x, x[0, :4], x[1, :4]), 1),
+    ],
 )
 def test_routers_and_turned_halves_are_one_dispatch_beside_any_cast(device, layer, dispatches):
     x = torch.randn(5, 8)
@@ -207,6 +217,8 @@ NEAR_MISSES = {
     "a router down the columns": lambda x, y, w: route(x, dim=0),
     "a router whose shares are not summed to one": lambda x, y, w: x.softmax(-1).topk(3)[:],
     "a router that is summed over all": lambda x, y, w: ((top := x.softmax(-1).topk(3))[0] / top[0].sum(), top[1]),
+    "a router with more scales than experts": lambda x, y, w: route_with_scales(x, y.flatten()),
+    "a router with the scales of another choice": lambda x, y, w: route(x)[0] * y[0][route(w)[1]],
     "halves that are turned the other way": lambda x, y, w: (
         turn_halves(x, y[:, :4], w[:, :4]).flip(0) + turn_halves(x, y[:, :4], -w[:, :1])
     ),

@@ -27,6 +27,7 @@ GROUPS = EXPERTS | {
     "topk_group": 2,
     "first_k_dense_replace": 0,
 }
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 MODELS = {
     "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
     "deepseek_v3": LATENT | GROUPS,
@@ -38,10 +39,10 @@ MODELS = {
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 32},
     "gpt_oss": EXPERTS | {"sliding_window": 4},
     "gemma3_text": {"sliding_window": 4},
-    "gemma4_text": STATEFUL["gemma4_text"] | {"num_kv_shared_layers": 0},
+    "gemma4_text": STATEFUL["gemma4_text"] | GEMMA_4_EXPERTS | {"num_kv_shared_layers": 0},
     "phi3": {},
 }
-USUAL = {"qwen3_moe": [], "deepseek_v3": [pytest.mark.thorough]}
+USUAL = {"qwen3_moe": [], "deepseek_v3": [pytest.mark.thorough], "gemma4_text": [pytest.mark.thorough]}
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +71,10 @@ def test_attention_and_the_router_are_one_dispatch_each(tmp_path, name):
     kernels = Counter(each.kernel for each in profile.events)
     assert (kernels["attention_step"], kernels["router"]) == (layers, layers * ("num_experts" in MODELS[name]))
     assert not {"rotate", "kv_append", "sort", "softmax"} & kernels.keys()
+    names = [each.kernel for each in profile.events]
+    first, second = [place for place, each in enumerate(names) if each == "attention_step"][:2]
+    copies = {"copy"} if name == "deepseek_v2" else set()  # its rope is in complex numbers, which no rewrite knows
+    assert {"copy", "indexed", "reduce"} & set(names[first:second]) == copies  # the others would check indices
 
 
 @pytest.mark.thorough

@@ -22,6 +22,7 @@ class _Routing:
     experts: int
     router: Router
     has_bias: bool = False
+    has_scales: bool = False
     format: str = "F32"
     layout: Layout = ALIGNED
     rare: bool = False
@@ -33,6 +34,8 @@ class _Routing:
             logits[0, 0], logits[0, 1] = np.round(logits[0, 0]), logits[0, 1] - 50
         logits = logits.astype(FLOATS[self.format])
         bias = (0.1 * rng.standard_normal(self.experts)).astype(F32) if self.has_bias else None
+        if self.has_scales:
+            options["expert_scales"] = rng.standard_normal(self.experts).astype(logits.dtype)
         expected, expected_ids = reference.moe_route(logits, bias=bias, **options)
         weights, ids = vg.moe_route(upload(device, logits, self.layout), bias=bias, **options)
         expect_equal(ids.numpy(), expected_ids, "the choice")
@@ -44,6 +47,8 @@ def cases() -> Iterator[Case]:
     every = (
         _Routing("softmax", 128, Router(8)),
         _Routing("softmax-of-all", 60, Router(4, normalize=False, scale=2.5), format="BF16"),
+        _Routing("softmax-expert-scales", 128, Router(8), has_scales=True),
+        _Routing("sigmoid-expert-scales", 70, sigmoid._replace(scale=2.5), True, True, format="BF16", rare=True),
         _Routing("softmax-bias", 41, Router(3), has_bias=True, rare=True),
         _Routing("softmax-best-groups", 160, Router(6, groups=8, top_groups=3, group_top=1, normalize=False)),
         _Routing("softmax-summed-groups", 32, Router(4, groups=4, top_groups=2), rare=True),

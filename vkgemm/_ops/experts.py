@@ -29,12 +29,13 @@ def moe_route(
     normalize: bool = True,
     eps: float = 0.0,
     scale: float = 1.0,
+    expert_scales: ArrayLike | None = None,
 ) -> Call:
     """The pair (weights, ids), each `[..., k]`, of each token's best experts by logits `[..., experts]`.
 
     `bias` is added to the scores only for the choice. With `groups`, that is made within the `top_groups` whose
     `group_top` best add up to most. The weights are the scores, over their sum plus `eps` if `normalize`, times
-    `scale`.
+    `scale` and each one's own of `expert_scales`.
     """
     op = "moe_route"
     require(op, logits=logits)
@@ -49,7 +50,7 @@ def moe_route(
         real_number(op, "eps", eps, 0),
         real_number(op, "scale", scale, -3e38),
     )
-    return Call(op, plan_route, (logits, bias), None, router)
+    return Call(op, plan_route, (logits, bias, expert_scales), None, router)
 
 
 @operation

@@ -107,6 +107,7 @@ def moe_route(
     normalize: bool,
     eps: float,
     scale: float,
+    expert_scales: ArrayLike | None = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
     powers = np.exp(_wide(logits))
     scores = powers / (1 + powers if scoring == "sigmoid" else powers.sum(-1, keepdims=True))
@@ -115,7 +116,8 @@ def moe_route(
     is_offered = np.argsort(np.argsort(-group_scores, kind="stable")) < top_groups
     ids = np.argsort(-np.where(is_offered[..., None], choice, -np.inf).reshape(scores.shape), kind="stable")[..., :k]
     weights = np.take_along_axis(scores, ids, axis=-1)
-    return scale * weights / (weights.sum(-1, keepdims=True) + eps if normalize else 1), ids.astype(np.int32)
+    scales = scale * (1 if expert_scales is None else _wide(expert_scales)[ids])
+    return scales * weights / (weights.sum(-1, keepdims=True) + eps if normalize else 1), ids.astype(np.int32)
 
 
 def adamw_step(

@@ -31,7 +31,7 @@ def plan_topk_softmax(caps: Caps, logits: Layout, out: None, overlapping: bool, 
     builder = Builder("topk_softmax", caps, inputs=1)
     weights, ids = (builder.output(contiguous(type, (*logits.shape[:-1], k))) for type in ("F32", "I32"))
     if logits.shape[-1] <= MOST_EXPERTS:
-        route(builder, Operand(0, logits), None, weights, ids, Router(k))
+        route(builder, Operand(0, logits), weights, ids, Router(k))
     else:
         _find_largest(builder, Operand(0, logits), ids, weights, overlapping)
     return builder.plan

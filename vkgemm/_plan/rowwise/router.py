@@ -43,20 +43,29 @@ class Router(NamedTuple):
             raise ValueError("moe_route: eps is added to the sum that normalize divides by, so it needs normalize")
 
 
-def plan_route(caps: Caps, logits: Layout, bias: Layout | None, out: None, overlapping: bool, router: Router) -> Plan:
-    check_floats("moe_route", logits=logits, bias=bias)
-    if not logits.shape or (bias and bias.shape != logits.shape[-1:]):
-        found = f"{logits.shape} and {bias.shape}" if bias else logits.shape
-        raise ValueError(f"moe_route: logits must be [..., experts] and any bias [experts], not {found}")
+def plan_route(
+    caps: Caps, logits: Layout, bias: Layout | None, scales: Layout | None, out: None, overlapping: bool, router: Router
+) -> Plan:
+    check_floats("moe_route", logits=logits, bias=bias, expert_scales=scales)
+    for name, each in (("bias", bias), ("expert_scales", scales)):
+        if not logits.shape or (each and each.shape != logits.shape[-1:]):
+            found = f"{logits.shape} and {each.shape}" if each else logits.shape
+            raise ValueError(f"moe_route: logits must be [..., experts] and any {name} [experts], not {found}")
     router.check(logits.shape[-1])
-    builder = Builder("moe_route", caps, inputs=2)
+    builder = Builder("moe_route", caps, inputs=3)
     weights, ids = (builder.output(contiguous(type, (*logits.shape[:-1], router.k))) for type in ("F32", "I32"))
-    route(builder, Operand(0, logits), bias and Operand(1, bias), weights, ids, router)
+    route(builder, Operand(0, logits), weights, ids, router, bias and Operand(1, bias), scales and Operand(2, scales))
     return builder.plan
 
 
 def route(
-    builder: Builder, logits: Operand, bias: Operand | None, weights: Operand, ids: Operand, router: Router
+    builder: Builder,
+    logits: Operand,
+    weights: Operand,
+    ids: Operand,
+    router: Router,
+    bias: Operand | None = None,
+    scales: Operand | None = None,
 ) -> None:
     """The weights and the ids are contiguous."""
     tokens, experts, caps = math.prod(logits.layout.shape[:-1]), logits.layout.shape[-1], builder.caps
@@ -70,6 +79,7 @@ def route(
         "CHOSEN": router.k,
         "LOGIT_TYPE": SHADER_TYPES[logits.layout.type],
         "BIAS_TYPE": SHADER_TYPES[bias.layout.type] if bias else ABSENT,
+        "SCALES_TYPE": SHADER_TYPES[scales.layout.type] if scales else ABSENT,
         "SIGMOID": router.scoring == "sigmoid",
         "NORMALIZES": router.normalize,
         "GROUPS": router.groups,
@@ -80,6 +90,7 @@ def route(
     arguments = {
         "logits": logits.read(),
         "bias": contiguous_as(builder, bias, bias.layout.type).read() if bias else 0,
+        "scales": contiguous_as(builder, scales, scales.layout.type).read() if scales else 0,
         "weights": weights.write(),
         "ids": ids.write(),
         "tokens": tokens,

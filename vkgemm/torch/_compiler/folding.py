@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,18 @@ from torch.fx.node import map_arg
 import vkgemm as vg
 from vkgemm._backend import Changes
 from vkgemm.torch._compat import OpOverload, leaves, schema_of
-from vkgemm.torch._compiler.graphs import is_view, tensor_of, value_of
+from vkgemm.torch._compiler.graphs import (
+    are_floats,
+    aten,
+    calls_of,
+    erase_unused,
+    insert,
+    is_view,
+    matched,
+    replace,
+    tensor_of,
+    value_of,
+)
 from vkgemm.torch._device.handles import is_handle, weights_of
 from vkgemm.torch._device.storages import memory_of
 from vkgemm.torch._device.tensors import is_ours
@@ -64,6 +75,7 @@ class Folds:
 
     def fold(self, graph: Graph, constants: dict[Node, Tensor]) -> list[Folded]:
         """Adds a placeholder for each result, after the graph's own. They last as long as the list."""
+        _scale_weights_first(graph, constants)
         keys = _keys_of_constant_nodes(graph, constants)
         budget = max(
             LEAST_BUDGET, SHARE_OF_WEIGHTS * sum(_memory(each).nbytes for each in constants.values() if is_ours(each))
@@ -94,6 +106,20 @@ class Folds:
 
 def _memory(tensor: Tensor) -> vg.Array:
     return weights_of(tensor) if is_handle(tensor) else memory_of(tensor.untyped_storage())
+
+
+def _scale_weights_first(graph: Graph, constants: dict[Node, Tensor]) -> None:
+    """`x * weight * number` becomes `x * (weight * number)`. Only in float32, where the order hardly shows."""
+    for node in calls_of(graph, aten.mul.Tensor):
+        found = matched(node, (aten.mul.Tensor, (aten.mul.Tensor, "x", "weight"), "number"))
+        if not (found and isinstance(found["number"], float) and found["weight"] in constants):
+            continue
+        x, weight = found["x"], cast(Node, found["weight"])
+        is_wide = are_floats(x, weight) and tensor_of(x).dtype == tensor_of(weight).dtype == torch.float32
+        if is_wide and not _is_written(weight) and not _is_written(cast(Node, x)):
+            scaled = insert(node, value_of(weight), aten.mul.Tensor, weight, found["number"])
+            replace(node, aten.mul.Tensor, x, scaled)
+            erase_unused(node)
 
 
 def _keys_of_constant_nodes(graph: Graph, constants: dict[Node, Tensor]) -> dict[Node, Hashable]:

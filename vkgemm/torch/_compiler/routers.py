@@ -48,6 +48,8 @@ def join_routers(graph: Graph) -> None:
         top = _chosen_scores(choice, topk, parts)
         if top and (found := _weights_from(top, choice)):
             weights, options = found
+            if scaled := _scaled_by_expert(weights, parts[1], topk):
+                weights, options["expert_scales"] = scaled
             routed = insert(topk, None, route.op, choice.logits, count, **choice.options | options)
             for place, (old, dtype) in enumerate(((weights, torch.float32), (parts[1], torch.int32))):
                 _substitute(old, insert(topk, None, getitem, routed, place), dtype, topk)
@@ -164,6 +166,17 @@ def _weights_from(top: Node, choice: _Choice) -> tuple[Node, dict[str, Argument]
     if scaled and scaled.target is aten.mul.Tensor and isinstance(scale := scaled.args[1], int | float):
         return (scaled, options | {"scale": float(scale)}) if abs(scale) < 1e38 else (top, options)
     return top, options
+
+
+def _scaled_by_expert(weights: Node, ids: Node, topk: Node) -> tuple[Node, Node] | None:
+    """`weights * scales[ids]`, and the scales. Left alone, it would check ids that cannot be out of range."""
+    user = only_user(weights)
+    found = user and matched(user, (aten.mul.Tensor, "weights", (aten.index.Tensor, "scales", ["ids"])))
+    if not (user and found and found["weights"] is weights and found["ids"] is ids and are_floats(found["scales"])):
+        return None
+    scales = cast(Node, found["scales"])
+    has_one_each = is_same(tensor_of(scales).shape, tensor_of(topk.args[0]).shape[-1:])
+    return (user, scales) if has_one_each and scales < topk else None
 
 
 def _substitute(old: Node, new: Node, dtype: torch.dtype, before: Node) -> None:

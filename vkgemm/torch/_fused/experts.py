@@ -20,6 +20,7 @@ def _route(
     normalize: bool = True,
     eps: float = 0.0,
     scale: float = 1.0,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`vg.moe_route`: weights in float32, and ids in int32."""
     shares, ids = vg.moe_route(
@@ -33,6 +34,7 @@ def _route(
         normalize=normalize,
         eps=eps,
         scale=scale,
+        expert_scales=optional_array(expert_scales),
     )
     return as_tensor(shares), as_tensor(ids)
 
@@ -88,7 +90,8 @@ def _fake_experts(
 
 route = FusedOperator(
     'route(Tensor logits, int count, str scoring="softmax", Tensor? bias=None, int groups=1, int top_groups=1,'
-    " int group_top=2, bool normalize=True, float eps=0., float scale=1.) -> (Tensor, Tensor)",
+    " int group_top=2, bool normalize=True, float eps=0., float scale=1., Tensor? expert_scales=None)"
+    " -> (Tensor, Tensor)",
     _route,
     lambda logits, count, *_: tuple(
         logits.new_empty((*logits.shape[:-1], count), dtype=each) for each in (torch.float32, torch.int32)
