@@ -173,7 +173,7 @@ def small_operations(caps, rows, width, type="F32"):
     yield plan_adamw(caps, *[floats(rows, width)] * 4, *[IMMEDIATE] * 3)
     if width <= 1024:  # a head's size, for each pair of which the planner computes an angle
         yield plan_rope(caps, even, integers(rows), None, None, False, (Rotation(1e4, "neox"), None))
-        yield plan_route(caps, x, floats(width), None, False, Router(min(width, 8), "sigmoid"))
+        yield plan_route(caps, x, floats(width), floats(width), None, False, Router(min(width, 8), "sigmoid"))
     if can_rotate(width, width):
         yield plan_rotate(caps, x, x, x, floats(width), None, False, (None, 1e-5, None))
 

@@ -83,6 +83,10 @@ def prepare(device: "Device", request: Request) -> Program:
     return program
 
 
+def is_prepared(device: "Device", request: Request) -> bool:
+    return request in device._programs
+
+
 def plan_of(device: "Device", request: Request) -> Plan:
     def plan() -> Plan:
         restriction.set(request.restriction)

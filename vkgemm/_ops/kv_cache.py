@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._engine.array import Array, cleared, device_or_default
 from vkgemm._engine.device import Device
-from vkgemm._engine.launch import prepare
+from vkgemm._engine.launch import is_prepared, prepare
 from vkgemm._engine.services import alarm_of, require_no_capture
 from vkgemm._ops.attention import attention
 from vkgemm._ops.call import Call, describe, require, shape_of
@@ -211,7 +211,7 @@ class KVCache:
 def prepare_attend(op: str, appending: Call, attending: Call) -> None:
     """Refuses a mistake in either call before the other runs, so that the cache stays as it was."""
     queries, tokens = shape_of(attending.inputs[0])[2:3], shape_of(appending.inputs[2])[2:3]
-    if queries != tokens or appending.request not in appending.device._programs:
+    if queries != tokens or not is_prepared(appending.device, appending.request):
         appending.plan()  # `prepare` would check a new kernel on the device before the other call is refused
         attending.plan()
     if queries != tokens:
