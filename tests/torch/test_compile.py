@@ -114,7 +114,8 @@ def test_a_llama_layer_has_four_products_and_copies_nothing(device, monkeypatch,
     ours = copy.deepcopy(cpu).to("vk")
     fast, linear = compiled(ours), vg.linear
 
-    def noted(*args, **options):
+    def noted(*args, accumulate, **options):
+        assert accumulate == "float32"
         calls.append({name for name, each in options.items() if each is not None and (name != "norm_eps" or each)})
         return linear(*args, **options)
 

@@ -81,7 +81,7 @@ def test_with_no_processor_the_tokenizer_comes(folder, tmp_path):
     with (
         mock.patch.object(transformers.AutoProcessor, "from_pretrained", side_effect=missing),
         mock.patch.object(processors, "find_spec", lambda name: name == "PIL"),
-        pytest.warns(RuntimeWarning, match=r"only a tokenizer.*For torchvision, run pip install '\.\[vision\]'"),
+        pytest.warns(RuntimeWarning, match=r'only a tokenizer.*For torchvision, run pip install "\.\[vision\]"'),
     ):
         assert isinstance(load(folder)[1], transformers.PreTrainedTokenizerBase)
     assert isinstance(
