@@ -15,6 +15,7 @@ from vkgemm._conformance.expect import F32, Mismatch, expect_close
 from vkgemm._conformance.layouts import LAYOUTS, Output
 from vkgemm._conformance.products import ROUTES
 from vkgemm._conformance.runner import obstacle_to
+from vkgemm._engine.services import pipeline_count
 from vkgemm._oracle.reference import row_error
 from vkgemm._plan.paths import PATHS, path_rejection
 from vkgemm._weights.formats import CHECKPOINT_FORMATS, DENSE_FORMATS, FORMATS, TYPICAL_FORMATS
@@ -23,6 +24,25 @@ from vkgemm._weights.samples import BLOCK_FORMATS, random_weights
 # Cases of one format share pipelines. Side by side they go to one worker, so two do not compile the same one at once.
 CASES = sorted(all_cases(), key=lambda case: case.format)
 REQUIRED_PATHS = os.environ.get("VKGEMM_REQUIRE_PATHS", "").replace(",", " ").split()
+MOST_PIPELINES = 300  # lavapipe holds megabytes for each until its device closes, and the cases make thousands
+
+
+@pytest.fixture(scope="module")
+def opened():
+    devices = []
+    yield devices
+    for each in devices:
+        each.close()
+
+
+@pytest.fixture
+def device(opened):
+    if opened and pipeline_count(opened[0]) > MOST_PIPELINES:
+        opened.pop().close()
+    if not opened:
+        opened.append(vg.Device())
+        opened[0]._poison = True
+    return opened[0]
 
 
 def cases_for(device):

@@ -103,9 +103,11 @@ def test_a_short_ragged_call_is_one_dispatch():
 
 
 @pytest.mark.thorough
-def test_ragged_batches_are_right_with_and_without_a_schedule(device, either_way):
+@pytest.mark.parametrize("on_matrices", [False, pytest.param(True, marks=pytest.mark.rare)])  # a minute to compile
+def test_ragged_batches_are_right_with_and_without_a_schedule(device, either_way, on_matrices):
     names = ("paged-ragged", "paged-ragged-whole", "paged-ragged-every-option", "ragged-batch")
-    results = run_cases([case for case in paged.cases() if case.name in names and case.format == "F16"], device)
+    cases = [case for case in paged.cases() if case.name in names and case.format == "F16"]
+    results = run_cases([case for case in cases if (case.route.path == "coopmat") == on_matrices], device)
     assert {each.status for each in results} - {"skipped"} == {"passed"}
 
 
