@@ -227,6 +227,36 @@ def stored_formats(cache):
 
 
 @pytest.mark.thorough
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:vkgemm.*an operator at a time")
+@pytest.mark.parametrize(("kept", "is_static"), [(3, False), (1, True)])
+def test_the_last_tokens_alone_still_see_just_their_past(tmp_path, kept, is_static):
+    cpu, ids = random_model("gemma4_text", **STATEFUL["gemma4_text"]), random_ids(1, 9)
+    model, _ = load(write_folder(tmp_path, cpu))
+    model.get_input_embeddings().register_forward_hook(lambda *_: None)
+    cache = transformers.StaticCache(model.config, 16) if is_static else None
+    assert_same_logits(model(ids.to("vk"), cache=cache, logits_to_keep=kept).logits, cpu(ids).logits[:, -kept:])
+
+
+INDEXER = {"index_n_heads": 1, "index_head_dim": 32} | EXPERTS
+SPARSE = {
+    "deepseek_v4": INDEXER
+    | {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "sliding_window": 4}
+    | {"n_routed_experts": 4, "q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2, "hc_sinkhorn_iters": 2},
+    "minimax_m3_vl_text": INDEXER
+    | {"layer_types": ["full_attention", "minimax_m3_sparse"], "index_block_size": 2, "index_topk_blocks": 2}
+    | {"dense_intermediate_size": 32, "shared_intermediate_size": 32, "rotary_dim": 16},
+}
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("model_type", SPARSE)
+def test_sparse_attention_sees_only_the_keys_that_it_chose(tmp_path, model_type):
+    cpu = random_model(model_type, **SPARSE[model_type])
+    with pytest.warns(RuntimeWarning, match="a kind of state that has no slots"):
+        assert_same_model(load(write_folder(tmp_path, cpu))[0], cpu)
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [

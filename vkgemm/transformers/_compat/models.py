@@ -68,9 +68,9 @@ def restore_states(layer: LinearAttentionLayer, states: dict[str, Tensor], lengt
 
 
 def can_choose_attention(model: PreTrainedModel) -> bool:
-    """Whether its layers look their attention up by name, and may be given a mask as SDPA is."""
-    asks_by_name = model._supports_sdpa and model._can_set_attn_implementation() and not model.config.is_encoder_decoder
-    return bool(model.is_backend_compatible() or asks_by_name)
+    """Whether it is a decoder whose layers look their attention up by name, and may be given a mask as SDPA is."""
+    asks_by_name = model._supports_sdpa and model._can_set_attn_implementation()
+    return bool(model.is_backend_compatible() or asks_by_name) and not model.config.is_encoder_decoder
 
 
 def implementations_of(config: PreTrainedConfig) -> set[str | None]:

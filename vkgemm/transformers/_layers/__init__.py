@@ -7,13 +7,18 @@ from vkgemm.transformers._compat.models import can_choose_attention
 from vkgemm.transformers._layers.attention import attention, mask
 from vkgemm.transformers._layers.experts import run_experts
 from vkgemm.transformers._layers.recurrent import register_recurrent_ways
+from vkgemm.transformers._state.cache import adopt, new_cache
 
 NAME = "vkgemm"
 
 
 def implementations_for(model: PreTrainedModel) -> dict[str, str]:
-    """A model that does not use the interface keeps its own attention, whose operators reach ours all the same."""
-    return {"experts_implementation": NAME} | ({"attn_implementation": NAME} if can_choose_attention(model) else {})
+    """Only a model whose cache we can keep gains by our attention. The operators of any other reach our kernels too.
+
+    Sparse attention is safer so: under a name that it does not know, it may add to the mask or pass indices instead.
+    """
+    is_ours = can_choose_attention(model) and adopt(new_cache(model))
+    return {"experts_implementation": NAME} | ({"attn_implementation": NAME} if is_ours else {})
 
 
 register_implementation(NAME, attention, mask, run_experts)

@@ -18,6 +18,8 @@ _ODD_MASK = Opaque("its mask is not the usual causal one")
 def mask(*, q_offset: object = 0, **options: object) -> object:
     """An odd mask fails a recording only where a layer uses it."""
     if q_offset is not ON_DEVICE:
+        if options["q_length"] not in (1, options["kv_length"]):
+            options["allow_is_causal_skip"] = False  # so that with no mask, the queries are always the last tokens
         return usual_mask(q_offset=q_offset, **options)
     window, config = cast(int | None, options.get("local_size")), options["config"]
     is_window = window and window == getattr(config, "sliding_window", None) and not options.get("use_vmap")
@@ -49,11 +51,13 @@ def attention(
             require(not (window or softcap) and s_aux is None, "its latent attention has a window, a cap or sinks")
             return attend_to_latent(module, q, cast(PendingKV, k), scaling or q.shape[3] ** -0.5), None
         return cast(PendingKV, k).attend(q, scaling, window, softcap, s_aux), None
-    if softcap is None and s_aux is None:
+    is_composed, queries, keys = softcap is not None or s_aux is not None, q.shape[2], k.shape[2]
+    # SDPA would take fewer queries for the first tokens. Gemma 4 drops those before the layers that share keys.
+    if attention_mask is None and is_causal and queries > 1 and (is_composed or queries < keys):
+        attention_mask = torch.ones((1, 1, queries, keys), dtype=torch.bool, device=q.device).tril(keys - queries)
+    if not is_composed:
         options = {"scaling": scaling, "is_causal": is_causal, "dropout": dropout, **others}
         return usual_attention(module, q, k, v, attention_mask, **options)[0], None
-    if attention_mask is None and q.shape[2] > 1 and is_causal:
-        attention_mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()
     return _in_steps(q, k, v, attention_mask, scaling or q.shape[3] ** -0.5, softcap, s_aux, dropout), None
 
 
