@@ -1,5 +1,6 @@
 """Each fused operator agrees with its schema and its fake, and eager mode and the compiler emit the same one."""
 
+import pytest
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -74,6 +75,23 @@ def test_a_recording_is_made_of_the_operators_that_eager_mode_calls():
         found = fused(x)
     assert_close(found, expected)
     assert names == ["vkgemm::rms_norm", "vkgemm::linear", "vkgemm::layer_norm"]
+
+
+@torch.no_grad()
+@pytest.mark.falls_back
+@pytest.mark.filterwarnings("ignore:vkgemm.*ran on the CPU")
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        (lambda x: x * torch.arange(8.0).to("vk"), "copies to or from the host"),
+        (lambda x: x * x.tolist()[0], "copies to or from the host"),
+        (lambda x: torch.empty(8).copy_(x), "copies to or from the host"),
+        (lambda x: x.cummax(0)[0], "runs on the CPU"),
+    ],
+)
+def test_a_run_in_which_the_host_has_a_turn_is_not_recorded(steps, reason):
+    with pytest.raises(vg.UnsupportedError, match=reason):
+        recording.record(steps, torch.ones(8, device="vk"))
 
 
 @torch.no_grad()

@@ -182,3 +182,22 @@ def test_a_model_that_cannot_be_recorded_says_why_once(tmp_path):
     with pytest.warns(RuntimeWarning, match="an operator at a time, which is slow: it has an attention") as warned:
         assert_same_model(model, cpu)
     assert sum("operator at a time" in str(each.message) for each in warned) == 1
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize(
+    ("model_type", "changes", "reason"),
+    [
+        ("llama", {"sliding_window": 4}, "a sliding window that its mask lacks"),
+        ("phimoe", EXPERTS, "copies to or from the host"),
+        ("minimax", EXPERTS, "fails on our cache"),
+        ("recurrent_gemma", {"num_hidden_layers": 3}, "leave their cache alone"),  # its state is in its attributes
+    ],
+)
+def test_a_model_whose_recording_fails_goes_on_as_on_the_cpu(tmp_path, monkeypatch, model_type, changes, reason):
+    monkeypatch.setattr(slot_steps, "MOST_TOKENS", 16)  # so that the prompt outgrows a window's ring
+    cpu, ids = random_model(model_type, **changes), random_ids(1, 41)
+    model, _ = load(write_folder(tmp_path, cpu))
+    with pytest.warns(RuntimeWarning, match=reason):
+        ours = model.generate(ids.to("vk"), max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+    assert_same_logits(torch.cat(ours.logits), cpu(ours.sequences.cpu(), use_cache=False).logits[0, 40:-1])

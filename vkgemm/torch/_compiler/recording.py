@@ -34,6 +34,7 @@ from vkgemm.torch._compiler.fusion import Rewrite, fuse
 from vkgemm.torch._compiler.graphs import RESHAPES
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import is_ours
+from vkgemm.torch._dispatch.fallback import this_thread
 from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature, tensors_in
 
 Arguments = ParamSpec("Arguments")
@@ -41,6 +42,7 @@ Result = TypeVar("Result")
 
 _thread = threading.local()
 _COUNTING = set(map(operator, ("nonzero", "masked_select", "index.Tensor", "index_put", "index_put_")))
+_COPIES = set(map(operator, ("_to_copy", "copy_")))
 
 
 def opaque_step(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -91,7 +93,13 @@ class _Recorder(DispatchMode):
         require(torch.Tag.nondeterministic_seeded not in op.tags, f"{op} draws random numbers")
         op, args = _without_counts(op, args) if op in _COUNTING else (op, args)
         recorded = self._without_writes(op, args) if schema_of(op).is_mutable else op
-        return self.step(op, args, kwargs or {}, recorded)
+        fallbacks = this_thread.fallbacks
+        result = self.step(op, args, kwargs or {}, recorded)
+        # A replay is one submission, in which the host has no turn.
+        require(this_thread.fallbacks == fallbacks, f"{op} runs on the CPU")
+        places = {is_ours(each) for each in tensors_in((*args, result)) if each.numel()} if op in _COPIES else ()
+        require(len(places) < 2, "it copies to or from the host")
+        return result
 
     def _without_writes(self, op: OpOverload, args: Args) -> OpOverload | None:
         """The plain form of `x /= y` and the like, where nothing else sees x's memory."""

@@ -1,5 +1,6 @@
 """Any operator that has no way on the device runs on the CPU, and says why once."""
 
+import threading
 from collections import Counter
 
 import torch
@@ -12,6 +13,13 @@ from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature, device_of
 # They write their running statistics, though their schemas do not say so.
 _SECRET_WRITES = {"native_batch_norm": slice(3, 5), "batch_norm_update_stats": slice(1, 3)}
 _counts: Counter[str] = Counter()
+
+
+class _Thread(threading.local):
+    fallbacks = 0
+
+
+this_thread = _Thread()
 
 
 def fallbacks() -> Counter[str]:
@@ -51,6 +59,7 @@ def run_on_cpu(signature: Signature, args: Args, kwargs: Kwargs, reason: str) ->
     if name not in _counts:
         warn(f"vkgemm: {name} ran on the CPU, which is slow: {reason}. vkgemm.torch.fallbacks() counts such calls")
     _counts[name] += 1
+    this_thread.fallbacks += 1
     changed = [copies[id(tensor)] for tensor in written if is_ours(tensor)]
     for tensor, copy in changed:
         if tensor.shape != copy.shape:

@@ -40,6 +40,7 @@ class Forward:
         self._kv_format, self._wrapped = kv_format, wrapped
         self._steps: SlotSteps | None = None
         self._has_warned = False
+        self._keeps_own_state = False  # in its layers' attributes, so that each step would start a new runner
         self._unchanged_for: int | None = None  # a thread
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -90,7 +91,7 @@ class Forward:
         given = {"input_ids": args[0], **kwargs} if len(args) == 1 else kwargs
         if isinstance(store := given.get("cache"), Store):
             return self._on_store(tensors_of(given), store)
-        inputs = inputs_in(base, given) if len(args) < 2 else None
+        inputs = inputs_in(base, given) if len(args) < 2 and not self._keeps_own_state else None
         output = self._replayed(base, inputs, given) if inputs else None
         return self._unrecorded(base, args, kwargs) if output is None else output
 
@@ -134,6 +135,9 @@ class Forward:
         try:
             hidden = steps.run(inputs, mask, layers)
         except vg.UnsupportedError as error:
+            if not steps.runner.snapshot.is_current(base):  # the step is about to run again
+                steps.runner.snapshot.restore_attributes()
+                self._keeps_own_state = True
             if "input_ids" in inputs:
                 steps.runner.refusal = str(error)
             steps.refused.add(kind)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+import vkgemm as vg
 from vkgemm.torch._compiler.folding import Folds
 from vkgemm.torch._compiler.recording import record
 from vkgemm.torch._device.errors import require
@@ -22,7 +23,7 @@ from vkgemm.transformers._generation.snapshot import Snapshot
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of
 from vkgemm.transformers._layers.latent import latent_layers, left_compressed
 from vkgemm.transformers._state.attention_steps import join_head_steps, join_latent_steps
-from vkgemm.transformers._state.cache import adopt, new_cache
+from vkgemm.transformers._state.cache import adopt, new_cache, windows_of
 from vkgemm.transformers._state.delta_fusion import join_delta_layers
 from vkgemm.transformers._state.recorded import RecordedCache
 from vkgemm.transformers._state.recorded_states import PaddingMask
@@ -43,7 +44,7 @@ class Runner:
         self.formats = formats_of(text_model_of(base), len(cache.layers), kv_format)
         self.latents, self.folds = latent_layers(text_model_of(base)), Folds()
         layers = adopt(cache)
-        self._stateful = set(layers)
+        self._stateful, self._windows = set(layers), windows_of(layers)
         self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
         if len({each.device for each in base.parameters()}) > 1:
@@ -83,15 +84,19 @@ class Runner:
         return hidden
 
     def _forward(self, names: list[str], store: Store, *tensors: Tensor) -> Tensor:
-        base, cache = cast(PreTrainedModel, self._base()), RecordedCache(store, self.formats, self.latents)
+        base = cast(PreTrainedModel, self._base())
+        cache = RecordedCache(store, self.formats, self.latents, self._windows)
         given: dict[str, object] = dict(zip(names, tensors, strict=True))
         if (mask := given.get("attention_mask")) is not None:
             is_token = cast(Tensor, mask)
             given["attention_mask"] = (
                 PaddingMask(is_token) if self._only_recurs else masks_by_layer_type(base.config, cache, is_token)
             )
-        with left_compressed(self.latents):
-            output = type(base).forward(base, **given, cache=cache, use_cache=True)
+        try:
+            with left_compressed(self.latents):
+                output = type(base).forward(base, **given, cache=cache, use_cache=True)
+        except (AttributeError, TypeError, ValueError) as error:  # if the call is at fault, its own way says so again
+            raise vg.UnsupportedError(f"it fails on our cache: {error}") from error
         require(isinstance(output, ModelOutput), "its config asks for tuples")
         require(cache.served == self._stateful, "some of its layers leave their cache alone")
         require(set(output.keys()) == {"last_hidden_state", "cache"}, "it gives more than its last hidden states")

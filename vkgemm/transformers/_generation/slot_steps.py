@@ -15,7 +15,7 @@ from vkgemm.torch._device.tensors import as_array
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of, lead_of, token_axis
-from vkgemm.transformers._state.kv_layer import KVLayer
+from vkgemm.transformers._state.cache import windows_of
 from vkgemm.transformers._state.layer import Lease, Place, StateLayer
 from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.slots import Slots
@@ -118,8 +118,7 @@ class SlotSteps:
         if lease and is_whole and lease.slots.batch == batch and lease.slots.capacity >= needed:
             return lease.slots
         capacity = max(next_power_of_two(needed), LEAST_CAPACITY // next_power_of_two(batch))
-        windows = {index: each.window for index, each in layers.items() if isinstance(each, KVLayer) and each.window}
-        rings = {index: round_up(window, FEWEST_PADDED) + MOST_TOKENS for index, window in windows.items()}
+        rings = {index: round_up(window, FEWEST_PADDED) + MOST_TOKENS for index, window in windows_of(layers).items()}
         slots = self._spare.pop() if self._spare else None
         if not (
             slots

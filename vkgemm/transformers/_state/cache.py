@@ -1,6 +1,6 @@
 """Gives transformers' `DynamicCache` our layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel
@@ -61,6 +61,10 @@ def adopt(cache: object) -> dict[int, StateLayer]:
         n: each for n, each in layers.items() if isinstance(each, StateLayer) and not vars(each).get("has_own_past")
     }
     return ours if len(ours) == len(layers) else {}
+
+
+def windows_of(layers: Mapping[int, StateLayer]) -> dict[int, int]:
+    return {place: each.window for place, each in layers.items() if isinstance(each, KVLayer) and each.window}
 
 
 def may_forget(cache: DynamicCache) -> bool:

@@ -1,6 +1,6 @@
 """The cache that a model sees while its step is recorded. It holds nothing that changes from step to step."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import cast
 
 from torch import Tensor
@@ -39,6 +39,7 @@ class PendingKV(Opaque):
     ) -> Tensor:
         cache, layer, k, v = self._cache, self._layer, self._keys, self._values
         require(k.shape == v.shape and q.shape[2:] == k.shape[2:], "its keys and values differ in size")
+        require(cache.windows.get(layer, window) == window, "its cache has a sliding window that its mask lacks")
         keys, values = (None, None) if layer in cache.served else (k, v)  # a later layer may share them
         cache.served.add(layer)
         return attend(cache.store, layer, cache.formats[layer], q, keys, values, scale, window, softcap, sinks)
@@ -66,10 +67,10 @@ class _RecordedLayer(DynamicLayer):
 
 
 class RecordedCache(RecordedStates, Cache):
-    def __init__(self, store: Store, formats: list[str], latents: Container[int]) -> None:
+    def __init__(self, store: Store, formats: list[str], latents: Container[int], windows: Mapping[int, int]) -> None:
         Cache.__init__(self, layers=[_RecordedLayer() for _ in formats])
         self.store, self.formats, self.served = store, formats, set[int]()
-        self.latents = latents
+        self.latents, self.windows = latents, windows
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: object, **__: object
