@@ -30,6 +30,8 @@ def is_thorough(case):
         return kernel != "matmul_coopmat" or case.format in (*MAIN_FORMATS, "Q4_K", "TQ1_0")
     if kernel == "attention_coopmat":
         return case.format == "F16" and case.name == "causal"
+    if kernel == "attention_direct" and case.format == "F32":  # whose split operands take 20 s for each pipeline
+        return case.name == "hidden-by-mask"
     if case.operation in ("attention", "KVCache") and not kernel:
         return case.format in ("F16", "F32", "Q8_0", "Q4_0")
     return kernel.endswith("_direct") or is_quick(case)
