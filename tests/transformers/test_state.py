@@ -27,6 +27,7 @@ MODELS = STATEFUL | {
     "gpt_oss": EXPERTS | {"sliding_window": 4},
     "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
 }
+GRIFFIN = {"num_hidden_layers": 3, "attention_window_size": 4}  # its recurrent state is in its layers' attributes
 
 
 @pytest.fixture(autouse=True)
@@ -191,13 +192,25 @@ def test_a_model_that_cannot_be_recorded_says_why_once(tmp_path):
         ("llama", {"sliding_window": 4}, "a sliding window that its mask lacks"),
         ("phimoe", EXPERTS, "copies to or from the host"),
         ("minimax", EXPERTS, "fails on our cache"),
-        ("recurrent_gemma", {"num_hidden_layers": 3}, "leave their cache alone"),  # its state is in its attributes
+        ("recurrent_gemma", GRIFFIN, "leave their cache alone"),
     ],
 )
-def test_a_model_whose_recording_fails_goes_on_as_on_the_cpu(tmp_path, monkeypatch, model_type, changes, reason):
-    monkeypatch.setattr(slot_steps, "MOST_TOKENS", 16)  # so that the prompt outgrows a window's ring
-    cpu, ids = random_model(model_type, **changes), random_ids(1, 41)
+def test_a_model_whose_recording_fails_goes_on_as_on_the_cpu(tmp_path, model_type, changes, reason):
+    cpu = random_model(model_type, **changes)
     model, _ = load(write_folder(tmp_path, cpu))
     with pytest.warns(RuntimeWarning, match=reason):
-        ours = model.generate(ids.to("vk"), max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
-    assert_same_logits(torch.cat(ours.logits), cpu(ours.sequences.cpu(), use_cache=False).logits[0, 40:-1])
+        assert_same_answer(model, cpu)
+    assert_same_answer(model, cpu)
+
+
+@pytest.mark.rare
+@pytest.mark.filterwarnings("ignore:vkgemm.*an operator at a time")
+def test_a_windows_mask_takes_its_length_from_a_layer_that_has_one(tmp_path):
+    cpu = random_model("recurrent_gemma", **GRIFFIN)
+    assert_same_answer(load(write_folder(tmp_path, cpu), kv_format="f32")[0], cpu)
+
+
+def assert_same_answer(model, cpu):
+    ids, options = random_ids(1, 9), {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    ours, expected = model.generate(ids.to("vk"), **options), cpu.generate(ids, **options)
+    assert_same_logits(torch.cat(ours.logits), torch.cat(expected.logits))

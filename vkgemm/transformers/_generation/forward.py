@@ -40,7 +40,7 @@ class Forward:
         self._kv_format, self._wrapped = kv_format, wrapped
         self._steps: SlotSteps | None = None
         self._has_warned = False
-        self._keeps_own_state = False  # in its layers' attributes, so that each step would start a new runner
+        self._keeps_own_state = False  # in its layers' attributes, which each new try at recording would advance
         self._unchanged_for: int | None = None  # a thread
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -121,7 +121,7 @@ class Forward:
         """None if the model must go its own way."""
         cache = new_cache(base) if given.get("cache") is None else given["cache"]
         lay_out(cache, base)
-        steps, kind = self._current_steps(base), frozenset(inputs)
+        steps, kind, given_layers = self._current_steps(base), frozenset(inputs), list(getattr(cache, "layers", ()))
         if steps.runner.obstacle or kind in steps.refused or not (layers := adopt(cache)):
             return None
         batch, count = lead_of(inputs).shape[:2]
@@ -135,9 +135,8 @@ class Forward:
         try:
             hidden = steps.run(inputs, mask, layers)
         except vg.UnsupportedError as error:
-            if not steps.runner.snapshot.is_current(base):  # the step is about to run again
-                steps.runner.snapshot.restore_attributes()
-                self._keeps_own_state = True
+            cast(Cache, cache).layers[:] = given_layers  # so that this call goes as all later ones will
+            self._keeps_own_state = not steps.runner.snapshot.is_current(base)
             if "input_ids" in inputs:
                 steps.runner.refusal = str(error)
             steps.refused.add(kind)

@@ -59,12 +59,6 @@ class Snapshot:
         except (RuntimeError, ValueError):  # an array has taken a number's place, so their `==` has no one answer
             return False
 
-    def restore_attributes(self) -> None:
-        for live, saved in zip(self._live, self._saved, strict=True):
-            if isinstance(live, dict) and isinstance(saved, dict):
-                live.clear()
-                live.update(saved)
-
     def _facts_of(self, root: Module) -> list[object]:
         # The root's attributes are copied each time, since its `forward` leads back to whoever holds this snapshot.
         facts: list[object] = [{**vars(root), **_UNREAD}, *(each.tolist() for each in self._on_host)]

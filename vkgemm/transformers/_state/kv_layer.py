@@ -49,6 +49,7 @@ class KVLayer(StateLayer, DynamicLayer):
     def __init__(self, window: int | None = None) -> None:
         cast(Callable[[], None], super().__init__)()
         self.window = window
+        self.is_sliding = window is not None  # a window's mask takes its sizes from the first such layer
 
     def token_count(self) -> int:
         return self.length if self.place else DynamicLayer.get_seq_length(self)
