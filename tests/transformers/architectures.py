@@ -40,19 +40,24 @@ MODELS = {
 }
 
 
-def build(name):
-    kind, sizes = MODELS[name]
+def tiny_config(name, sizes, changes):
+    """With those of the sizes that it has."""
     defaults = transformers.AutoConfig.for_model(name)
-    names = {each: defaults.attribute_map.get(each, each) for each in SIZES}
-    known = {names[each]: value for each, value in SIZES.items() if names[each] in vars(defaults)}
-    model = kind.from_config(transformers.AutoConfig.for_model(name, **known | sizes)).float().eval()
+    names = {each: defaults.attribute_map.get(each, each) for each in sizes}
+    known = {names[each]: value for each, value in sizes.items() if names[each] in vars(defaults)}
+    return transformers.AutoConfig.for_model(name, **known | changes)
+
+
+def build(name):
+    kind, changes = MODELS[name]
+    model = kind.from_config(tiny_config(name, SIZES, changes)).float().eval()
     if name in VISION:
         return model, {"pixel_values": torch.randn(2, 3, 32, 32)}
     inputs = {
         "input_ids": torch.randint(3, 96, (2, 7)),
         "attention_mask": (torch.arange(7) < torch.tensor([[7], [5]])).long(),
     }
-    return model, inputs | ({"decoder_input_ids": inputs["input_ids"]} if defaults.is_encoder_decoder else {})
+    return model, inputs | ({"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {})
 
 
 def assert_close(found, expected):
