@@ -227,7 +227,6 @@ def stored_formats(cache):
 
 
 @pytest.mark.thorough
-@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:vkgemm.*an operator at a time")
 @pytest.mark.parametrize(("kept", "is_static"), [(3, False), (1, True)])
 def test_the_last_tokens_alone_still_see_just_their_past(tmp_path, kept, is_static):
@@ -257,6 +256,7 @@ def test_sparse_attention_sees_only_the_keys_that_it_chose(tmp_path, model_type)
         assert_same_model(load(write_folder(tmp_path, cpu))[0], cpu)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
