@@ -19,7 +19,7 @@ from vkgemm import _cli
 from vkgemm._core.caps import Caps
 from vkgemm._core.modules import shader_hash
 from vkgemm._oracle import tolerances
-from vkgemm._plan.attention import tilings as attention_tilings
+from vkgemm._plan.attention import choice as attention_choice
 from vkgemm._plan.matmul import choice
 
 CALL = re.compile(r"(?:vg\.)?(\w+)\(((?:[^()]|\([^()]*\))*)\)")
@@ -161,7 +161,7 @@ def test_the_recorded_conformance_report_is_of_these_shaders_or_the_readme_says_
 
 
 def test_every_kernel_that_a_call_can_choose_is_in_the_glossary():
-    kernels = {tiling.kernel for tiling in (*choice.TILINGS, *choice.INTEGER_TILINGS, *attention_tilings.TILINGS)}
+    kernels = {tiling.kernel for tiling in (*choice.TILINGS, *choice.INTEGER_TILINGS, *attention_choice.TILINGS)}
     assert kernels - set(spans("docs/glossary.md")) == set()
 
 

@@ -16,8 +16,8 @@ from vkgemm._core.caps import Caps
 from vkgemm._oracle import reference
 from vkgemm._plan.attention.arguments import parse_options
 from vkgemm._plan.attention.calls import plan_attention
+from vkgemm._plan.attention.matrix_tilings import Staged
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.attention.tilings import Staged
 from vkgemm._plan.layout import contiguous
 from vkgemm._plan.paths import path_rejection
 from vkgemm._plan.selection import restricted

@@ -10,8 +10,8 @@ from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_log_
 from vkgemm._oracle import reference, tolerances
 from vkgemm._plan.attention.candidate import Candidate
 from vkgemm._plan.attention.choice import candidates
+from vkgemm._plan.attention.direct_tilings import Wide
 from vkgemm._plan.attention.problem import Problem
-from vkgemm._plan.attention.tilings import Wide
 from vkgemm._plan.selection import restricted
 from vkgemm._weights.samples import random_weights
 

@@ -12,8 +12,9 @@ from tests.support.records import RECORDS
 from vkgemm._conformance.expect import F16, F32, expect_close
 from vkgemm._oracle import recurrent, reference, tolerances
 from vkgemm._plan.attention.choice import candidates
+from vkgemm._plan.attention.direct_tilings import Wide
+from vkgemm._plan.attention.plain_tiling import Plain
 from vkgemm._plan.attention.problem import Problem
-from vkgemm._plan.attention.tilings import Plain, Wide
 from vkgemm._plan.matmul import scalar_tilings
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.selection import restricted

@@ -15,7 +15,7 @@ from tests.support.specialized import Specialized
 from vkgemm._core.caps import FEATURES, configured
 from vkgemm._oracle import reference
 from vkgemm._plan.attention.problem import KV_TYPES, Problem, terms_for
-from vkgemm._plan.attention.tilings import SMALL_SHARED_BYTES
+from vkgemm._plan.attention.tiling import SMALL_SHARED_BYTES
 from vkgemm._plan.matmul.problem import Problem as Product
 from vkgemm._plan.paths import path_rejection, path_reluctance
 from vkgemm._plan.selection import restricted

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vkgemm._plan.attention.problem import Problem
-from vkgemm._plan.attention.tilings import Tiling
+from vkgemm._plan.attention.tiling import Tiling
 from vkgemm._plan.plan import ceil_div
 
 

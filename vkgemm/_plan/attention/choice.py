@@ -3,11 +3,16 @@
 from vkgemm._core.caps import Caps
 from vkgemm._plan.attention.candidate import Candidate
 from vkgemm._plan.attention.cost import estimate_us
+from vkgemm._plan.attention.direct_tilings import Direct, Wide
+from vkgemm._plan.attention.matrix_tilings import Staged, Tensor
+from vkgemm._plan.attention.plain_tiling import Plain
 from vkgemm._plan.attention.problem import Problem
-from vkgemm._plan.attention.tilings import MOST_LOADS, SMALL_SHARED_BYTES, TILINGS, Tiling, amd_registers
+from vkgemm._plan.attention.tiling import MOST_LOADS, SMALL_SHARED_BYTES, Tiling, amd_registers
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.rates import rates_of
 from vkgemm._plan.selection import Family
+
+TILINGS = (Tensor, Direct, Wide, Staged, Plain)
 
 MOST_REGISTERS = 255
 SPILLABLE = 45  # registers; a larger tile gains more than reloading these costs
