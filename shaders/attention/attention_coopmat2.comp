@@ -17,9 +17,11 @@ const uint SLICES = 1;
 #include "attention/tile.glsl"
 #include "attention/half_tiles.glsl"
 
-const uint PADDED_D = K_PIECES * 8, Q_PITCH = K_PIECES + 1;
+const uint PADDED_D = K_PIECES * 8, Q_PITCH = K_PIECES + 1, Q_LOADS = (TILE_ROWS * K_PIECES + THREADS - 1) / THREADS;
+const uint SUM_COLUMNS = 32;  // the fewest that every size of workgroup takes
 
 #define Floats(columns) coopmat<float, gl_ScopeWorkgroup, TILE_ROWS, columns, gl_MatrixUseAccumulator>
+#define Halves(columns) coopmat<float16_t, gl_ScopeWorkgroup, TILE_ROWS, columns, gl_MatrixUseAccumulator>
 #define MatrixA(columns) coopmat<float16_t, gl_ScopeWorkgroup, TILE_ROWS, columns, gl_MatrixUseA>
 #define MatrixB(rows, columns) coopmat<float16_t, gl_ScopeWorkgroup, rows, columns, gl_MatrixUseB>
 #define ELEMENT const in uint row, const in uint column
@@ -53,10 +55,14 @@ MatrixA(PADDED_D) loadQueries(bool isLow) {
         return MatrixA(PADDED_D)(wide);
     }
     if (isLow) barrier();  // the high parts have been read
-    for (uint i = gl_LocalInvocationIndex; i < TILE_ROWS * K_PIECES; i += THREADS) {
-        uint row = i / K_PIECES, piece = i % K_PIECES;
-        DensePiece bits = piece < D / 8 ? fetchDense(rowAddresses[row], piece, Q_TYPE) : ZERO_PIECE;
-        kvTile[row * Q_PITCH + piece] = narrowQuery(bits, queryGain(row), isLow);
+    DensePiece pieces[Q_LOADS];
+    UNROLL for (uint load = 0; load < Q_LOADS; load++) {
+        uvec2 place = placeOf(gl_LocalInvocationIndex, load, K_PIECES, false);
+        pieces[load] = place.y < D / 8 ? fetchDense(queryAddress(place.x), place.y, Q_TYPE) : ZERO_PIECE;
+    }
+    UNROLL for (uint load = 0; load < Q_LOADS; load++) {
+        uvec2 place = placeOf(gl_LocalInvocationIndex, load, K_PIECES, false);
+        if (place.x < TILE_ROWS) kvTile[place.x * Q_PITCH + place.y] = narrowQuery(pieces[load], queryGain(place.x), isLow);
     }
     barrier();
     MatrixA(PADDED_D) queries;
@@ -72,7 +78,6 @@ float higher(ELEMENT, const in float a, const in float b) { return max(a, b); }
 float weight(ELEMENT, const in float score, const in float top) { return weightOf(score, top, scoreUnit()); }
 float shrinkage(ELEMENT, const in float gap) { return exp(gap * scoreUnit()); }
 float maximum(const in float a, const in float b) { return max(a, b); }
-float total(const in float a, const in float b) { return a + b; }
 float totalSize(const in float a, const in float b) { return abs(a) + abs(b); }
 float either(const in float a, const in float b) { return a; }
 
@@ -85,6 +90,24 @@ float shareSoftmax(ELEMENT, const in float top, const in float sum, const in flo
 float storeElement(ELEMENT, const in float sum) {
     storeSum(RowEnd(rowAddresses[row], rowFactors[row]), column, sum);
     return sum;
+}
+
+float finalElement(ELEMENT, const in float sum) { return finalValue(sum, rowFactors[row]); }
+
+// A workgroup has its unit to itself, so nothing hides these stores. Float16 results go by wide ones, through the tile.
+void storeRows(Floats(V_PART) sums) {
+    const uint PITCH = V_PIECES + 1;
+    if (Q_TYPE != F16 || PARTIAL || TILE_ROWS * PITCH > kvTile.length()) {
+        coopMatPerElementNV(sums, sums, storeElement);
+        return;
+    }
+    coopMatPerElementNV(sums, sums, finalElement);
+    coopMatStore(Halves(V_PART)(sums), kvTile, 0, PITCH, gl_CooperativeMatrixLayoutRowMajor);
+    barrier();
+    for (uint i = gl_LocalInvocationIndex; i < TILE_ROWS * V_PIECES; i += THREADS) {
+        uint row = i / V_PIECES, piece = i % V_PIECES, at = tile.column / 8 + piece;
+        if (rowAddresses[row] != NOWHERE && at < DV / 8) Words4Out(rowAddresses[row]).at[at] = kvTile[row * PITCH + piece];
+    }
 }
 
 void main() {
@@ -102,14 +125,15 @@ void main() {
     barrier();
     MatrixA(PADDED_D) queries = loadQueries(false), lowQueries = queries;
     if (Q_SPLIT) lowQueries = loadQueries(true);
-    Floats(TILE_KEYS) tops = Floats(TILE_KEYS)(LOWEST), weightSums = Floats(TILE_KEYS)(0);
+    Floats(TILE_KEYS) tops = Floats(TILE_KEYS)(LOWEST);
+    Floats(SUM_COLUMNS) weightSums = Floats(SUM_COLUMNS)(0), narrowShrinks;
     Floats(V_PART) sums = Floats(V_PART)(0), wideShrinks;
 
     [[dont_unroll]] for (tileKey = tile.keyFirst; tileKey < tile.keyEnd; tileKey += TILE_KEYS) {
         float valueShrink = readyKeys(tileKey);
         MatrixB(PADDED_D, TILE_KEYS) keys;
         coopMatLoad(keys, kvTile, 0, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
-        Floats(TILE_KEYS) scores = coopMatMulAdd(queries, keys, Floats(TILE_KEYS)(0)), newTops, shrinks, rowSums;
+        Floats(TILE_KEYS) scores = coopMatMulAdd(queries, keys, Floats(TILE_KEYS)(0)), newTops, shrinks;
         if (Q_SPLIT) scores = coopMatMulAdd(lowQueries, keys, scores);
         if (K_SPLIT) {
             coopMatLoad(keys, kvTile, K_PIECES, K_PITCH, gl_CooperativeMatrixLayoutColumnMajor);
@@ -124,17 +148,20 @@ void main() {
         coopMatPerElementNV(shrinks, tops - newTops, shrinkage);
         coopMatPerElementNV(scores, scores, weight, newTops);
         tops = newTops;
-        coopMatReduceNV(rowSums, scores, gl_CooperativeMatrixReduceRowNV, total);
-        weightSums = weightSums * shrinks + rowSums;
+        // A product with ones adds up the weights sooner than a reduction does.
+        MatrixA(TILE_KEYS) weights = MatrixA(TILE_KEYS)(scores);
+        coopMatReduceNV(narrowShrinks, shrinks, gl_CooperativeMatrixReduceRowNV, either);
+        weightSums = coopMatMulAdd(weights, MatrixB(TILE_KEYS, SUM_COLUMNS)(1), weightSums * narrowShrinks);
         coopMatReduceNV(wideShrinks, shrinks, gl_CooperativeMatrixReduceRowNV, either);
         MatrixB(TILE_KEYS, V_PART) values;
         coopMatLoad(values, kvTile, VALUES_AT, V_PITCH, gl_CooperativeMatrixLayoutRowMajor);
-        sums = coopMatMulAdd(MatrixA(TILE_KEYS)(scores), values, sums * (wideShrinks * valueShrink));
+        sums = coopMatMulAdd(weights, values, sums * (wideShrinks * valueShrink));
     }
 
-    Floats(TILE_KEYS) sizes;
+    Floats(TILE_KEYS) totals, sizes;
+    coopMatReduceNV(totals, weightSums, gl_CooperativeMatrixReduceRowNV, either);
     coopMatReduceNV(sizes, sums, gl_CooperativeMatrixReduceRowNV, totalSize);
-    coopMatPerElementNV(tops, tops, shareSoftmax, weightSums, sizes);
+    coopMatPerElementNV(tops, tops, shareSoftmax, totals, sizes);
     barrier();
     for (uint row = gl_LocalInvocationIndex; row < TILE_ROWS; row += THREADS) {
         RowEnd end = finishOrDefer(row, 0, finished[row], rowFactors[row], qExponents[row], true);
@@ -142,5 +169,5 @@ void main() {
         rowFactors[row] = end.factor;
     }
     barrier();
-    coopMatPerElementNV(sums, sums, storeElement);
+    storeRows(sums);
 }

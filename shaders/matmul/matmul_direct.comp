@@ -34,7 +34,7 @@ const uint UNIT_PIECES = LANE_DEPTH > 8 ? 2 : 1, UNIT_PRODUCTS = LANE_DEPTH < 8 
 const uint UNITS = SHARE_PIECES / UNIT_PIECES, UNIT_VECTORS = UNIT_PRODUCTS * OTHER_LENGTH / 8;
 const uint X_LANES = OTHER_HEIGHT * DEPTH / OTHER_LENGTH;  // those that hold different elements of x
 const uint TURN_LOADS = UNITS * FRAGMENTS_M, X_RING = X_AHEAD > 0 ? X_AHEAD : 1;
-const uint PEAK_ROWS = OWN_ROWS > 0 ? OWN_ROWS : 1, SUM_ROWS = OWN_ROWS > 0 ? OWN_ROWS : OTHER_HEIGHT;
+const uint PEAK_ROWS = OWN_ROWS > 0 ? OWN_ROWS : 1;
 const uint SUM_PITCH = PART_N / 4 + 1;  // one spare vector keeps the rows in different banks
 
 #include "matmul/matmul.glsl"
@@ -45,7 +45,11 @@ uint partN, partM, slice, firstTurn, endTurn;
 uint quadOf(uint turn, uint part) { return turn % STEP_TURNS * K_LANES + part; }
 
 #include "matmul/own_rows.glsl"
+#define LEAST_LANES LANES
+#include "matmul/ranked_experts.glsl"
+#include "matmul/weighed_experts.glsl"
 
+const uint SUM_ROWS = WEIGHS ? 1 : OWN_ROWS > 0 ? OWN_ROWS : OTHER_HEIGHT;
 shared vec4 partSums[THREADS / LANES * SUM_ROWS * SUM_PITCH];
 
 Sums sums[FRAGMENTS_N * FRAGMENTS_M];
@@ -63,7 +67,8 @@ void fetchWeights(uint turn) {
 }
 
 uvec4 fetchVector(uint turn, uint vector, uint fragment) {
-    uint lane = MIRRORED ? min(ownRow(), tile.rows - 1) * K_LANES + kPart() : gl_SubgroupInvocationID % X_LANES;
+    uint row = WEIGHS ? slicePair() : min(ownRow(), tile.rows - 1);
+    uint lane = MIRRORED ? row * K_LANES + kPart() : gl_SubgroupInvocationID % X_LANES;
     if (OWN_ROWS > 0) return ownX[((turn - firstTurn) * SHARE_PIECES + vector) * OWN_ROWS * K_LANES + lane];
     uint paddedK = FIXED_K != 0 ? ceilDiv(FIXED_K, 128) * 128 : p.xStride;
     Address start = rowAddress(p.x, tile.xRow + partM, paddedK, F16);
@@ -102,13 +107,19 @@ void multiplyFragments(uint turn, uint unit, uint i) {
         x = otherFragment(wordsFrom(words, OTHER_LENGTH / 2));
         EACH_OF_2(j, FRAGMENTS_N, sums[first + j] = multiplyAdd(back[j], x, sums[first + j]))
     }
-    if (X_AHEAD > 0) xUnits[load % X_RING] = fetchX(turn + next / TURN_LOADS * SLICES, next % TURN_LOADS);
+    if (X_AHEAD > 0) xUnits[load % X_RING] = fetchX(turn + next / TURN_LOADS * K_SLICES, next % TURN_LOADS);
 }
 
 void multiplyUnit(uint turn, uint unit) {
     EACH_OF_2(j, FRAGMENTS_N, decodeFragments(unit, j))
-    if (unit == UNITS - 1) fetchWeights(turn + SLICES);
+    if (unit == UNITS - 1) fetchWeights(turn + K_SLICES);
     EACH_OF_8(i, FRAGMENTS_M, multiplyFragments(turn, unit, i))
+}
+
+void multiplyTurns(uint turn) {
+    [[dont_unroll]] for (; turn < endTurn; turn += K_SLICES) {
+        EACH_OF_4(unit, UNITS, multiplyUnit(turn, unit))
+    }
 }
 
 void clearSums(uint i) { EACH_OF_2(j, FRAGMENTS_N, sums[i * FRAGMENTS_N + j] = noSums()) }
@@ -122,7 +133,9 @@ void shareSums(Eight values, uint j) {
     UNROLL for (uint n = 0; n < SUM_LENGTH; n++) {
         uint row = otherRowOf(n % ROW_SUMS), column = OWN_HEIGHT * j + ROW_SPAN * (n / ROW_SUMS) + ownRow();
         uint at = (gl_SubgroupID * SUM_ROWS + row) * SUM_PITCH + column / 4;
-        if (row < SUM_ROWS) partSums[at][column % 4] = values[n / 4][n % 4];
+        uint r = FRAGMENT_ROWS * j + n / ROW_SUMS;
+        float sum = values[n / 4][n % 4];
+        if (row < SUM_ROWS) partSums[at][column % 4] = WEIGHS ? weighedSum(sum, r, gains[r]) : sum;
     }
 }
 
@@ -137,7 +150,8 @@ void finishFragments(uint i) {
         vec4 total = vec4(0);
         UNROLL for (uint s = 0; s < SLICES; s++)
             total += partSums[((s * PARTS + gl_SubgroupID % PARTS) * SUM_ROWS + row) * SUM_PITCH + column];
-        finishScaledFour(partM + OTHER_HEIGHT * i + row, partN + 4 * column, total);
+        if (WEIGHS) finishWeighedFour(partN + 4 * column, total);
+        else finishScaledFour(partM + OTHER_HEIGHT * i + row, partN + 4 * column, total);
     }
     if (i + 1 < FRAGMENTS_M) syncSlices();
 }
@@ -151,11 +165,14 @@ void main() {
     endTurn = ceilDiv(tile.kEnd, STEP_WEIGHTS) * STEP_TURNS;
 
     // Every first load is under way before anything waits for one.
-    uint turn = firstTurn + slice, firstColumn = partN + ownRow();
+    uint turn = firstTurn + (WEIGHS ? slice % K_SLICES : slice), firstColumn = partN + ownRow();
+    if (WEIGHS) takeExpert();
     if (OWN_ROWS > 0) fetchOwnRows();
+    if (RANKED > 0) placeRankedTile();
     uint exponents[LANE_ROWS];
     UNROLL for (uint r = 0; r < LANE_ROWS; r++) exponents[r] = weightExponent(firstColumn + ROW_SPAN * r);
     fetchWeights(turn);
+    UNROLL for (uint r = 0; r < LANE_ROWS; r++) pairBiases[r] = pairBias(firstColumn + ROW_SPAN * r);
     loadTable();
     if (OWN_ROWS > 0) narrowOwnRows();
     EACH_OF_8(load, X_AHEAD, xUnits[load] = fetchX(turn, load))
@@ -166,9 +183,15 @@ void main() {
     }
     EACH_OF_8(i, FRAGMENTS_M, clearSums(i))
 
-    [[dont_unroll]] for (; turn < endTurn; turn += SLICES) {
-        EACH_OF_4(unit, UNITS, multiplyUnit(turn, unit))
-    }
+#ifdef DENSE
+    uint extremes = 0;
+    UNROLL for (uint r = 0; r < LANE_ROWS; r++) extremes += uint(!canRebias(exponents[r]));
+    if (canRebias(UNSCALED) && subgroupMax(extremes) == 0) {
+        rebiases = true;
+        multiplyTurns(turn);
+    } else
+#endif
+    multiplyTurns(turn);
 
     if (SLICES == 1) barrier();  // the shifts were written by other subgroups
     [[dont_unroll]] for (uint i = 0; i < FRAGMENTS_M; i++) finishFragments(i);

@@ -25,6 +25,10 @@ const uint ROWS = TILE_N / LANE_ROWS, SLICES = THREADS / 4 / LANE_ROWS;
 #include "matmul/matvec_prologue.glsl"
 #endif
 #include "matmul/extremes.glsl"
+#ifndef SCALED
+#define LEAST_LANES SUBGROUP_SIZE
+#include "matmul/ranked_experts.glsl"
+#endif
 
 shared float partialSums[PARTIAL_SUMS * TILE_M * TILE_N];
 
@@ -123,6 +127,9 @@ void shareSums() {
 
 void main() {
     if (!findTile()) return;
+#ifndef SCALED
+    if (RANKED > 0) placeRankedTile();
+#endif
     quad = gl_LocalInvocationIndex % 4;
     laneRow = gl_LocalInvocationIndex / 4 % LANE_ROWS;
     endStep = ceilDiv(tile.kEnd, STEP_WEIGHTS);

@@ -23,6 +23,8 @@ layout(constant_id = 5) const uint INTERLEAVED = 8;
 layout(constant_id = 6) const uint ROW_TABLE = 0x765;
 layout(constant_id = 7) const uint K_TABLE = 0x9843210;
 layout(constant_id = 8) const bool KEEPS_PIECES = true;
+// Whether a row with NaN gets the exponent of infinity. `rebiasedBfloats` must not meet one.
+layout(constant_id = 9) const bool MARKS_NAN = false;
 
 layout(push_constant) uniform Arguments {
     Address x, narrowed, exponents, rowOfPair, scales, prologue;
@@ -72,6 +74,12 @@ Eight valuesOf(uint row, uint slot, Fetched bits) {
     Eight values = widenEight(bits.x, X_TYPE), operand = widenEight(bits.operand, PROLOGUE_TYPE);
     if (PROLOGUE != NO_PROLOGUE) return PROLOGUE == GATE ? gated(operand, values) : normalized(values, operand, norm);
     return X_SCALING < ROW_BLOCKS ? values : values * blockScale(p.scales, X_SCALING, row, slot * 8, p.k);
+}
+
+float largest(Eight values) {
+    bool hasNaN = false;
+    UNROLL for (uint i = 0; MARKS_NAN && i < 8; i++) hasNaN = hasNaN || isNaN(values[i / 4][i % 4]);
+    return hasNaN ? -MINUS_INFINITY : peakOf(values);
 }
 
 #ifdef BYTES
@@ -128,9 +136,9 @@ void main() {
     }
     Eight held[HELD];
     float peak = 0;
-    EACH_OF_4(i, HELD, held[i] = valuesOf(row, peakLane() + i * ROW_THREADS, fetched[i]); peak = max(peak, peakOf(held[i])))
+    EACH_OF_4(i, HELD, held[i] = valuesOf(row, peakLane() + i * ROW_THREADS, fetched[i]); peak = max(peak, largest(held[i])))
     [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
-        peak = max(peak, peakOf(valuesOf(row, piece, fetch(piece))));
+        peak = max(peak, largest(valuesOf(row, piece, fetch(piece))));
     uint exponent = rowExponent(exponentOf(peak));
     if (wanted >= p.rows) return;
     if (peakLane() == 0) storeField(p.exponents, row, 1, uvec4(exponent));

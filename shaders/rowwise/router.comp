@@ -3,6 +3,7 @@
 // that beat it, which takes two barriers where rounds of maxima would take dozens. Ties go to the lower index.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "lib/score_keys.glsl"
 
 layout(constant_id = 1) const uint EXPERTS = 8;
 layout(constant_id = 2) const uint CHOSEN = 2;
@@ -30,12 +31,6 @@ shared float logits[EXPERTS], scores[EXPERTS], chosen[CHOSEN], chosenScales[SCAL
 shared uint groupKeys[GROUPS];
 
 #define EACH_EXPERT(e) for (uint e = gl_LocalInvocationIndex; e < EXPERTS; e += THREADS)
-
-// Keys order as their numbers do. NaN comes first, and both zeros have one key.
-uint keyOf(float value) {
-    uint bits = floatBitsToUint(value);
-    return isNaN(value) ? ~0u : bits > 0x80000000u ? ~bits : bits | 0x80000000u;
-}
 
 float valueOf(uint key) { return uintBitsToFloat(key < 0x80000000u ? ~key : key & 0x7FFFFFFFu); }
 

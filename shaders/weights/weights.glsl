@@ -47,8 +47,8 @@ Share fetchShare(Row row, uint step, uint quad) {
 
 #ifdef HALF_MATH
 #define Decoded uvec4
-// A branch for subnormals would cost the product a third of its speed. In a row that is under 2^-98, each bfloat16 is
-// also a float16 that is 2^112 times as large, three bits to the left. In other rows the subnormals are too small to count.
+// In a row that is under 2^-98, each bfloat16 is also a float16 that is 2^112 times as large, three bits to the left.
+// In other rows the subnormals are too small to count.
 uvec4 narrowedBfloats(uvec4 words, float gain) {
     uvec4 shifted = (words << 3 & 0x7FF87FF8u) | (words & 0x80008000u);
     float16_t restOfGain = float16_t(gain * powerOfTwo(-112));
@@ -56,8 +56,23 @@ uvec4 narrowedBfloats(uvec4 words, float gain) {
     return mix(packEight(widenEight(Piece(words, words), BF16) * gain), shifted, bvec4(gain >= gainOf(28)));
 }
 
+// Whether `rebiasedBfloats` can serve a row: as float16, none of its bits are NaN, and its least is no subnormal.
+bool canRebias(uint exponent) { return PEAK_POWER == 14 && W_TYPE == BF16 && exponent >= 40 && exponent < 248; }
+
+// The same in three instructions a pair where that takes ten, since a gain only moves the exponents. Those that would
+// fall below zero are raised first, by comparing their bits as float16. So what is 2^29 times under the peak is lost.
+uvec4 rebiasedBfloats(uvec4 words, float gain) {
+    uint least = (239 - exponentOf(gain)) * 0x800080u;
+    uvec4 sizes;
+    UNROLL for (uint i = 0; i < 4; i++) sizes[i] = packFloat2x16(max(abs(unpackFloat2x16(words[i])), unpackFloat2x16(least)));
+    return (sizes * 8 - least * 8) | (words & 0x80008000u);
+}
+
+bool rebiases = false;  // a kernel sets it round a copy of its whole loop: a branch inside would cost a third
+
 Decoded decodePiece(Piece bits, uint piece, float gain) {
     if (!WEIGHTS_SCALED) return bits.front;
+    if (rebiases) return rebiasedBfloats(bits.front, gain);
     if (W_TYPE == BF16) return narrowedBfloats(bits.front, gain);
     return packEight(W_TYPE == F16 ? widenEight(bits, F16) * gain : amplified(widenEight(bits, W_TYPE), gain));
 }

@@ -25,6 +25,7 @@ NEED_MATRICES += ("_backward", "delta_solve", "delta_chunks")
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 SPILL_ON_INTEL = ("attention_coopmat", "delta_split", "delta_solve", "delta_chunks")  # so they run only if forced
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
+OWN_CODE = ("ranked", "weighed", "BF16 weights")  # variants that a tiling's first problem cannot stand for
 
 
 def kernel_of(module):
@@ -55,7 +56,9 @@ def configurations(caps, every_format):
             if dispatch.module.startswith("attention_backward"):
                 name += f" {variant} {dispatch.constants['RESULT'].name}"
             elif chosen and chosen.kernel == kernel_of(dispatch.module):
-                name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * every_format
+                name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * (
+                    every_format or variant in OWN_CODE
+                )
             elif dispatch.module in ("attention_step", "delta_step", "selective_scan") or (
                 every_format and dispatch.module == "kv_append"
             ):
@@ -80,6 +83,8 @@ def _plans(caps, every_format):
     for tokens in (1, 512):
         yield "experts", plans.moe_linear(caps, "Q4_K", tokens, 128, 8, 768, 2048)
         yield "across", plans.matmul(caps, "Q4_K", 1, tokens, 4096, 4096, across=True)
+    yield from zip(("ranked", "weighed"), plans.token_experts(caps, "Q4_K", 256, 8, 2048, 768), strict=True)
+    yield from (("BF16 weights", plans.linear(caps, "BF16", m, 4096, 4096)) for m in (16, 512))
     for format, (m, n, k), is_across in product(("F16", "F32"), DENSE_SIZES, (False, True)):
         yield f"{format} {is_across}", plans.dense_matmul(caps, format, 1, m, n, k, is_across, is_across)
     if _takes_matrices(caps):

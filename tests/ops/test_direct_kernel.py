@@ -65,6 +65,40 @@ def test_experts(emulated, name):
     assert reference.row_error(y, reference.moe_linear(x, w, ids)) < tolerances.PRODUCT
 
 
+@pytest.mark.parametrize(
+    ("name", "format", "top", "n"),
+    [tiered("nvidia", "Q4_0", 3, 19), *(tiered(name, "BF16", 8, 16) for name in MIRRORED)],
+)
+def test_weighs_a_tokens_experts_in_the_product(emulated, name, format, top, n):
+    rng, w = np.random.default_rng(0), random_weights(format, (64, n, 224))
+    x, gate = rng.standard_normal((2, 2, top, 224), np.float32)
+    sizes = np.logspace(-12, 12, top, dtype=np.float32)
+    x, weights = x * sizes[:, None], rng.uniform(0.1, 1, (2, top)).astype(np.float32) / sizes
+    ids = rng.integers(64, size=(2, top), dtype=np.int32)
+    ids[1, 1], weights[1, 1], x[1, 1] = 64, np.nan, np.nan
+    bias, residual = rng.standard_normal((64, n), np.float32) * 1e-13, rng.standard_normal((2, n), np.float32)
+    operands = x, vg.asarray(w, device=emulated), vg.asarray(ids, device=emulated)
+    options = {"weights": weights, "gate": gate, "bias": bias, "residual": residual}
+    with held_to(name, slices=8, x_ahead=0, own_rows=4 if top < 4 else 8):
+        assert len(vg.explain(vg.moe_linear, *operands, **options)._dispatches) == 1
+        y = vg.moe_linear(*operands, **options)
+    expected = reference.moe_linear(small.swiglu(gate, x), w, ids, weights, bias) + residual
+    assert reference.row_error(y, expected) < tolerances.PRODUCT
+
+
+@pytest.mark.parametrize("name", [tiered(name) for name in MIRRORED])
+def test_finds_a_tokens_experts_from_their_scores(emulated, name):
+    rng, w = np.random.default_rng(0), random_weights("Q4_0", (70, 16, 128))
+    x, scores = rng.standard_normal((2, 128), np.float32), -rng.random((2, 70), np.float32)
+    scores[0, [69, 5, 37, 6]], scores[1], scores[1, 68] = (0.0, -0.0, 0.0, -np.inf), -np.inf, np.nan
+    operands = x, vg.asarray(w, device=emulated), scores
+    with held_to(name, x_ahead=0, own_rows=1):
+        assert len(vg.explain(vg.moe_linear, *operands, top=3)._dispatches) == 1
+        y = vg.moe_linear(*operands, top=3)
+    expected = reference.moe_linear(x, w, np.array([[5, 37, 69], [68, 0, 1]]))
+    assert reference.row_error(y, expected) < tolerances.PRODUCT
+
+
 @pytest.mark.parametrize(("name", "prologue"), [tiered("nvidia", "gate"), *(tiered(name, "norm") for name in MIRRORED)])
 def test_fuses_a_prologue(emulated, name, prologue):
     rng, w = np.random.default_rng(0), random_weights("Q4_0", (16, 480))

@@ -39,6 +39,8 @@ WANTED = (
     r"KVCache/F16/attend-(step-(norms|window-sinks|ring|mask|latent)|prompt-ring)/|attention/F16/latent-decoding/.*direct",
     r"moe_route/F32/(softmax|softmax-expert-scales|sigmoid-groups)/",
     r"rotate/F32/odd-pieces/|rms_norm/F32/residual/|sample/F32/best-of-a-long-row/",
+    r"moe_linear/Q4_0/few-scores/(.*direct|matvec)|linear/BF16/w-(nan-row|outlier-meets-zeros)-m1/.*direct",
+    r"moe_linear/Q4_0/few-gate-residual/.*direct",
     r"moe_linear/Q4_0/(few|many)-(norm-bias|gate-residual)/auto|linear/F32/router-norm/matvec",
     r"(rms_norm|swiglu|add|argmax|embedding|topk_softmax)/B?F16/ragged/",
     r"rope/F16/neox-ragged/|embedding/Q4_K/k768/|astype/F32/to-float16/|adamw_step/BF16/aligned-f32-grads/",

@@ -75,6 +75,15 @@ def moe_linear(caps, format, tokens, experts, top, n, k, weighted=True):
     return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), weights, *steps, None, False, DEFAULTS)
 
 
+def token_experts(caps, format, experts, top, width, inner):
+    """The two products of one token: that which goes by the router's scores, and that which weighs its results."""
+    up, down = contiguous(format, (experts, 2 * inner, width)), contiguous(format, (experts, width, inner))
+    by_scores = floats(1, width), up, floats(1, experts), None, None, None, floats(width), None
+    yield plan_moe(caps, *by_scores, None, False, DEFAULTS._replace(top=top))
+    x, added = floats(1, top, inner), (floats(experts, width), floats(1, width))
+    yield plan_moe(caps, x, down, integers(1, top), floats(1, top), *added, None, x, None, False, DEFAULTS)
+
+
 def scaled_mm(caps, format, m, n, k, blocked=False, path=None):
     a, b = contiguous("I8" if format == "INT2_ROW" else format, (m, k)), contiguous(format, (n, k))
     a_scale = floats(m, math.ceil(k / 128) if blocked else 1)

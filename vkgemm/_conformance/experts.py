@@ -46,6 +46,10 @@ def _partly_invalid(rng: Rng, shape: Shape, experts: int) -> NDArray[Any]:
     return ids
 
 
+def _tying_scores(rng: Rng, tokens: int, experts: int) -> NDArray[np.float32]:
+    return rng.integers(-8, 8, (tokens, experts)).astype(np.float32)
+
+
 class _Operands(NamedTuple):
     x: NDArray[Any]
     w: Weights
@@ -67,6 +71,7 @@ class _Experts:
     n: int = N
     k: int = 256
     make_ids: Callable[[Rng, Shape, int], NDArray[Any]] = _random
+    by_scores: bool = False  # the call is given scores, whose best are the ids
     x_for_each_pair: bool = False
     x_dtype: np.dtype[Any] = F32
     weights: np.dtype[Any] | None = None
@@ -99,10 +104,13 @@ class _Experts:
                 w = typical_weights(self.format, rng, (self.experts, self.n, self.k))
                 chosen = w[self.chosen or slice(None)]
                 ids = self.make_ids(rng, pairs, chosen.shape[0]).astype(np.int32)
+                further, given = {}, x
+                if self.by_scores:
+                    further["scores"] = _tying_scores(rng, self.tokens, self.experts)
+                    ids = np.argsort(-further["scores"], kind="stable")[:, : self.top].astype(np.int32)
                 weights = None if self.weights is None else rng.uniform(0.1, 1, pairs).astype(self.weights)
                 if weights is not None:
                     weights[(ids < 0) | (ids >= chosen.shape[0])] = np.nan  # as a router may leave a dropped pair's
-                further, given = {}, x
                 if self.bias is not None:
                     further["bias"] = (0.3 * normal(rng, chosen.shape[:2])).astype(self.bias)
                 if self.has_residual:
@@ -126,7 +134,8 @@ class _Experts:
             result = vg.moe_linear(
                 upload(device, host.x, self.x_layout),
                 w[self.chosen] if self.chosen else w,
-                vg.asarray(host.ids, device=device),
+                further["scores"] if self.by_scores else vg.asarray(host.ids, device=device),
+                top=self.top if self.by_scores else None,
                 weights=None if host.weights is None else upload(device, host.weights),
                 bias=further.get("bias"),
                 residual=further.get("residual"),
@@ -150,6 +159,11 @@ def _large() -> Iterator[_Experts]:
     yield _Experts("large", "Q4_K", tokens=1031, top=4, experts=16, n=771, k=1024, weights=F32, large=True)
     yield _Experts("large", "MXFP4", tokens=512, experts=32, n=512, k=2880, x_for_each_pair=True, large=True)
     yield _Experts("large-one-token", "Q4_K", tokens=1, top=8, experts=32, n=768, k=2048, large=True)
+    one_token = functools.partial(_Experts, tokens=1, large=True)
+    yield one_token("large-one-token-scores", "Q4_K", top=8, experts=200, n=96, k=2048, by_scores=True, has_norm=True)
+    down = functools.partial(one_token, x_for_each_pair=True, weights=F32, has_residual=True, gate_activation="silu")
+    for format, top, n, k in (("Q4_K", 8, 2048, 768), ("MXFP4", 4, 1443, 2880), ("BF16", 6, 2048, 352)):
+        yield down("large-one-token-weighted", format, top=top, experts=12, n=n, k=k, bias=F32)
 
 
 def _routings() -> Iterator[_Experts]:
@@ -172,6 +186,8 @@ def _sorted_or_not() -> Iterator[_Experts]:
         yield problem(f"{name}-weighted", weights=F32)
         yield problem(f"{name}-x-for-each-pair", x_for_each_pair=True, out_layout=None)
         yield problem(f"{name}-x-for-each-pair-weighted", x_for_each_pair=True, weights=BF16)
+        yield problem(f"{name}-scores", by_scores=True)
+        yield problem(f"{name}-scores-split-weighted", by_scores=True, k=768, splits=2, weights=F32, rare=True)
         yield problem(f"{name}-repeated-ids", make_ids=functools.partial(_repeated, [3, 3, 3, 1]))
         yield problem(f"{name}-invalid-ids", make_ids=_partly_invalid)
         yield problem(f"{name}-invalid-ids-weighted", make_ids=_partly_invalid, weights=F32)

@@ -51,6 +51,9 @@ def _weights() -> Iterator[Linear]:
         for name, size in zip(("tiny", "huge"), _weight_range(format), strict=True):
             yield problem(f"w-{name}", make_w=functools.partial(typical_weights, size=size))
         yield problem("w-rows-of-many-sizes", make_w=_weights_of_many_sizes, even_columns=True)
+    for m, n in _SHAPES:
+        yield Linear(f"w-nan-row-m{m}", "BF16", m, n, make_w=_weights_with_nan)
+        yield Linear(f"w-outlier-meets-zeros-m{m}", "BF16", m, n, make_x=_without_first, make_w=_with_weight_outlier)
     for name, x_size, w_size in (("x-tiny-w-huge", 1e-30, 1e30), ("x-huge-w-tiny", 3e38, 1e-30)):
         make_x, make_w = functools.partial(_uniform, x_size), functools.partial(typical_weights, size=w_size)
         for format in ("BF16", "MXFP4"):
@@ -149,6 +152,21 @@ def _with_nan(rng: Rng, shape: Shape) -> NDArray[Any]:
     x = normal(rng, shape)
     x[1, 0] = x[-2, -1] = np.nan
     return x
+
+
+def _weights_with_nan(format: str, rng: Rng, shape: Shape) -> NDArray[Any]:
+    return _with_nan(rng, shape).astype(FLOATS[format])
+
+
+def _without_first(rng: Rng, shape: Shape) -> NDArray[Any]:
+    return _first_column(0, "F32", rng, shape)
+
+
+def _with_weight_outlier(format: str, rng: Rng, shape: Shape) -> NDArray[Any]:
+    """With zeros too, which have no exponent to move."""
+    w = _first_column(1e4, format, rng, shape)
+    w[:, 1::7] = 0
+    return w.astype(FLOATS[format])
 
 
 def _with_outlier(rng: Rng, shape: Shape) -> NDArray[Any]:

@@ -59,6 +59,7 @@ def moe_linear(
     w: Any,
     expert_ids: Any,
     *,
+    top: int | None = None,
     weights: Any = None,
     bias: ArrayLike | None = None,
     residual: ArrayLike | None = None,
@@ -75,14 +76,19 @@ def moe_linear(
 
     x is `[t, k]`, or `[t, top, k]` with a row for each of a token's experts. w is `[e, n, k]`, dense or quantized.
     `bias` is `[e, n]`, and `residual` is added to the weighted sum. `norm` and `gate` are as for `linear`.
+    With `top`, `expert_ids` is instead a router's scores `[t, e]`, and each token takes that many of the best.
     """
     require("moe_linear", x=x, w=w, expert_ids=expert_ids)
-    ids = as_indices("moe_linear", expert_ids)
+    count = 0 if top is None else whole_number("moe_linear", "top", top, 1, MOST_EXPERTS)
+    if count and type(w) is SplitArray:  # no part has all the experts
+        expert_ids, count = moe_route(expert_ids, count)[1], 0
+    ids = expert_ids if count else as_indices("moe_linear", expert_ids)
     kind = ExpertsByParts if type(w) is SplitArray else Call
     eps = 0.0 if norm is None else real_number("moe_linear", "norm_eps", norm_eps, 0, LARGEST_EPS)
-    options = Options(out_dtype, accumulate, path, None, eps, gate_activation)
+    options = Options(out_dtype, accumulate, path, None, eps, gate_activation, top=count)
     call = kind(
         "moe_linear", plan_moe, (x, w, ids, weights, bias, residual, norm, gate), out, options, (RESIDUAL_SLOT,)
     )
-    check_host_ids("moe_linear", "expert_ids", call.inputs[2], call.inputs[1], rank=3)
+    if not count:
+        check_host_ids("moe_linear", "expert_ids", call.inputs[2], call.inputs[1], rank=3)
     return call

@@ -1,5 +1,6 @@
 """Chooses among an operation's kernels: enumerate, filter, score. A tuned choice overrides the score."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -87,6 +88,16 @@ def select(operation: str, family: Family, problem: Problem, caps: Caps, path: s
     verdicts = choice.verdicts | {candidate.path: "slower when tuned" for candidate in choice.ranked}
     del verdicts[winner.path]
     return choice._replace(candidate=winner, verdicts=verdicts, tuned=True)
+
+
+def least_estimate_us(family: Family, problem: Problem, caps: Caps, path: str | None) -> float:
+    """That of the best candidate, for a planner with two ways to pose its problem. Infinite if there is none."""
+    fields = dict(restriction.get())
+    forced = fields.pop("candidate", None)
+    choice = _select(family, problem, caps, path, tuple(fields.items()))
+    if isinstance(choice, str) or forced not in (None, *choice.ranked):
+        return math.inf
+    return family.estimate_us(problem, caps, choice.candidate)
 
 
 @lru_cache(maxsize=4096)

@@ -23,6 +23,7 @@ STAGED_TILES = (
 SPLIT_STAGED_TILES = (*STAGED_TILES, (2, 16, True))  # split queries may leave no room for four subgroups
 CPU_STAGED_TILES = ((1, 16, True), (4, 16, False))
 # Rows, keys, invocations, and the same.
+SUM_COLUMNS = 32  # as in shaders/attention/attention_coopmat2.comp
 TENSOR_TILES = (
     (16, 32, 32, True),
     (32, 16, 128, True),
@@ -108,6 +109,7 @@ class Tensor(Tiling):
                 shape[3:] == ("F16", "F32", invocations)
                 and shape.divides(rows, keys, padded_d)
                 and shape.divides(rows, v_part, keys)
+                and shape.divides(rows, SUM_COLUMNS, keys)
                 and shape.divides(rows, padded_d, keys)  # the queries may start as sums
                 for shape in caps.workgroup_shapes
             ):

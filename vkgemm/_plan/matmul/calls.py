@@ -23,6 +23,7 @@ class Options(NamedTuple):
     activation: str | None = None
     norm_eps: float = 0.0
     gate_activation: str = "silu"
+    top: int = 0  # of the experts, where `moe_linear` is given their scores
 
     def relaxed(self, problem: Problem) -> Problem:
         """With the liberties that `accumulate` grants."""

@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
         return (
             threads <= caps.max_threads
             and (self.tiling.path in LANELESS_PATHS or threads % caps.subgroup_size == 0)
-            and (self.splits == 1 or self.tiling.may_split(caps))
+            and (self.splits == 1 or (self.tiling.may_split(caps) and not problem.weighed))
             and self.split_length(problem) <= self.tiling.longest_split(caps)
             and self.shared_bytes(problem, caps) <= caps.max_shared_memory
         )

@@ -4,7 +4,7 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.quirks import longest_sum
 from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.cost import estimate_us
-from vkgemm._plan.matmul.direct_tiling import Direct
+from vkgemm._plan.matmul.direct_tiling import Direct, Resident
 from vkgemm._plan.matmul.integer_tilings import (
     LONGEST_EXACT_SUM,
     IntegerMatvec,
@@ -23,7 +23,7 @@ from vkgemm._plan.paths import FLOAT16_PATHS, largest_matrix_shape
 from vkgemm._plan.plan import ceil_div
 from vkgemm._plan.selection import Family
 
-TILINGS = (Tensor, Workgroup, Direct, Staged, Strided, Bfloat, Split, Packed, Bytes, Plain, Matvec)
+TILINGS = (Tensor, Workgroup, Direct, Resident, Staged, Strided, Bfloat, Split, Packed, Bytes, Plain, Matvec)
 INTEGER_TILINGS = (IntegerTensor, IntegerStaged, IntegerPlain, IntegerMatvec)
 SPLITS = (2, 4, 8, 16, 32)
 SHORTEST_SPLIT = 256
@@ -53,6 +53,8 @@ def fewest_splits(problem: Problem, caps: Caps) -> int:
 
 def _kinds(problem: Problem, path: str) -> list[type[Tiling]]:
     kinds = [kind for kind in (INTEGER_TILINGS if problem.integer else TILINGS) if kind.path == path]
+    if problem.weighed:
+        return [Direct] if Direct in kinds and not problem.is_float32 else []
     if path == "coopmat" and (problem.is_float32 or problem.w_transposed):
         return [Split if problem.is_float32 else Strided]
     return [kind for kind in kinds if kind is not Split]

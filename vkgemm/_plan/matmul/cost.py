@@ -20,6 +20,7 @@ from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdow
 from vkgemm._weights.formats import FORMATS
 
 ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
+REBIASING_COST = 1.4  # of bfloat16, in the one kernel that has a loop for `rebiasedBfloats`
 SAME_LOOP = {"matmul_bfloat": "matmul_strided"}
 OTHER_LOOP_WHEN_DENSE = ("matmul_direct", "matmul_strided", "matvec")  # so these have a second row of factors
 
@@ -73,7 +74,8 @@ def time_of(terms: Terms, factors: Factors) -> float:
 
 
 def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
-    tiling, rates, problem = candidate.tiling, rates_of(caps), candidate.tiling.as_seen(problem)
+    problem, tiling = candidate.tiling.as_priced(problem)
+    candidate, rates = candidate._replace(tiling=tiling), rates_of(caps)
     work, threads, registers = tiling.work(problem, caps), tiling.threads(caps), tiling.registers(problem, caps)
     length, layers = min(candidate.split_length(problem), problem.k), candidate.layers(problem)
     groups = ceil_div(candidate.groups(problem), rates.units)
@@ -85,6 +87,8 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     slowed = worked * spill_slowdown(caps, registers, tiling.lanes(problem, caps), least=3)
 
     decode_cost = FORMATS[problem.w_type].decode_cost if problem.quantized else ELEMENT_DECODE_COST[problem.w_type]
+    if problem.w_type == "BF16" and candidate.kernel == "matmul_direct" and not problem.half_sums:
+        decode_cost = REBIASING_COST
     rows, x_bytes = min(tiling.tile_m, problem.m), ITEM_SIZES[problem.x_type]
     weight_bytes, depth = problem.bytes_per_weight, problem.batches * problem.k
     y_bytes, summed = 4 * problem.batches * problem.m * problem.n, layers * (layers > 1)

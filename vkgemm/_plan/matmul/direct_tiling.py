@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import SHADER_TYPES
@@ -41,6 +41,9 @@ OWN_ROWS_TILES = (
     (4, 4, 0, math.inf),
     (8, 2, 0, 2048),
 )
+# Weighed rows may fill a unit's shared memory. Its one workgroup must then be wider, with a fragment for each subgroup.
+WEIGHED_SLICES = (8, 12, 16)
+RESIDENT_FRAGMENTS, RESIDENT_SUBGROUPS = range(5, 10), 18  # of `Resident`; with more, two would not share a unit
 MOST_OWN_PIECES = 8  # that one invocation holds while it narrows x
 MOST_SUMS = 64  # in a lane; more spill registers
 
@@ -64,6 +67,8 @@ class Direct(Tiling):
             return
         if atom.is_mirrored and problem.m <= 64 and not problem.gathered:
             yield from cls._with_own_rows(problem, caps, atom)
+        if problem.weighed:
+            return
         if caps.vendor == "Intel":
             yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
             return
@@ -85,9 +90,14 @@ class Direct(Tiling):
         for fragments, slices, least_x, most_k in OWN_ROWS_TILES if problem.m <= 8 or height == 8 else ():
             part_n, tile_n = math.gcd(fragments, 2) * atom.own_height, fragments * atom.own_height
             is_even = tile_n // part_n * slices % own_rows == 0  # whole subgroups narrow each row
+            if problem.weighed:  # and then multiply it
+                is_even = problem.m <= own_rows and slices % own_rows == 0
             is_wanted = least_x <= problem.k * own_rows and problem.k <= most_k and is_even
             if is_wanted and _suits_units(fragments, problem.batches * problem.n / atom.own_height, caps):
                 yield cls(height, tile_n, height, part_n, slices, 0, own_rows=own_rows)
+        for slices in WEIGHED_SLICES if problem.weighed and problem.m <= own_rows else ():
+            if slices % own_rows == 0:
+                yield cls(height, 2 * atom.own_height, height, atom.own_height, slices, 0, own_rows=own_rows)
 
     @property
     def narrows_own_rows(self) -> bool:
@@ -120,6 +130,7 @@ class Direct(Tiling):
     def shared_bytes(self, problem: Problem, caps: Caps, split_length: int) -> int:
         threads = self.threads(caps)
         subgroups, rows = threads // caps.subgroup_size, self.own_rows or _atom(caps).other_height
+        rows = 1 if problem.weighed else rows
         sums = subgroups * rows * (self.part_n + 4) * 4
         return sums + 2 * self.own_rows * split_length + 16 + threads + 16 * subgroups + self._shift_bytes
 
@@ -141,12 +152,37 @@ class Direct(Tiling):
             constants |= {"OWN_ROWS": self.own_rows, "OWN_STEPS": steps, "X_TYPE": SHADER_TYPES[problem.x_type]}
         return constants
 
+    def as_priced(self, problem: Problem) -> tuple[Problem, Tiling]:
+        """Weighed rows cost what one row does that is as long as all of them."""
+        if not problem.weighed:
+            return problem, self
+        return problem._replace(m=1, k=problem.k * self.own_rows, weighed=False), replace(self, own_rows=1)
+
     def module_suffix(self, problem: Problem, caps: Caps) -> str:
         return _atom(caps).module_suffix
 
     def narrowed(self, problem: Problem, caps: Caps) -> Narrowed | None:
         order = Order.LANES_OF_1 if problem.w_type == "F32" else Order.LANES_OF_2 if problem.dense else Order.LANES_OF_4
         return Narrowed(order, _atom(caps).interleaving(self.share_pieces)) if self.is_narrowed else None
+
+
+@dataclass(frozen=True)
+class Resident(Direct):
+    """For one row and many columns: two workgroups on each unit do all of it, in equal shares."""
+
+    caution = 0.9  # no second wave starts late, or repeats the prologue, which the model counts too low
+
+    @classmethod
+    def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:
+        atom = atom_for(caps, problem.half_sums)
+        is_light = problem.quantized and problem.bytes_per_weight < 0.6  # on registers
+        if not (atom and atom.is_mirrored and caps.vendor == "NVIDIA" and is_light and problem.m == 1):
+            return
+        groups = 2 * rates_of(caps).units // problem.batches  # for each batch
+        fragments = groups and ceil_div(ceil_div(problem.n, atom.own_height), groups)
+        if fragments in RESIDENT_FRAGMENTS and not (problem.gathered or problem.weighed):
+            height, slices = atom.other_height, RESIDENT_SUBGROUPS // fragments
+            yield cls(height, fragments * atom.own_height, height, atom.own_height, slices, 0, own_rows=1)
 
 
 def _suits_units(fragments: int, all_fragments: float, caps: Caps) -> bool:

@@ -11,13 +11,17 @@ from vkgemm._plan.copy import contiguous_as, deliver, padded_copy, rows_are_alig
 from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.calls import Options, epilogue_rows, target_rows
+from vkgemm._plan.matmul.choice import PRODUCTS
 from vkgemm._plan.matmul.lowering import SUM_THREADS, Epilogue, multiply
 from vkgemm._plan.matmul.problem import Problem
-from vkgemm._plan.matmul.routing import Mode, Routing
+from vkgemm._plan.matmul.routing import Mode, Routing, choose_experts
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, ceil_div, round_up
 from vkgemm._plan.rates import rates_of
+from vkgemm._plan.rowwise.router import MOST_EXPERTS
+from vkgemm._plan.selection import least_estimate_us
 
+WEIGHING_US = 1.5 * LAUNCH_US
 SORTING_US = 4 * LAUNCH_US  # the routing pass, and the narrowing pass that it makes necessary
 
 
@@ -35,6 +39,10 @@ def plan_moe(
     overlapping: bool,
     options: Options,
 ) -> Plan:
+    scores = ids if options.top else None
+    if scores:
+        _check_scores(w, scores, options.top)
+        ids = contiguous("I32", (scores.shape[0], options.top))
     _check(x, w, ids, weights, options)
     (tokens, top), (experts, n, k) = ids.shape, w.shape
     shape = (tokens, n) if weights else (tokens, top, n)
@@ -46,16 +54,16 @@ def plan_moe(
         return builder.plan
 
     y, staged = target_rows(builder, result, math.prod(shape[:-1]), n, overlapping)
-    products = y
-    if weights:
-        padded = builder.scratch("F32", (tokens * top, round_up(n, 4)))
-        products = padded.viewed(padded.layout._replace(shape=(tokens * top, n)))
-    routes = contiguous_as(builder, Operand(2, ids), "I32")
+    shares = weights and contiguous_as(builder, Operand(3, weights), weights.type)
+    added = residual and epilogue_rows(builder, Operand(5, residual.broadcast(shape)), tokens, n)
+    problem = options.relaxed(Problem(1, n, k, x.type, w.type, tokens * top))
+    routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, top=top)
+    if scores:
+        routing = routing._replace(scores=Operand(2, scores))
+        routing = choose_experts(builder, routing) if shares else routing
+    else:
+        routing = routing._replace(routes=contiguous_as(builder, Operand(2, ids), "I32"))
     if top:
-        problem = options.relaxed(Problem(1, n, k, x.type, w.type, tokens * top))
-        routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, routes)
-        if shared := _shared_problem(problem, experts, caps):
-            problem, routing = shared, routing._replace(mode=Mode.SORTED)
         source, rows = Operand(0, x), math.prod(x.shape[:-1])
         lying = view_as_rows(source, rows, 1) if k and not w.reordered else None
         if prologue and not (lying and lying.batches == rows and prologue.suits_a_kernel(x)):
@@ -64,13 +72,33 @@ def plan_moe(
         x_rows = _rows(builder, in_stored_order(builder, Operand(1, w), source), rows, 1)._replace(prologue=prologue)
         w_rows = _rows(builder, Operand(1, w), experts, n)._replace(batches=experts)
         biases = bias and contiguous_as(builder, Operand(4, bias), bias.type)
-        multiply(builder, problem, x_rows, w_rows, Epilogue(products, biases), options.path, routing)
-    if weights:
-        added = residual and epilogue_rows(builder, Operand(5, residual.broadcast(shape)), tokens, n)
-        shares = contiguous_as(builder, Operand(3, weights), weights.type)
-        _weigh(builder, products, shares, routes, experts, Epilogue(y, residual=added))
+        if shared := _shared_problem(problem, experts, caps):
+            problem, routing = shared, routing._replace(mode=Mode.SORTED)
+        elif shares and len(x.shape) == 3 and (weighed := _weighed_problem(builder, problem, top, options.path)):
+            problem, routing = weighed, routing._replace(mode=Mode.WEIGHED, weights=shares)
+            x_rows = x_rows._replace(height=top, batches=tokens, batch_rows=top * x_rows.batch_rows)
+    target = Epilogue(y, residual=added)
+    if shares and not problem.weighed:
+        padded = builder.scratch("F32", (tokens * top, round_up(n, 4)))
+        target = Epilogue(padded.viewed(padded.layout._replace(shape=(tokens * top, n))))
+    if top:
+        multiply(builder, problem, x_rows, w_rows, target._replace(bias=biases), options.path, routing)
+    if shares and not problem.weighed:
+        assert routing.routes
+        _weigh(builder, target.y, shares, routing.routes, experts, Epilogue(y, residual=added))
     deliver(builder, staged, result)
     return builder.plan
+
+
+def _check_scores(w: Layout, scores: Layout, top: int) -> None:
+    check_floats("moe_linear", expert_ids=scores)
+    if len(scores.shape) != 2 or scores.shape[1:] != w.shape[:1] or top > scores.shape[1]:
+        raise ValueError(
+            f"moe_linear: with top = {top}, expert_ids {scores.shape} must be scores [t, e] for w {w.shape} [e, n, k], "
+            "and e at least top"
+        )
+    if scores.shape[1] > MOST_EXPERTS:
+        raise UnsupportedError(f"moe_linear: top can choose among at most {MOST_EXPERTS} experts")
 
 
 def _check(x: Layout, w: Layout, ids: Layout, weights: Layout | None, options: Options) -> None:
@@ -113,6 +141,15 @@ def _shared_problem(by_pair: Problem, experts: int, caps: Caps) -> Problem | Non
     # A tile should hold most experts' rows, so it is chosen for a count somewhat above the mean.
     mean = pairs / used
     return by_pair._replace(m=math.ceil(mean + math.sqrt(mean) / 2), batches=used, gathered=True)
+
+
+def _weighed_problem(builder: Builder, by_pair: Problem, top: int, path: str | None) -> Problem | None:
+    """The problem in which the product itself adds up each token's pairs, if that is quicker than a second pass."""
+    if builder.for_any_size or not by_pair.k:
+        return None
+    weighed = by_pair._replace(m=top, batches=by_pair.batches // top, weighed=True)
+    joined_us, apart_us = (least_estimate_us(PRODUCTS, each, builder.caps, path) for each in (weighed, by_pair))
+    return weighed if joined_us < apart_us + WEIGHING_US else None
 
 
 def _rows(builder: Builder, operand: Operand, batches: int, height: int) -> Rows:

@@ -15,7 +15,7 @@ from vkgemm._plan.matmul.choice import PRODUCTS, fewest_splits
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.narrowing import Narrowed
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
-from vkgemm._plan.matmul.routing import Mode, Routing, sort_pairs
+from vkgemm._plan.matmul.routing import Mode, Routing, can_rank, choose_experts, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, transposed_copy, view_as_rows
 from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Pointer, bucket, ceil_div, round_up
@@ -82,6 +82,8 @@ def multiply(
         w, problem = transposed_copy(builder, w), problem._replace(w_across=False)
     m, batches, groups = problem.m, problem.batches, candidate.groups(problem)
     form = tiling.narrowed(problem, caps)
+    if routing.scores and not (tiling.ranks_experts and can_rank(routing, tiling.least_lanes(problem, caps))):
+        routing = choose_experts(builder, routing)
     if routing.mode == Mode.SORTED:
         routing = sort_pairs(builder, routing, w.batches, tiling.tile_m, form.row_multiple if form else 1)
         m, batches = routing.pairs, routing.most_tiles
@@ -172,7 +174,7 @@ def _prepare_operands(
     arguments: dict[str, Any] = dict.fromkeys(("table", "xExponents", "wExponents", "totals"), 0)
     arguments["xSums"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
     if not problem.integer and (tiling.uses_matrices or form or problem.quantized):
-        arguments["wExponents"] = _weight_exponents(builder, w, problem.w_type, tiling.path == "packed")
+        arguments["wExponents"] = _weight_exponents(builder, w, problem, tiling.path == "packed")
     if form and (problem.w_transposed or problem.w_across) and problem.w_type != "F16":
         x, exponents = narrowing.narrow_weighed(
             builder, x, w, arguments["wExponents"], round_up(x.k, tiling.k_multiple)
@@ -187,13 +189,15 @@ def _prepare_operands(
         arguments["xExponents"] = exponents.read()
     elif problem.is_float32 and tiling.uses_matrices:
         arguments["xExponents"] = narrowing.find_exponents(builder, x).read()
+    elif routing.weights:
+        arguments["xExponents"] = routing.weights.read()
     return x, arguments | {
         "x": x.operand.read(),
         "w": w.operand.read(),
         "xStride": x.stride,
         "wStride": w.stride,
         "wFirstRow": w.operand.layout.first_row,
-        "routes": routing.routes.read() if routing.routes else 0,
+        "routes": routes.read() if (routes := routing.routes or routing.scores) else 0,
         "prologue": x.prologue.extra.read() if x.prologue else 0,
         "xScales": x.scales.operand.read() if x.scales else 0,
         "wScales": w.scales.operand.read() if w.scales else 0,
@@ -231,6 +235,10 @@ def _kernel_constants(
     split_length = candidate.split_length(problem)
     constants = candidate.tiling.constants(problem, caps, split_length) | _operand_constants(problem, x, w)
     constants |= {"PARTIAL": candidate.layers(problem) > 1} if problem.integer else {"ROUTING": routing.mode}
+    if routing.scores:
+        constants |= {"RANKED": w.batches, "TOP": routing.top}
+    if routing.weights:
+        constants["WEIGHT_TYPE"] = SHADER_TYPES[routing.weights.layout.type]
     if x.prologue:
         constants |= x.prologue.constants()
     return constants
@@ -251,16 +259,17 @@ def _row_sums(builder: Builder, x: Rows) -> Operand:
     return sums
 
 
-def _weight_exponents(builder: Builder, w: Rows, seen_type: str, scales_float16: bool) -> Pointer | int:
+def _weight_exponents(builder: Builder, w: Rows, problem: Problem, scales_float16: bool) -> Pointer | int:
+    marks_nan = problem.w_type == "BF16" and not problem.w_across  # across k, it would spoil the other columns
     if w.type in FORMATS:
         return w.operand.read(FORMATS[w.type].exponents_offset(w.operand.layout.stored_rows, w.k))
     if w.scales and w.scales.blocked:
         source, exponents = w.scales.operand, narrowing.find_scale_exponents(builder, w)
-    elif seen_type in ("F32", "BF16") or scales_float16:
-        source, exponents = w.operand, narrowing.find_exponents(builder, w)
+    elif problem.w_type in ("F32", "BF16") or scales_float16:
+        source, exponents = w.operand, narrowing.find_exponents(builder, w, marks_nan)
     else:
         return 0
-    builder.keep_last_result(source, exponents, recipe=w)
+    builder.keep_last_result(source, exponents, recipe=(w, marks_nan))
     return exponents.read()
 
 

@@ -87,10 +87,10 @@ def narrow_weighed(builder: Builder, x: Rows, w: Rows, w_exponents: Pointer, pad
     return Rows(narrowed, x.height, x.k, padded_k), shifts
 
 
-def find_exponents(builder: Builder, w: Rows) -> Operand:
+def find_exponents(builder: Builder, w: Rows, marks_nan: bool = False) -> Operand:
     """The exponents of dense weights, numbered as their rows are."""
     exponents = builder.scratch("U8", ((w.batches - 1) * w.batch_rows + w.height,))
-    _dispatch(builder, w, w._replace(operand=exponents), exponents, Narrowed(Order.NOWHERE), "")
+    _dispatch(builder, w, w._replace(operand=exponents), exponents, Narrowed(Order.NOWHERE), "", marks_nan=marks_nan)
     return exponents
 
 
@@ -124,6 +124,7 @@ def _dispatch(
     form: Narrowed,
     suffix: str,
     places: Operand | None = None,
+    marks_nan: bool = False,
 ) -> None:
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
     # A few rows are a matter of latency, and get all the threads they can use.
@@ -135,6 +136,7 @@ def _dispatch(
     constants = {
         "X_TYPE": SHADER_TYPES[source.type],
         **form.constants(),
+        "MARKS_NAN": marks_nan,
         "SORTED": places is not None,
         "X_SCALING": source.scales.scaling if source.scales else 0,
         "PEAK_ROWS": threads // row_threads,

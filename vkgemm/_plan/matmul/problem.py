@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     byte_products: bool = False  # both operands may be rounded to bytes
     x_across: bool = False  # stored as [k, m]
     w_across: bool = False  # dense, and stored as [k, n]
+    weighed: bool = False  # each row has an expert of its own, and a batch's result is the weighted sum of its rows
 
     @property
     def tuning_key(self) -> str:
@@ -48,6 +49,7 @@ class Problem(NamedTuple):
             + ", byte_products=True" * self.byte_products
             + ", x_across=True" * self.x_across
             + ", w_across=True" * self.w_across
+            + ", weighed=True" * self.weighed
             + ")"
         )
 

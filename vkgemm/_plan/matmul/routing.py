@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, ceil_div, next_power_of_two
+from vkgemm._plan.rowwise.router import Router, route
+
+MOST_LANE_SCORES, MOST_RANKS = 16, 16
 
 
 class Mode(IntEnum):
@@ -13,6 +16,7 @@ class Mode(IntEnum):
     NONE = 0
     BY_PAIR = 1  # each (token, expert) pair is a batch of one row
     SORTED = 2  # the pairs are sorted by expert, and share tiles
+    WEIGHED = 3  # each token is a batch, whose rows are its pairs. The product adds them up
 
 
 class Routing(NamedTuple):
@@ -23,6 +27,26 @@ class Routing(NamedTuple):
     pair_of_row: Operand | None = None
     row_of_pair: Operand | None = None
     most_tiles: int = 0
+    weights: Operand | None = None  # of the pairs, if WEIGHED
+    scores: Operand | None = None  # `[tokens, experts]`, where the routes are still to be found from those
+    top: int = 0  # the pairs of each token
+
+
+def can_rank(routing: Routing, lanes: int) -> bool:
+    """Whether shaders/matmul/ranked_experts.glsl can read the scores, in less time than the router's dispatch."""
+    assert routing.scores
+    layout = routing.scores.layout
+    is_short = layout.shape[1] <= MOST_LANE_SCORES * lanes and routing.top <= MOST_RANKS
+    return routing.mode == Mode.BY_PAIR and layout.type == "F32" and layout.is_contiguous and is_short
+
+
+def choose_experts(builder: Builder, routing: Routing) -> Routing:
+    """Finds the routes in a pass of their own."""
+    assert routing.scores
+    shape = (routing.scores.layout.shape[0], routing.top)
+    unused, ids = builder.scratch("F32", shape), builder.scratch("I32", shape)
+    route(builder, routing.scores, unused, ids, Router(routing.top))
+    return routing._replace(routes=ids, scores=None)
 
 
 def sort_pairs(builder: Builder, routing: Routing, experts: int, tile_m: int, row_multiple: int) -> Routing:

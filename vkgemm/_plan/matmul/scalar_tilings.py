@@ -46,6 +46,10 @@ class Matvec(Tiling):
         is_wanted = self.tile_m <= 2 and caps.float16 and (caps.vendor == "AMD" or caps.kind == "cpu")
         return is_wanted and f"{self.kernel}.{problem.module_suffix}.factored" in manifest()
 
+    @property
+    def ranks_experts(self) -> bool:
+        return True
+
     def takes_prologue(self, problem: Problem, caps: Caps) -> bool:
         """Every workgroup repeats it, which must cost less than a dispatch."""
         rates, groups = (
@@ -73,7 +77,9 @@ class Matvec(Tiling):
     def constants(self, problem: Problem, caps: Caps, split_length: int) -> dict[str, int]:
         constants = super().constants(problem, caps, split_length)
         if problem.dense:
-            constants |= {"SHARE_PIECES": 1, "SUBGROUP_SIZE": self.least_lanes(problem, caps)}
+            constants["SHARE_PIECES"] = 1
+        if problem.dense or problem.quantized:
+            constants["SUBGROUP_SIZE"] = self.least_lanes(problem, caps)
         return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
 
 

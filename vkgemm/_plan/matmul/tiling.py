@@ -32,7 +32,7 @@ class Tiling(ABC):
     path: ClassVar[str]
     uses_matrices: ClassVar[bool] = True
     gains_from_fixed_k: ClassVar[bool] = True
-    caution: ClassVar[float] = 1  # multiplies the estimate of a kernel that has slow cases which the model cannot see
+    caution: ClassVar[float] = 1  # multiplies the estimate, for what the model cannot see
 
     tile_m: int
     tile_n: int
@@ -54,6 +54,10 @@ class Tiling(ABC):
     def as_seen(self, problem: Problem) -> Problem:
         """With the types whose way the operands take through this kernel."""
         return problem
+
+    def as_priced(self, problem: Problem) -> tuple[Problem, "Tiling"]:
+        """What the cost model should count."""
+        return self.as_seen(problem), self
 
     def sums_in_half(self, problem: Problem) -> bool:
         return problem.half_sums and self.uses_matrices
@@ -102,6 +106,11 @@ class Tiling(ABC):
     @property
     def narrows_own_rows(self) -> bool:
         return False
+
+    @property
+    def ranks_experts(self) -> bool:
+        """Whether it includes shaders/matmul/ranked_experts.glsl."""
+        return self.narrows_own_rows
 
     def takes_prologue(self, problem: Problem, caps: Caps) -> bool:
         return self.narrows_own_rows

@@ -15,6 +15,7 @@ def fuse(module: GraphModule, own_rewrites: Sequence[Rewrite] = ()) -> None:
         *layers.REWRITES,
         *own_rewrites,
         routers.join_routers,
+        routers.skip_routers,
         *products.REWRITES,
         *residuals.REWRITES,
         chains.join_chains,

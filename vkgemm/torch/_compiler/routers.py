@@ -23,6 +23,7 @@ from vkgemm.torch._compiler.graphs import (
     operand,
     tensor_of,
 )
+from vkgemm.torch._fused.experts import experts as routed_product
 from vkgemm.torch._fused.experts import route
 
 _SOFTMAX = operator("_softmax")
@@ -53,6 +54,18 @@ def join_routers(graph: Graph) -> None:
             routed = insert(topk, None, route.op, choice.logits, count, **choice.options | options)
             for place, (old, dtype) in enumerate(((weights, torch.float32), (parts[1], torch.int32))):
                 _substitute(old, insert(topk, None, getitem, routed, place), dtype, topk)
+
+
+def skip_routers(graph: Graph) -> None:
+    """One token's first product of experts finds them from the logits itself, and so runs beside the router."""
+    for product in calls_of(graph, routed_product.op):
+        ids = operand(product, 3)
+        if product.args[4] is None and _is_part(ids, 1) and (router := operand(ids)).target is route.op:
+            logits, count = router.args
+            goes_by_logits = "bias" not in router.kwargs and "groups" not in router.kwargs
+            if goes_by_logits and is_same(tensor_of(logits).shape[:-1], (1,)):
+                product.update_arg(3, logits)
+                product.update_kwarg("top", count)
 
 
 def _count_of(topk: Argument) -> int:

@@ -1,5 +1,7 @@
 """`vkgemm::route`, which picks each token's experts, and `vkgemm::experts`, their products."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -52,15 +54,18 @@ def _experts(
     norm: Tensor | None = None,
     eps: float = 0.0,
     residual: Tensor | None = None,
+    top: int = 0,
 ) -> Tensor:
     """The result is `[tokens, chosen, n]`, or with shares the weighed sum `[tokens, n]`, or the residual's shape.
 
     The weights are `[experts, n, k]` or a handle, and the bias `[experts, n]`. ids and shares are `[tokens, chosen]`.
+    With `top`, the ids are instead scores `[tokens, experts]`, as for `vg.moe_linear`.
     """
     y = vg.moe_linear(
         as_array(x),
         weights_of(weights) if is_handle(weights) else as_array(weights),
         as_array(ids),
+        top=top or None,
         weights=optional_array(shares),
         bias=optional_array(bias),
         gate=optional_array(gate),
@@ -84,7 +89,8 @@ def _fake_experts(
     dtype: torch.dtype,
     *steps: object,
 ) -> Tensor:
-    shape = (*ids.shape[: 2 if shares is None else 1], columns)
+    top = cast(int, steps[5] if len(steps) > 5 else 0) or ids.shape[1]
+    shape = (ids.shape[0], top, columns) if shares is None else (ids.shape[0], columns)
     return x.new_empty(steps[4].shape if len(steps) > 4 and isinstance(steps[4], Tensor) else shape, dtype=dtype)
 
 
@@ -99,7 +105,8 @@ route = FusedOperator(
 )
 experts = FusedOperator(
     "experts(Tensor x, Tensor weights, Tensor? bias, Tensor ids, Tensor? shares, SymInt columns, ScalarType dtype,"
-    ' Tensor? gate=None, str gate_activation="silu", Tensor? norm=None, float eps=0., Tensor? residual=None) -> Tensor',
+    ' Tensor? gate=None, str gate_activation="silu", Tensor? norm=None, float eps=0., Tensor? residual=None,'
+    " int top=0) -> Tensor",
     _experts,
     _fake_experts,
 )
