@@ -42,5 +42,5 @@ def test_separate_chains_share_their_barriers(device):
     graph.run(chains)
     with mock.patch.object(Recorder, "barrier", autospec=True, side_effect=Recorder.barrier) as barrier:
         results = graph.run(chains)
-    assert barrier.call_count == 2
+    assert barrier.call_count == 2 + 2  # and one at each end
     assert [each.numpy().tolist() for each in results] == [[4.0] * 8] * 5

@@ -42,7 +42,7 @@ def test_barriers_stand_only_between_dependent_dispatches(device, commands, copi
     with device.capture() if captured else nullcontext():
         for source, _, target in copies.split():
             arrays[target][...] = arrays[source][...]
-    assert "".join(commands) == (f"#{expected}#" if captured else expected)
+    assert "".join(commands) == (f"|{expected}|" if captured else expected)
 
 
 def test_a_hazard_is_remembered_across_submissions(device, commands):

@@ -338,7 +338,7 @@ def stored_bytes(layout: Layout) -> int:
 
 def allocate(device: Device, layout: Layout) -> Array:
     with device._lock:
-        return Array(device, device._ready().allocate(stored_bytes(layout), device._poison), layout)
+        return Array(device, device._ready().allocate(stored_bytes(layout), device._poison, layout.quantized), layout)
 
 
 def device_or_default(op: str, device: object) -> Device:

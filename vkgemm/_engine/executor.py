@@ -131,9 +131,9 @@ class Executor:
                 "tokens were dropped, like those of any other full sequence; reset() the cache, or make a larger one"
             )
 
-    def allocate(self, size: int, poison: bool = False) -> Buffer:
+    def allocate(self, size: int, poison: bool = False, is_lasting: bool = False) -> Buffer:
         capture, pool = self.capture() if self.captures else None, self.context.pool
-        buffer = pool.take(size, capture.arena if capture else pool.arena)
+        buffer = pool.take(size, capture.arena if capture else pool.arena, is_lasting)
         if capture and size <= MOST_RESTING_BYTES:
             capture.resting.append(buffer)
         if poison:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from vkgemm._core.caps import Caps
 from vkgemm._core.errors import OutOfMemoryError
 from vkgemm._core.warn import warn
-from vkgemm._runtime.blocks import Arena, Block, Buffer, size_class
+from vkgemm._runtime.blocks import ALIGNMENT, Arena, Block, Buffer, size_class
 from vkgemm._runtime.space import Space
 
 if TYPE_CHECKING:
@@ -53,8 +53,9 @@ class Pool:
         self._until_count = self._most_in_use - in_use + max(1 << 20, self._most_in_use // 100)
         return self._most_in_use
 
-    def take(self, size: int, arena: Arena) -> Buffer:
-        rounded = size_class(size)
+    def take(self, size: int, arena: Arena, is_lasting: bool = False) -> Buffer:
+        """A lasting block, such as that of weights, is not rounded up for the sake of a later use."""
+        rounded = max(-(-size // ALIGNMENT), 1) * ALIGNMENT if is_lasting else size_class(size)
         free = arena.free[rounded]
         buffer = Buffer(free.popleft(), arena) if free else self._take_new(size, rounded, arena)
         self._until_count -= rounded

@@ -163,7 +163,7 @@ class Recording(Recorder):
         self.blocks: set[Block] = set()
         self.history: list[list[tuple[str, tuple[Any, ...]]]] = []  # the calls behind each buffer, for a profile
         stream.recordings.add(self)
-        self.full_barrier()
+        self.barrier()  # both ends need only order dispatches, since a transfer has full barriers of its own
 
     def dispatch(
         self,
@@ -193,7 +193,7 @@ class Recording(Recorder):
             self._end_buffer()
 
     def finish(self) -> None:
-        self.full_barrier()
+        self.barrier()
         self._end_buffer()
 
     def _begin(self) -> Handle:

@@ -8,8 +8,8 @@ from vkgemm._runtime.binding import NULL, Handle, ffi, lib
 class Submission:
     """A batch for each of `buffers`, after an optional first one that changes from call to call.
 
-    Each batch signals a ticket of its own. A driver may merge batches that signal nothing, and a watchdog would then
-    time them as one.
+    Each of `buffers` signals a ticket. A driver may merge batches that signal nothing, and a watchdog would then time
+    them as one. The first is short, and so is left to merge with the next, which spares the GPU a pause.
     """
 
     def __init__(self, semaphore: Handle, buffers: Sequence[Handle] = ()) -> None:
@@ -26,6 +26,8 @@ class Submission:
             info.sType, info.pNext = lib.VK_STRUCTURE_TYPE_SUBMIT_INFO, self._signals + i
             info.commandBufferCount, info.pCommandBuffers = 1, self._buffers + i
             info.signalSemaphoreCount, info.pSignalSemaphores = 1, semaphore
+        if buffers:
+            self._infos[0].signalSemaphoreCount = self._signals[0].signalSemaphoreValueCount = 0
 
     def prepare(self, first: Handle, last_ticket: int) -> tuple[int, Handle]:
         """The number of batches and their descriptions, with the tickets that follow `last_ticket`."""
