@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import vkgemm as vg
+from vkgemm._backend import next_power_of_two
 from vkgemm.torch._compiler.folding import Folds
 from vkgemm.torch._compiler.recording import record
 from vkgemm.torch._device.errors import require
@@ -31,6 +32,7 @@ from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.store import Store, formats_of
 
 MOST_RECORDINGS = 32
+USUAL_WIDTH, MOST_STRETCH = 4096, 4
 _REWRITES = (join_head_steps, join_latent_steps, join_delta_layers)
 
 
@@ -46,6 +48,9 @@ class Runner:
         layers = adopt(cache)
         self._stateful, self._windows = set(layers), windows_of(layers)
         self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
+        # How many times the usual tokens a step may have. A narrow model's take no more memory, but a window's would.
+        width = next_power_of_two(getattr(base.config.get_text_config(), "hidden_size", USUAL_WIDTH))
+        self.stretch = 1 if self._windows else min(max(USUAL_WIDTH // width, 1), MOST_STRETCH)
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
         if len({each.device for each in base.parameters()}) > 1:
             self.refusal = "it is on several devices"

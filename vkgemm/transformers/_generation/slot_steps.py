@@ -1,6 +1,7 @@
 """Runs the model on the next tokens of one cache, whose state is in slots."""
 
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
 from vkgemm.transformers._state.slots import Slots
 from vkgemm.transformers._state.undo import Undo, undoably
 
-MOST_TOKENS = 512  # in one step, which bounds the memory for activations
+MOST_TOKENS = 512  # in one step, which bounds the memory for activations; but see `Runner.stretch`
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
 LEAST_CAPACITY = 256  # of all sequences together
 
@@ -59,7 +60,7 @@ class SlotSteps:
         most = max(MOST_TOKENS // next_power_of_two(batch), FEWEST_PADDED)
         # Tokens that may be taken back have steps of their own, since such a step keeps its layers' inputs.
         final = count - max((each.undoable_tokens(count) for each in recurrent.values()), default=0)
-        ends = dict(pairwise([*range(0, final, most), *range(final, count, most), count]))
+        ends = dict(pairwise([*_starts(final, most, self.runner.stretch), *range(final, count, most), count]))
         sizes = {first: _padded(end - first) for first, end in ends.items()}
         layouts = {size: layout_of(inputs, size) for size in sizes.values()}
         slots = self._slots_for(layers, lead, start + sum(sizes.values()))
@@ -118,7 +119,8 @@ class SlotSteps:
         if lease and is_whole and lease.slots.batch == batch and lease.slots.capacity >= needed:
             return lease.slots
         capacity = max(next_power_of_two(needed), LEAST_CAPACITY // next_power_of_two(batch))
-        rings = {index: round_up(window, FEWEST_PADDED) + MOST_TOKENS for index, window in windows_of(layers).items()}
+        longest = MOST_TOKENS * self.runner.stretch
+        rings = {index: round_up(window, FEWEST_PADDED) + longest for index, window in windows_of(layers).items()}
         slots = self._spare.pop() if self._spare else None
         if not (
             slots
@@ -148,6 +150,14 @@ def _copied(states: dict[str, vg.Array]) -> dict[str, vg.Array]:
 
 def _keep(spare: list[Slots], slots: Slots) -> None:
     spare[:] = [slots]
+
+
+def _starts(count: int, most: int, stretch: int) -> Iterator[int]:
+    """Of a prompt's parts. Those longer than `most` are never padded."""
+    start = 0
+    while start < count:
+        yield start
+        start += most * min(stretch, max(next_power_of_two((count - start) // most + 1) // 2, 1))
 
 
 def _padded(tokens: int) -> int:
