@@ -18,9 +18,8 @@ import numpy as np
 
 import vkgemm as vg
 from bench.soak_cases import BUILDERS, Case, Inputs
-from vkgemm._engine.services import physical_handle, pipeline_count
+from vkgemm._engine.services import driver_bytes, pipeline_count
 from vkgemm._runtime import staging
-from vkgemm._runtime.binding import NULL, enumerated, ffi, lib, struct
 
 FORMAT_VERSION = 1
 MIB = 1 << 20
@@ -39,18 +38,6 @@ def resident_bytes() -> int | None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
     return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def driver_bytes(device: vg.Device) -> int | None:
-    """This process's use of every heap, by the driver's own count. A CPU driver counts the whole machine's."""
-    physical = physical_handle(device)
-    offered = enumerated("VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, physical, NULL)
-    if device.caps.kind == "cpu" or all(ffi.string(each.extensionName) != b"VK_EXT_memory_budget" for each in offered):
-        return None
-    budget = struct("VkPhysicalDeviceMemoryBudgetPropertiesEXT", "PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT")
-    properties = struct("VkPhysicalDeviceMemoryProperties2", "PHYSICAL_DEVICE_MEMORY_PROPERTIES_2", pNext=budget)
-    lib.vkGetPhysicalDeviceMemoryProperties2(physical, properties)
-    return int(sum(budget.heapUsage))
 
 
 def sample(device: vg.Device) -> dict[str, int | None]:

@@ -59,7 +59,7 @@ class Workloads:
     def __init__(self, path: Path, long_prompt: int, new_tokens: int, activations: str | None = None) -> None:
         self._file_bytes, self._long_prompt, self._new_tokens = path.stat().st_size, long_prompt, new_tokens
         self._held_before = VK.memory_allocated()
-        model = load(path, activations=activations)[0]
+        model = load(path, draft=None, activations=activations)[0]  # random weights repeat themselves
         never = model.config.vocab_size  # an end that is checked for, and never comes
         self._generate = partial(cast(Callable[..., object], model.generate), eos_token_id=never, pad_token_id=0)
 

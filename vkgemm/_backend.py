@@ -9,8 +9,10 @@ from vkgemm._engine.array import Array, allocate
 from vkgemm._engine.device import Device, opened_default
 from vkgemm._engine.discovery import other_gpus
 from vkgemm._engine.graph_cache import CachedGraph, GraphCache
+from vkgemm._engine.host_memory import host_room, is_in_host, moved_to_host
+from vkgemm._engine.relay import hand_over
 from vkgemm._engine.routine import ForeignBufferError, Routine, Start
-from vkgemm._engine.services import Changes, is_capturing, may_replace, most_in_use, read_later, trim_pool
+from vkgemm._engine.services import Changes, free_bytes, is_capturing, may_replace, most_in_use, read_later, trim_pool
 from vkgemm._engine.split_array import SplitArray
 from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
 from vkgemm._ops.general.creation import filled, positions
@@ -65,7 +67,11 @@ __all__ = [
     "defer",
     "filled",
     "forbid_repeats",
+    "free_bytes",
+    "hand_over",
+    "host_room",
     "is_capturing",
+    "is_in_host",
     "is_page_size",
     "joined_weights",
     "keep_lengths_in",
@@ -73,6 +79,7 @@ __all__ = [
     "layout_key",
     "may_replace",
     "most_in_use",
+    "moved_to_host",
     "named_type",
     "next_power_of_two",
     "opened_default",

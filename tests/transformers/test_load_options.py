@@ -31,16 +31,20 @@ def file(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("gguf") / "m.gguf", cpu, "llama")
 
 
-@pytest.mark.parametrize("limit", ["2MB", "1.9MiB", 2_000_000, {0: "2MB"}, {"vk:0": "2MB", "cpu": "1GB"}])
-def test_max_memory_is_a_budget_for_the_weights(folder, limit):
+@pytest.mark.parametrize("limit", [{0: "2MB"}, {0: "1.9MiB", "disk": "1GB"}, {"vk:0": 2_000_000, "cpu": 0}])
+def test_a_dict_with_no_room_in_the_host_is_a_budget_for_all_the_weights(folder, limit):
     with pytest.raises(torch.OutOfMemoryError, match=r"takes 3\.4 MB.* 2\.0 MB free within max_memory.*Q6_K"):
         load(folder, max_memory=limit)
     assert "Q6_K" in formats(load(folder, max_memory=limit, format="Q6_K")[0]).values()
 
 
-def test_weights_never_spill_to_the_host(folder):
-    with pytest.raises(torch.OutOfMemoryError, match="max_memory's 'cpu' cannot hold weights"):
-        load(folder, device_map="auto", max_memory={0: "2MB", "cpu": "1GB"})
+def test_only_a_model_that_fits_in_neither_is_refused(folder):
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"3\.4 MB.* 1\.0 MB free within max_memory, and the host 1\.0.*Q6_K"
+    ):
+        load(folder, device_map="auto", max_memory={0: "1MB", "cpu": "1MB"})
+    with pytest.raises(torch.OutOfMemoryError, match=r"2\.0 MB free within max_memory\."):
+        load(folder, max_memory="2MB", dtype=torch.float16)  # trainable parameters stay on the device
     with pytest.raises(vg.UnsupportedError, match="max_memory has no entry for vk:0"):
         load(folder, max_memory={"cpu": "1GB"})
 
@@ -54,11 +58,11 @@ def test_a_max_memory_that_is_no_size(folder, limit):
 def test_max_memory_holds_where_weights_grow_as_they_load(folder, tmp_path):
     torch.save(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), tmp_path / "pytorch_model.bin")
     transformers.AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
-    model, _ = load(tmp_path, tokenizer=folder, max_memory="4MB")
+    model, _ = load(tmp_path, tokenizer=folder, max_memory={0: "4MB"})
     assert set(formats(model).values()) == {"F16"}
     exact = sum(2 * each.numel() if each.ndim > 1 else each.nbytes for each in model.parameters())
     with pytest.raises(torch.OutOfMemoryError, match=f"took .* bytes, and max_memory allows {exact:,}"):
-        load(tmp_path, tokenizer=folder, max_memory=exact)  # which leaves nothing for the rope's frequencies
+        load(tmp_path, tokenizer=folder, max_memory={0: exact})  # which leaves nothing for the rope's frequencies
 
 
 @pytest.mark.usefixtures("second_device")
@@ -68,7 +72,7 @@ def test_max_memory_holds_where_weights_grow_as_they_load(folder, tmp_path):
         ({0: "0.4MB", 1: "1.2MB"}, [0, 1, 1, 1]),
         ({0: "3MB", 1: "1MB"}, [0, 0, 0, 1]),
         ({0: "0.92MB", 1: "0.4MB"}, [0, 0, 0, 1]),
-        ("0.7MB", [0, 0, 1, 1]),
+        ({0: "0.7MB", 1: "0.7MB"}, [0, 0, 1, 1]),
         ({1: "2MB"}, [1, 1, 1, 1]),
     ],
 )
@@ -81,7 +85,7 @@ def test_auto_follows_max_memory(file, folder, limits, places):
 def test_each_device_must_hold_its_own_part(file, folder):
     own_map = {"model": 0, "lm_head": 1}
     with pytest.raises(torch.OutOfMemoryError, match="the layers on vk:0 take"):
-        load(file, tokenizer=folder, device_map=own_map, max_memory="1MB")
+        load(file, tokenizer=folder, device_map=own_map, max_memory={0: "1MB", 1: "1MB"})
     with pytest.raises(vg.UnsupportedError, match="no entry for vk:1"):
         load(file, tokenizer=folder, device_map=own_map, max_memory={0: "2MB"})
 
@@ -89,11 +93,11 @@ def test_each_device_must_hold_its_own_part(file, folder):
 def test_format_leaves_a_quantized_file_as_it_is_and_the_room_check_agrees(file, folder):
     stored, _ = load(file, tokenizer=folder)
     for format in "Q2_K", "F16":
-        model, _ = load(file, tokenizer=folder, format=format, max_memory="1.3MB")
+        model, _ = load(file, tokenizer=folder, format=format, max_memory={0: "1.3MB"})
         assert formats(model) == formats(stored)
         torch.testing.assert_close(weights(model), weights(stored), atol=0, rtol=0)
     with pytest.raises(torch.OutOfMemoryError, match="quantized already"):
-        load(file, tokenizer=folder, format="Q2_K", max_memory="1MB")
+        load(file, tokenizer=folder, format="Q2_K", max_memory={0: "1MB"})
 
 
 def test_format_encodes_only_the_dense_layers_of_a_quantized_folder(tmp_path):

@@ -3,12 +3,16 @@
 import os
 import subprocess
 import sys
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 
 import vkgemm as vg
 from tests.support.checkpoints import (
+    STATEFUL,
+    assert_same_logits,
     assert_same_model,
     random_ids,
     random_model,
@@ -17,6 +21,7 @@ from tests.support.checkpoints import (
     write_tokenizer,
 )
 from tests.support.paths import ROOT
+from vkgemm._engine.executor import Executor
 from vkgemm.transformers import load
 
 
@@ -26,6 +31,7 @@ def second_device(monkeypatch):
         monkeypatch.setattr("vkgemm.torch._device.devices._further_selectors", lambda: [None])
         monkeypatch.setattr("vkgemm.torch._device.devices._opened", {1: other})
         yield other
+        torch.vk.synchronize(1)  # which reads any checks that are left, while it is open
     torch._C._set_multithreading_enabled(True)
 
 
@@ -33,7 +39,7 @@ def second_device(monkeypatch):
 @pytest.mark.usefixtures("second_device")
 @pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.rare)])
 def test_auto_spreads_quantized_layers_by_free_memory(tmp_path, monkeypatch, is_tied):
-    monkeypatch.setattr(torch.vk, "mem_get_info", lambda device: (0, (1 << 30, 3 << 30)[device.index]))
+    monkeypatch.setattr(torch.vk, "mem_get_info", lambda device: ((1 << 30, 3 << 30)[device.index], 0))
     cpu = random_model(num_hidden_layers=4, tie_word_embeddings=is_tied)
     model, _ = load(
         write_gguf(tmp_path / "model.gguf", cpu, "llama"), tokenizer=write_tokenizer(tmp_path), device_map="auto"
@@ -46,6 +52,32 @@ def test_auto_spreads_quantized_layers_by_free_memory(tmp_path, monkeypatch, is_
     assert torch.equal(model.generate(ids.to("vk"), max_new_tokens=3).cpu(), cpu.generate(ids, max_new_tokens=3))
     moved = weights[0].to("vk:1")
     assert (moved.device.index, moved.format, torch.equal(moved.cpu(), weights[0].cpu())) == (1, "Q8_0", True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kv_format"),
+    [
+        pytest.param("qwen3", "q8_0", marks=pytest.mark.thorough),
+        pytest.param("qwen3_5_text", "f32", marks=pytest.mark.rare),
+    ],
+)
+@pytest.mark.filterwarnings("error:vkgemm.* an operator at a time")
+@torch.no_grad()
+def test_each_device_replays_its_own_layers(tmp_path, second_device, model_type, kv_format):
+    fields = STATEFUL.get(model_type, {"layer_types": ["full_attention"] * 2})
+    cpu = random_model(model_type, **fields | {"num_hidden_layers": 4, "layer_types": 2 * fields["layer_types"]})
+    model, _ = load(write_folder(tmp_path, cpu), device_map="auto", kv_format=kv_format)
+    assert {each.device.index for each in model.model.layers.parameters()} == {0, 1}
+    ids, mask = random_ids(2, 12), (torch.arange(12) >= torch.tensor([[0], [3]])).long()
+    expected, cache = cpu(ids, attention_mask=mask).logits, None
+    for start, end in pairwise([0, 8, 9, 10, 11, 12]):
+        with mock.patch.object(Executor, "replay", autospec=True, side_effect=Executor.replay) as replay:
+            output = model(ids[:, start:end].to("vk"), attention_mask=mask[:, :end].to("vk"), cache=cache)
+        cache = output.cache
+        assert_same_logits(output.logits[:, -1], expected[:, end - 1], 1e-3 if kv_format == "q8_0" else 1e-4)
+    assert {call.args[0] for call in replay.call_args_list} == {vg.default_device()._executor, second_device._executor}
+    stored = cache.layers[3].lease.slots.layers[3].k
+    assert (stored.device, stored.format) == (second_device, kv_format.upper())
 
 
 @pytest.mark.usefixtures("second_device")

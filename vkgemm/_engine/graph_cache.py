@@ -1,11 +1,11 @@
 """Work that comes again and again: it runs once, is captured the second time, and is replayed from then on."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
 from vkgemm._engine.device import Device
-from vkgemm._engine.graph import Graph
+from vkgemm._engine.relay import Relay
 
 Inputs = TypeVar("Inputs")
 Result = TypeVar("Result")
@@ -14,10 +14,10 @@ Result = TypeVar("Result")
 class CachedGraph(Generic[Inputs, Result]):
     """One size of work. The caller writes each call's values into `inputs`, whose addresses the graph holds."""
 
-    def __init__(self, device: Device, inputs: Inputs, cost: int) -> None:
-        self.device, self.inputs, self.cost = device, inputs, cost
+    def __init__(self, devices: Sequence[Device], inputs: Inputs, cost: int) -> None:
+        self.devices, self.inputs, self.cost = devices, inputs, cost
         self.has_run = False
-        self._captured: tuple[Graph, Result] | None = None
+        self._captured: tuple[Relay, Result] | None = None
 
     @property
     def is_captured(self) -> bool:
@@ -29,7 +29,7 @@ class CachedGraph(Generic[Inputs, Result]):
             result, self.has_run = work(self.inputs), True
             return result
         if self._captured is None:
-            with Graph(self.device, reorders=True) as graph:
+            with Relay(self.devices) as graph:
                 result = work(self.inputs)
             self._captured = graph, result
         graph, result = self._captured
@@ -49,12 +49,15 @@ class GraphCache(Generic[Inputs, Result]):
             self._graphs[key] = graph
         return graph
 
-    def add(self, key: Hashable, device: Device, inputs: Inputs, cost: int = 1) -> CachedGraph[Inputs, Result]:
+    def add(
+        self, key: Hashable, device: Device, inputs: Inputs, cost: int = 1, others: Sequence[Device] = ()
+    ) -> CachedGraph[Inputs, Result]:
+        """`others` are any further devices that the work reaches, by `hand_over`."""
         self.drop(key)
         for oldest in list(self._graphs):
             if cost + sum(each.cost for each in list(self._graphs.values())) > self._budget:
                 self.drop(oldest)
-        graph = self._graphs[key] = CachedGraph(device, inputs, cost)
+        graph = self._graphs[key] = CachedGraph((device, *others), inputs, cost)
         return graph
 
     def drop(self, key: Hashable) -> None:

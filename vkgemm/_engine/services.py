@@ -77,7 +77,27 @@ def validation_messages(device: Device) -> list[str]:
 
 def trim_pool(device: Device) -> None:
     with device._lock:
-        device._ready("giving memory back").context.pool.trim()
+        context = device._ready("giving memory back").context
+        context.pool.trim()
+        context.host_pool.trim()
+
+
+def free_bytes(device: Device) -> int:
+    """What the pool may still take from the driver, now that other programs, such as a desktop, have theirs."""
+    from vkgemm._runtime.memory_types import for_arrays
+
+    physical, memory = device._executor.context.physical, device.memory()
+    free = memory.limit - memory.reserved
+    if heaps := physical.heap_use():
+        own = [heaps[kind.heap] for kind in for_arrays(physical.memory_types, physical.kind)]
+        free = min(free, sum(each.budget - each.used for each in own))
+    return max(free, 0)
+
+
+def driver_bytes(device: Device) -> int | None:
+    """This process's use of every heap, if the driver counts it."""
+    heaps = device._executor.context.physical.heap_use()
+    return None if heaps is None else sum(each.used for each in heaps)
 
 
 def most_in_use(device: Device, from_now: bool = False) -> int:
@@ -117,7 +137,3 @@ class Changes:
 
 def pipeline_count(device: Device) -> int:
     return len(device._executor.context.pipelines)
-
-
-def physical_handle(device: Device) -> Any:
-    return device._executor.context.physical.handle

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     stored_rows: int = 0
     transposed: bool = False  # the packed axis is the last but one
     reordered: bool = False  # see column_order.py
+    in_host: bool = False  # weights that kernels read over the bus
 
     @property
     def quantized(self) -> bool:

@@ -1,6 +1,7 @@
 """A logical device and the parts that live as long as it does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from vkgemm._core.caps import Caps
@@ -9,6 +10,7 @@ from vkgemm._runtime.binding import NULL, Handle, create, ffi, lib, struct
 from vkgemm._runtime.features import FeatureChain
 from vkgemm._runtime.heaps import Heaps
 from vkgemm._runtime.instance import c_strings
+from vkgemm._runtime.memory_types import host_bytes
 from vkgemm._runtime.pipelines import Pipelines
 from vkgemm._runtime.pool import Pool
 from vkgemm._runtime.probe import PhysicalDevice
@@ -53,6 +55,9 @@ class Context:
         self.heaps = Heaps(self.handle, physical.memory_types, physical.queue_family, caps)
         self.alarm = Alarm(self.heaps)
         self.pool = Pool(self.heaps, caps, self.stream)
+        self.host_bytes = host_bytes(physical.memory_types, caps.kind)
+        of_host = replace(caps, name=f"the host of {caps.name}", max_memory=self.host_bytes, spill_memory=0)
+        self.host_pool = Pool(self.heaps, of_host, self.stream, spills=caps.kind == "discrete")
         try:
             self.staging = Staging(self.heaps, self.stream, caps.max_allocation_size)
         except BaseException:

@@ -50,6 +50,14 @@ def for_arrays(types: list[MemoryType], device_kind: str, is_spill: bool = False
     return [kind for kind in best_of_heap.values() if is_spill == (device_kind == "discrete" and not kind.is_local)]
 
 
+def host_bytes(types: list[MemoryType], device_kind: str) -> int:
+    """The host's memory that can take weights beside the device's own. An integrated GPU's own is the host's already.
+
+    So is a CPU driver's, but it counts twice there, so that placement can be tried with no GPU.
+    """
+    return sum(kind.heap_bytes for kind in for_arrays(types, device_kind, is_spill=device_kind != "cpu"))
+
+
 def usable_bytes(types: list[MemoryType], device_kind: str) -> tuple[int, int]:
     """The device's own, and what may spill over. Beyond half as much again, the CPU would serve as well."""
     own, host = (sum(kind.heap_bytes for kind in for_arrays(types, device_kind, each)) for each in (False, True))

@@ -26,8 +26,9 @@ WORTH_EMPTYING = 0.75  # of an allocation; moving more would gain too little
 
 
 class Pool:
-    def __init__(self, heaps: "Heaps", caps: Caps, stream: "Stream") -> None:
-        self._heaps, self._caps, self._stream = heaps, caps, stream
+    def __init__(self, heaps: "Heaps", caps: Caps, stream: "Stream", spills: bool = False) -> None:
+        """With `spills`, all of it is in the host's memory."""
+        self._heaps, self._caps, self._stream, self._spills = heaps, caps, stream, spills
         self._slab_bytes = min(SLAB_BYTES, caps.max_allocation_size, caps.max_memory // 16)
         self._space = Space()
         self._peak = 0
@@ -136,8 +137,8 @@ class Pool:
         return self._space.carve(size, math.inf)
 
     def _grow(self, size: int, is_spill: bool = False) -> bool:
-        held = sum(allocation.size for allocation in self._space.allocations if allocation.is_spill == is_spill)
-        if held + size > (self._caps.spill_memory if is_spill else self._caps.max_memory):
+        most, is_spill = self._caps.spill_memory if is_spill else self._caps.max_memory, is_spill or self._spills
+        if size + sum(each.size for each in self._space.allocations if each.is_spill == is_spill) > most:
             return False
         if size > self._caps.max_allocation_size:
             self._stream.synchronize()  # binding its pieces waits for the queue, and Ctrl-C could not end that wait

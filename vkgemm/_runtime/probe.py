@@ -1,6 +1,6 @@
 """Reads a physical device's features and limits into `Caps`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkgemm._core.caps import Caps, MatrixShape, preferred_subgroup_size
 from vkgemm._core.float_controls import CONTROLS, declarable
@@ -46,6 +46,11 @@ SUBGROUP_OPS = (
 
 def _text(characters: Any) -> str:
     return str(ffi.string(characters).decode(errors="replace"))
+
+
+class HeapUse(NamedTuple):
+    used: int  # by this process
+    budget: int  # the most that other programs leave it
 
 
 class PhysicalDevice:
@@ -149,6 +154,15 @@ class PhysicalDevice:
             float_controls=declarable(controls, core12.denormBehaviorIndependence),
             spill_memory=spill_bytes,
         )
+
+    def heap_use(self) -> list[HeapUse] | None:
+        """Of each heap, by the driver's count. A CPU driver's is of no use, since it counts the whole machine's."""
+        if self.kind == "cpu" or "VK_EXT_memory_budget" not in self.extensions:
+            return None
+        use = struct("VkPhysicalDeviceMemoryBudgetPropertiesEXT", "PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT")
+        properties = struct("VkPhysicalDeviceMemoryProperties2", "PHYSICAL_DEVICE_MEMORY_PROPERTIES_2", pNext=use)
+        lib.vkGetPhysicalDeviceMemoryProperties2(self.handle, properties)
+        return list(map(HeapUse, use.heapUsage, use.heapBudget))
 
     def extensions_to_enable(self) -> list[str]:
         wanted = [COOPMAT, BFLOAT, "VK_KHR_portability_subset"]

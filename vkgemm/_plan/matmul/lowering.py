@@ -14,6 +14,7 @@ from vkgemm._plan.matmul.candidate import Candidate
 from vkgemm._plan.matmul.choice import PRODUCTS, fewest_splits
 from vkgemm._plan.matmul.cost import estimate_us
 from vkgemm._plan.matmul.narrowing import Narrowed
+from vkgemm._plan.matmul.over_the_bus import brought_across, bus_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, can_rank, choose_experts, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, transposed_copy, view_as_rows
@@ -75,6 +76,7 @@ def multiply(
         return
 
     tiling, layers, problem = candidate.tiling, candidate.layers(problem), candidate.tiling.as_seen(problem)
+    crossing_us, w = bus_us(problem, w), brought_across(builder, w, problem.m, tiling.tile_m, routing)
     reads_x, reads_w = tiling.reads_across(problem)
     if problem.x_across and not reads_x:
         x, problem = transposed_copy(builder, x), problem._replace(x_across=False)
@@ -102,7 +104,7 @@ def multiply(
         constants |= dict.fromkeys(constants.keys() & {"WHOLE_K"}, False)
     elif caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
         constants |= _known_shape(problem, candidate, w)
-    module, estimate = _module(caps, problem, tiling), estimate_us(problem, caps, candidate)
+    module, estimate = _module(caps, problem, tiling), estimate_us(problem, caps, candidate) + crossing_us
     declared = _declared_by(module, arguments | target.arguments())
     builder.dispatch(
         module, tiling.threads(caps), groups, constants, declared, estimate, table, tiling.lanes(problem, caps)

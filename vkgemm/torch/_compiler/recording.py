@@ -29,6 +29,7 @@ from vkgemm.torch._compat import (
     split_graph,
     without_modes,
 )
+from vkgemm.torch._compiler.crossings import share_crossings
 from vkgemm.torch._compiler.folding import Folds
 from vkgemm.torch._compiler.fusion import Rewrite, fuse
 from vkgemm.torch._compiler.graphs import RESHAPES
@@ -179,5 +180,6 @@ def record(
     recorder.graph.output(cast(Node, recorder.node_of(result)))
     constants = list(recorder.constants.values())
     folded = folds.fold(recorder.graph, recorder.constants) if folds else []
+    share_crossings(recorder.graph)  # before any rewrite takes one for a mere cast
     module = _fused_between_writes(GraphModule({}, recorder.graph), rewrites)
     return result, lambda *given: module(*given, *constants, *(each.result for each in folded))

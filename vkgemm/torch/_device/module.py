@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 
 import vkgemm as vg
-from vkgemm._backend import most_in_use, trim_pool
+from vkgemm._backend import free_bytes, most_in_use, trim_pool
 from vkgemm.torch._compat import NAME, claim_backend, serve_bare_storages
 from vkgemm.torch._device import random
 from vkgemm.torch._device.devices import (
@@ -37,8 +37,7 @@ def _on_device(device: DeviceLike) -> nullcontext[int]:
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
-    memory = _device(device).memory()
-    return max(memory.limit - memory.reserved, 0), memory.limit
+    return free_bytes(_device(device)), _device(device).memory().limit
 
 
 def _reset_peak(device: DeviceLike = None) -> None:

@@ -78,10 +78,14 @@ class LateStopCheck:
 
     def catch_up(self) -> bool:
         """Waits for a step that is still unread, and says whether the one queued since was too many."""
-        read, self._read_last = self._read_last, None
-        if read and self._has_ended(read):
+        if self.wait():
             self._extra_steps = 1
         return bool(self._extra_steps)
+
+    def wait(self) -> bool:
+        """The same before another step is queued. It says whether that one was the last."""
+        read, self._read_last = self._read_last, None
+        return bool(read and self._has_ended(read))
 
     def _has_ended(self, read: _Read) -> bool:
         packet = read()

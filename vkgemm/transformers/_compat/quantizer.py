@@ -18,6 +18,7 @@ class Storage(QuantizationConfigMixin):
 
     format: str | None = None  # of the dense matrices. None keeps each one's own
     apart: tuple[str, ...] = ()  # the modules whose gate and up are to be two weights
+    in_host: tuple[str, ...] = ()  # those whose matrices go to the host's memory
     quant_method: str = METHOD  # type: ignore[assignment]  # an enum of transformers' own methods
 
 

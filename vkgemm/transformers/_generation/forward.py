@@ -23,6 +23,7 @@ from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._generation.slot_steps import SlotSteps, first_of
 from vkgemm.transformers._generation.step_inputs import Inputs, inputs_in, layout_of, lead_of, tensors_of, uses_cache
 from vkgemm.transformers._state.cache import adopt, adopt_kv_layers, lay_out, new_cache
+from vkgemm.transformers._state.layer import StateLayer
 from vkgemm.transformers._state.recorded import RecordedCache
 from vkgemm.transformers._state.store import DEFAULT_FORMAT, Store
 
@@ -42,6 +43,7 @@ class Forward:
         self._has_warned = False
         self._keeps_own_state = False  # in its layers' attributes, which each new try at recording would advance
         self._unchanged_for: int | None = None  # a thread
+        self._hidden_for: dict[int, list[Tensor]] = {}  # by thread
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._base(), self._kv_format, self._wrapped)
@@ -63,11 +65,26 @@ class Forward:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """For a loop in which none but a library's code runs. Its steps are spared the comparison of the model."""
+        is_nested = self._unchanged_for == threading.get_ident()
         try:
             self._unchanged_for = None if self.runner().obstacle else threading.get_ident()
             yield
         finally:
-            self._unchanged_for = None
+            self._unchanged_for = self._unchanged_for if is_nested else None
+
+    @contextmanager
+    def keeping_hidden(self, states: list[Tensor]) -> Iterator[None]:
+        """The list gains the last hidden states of this thread's recorded steps. Any other step empties it."""
+        try:
+            self._hidden_for[threading.get_ident()] = states
+            yield
+        finally:
+            self._hidden_for.pop(threading.get_ident(), None)
+
+    def take_back(self, layers: dict[int, StateLayer], count: int) -> None:
+        """Drops the last tokens of the tentative step that these layers have just taken."""
+        assert self._steps
+        self._steps.take_back(layers, count)
 
     def _current_steps(self, base: PreTrainedModel) -> SlotSteps:
         if self._steps and self._unchanged_for == threading.get_ident():
@@ -93,6 +110,11 @@ class Forward:
             return self._on_store(tensors_of(given), store)
         inputs = inputs_in(base, given) if len(args) < 2 and not self._keeps_own_state else None
         output = self._replayed(base, inputs, given) if inputs else None
+        if (kept := self._hidden_for.get(threading.get_ident())) is not None:
+            if output is None:
+                kept.clear()
+            else:
+                kept.append(cast(Mapping[str, Tensor], output)["last_hidden_state"])
         return self._unrecorded(base, args, kwargs) if output is None else output
 
     def _unrecorded(self, base: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -127,7 +149,7 @@ class Forward:
         batch, count = lead_of(inputs).shape[:2]
         first, mask = first_of(layers), cast(Tensor | None, given.get("attention_mask"))
         # Reading the mask waits for the GPU, which a batch that is known to be padded is spared.
-        is_padded = count == 1 and first.lease and first.lease.slots.mask is not None
+        is_padded = count == 1 and first.lease and first.lease.slots.is_masked
         if mask is not None and not is_padded and mask.all():
             mask = None
         if mask is not None and mask.shape != (batch, first.token_count() + count):

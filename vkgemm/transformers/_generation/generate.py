@@ -11,15 +11,20 @@ from transformers import GenerationMixin, PreTrainedModel
 from vkgemm.torch._eager.stop_check import Streamer
 from vkgemm.transformers._compat.generation import Arguments, config_for, has_usual_loop, is_token_by_token
 from vkgemm.transformers._generation.decoding import decode
+from vkgemm.transformers._generation.drafts.drafts import Drafts
 
 _OTHER_WAYS = ("assistant_model", "custom_generate", "synced_gpus")
 # Our loop gathers no such outputs, and transformers keeps the tokenizer that the last two need from any other loop.
 _NOT_COVERED = ("output_attentions", "output_hidden_states", "is_assistant", "stop_strings", "token_healing")
 
 
-def install_generate(model: PreTrainedModel) -> None:
-    if has_usual_loop(model) and not model.config.is_encoder_decoder and "generate" not in vars(model):
-        vars(model)["generate"] = Generate(model)
+def takes_our_loop(model: PreTrainedModel) -> bool:
+    return has_usual_loop(model) and not model.config.is_encoder_decoder and "generate" not in vars(model)
+
+
+def install_generate(model: PreTrainedModel, drafts: Drafts | None) -> None:
+    if takes_our_loop(model):
+        vars(model)["generate"] = Generate(model, drafts)
 
 
 class Generate:
@@ -29,14 +34,14 @@ class Generate:
     leaves them when the model goes.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        attributes = vars(model)
+    def __init__(self, model: PreTrainedModel, drafts: Drafts | None = None) -> None:
+        attributes, self.drafts = vars(model), drafts
         self._kind, self._attributes = type(model), attributes
         self._model = weakref.ref(model, lambda _: attributes.pop("generate", None))
         self.__name__, self.__doc__ = "generate", GenerationMixin.generate.__doc__
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.__self__,)
+        return type(self), (self.__self__, self.drafts)
 
     @property
     def __self__(self) -> PreTrainedModel:
@@ -53,7 +58,8 @@ class Generate:
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if _is_covered(self.__self__, args, kwargs):
-            kwargs["custom_generate"] = partial(decode, streamer=cast(Streamer | None, kwargs.get("streamer")))
+            streamer = cast(Streamer | None, kwargs.get("streamer"))
+            kwargs["custom_generate"] = partial(decode, streamer=streamer, drafts=self.drafts)
         return self.__wrapped__(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 import vkgemm as vg
 from vkgemm._backend import CachedGraph, GraphCache, ceil_div, next_power_of_two
-from vkgemm.torch._device.errors import with_torch_errors
+from vkgemm.torch._device.errors import require, with_torch_errors
 from vkgemm.torch._device.faults import flag_of
 from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.transformers._generation.forward import Forward, forward_of
@@ -40,6 +40,7 @@ class PagedSteps:
         self._general = GraphCache[_Inputs, vg.Array]()  # by tokens
         self._waits = Counter[StepSize]()
         self._forward = cast(Forward, forward_of(model))
+        require(len(self._forward.runner().all_devices) < 2, "it is on several devices, and pages are on one")
         self._start_anew()
 
     def _start_anew(self) -> None:

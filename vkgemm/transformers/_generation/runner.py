@@ -13,10 +13,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import vkgemm as vg
-from vkgemm._backend import next_power_of_two
+from vkgemm._backend import is_in_host, next_power_of_two
+from vkgemm.torch._compat import NAME
 from vkgemm.torch._compiler.folding import Folds
 from vkgemm.torch._compiler.recording import record
 from vkgemm.torch._device.errors import require
+from vkgemm.torch._device.handles import weights_of
+from vkgemm.torch._quantization.quantize import matrices_of
+from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.layers import masks_by_layer_type
 from vkgemm.transformers._compat.models import ModelOutput, can_choose_attention
 from vkgemm.transformers._generation.parts import text_model_of
@@ -29,7 +33,7 @@ from vkgemm.transformers._state.delta_fusion import join_delta_layers
 from vkgemm.transformers._state.recorded import RecordedCache
 from vkgemm.transformers._state.recorded_states import PaddingMask
 from vkgemm.transformers._state.recurrent_layer import RecurrentLayer
-from vkgemm.transformers._state.store import Store, formats_of
+from vkgemm.transformers._state.store import Store, formats_of, layer_devices
 
 MOST_RECORDINGS = 32
 USUAL_WIDTH, MOST_STRETCH = 4096, 4
@@ -39,22 +43,29 @@ _REWRITES = (join_head_steps, join_latent_steps, join_delta_layers)
 class Runner:
     """It serves a base model as that is now. After any change, a new runner takes its place."""
 
+    is_bound_by_bus = False
+
     def __init__(self, base: PreTrainedModel, kv_format: str) -> None:
         self._base = weakref.ref(base)  # a cycle would keep the weights on the device
         self.snapshot = Snapshot(base, is_called=False)
         cache = new_cache(base)
         self.formats = formats_of(text_model_of(base), len(cache.layers), kv_format)
         self.latents, self.folds = latent_layers(text_model_of(base)), Folds()
+        self.devices = layer_devices(text_model_of(base), len(cache.layers))
+        self.all_devices = [
+            each for each in dict.fromkeys(each.device for each in base.parameters()) if each.type == NAME
+        ]
         layers = adopt(cache)
         self._stateful, self._windows = set(layers), windows_of(layers)
         self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
         # How many times the usual tokens a step may have. A narrow model's take no more memory, but a window's would.
         width = next_power_of_two(getattr(base.config.get_text_config(), "hidden_size", USUAL_WIDTH))
         self.stretch = 1 if self._windows else min(max(USUAL_WIDTH // width, 1), MOST_STRETCH)
+        if any(is_in_host(weights_of(each.handle)) for each in _quantized_products(base)):
+            self.stretch = MOST_STRETCH  # each step brings those weights across, whatever its tokens
+            self.is_bound_by_bus = True
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
-        if len({each.device for each in base.parameters()}) > 1:
-            self.refusal = "it is on several devices"
-        elif not (self._only_recurs or can_choose_attention(base)):
+        if not (self._only_recurs or can_choose_attention(base)):
             self.refusal = "it has an attention of its own"
         elif not self._stateful:
             self.refusal = "some of its layers keep a kind of state that has no slots"
@@ -107,3 +118,8 @@ class Runner:
         require(set(output.keys()) == {"last_hidden_state", "cache"}, "it gives more than its last hidden states")
         self.output_type = type(output)
         return cast(Tensor, output.last_hidden_state)
+
+
+def _quantized_products(base: PreTrainedModel) -> list[QuantizedTensor]:
+    weights = (getattr(each.module, each.name) for _, each in matrices_of(base) if not each.is_table)
+    return [each for each in weights if isinstance(each, QuantizedTensor)]

@@ -1,18 +1,19 @@
 """Runs the model on the next tokens of one cache, whose state is in slots."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import vkgemm as vg
 from vkgemm._backend import GraphCache, next_power_of_two, round_up
+from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._device.faults import flag_of
-from vkgemm.torch._device.tensors import as_array
+from vkgemm.torch._device.tensors import as_array, optional_array
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of, lead_of, token_axis
@@ -24,22 +25,26 @@ from vkgemm.transformers._state.undo import Undo, undoably
 
 MOST_TOKENS = 512  # in one step, which bounds the memory for activations; but see `Runner.stretch`
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
+FEWEST_STAGED = 64  # of tokens, past which weights in the host's memory may be copied across
 LEAST_CAPACITY = 256  # of all sequences together
 
 _Step = tuple[Tensor, dict[int, Undo]]  # the hidden states, and what undoes the step in each recurrent layer
 
 
-class _Room(NamedTuple):
+@dataclass
+class _Room:
     """What goes with one set of slots, since it holds their addresses."""
 
-    graphs: GraphCache[Inputs, _Step]
-    mask: vg.Array  # `[batch, capacity]`
     rings: dict[int, int]  # the room that each layer with a window needs
+    graphs: GraphCache[Inputs, _Step] = field(default_factory=GraphCache)
+    redos: GraphCache[dict[int, Undo], None] = field(default_factory=GraphCache)  # by the key of their step's graph
+    last_captured: tuple[Hashable, dict[int, Undo], int] | None = None  # a step's key, its undos and its tokens
 
 
 class SlotSteps:
     def __init__(self, runner: Runner, dtype: torch.dtype) -> None:
         self.runner, self._dtype = runner, dtype
+        self._devices = [device_at(index_of(each)) for each in runner.all_devices]
         self.refused: set[frozenset[str]] = set()  # the names of inputs that the model cannot be recorded on
         self._rooms = weakref.WeakKeyDictionary[Slots, _Room]()
         self._spare: list[Slots] = []  # those of the last cache to go, whose graphs serve the next
@@ -61,15 +66,14 @@ class SlotSteps:
         # Tokens that may be taken back have steps of their own, since such a step keeps its layers' inputs.
         final = count - max((each.undoable_tokens(count) for each in recurrent.values()), default=0)
         ends = dict(pairwise([*_starts(final, most, self.runner.stretch), *range(final, count, most), count]))
-        sizes = {first: _padded(end - first) for first, end in ends.items()}
+        padded = next_power_of_two if first_of(layers).is_tentative else _padded
+        sizes = {first: padded(end - first) for first, end in ends.items()}
         layouts = {size: layout_of(inputs, size) for size in sizes.values()}
         slots = self._slots_for(layers, lead, start + sum(sizes.values()))
         for each_layer in layers.values():
             each_layer.make_room(start + sum(sizes.values()))
         self.runner.folds.refresh()
-        slots.mask = None if mask is None else self._rooms[slots].mask
-        if slots.mask is not None and mask is not None:
-            slots.mask[:, : start + count] = as_array(mask)
+        slots.set_mask(optional_array(mask))
         may_fail = not all(map(self.runner.has_recorded, layouts.values()))
         states = {layer: _copied(each) for layer, each in slots.states.items()} if may_fail and start else {}
         parts = []
@@ -95,23 +99,48 @@ class SlotSteps:
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def _step(self, slots: Slots, layout: Layout, inputs: Inputs, is_undoable: bool) -> _Step:
-        graphs, key, lead = self._rooms[slots].graphs, (layout, slots.mask is None, is_undoable), lead_of(inputs)
+        room, key, lead = self._rooms[slots], (layout, slots.is_masked, is_undoable), lead_of(inputs)
+        graphs, device, room.last_captured = room.graphs, as_array(lead).device, None
         if not (graph := graphs.get(key)):
             buffers = {name: lead.new_zeros(shape, dtype=dtype) for name, shape, dtype in layout}
-            graph = graphs.add(key, slots.device, buffers)
+            graph = graphs.add(key, device, buffers, others=[each for each in self._devices if each is not device])
         run_cached(_fill, list(graph.inputs.values()), **inputs)
         if lead_of(graph.inputs).shape[1] > 1:
-            slots.counts[...] = lead.shape[1]
+            slots.set_counts(lead.shape[1])
 
         def work(buffers: Inputs) -> _Step:
             step = partial(self.runner.step, buffers, slots)
             return undoably(slots, step) if is_undoable else (step(), {})
 
-        if not self.runner.has_recorded(layout):
+        # A graph would keep its own room for the weights that cross the bus, and save a long step no time.
+        if not self.runner.has_recorded(layout) or (self.runner.is_bound_by_bus and lead.shape[1] > FEWEST_STAGED):
             return work(graph.inputs)
-        with flag_of(slots.device):
+        with flag_of(device):
             hidden, undos = graph.run(work)
-        return hidden.clone() if graph.is_captured else hidden, undos
+        if not graph.is_captured:
+            return hidden, undos
+        room.last_captured = key, undos, lead.shape[1]
+        return hidden.clone(), undos
+
+    def take_back(self, layers: dict[int, StateLayer], count: int) -> None:
+        """Drops the last step's last tokens, but not all. One graph takes the recurrent layers back, side by side."""
+        lease, length = first_of(layers).lease, first_of(layers).token_count() - count
+        room = self._rooms.get(lease.slots) if lease and all(each.lease is lease for each in layers.values()) else None
+        key, undos, tokens = (count and room and room.last_captured) or (None, {}, 0)
+        if lease and room and undos:
+            slots, (device, *others) = lease.slots, self._devices
+
+            def redo(undos: dict[int, Undo]) -> None:
+                for index, undo in undos.items():
+                    undo.redo(slots.states[index], slots.counts_for(index, tokens))
+
+            slots.set_counts(tokens - count)
+            (room.redos.get(key) or room.redos.add(key, device, undos, others=others)).run(redo)
+        for index, each in layers.items():
+            if index in undos and isinstance(each, RecurrentLayer):
+                each.settle_at(length)
+            else:
+                each.crop(-count)
 
     def _slots_for(self, layers: dict[int, StateLayer], lead: Tensor, needed: int) -> Slots:
         lease, batch = first_of(layers).lease, len(lead)
@@ -128,10 +157,9 @@ class SlotSteps:
             and capacity <= slots.capacity <= 4 * capacity
         ):
             del slots  # first, to make room
-            slots = Slots(
-                len(self.runner.formats), batch, capacity, as_array(lead).device, rings, set(self.runner.latents)
-            )
-            self._rooms[slots] = _Room(GraphCache(), vg.zeros((batch, capacity), vg.bool, device=slots.device), rings)
+            devices = [device_at(index_of(each)) for each in self.runner.devices]
+            slots = Slots(devices, batch, capacity, rings, set(self.runner.latents))
+            self._rooms[slots] = _Room(rings)
         slots.set_length(0)
         new, slots.length = Lease(slots, partial(_keep, self._spare, slots)), None
         for index, layer in layers.items():

@@ -1,6 +1,7 @@
 """The choice of each row's next token, as a list of transformers' logits processors would make it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -53,41 +54,77 @@ class _Warper(NamedTuple):
     number: float
 
 
+class Chosen(NamedTuple):
+    tokens: Tensor
+    logits: Tensor
+    scores: Tensor
+    seen: dict["_Penalty", Tensor | None]  # each penalty's mask after this step
+
+
 class TokenChoice:
     """The last of the processors ride in the draw, where they can. Each step's logits and scores go to any lists."""
 
     def __init__(
         self, processors: LogitsProcessorList, samples: bool, logits: list[Tensor] | None, scores: list[Tensor] | None
     ) -> None:
-        self._samples, self._logits, self._scores = samples, logits, scores
+        self._samples, self._logits, self.scores = samples, logits, scores
         self.has_others = not _TAME.issuperset(map(type, processors))
         self._stages = list(map(_stage_for, processors))
         self._in_draw: dict[str, float] | None = None  # until the logits' dtype is known
-        self._seeds: Iterator[Tensor] | None = None
+        self._seeds: _Seeds | None = None
+        self._step = 0
 
     def choose(self, logits: Tensor, ids: Callable[[], Tensor], newest: Tensor) -> Tensor:
         """Tokens `[batch]` from logits `[batch, words]`. `ids` gives the tokens so far, and `newest` their last."""
+        chosen = self._choose(logits, ids, newest, self._step, is_tentative=False)
+        self.accept(chosen)
+        return chosen.tokens
+
+    def choose_ahead(self, logits: Tensor, ids: Callable[[], Tensor], given: Tensor) -> list[Chosen]:
+        """One row's next choices, if its newest token and the later ones are `given`, `[1, tokens]`.
+
+        `accept` must follow for the first, and may for each next one.
+        """
+
+        def ids_up_to(place: int) -> Tensor:
+            return torch.cat([ids(), given[:, 1 : place + 1]], 1)
+
+        steps = (
+            (logits[place : place + 1], partial(ids_up_to, place), given[:, place : place + 1], self._step + place)
+            for place in range(len(logits))
+        )
+        return [self._choose(*each, is_tentative=True) for each in steps]
+
+    def accept(self, chosen: Chosen) -> None:
+        self._step += 1
+        for kept, each in ((self._logits, chosen.logits), (self.scores, chosen.scores)):
+            if kept is not None:
+                kept.append(each)
+        for penalty, seen in chosen.seen.items():
+            penalty.seen = seen
+
+    def _choose(
+        self, logits: Tensor, ids: Callable[[], Tensor], newest: Tensor, step: int, is_tentative: bool
+    ) -> Chosen:
         if self._in_draw is None:
             self._in_draw = self._take_warpers(may_tie=self.has_others or logits.dtype != torch.float32)
-        is_seen = self.has_others or self._logits is not None or self._scores is not None
-        scores = logits.to(newest.device, torch.float32, copy=is_seen)
-        if self._logits is not None:
-            self._logits.append(scores)
+        is_seen = self.has_others or self._logits is not None or self.scores is not None
+        logits = scores = logits.to(newest.device, torch.float32, copy=is_seen)
+        seen: dict[_Penalty, Tensor | None] = {}
         for stage in self._stages:
             if isinstance(stage, _Warper):
                 scores = run_cached(_warp, scores, *stage)
             elif isinstance(stage, _Penalty):
-                scores = stage.apply(scores.to(newest.device), ids, newest)
+                scores, seen[stage] = stage.apply(scores.to(newest.device), ids, newest, is_tentative), stage.seen
             elif isinstance(stage, FiniteLogits):
                 stage(newest, cast(torch.FloatTensor, scores))
             else:
                 scores = stage(ids(), scores)
-        if self._scores is not None:
-            self._scores.append(scores)
+        final = scores.to(newest.device, torch.float32)
         if not self._samples:
-            return run_cached(_best, scores.to(newest.device, torch.float32))
-        self._seeds = self._seeds or _seeds_for(newest)
-        return run_cached(_draw, scores.to(newest.device, torch.float32), next(self._seeds), **self._in_draw)
+            return Chosen(run_cached(_best, final), logits, scores, seen)
+        self._seeds = self._seeds or _Seeds(newest)
+        return Chosen(run_cached(_draw, final, self._seeds.at(step), **self._in_draw), logits, scores, seen)
 
     def _take_warpers(self, may_tie: bool) -> dict[str, float]:
         """Moves the stages that the draw can do into its options.
@@ -95,7 +132,7 @@ class TokenChoice:
         Where equal scores lie at top-p's cut, the draw keeps them all, and transformers only as many as it needs.
         """
         options: dict[str, float] = {}
-        for name in reversed(_WARPERS) if self._samples and self._scores is None else ():
+        for name in reversed(_WARPERS) if self._samples and self.scores is None else ():
             last = self._stages[-1] if self._stages else None
             if isinstance(last, _Warper) and last.name == name and not (name == "top_p" and may_tie):
                 options[name] = last.number
@@ -108,15 +145,18 @@ class _Penalty:
 
     def __init__(self, penalty: float) -> None:
         self._penalty = penalty
-        self._state: tuple[Tensor, Tensor] | None = None
+        self.seen: Tensor | None = None
+        self._words: Tensor | None = None
 
-    def apply(self, scores: Tensor, ids: Callable[[], Tensor], newest: Tensor) -> Tensor:
-        if self._state is None:
+    def apply(self, scores: Tensor, ids: Callable[[], Tensor], newest: Tensor, keeps_last: bool) -> Tensor:
+        """With `keeps_last`, the mask so far is left as it is, and a copy takes its place."""
+        if self.seen is None:
             rows, words = scores.shape
             seen = scores.new_zeros((rows, words + 1), dtype=torch.bool)  # the last is for ids that have no logit
             seen.scatter_(1, ids().clamp(max=words), True)
-            self._state = seen[:, :words].contiguous(), torch.arange(words, device=scores.device)
-        return run_cached(_penalize, scores, *self._state, newest, self._penalty)
+            self.seen, self._words = seen[:, :words].contiguous(), torch.arange(words, device=scores.device)
+        self.seen = self.seen.clone() if keeps_last else self.seen
+        return run_cached(_penalize, scores, self.seen, self._words, newest, self._penalty)
 
 
 def _stage_for(processor: LogitsProcessor) -> _Warper | _Penalty | Callable[..., Tensor]:
@@ -153,8 +193,14 @@ def _draw(scores: Tensor, seeds: Tensor, **options: float) -> Tensor:
     return as_tensor(tokens)
 
 
-def _seeds_for(rows: Tensor) -> Iterator[Tensor]:
+class _Seeds:
     """Each step's seeds `[batch]`. They take one draw of the device's random state, which `torch.manual_seed` sets."""
-    stream = next_stream(as_array(rows).device, None)
-    while True:
-        yield from as_tensor(stream.integers(-(2**31), 2**31, (SEEDED_STEPS, len(rows)))).unbind()
+
+    def __init__(self, rows: Tensor) -> None:
+        self._stream, self._batch = next_stream(as_array(rows).device, None), len(rows)
+        self._blocks: list[Tensor] = []
+
+    def at(self, step: int) -> Tensor:
+        while len(self._blocks) <= step // SEEDED_STEPS:
+            self._blocks.append(as_tensor(self._stream.integers(-(2**31), 2**31, (SEEDED_STEPS, self._batch))))
+        return self._blocks[step // SEEDED_STEPS][step % SEEDED_STEPS]

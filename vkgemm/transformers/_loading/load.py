@@ -10,12 +10,14 @@ import vkgemm as vg
 from vkgemm._backend import kv_type, warn
 from vkgemm._checkpoints.formats import checked_format
 from vkgemm.torch._device.errors import with_torch_errors
-from vkgemm.transformers._generation.generate import install_generate
+from vkgemm.transformers._generation.generate import install_generate, takes_our_loop
 from vkgemm.transformers._generation.install import install_forward
 from vkgemm.transformers._loading.activations import check_activations, round_activations
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
+from vkgemm.transformers._loading.drafting import Draft, helper_for, load_drafts, obstacle_to_drafts
 from vkgemm.transformers._loading.memory_budget import MaxMemory
 from vkgemm.transformers._loading.models import load_model
+from vkgemm.transformers._loading.offloading import report_placement
 from vkgemm.transformers._loading.options import Options, parse_options
 from vkgemm.transformers._loading.placement import budget_for
 from vkgemm.transformers._loading.processors import read_processor, why_no_processor
@@ -36,14 +38,17 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     kv_format: str = "f16",
     max_memory: MaxMemory | None = None,
+    draft: Draft = "auto",
     activations: str | None = None,
     **options: object,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]:
     """A model on "vk", and its tokenizer, from a GGUF file, a folder or a hub name. `options` are `from_pretrained`'s.
 
     Quantized weights stay so, and `format` encodes the others. `tokenizer` names one to use in place of the model's.
-    `max_memory` limits the weights on each device, as "12GB" or as a dict by device. A vision-language model comes
-    with its processor in the tokenizer's place. `activations="int8"` speeds up a GPU with no matrices.
+    `max_memory` is the room on each device, as "12GB" or as a dict by device, and what finds none stays in the host's
+    memory. `draft` is what guesses tokens ahead: "auto", "lookup", "mtp", a smaller model's name, or None.
+    A vision-language model comes with its processor in the tokenizer's place. `activations="int8"` speeds up a GPU
+    with no matrices.
     """
     format = None if format is None else checked_format(format)
     kv_type("kv_format", kv_format, 32)
@@ -61,13 +66,19 @@ def load(
             codec = read_processor(source, None if tokenizer is None else own)
         except vg.UnsupportedError as error:
             warn(f"vkgemm: load gives only a tokenizer, since {error}")
+    helper = helper_for(draft, source, configs.model, own, format, asked)
     with budget.enforced():
-        model = load_model(source, *configs, format, budget, asked)
+        model = load_model(source, *configs, format, budget._replace(set_aside=helper.nbytes if helper else 0), asked)
+        can_draft = takes_our_loop(model) and not obstacle_to_drafts(model.config)
+        if draft not in ("auto", None) and not can_draft:
+            raise vg.UnsupportedError(f"load: draft={draft!r} cannot apply, since the model has a generate of its own")
+        drafts = load_drafts(helper, model, format, budget) if draft and can_draft else None
     model.name_or_path = model.config.name_or_path = source.name
+    report_placement(model)
     if activations:
         round_activations(model)
     install_forward(model, kv_format)
-    install_generate(model)
+    install_generate(model, drafts)
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(model.device))  # or `Trainer` would move it to the CPU
     return model, codec
 

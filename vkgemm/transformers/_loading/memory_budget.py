@@ -6,14 +6,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import psutil
 import torch
 from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
+from transformers import PreTrainedConfig
 
 import vkgemm as vg
+from vkgemm._backend import host_room
 from vkgemm._checkpoints.formats import encoded_bytes
 from vkgemm._checkpoints.sizes import StoredTensors, bytes_by_layer, layer_of
 from vkgemm.torch._compat import NAME
-from vkgemm.torch._device.devices import index_of
+from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._quantization.quantize import matrices_of
 from vkgemm.transformers._loading.towers import TOWER_FORMAT, tower_matrices
 
@@ -23,6 +26,7 @@ Sizes = dict[torch.Tensor, int]  # the bytes that each parameter will take on it
 _LADDER = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
 _WORKING_ROOM = 1.1  # times the weights, for a format to be worth advising
 _OFF_DEVICE = ("cpu", "disk")
+_HOST_SPARE = 2 << 30  # of its free memory, for this process's other needs
 
 
 def sizes_in(model: torch.nn.Module, format: str | None) -> Sizes:
@@ -34,6 +38,21 @@ def sizes_in(model: torch.nn.Module, format: str | None) -> Sizes:
             weight = model.get_parameter(name)
             sizes[weight] = encoded_bytes(chosen, weight.numel())
     return sizes
+
+
+def cache_bytes(config: PreTrainedConfig, tokens: int) -> int:
+    """Roughly, of 16-bit keys and values."""
+    text = config.get_text_config(decoder=True)
+
+    def size(name: str, default: int = 0) -> int:
+        return value if isinstance(value := vars(text).get(text.attribute_map.get(name, name)), int) else default
+
+    heads, tokens = size("num_attention_heads", 1), min(tokens, size("max_position_embeddings", tokens))
+    width = 2 * size("num_key_value_heads", heads) * size("head_dim", size("hidden_size") // heads)
+    width = size("kv_lora_rank") + size("qk_rope_head_dim") if size("kv_lora_rank") else width
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * size("num_hidden_layers")
+    kept = {"full_attention": tokens, "sliding_attention": min(tokens, 2 * size("sliding_window", tokens))}
+    return 2 * width * sum(kept.get(kind, 0) for kind in kinds)
 
 
 def stored_sizes(model: torch.nn.Module, tensors: StoredTensors, format: str | None) -> Sizes:
@@ -49,7 +68,9 @@ class Budget(NamedTuple):
     """The devices that may hold weights, and how many bytes of them."""
 
     limits: dict[torch.device, int | None]  # in bytes. None leaves only the device's own limit
-    off_device: tuple[str, ...] = ()  # what else `max_memory` offers
+    host_limit: int | None = None  # likewise, for the host's memory
+    set_aside: int = 0  # bytes of the first device, for a draft model that loads later
+    keeps_room: bool = True  # for the cache and the temporaries
 
     @classmethod
     def of(cls, max_memory: MaxMemory | None, devices: list[torch.device], may_leave_out: bool) -> "Budget":
@@ -63,20 +84,23 @@ class Budget(NamedTuple):
             raise ValueError(f"load: max_memory: {error}") from None
         lacking = [each for each in devices if each not in limits]
         if lacking == devices or (lacking and not may_leave_out):
-            raise vg.UnsupportedError(
-                f"load: max_memory has no entry for {lacking[0]}, which is to hold weights; none go to 'cpu' or 'disk'"
-            )
-        off_device = tuple(key for key in _OFF_DEVICE if stated.get(key))
-        return cls({each: limits[each] for each in devices if each in limits}, off_device)
+            raise vg.UnsupportedError(f"load: max_memory has no entry for {lacking[0]}, which is to run layers")
+        return cls({each: limits[each] for each in devices if each in limits}, stated.get("cpu", 0))
 
     def room_on(self, device: torch.device) -> int:
         vk, limit = torch.get_device_module(NAME), self.limits[device]
-        free: int = vk.mem_get_info(device)[1] - vk.memory_allocated(device)
-        return free if limit is None else min(free, limit)
+        free: int = vk.mem_get_info(device)[0] + vk.memory_reserved(device) - vk.memory_allocated(device)
+        set_aside = self.set_aside * (device == next(iter(self.limits)))
+        return max((free if limit is None else min(free, limit)) - set_aside, 0)
+
+    def room_in_host(self) -> int:
+        mapped = min(host_room(device_at(index_of(each))) for each in self.limits)
+        free: int = min(mapped, max(psutil.virtual_memory().available - _HOST_SPARE, 0))
+        return free if self.host_limit is None else min(free, self.host_limit)
 
     def check(self, model: torch.nn.Module, sizes: Sizes, is_quantized: bool = False) -> None:
-        """Refuse a model that is too large for all the devices together, and name a format that would fit."""
-        room, needed = sum(map(self.room_on, self.limits)), sum(sizes.values())
+        """Refuse a model that is too large for all the memory together, and name a format that would fit."""
+        room, needed = sum(map(self.room_on, self.limits)) + self.room_in_host(), sum(sizes.values())
         if needed <= room:
             return
         ladder = {format: sum(sizes_in(model, format).values()) for format in _LADDER}
@@ -85,18 +109,11 @@ class Budget(NamedTuple):
         advice = (
             f"{subject} would fit in the format {format}" if format else f"Even {_LADDER[-1]} leaves too little room"
         )
+        host = f", and the host {size_text(self.room_in_host())}" * (self.room_in_host() > 0)
         raise torch.OutOfMemoryError(
-            f"the model takes {_text(needed)}, and {self._describe(list(self.limits))}. "
-            f"{advice}, at {_text(ladder[format or _LADDER[-1]])}"
+            f"the model takes {size_text(needed)}, and {self.describe(list(self.limits))}{host}. "
+            f"{advice}, at {size_text(ladder[format or _LADDER[-1]])}"
         )
-
-    def check_each(self, needs: Mapping[torch.device, int]) -> None:
-        """Refuse a placement that gives any device more bytes than it has room for."""
-        for device, needed in needs.items():
-            if needed > self.room_on(device):
-                raise torch.OutOfMemoryError(
-                    f"the layers on {device} take {_text(needed)}, and {self._describe([device])}"
-                )
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -112,12 +129,12 @@ class Budget(NamedTuple):
                     f"the weights on {device} took {taken:,} bytes, and max_memory allows {limit:,}"
                 )
 
-    def _describe(self, devices: list[torch.device]) -> str:
+    def describe(self, devices: list[torch.device]) -> str:
         names = " with ".join(map(torch.get_device_module(NAME).get_device_name, devices))
-        room = f"{names} has {_text(sum(map(self.room_on, devices)))} free"
-        if any(self.limits[each] == self.room_on(each) for each in devices):
-            room += " within max_memory"
-        return room + "".join(f"; max_memory's {key!r} cannot hold weights" for key in self.off_device)
+        room = f"{names} has {size_text(sum(map(self.room_on, devices)))} free"
+        return room + " within max_memory" * any(
+            self.limits[each] in (self.room_on(each), self.room_on(each) + self.set_aside) for each in devices
+        )
 
 
 def device_named(place: object, argument: str) -> torch.device:
@@ -140,5 +157,5 @@ def _bytes_in(size: object) -> int:
         raise mistake from None
 
 
-def _text(size: int) -> str:
+def size_text(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -29,7 +29,7 @@ from vkgemm.transformers._loading.gguf_tensors import modules_of_two_formats, re
 from vkgemm.transformers._loading.host_weights import readers_of
 from vkgemm.transformers._loading.memory_budget import Budget, sizes_in, stored_sizes
 from vkgemm.transformers._loading.options import Options, refuse
-from vkgemm.transformers._loading.placement import device_map_for
+from vkgemm.transformers._loading.placement import placement_for
 from vkgemm.transformers._loading.sources import Source
 
 _SIXTEEN_BITS: dict[object, str] = {torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -53,8 +53,9 @@ def load_model(
     stated = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
     is_dense = source.gguf is None and not any(stated)
     is_trainable = is_dense and asked.dtype is not None and not format
+    budget = budget._replace(host_limit=0) if is_trainable else budget  # ordinary parameters are on the device
     own_format = None if is_trainable else _SIXTEEN_BITS.get(config.dtype)
-    empty = _empty_model(config, config.dtype if asked.dtype == "auto" else asked.dtype, source.trusts_code)
+    empty = empty_model(config, config.dtype if asked.dtype == "auto" else asked.dtype, source.trusts_code)
     if is_dense and not source.is_local:  # before a download. The file's type is not known yet
         budget.check(empty, sizes_in(empty, None if is_trainable else format or "F16"))
     tensors, are_for_transformers = _open_weights(source, config, is_dense, asked)
@@ -63,11 +64,12 @@ def load_model(
     else:
         sizes = stored_sizes(empty, tensors, format)
     budget.check(empty, sizes, is_quantized=tensors is not None and is_quantized(tensors))
+    placement = placement_for(empty, asked.device_map, sizes, budget)
 
     options: dict[str, object] = {
         "config": empty.config,
         "dtype": empty.dtype,
-        "device_map": device_map_for(empty, asked.device_map, sizes, budget),
+        "device_map": placement.device_map,
         "generation_config": generation,
         "use_kernels": False,
         **_layers.implementations_for(empty),
@@ -86,7 +88,7 @@ def load_model(
             part_gate_and_up(empty, storage.apart)
             weights = renamed_readers(empty, source.gguf, device)
     if not is_trainable:
-        options["quantization_config"] = storage
+        storage.in_host, options["quantization_config"] = placement.in_host, storage
     model = _checked(source, from_pretrained(type(empty), weights, options | asked.others))
     use_real_ropes(model)
     if source.trusts_code and source.gguf is None and source.holds(CUSTOM_GENERATE):
@@ -94,7 +96,15 @@ def load_model(
     return model
 
 
-def _empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trusts_code: bool) -> PreTrainedModel:
+def check_tensors(source: Source, config: PreTrainedConfig) -> None:
+    """Refuse a GGUF file that has more tensors than the model, or fewer. None is read."""
+    assert source.gguf is not None
+    empty = empty_model(config, None, trusts_code=False)
+    part_gate_and_up(empty, modules_of_two_formats(empty, source.gguf))
+    renamed_readers(empty, source.gguf, torch.device("meta"))
+
+
+def empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trusts_code: bool) -> PreTrainedModel:
     for_text = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     family = transformers.AutoModelForImageTextToText if takes_images(config) else for_text
     build: Callable[..., PreTrainedModel] = family.from_config

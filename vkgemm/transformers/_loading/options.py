@@ -12,13 +12,13 @@ import vkgemm as vg
 from vkgemm.transformers._loading.placement import DeviceMap
 from vkgemm.transformers._loading.sources import HubOptions
 
-_ON_DEVICE = "every weight stays on a device"
+_NO_DISK = "`max_memory` places the weights, and none go to disk"
 _REFUSED = {
     "quantization_config": "`format` chooses how dense weights are encoded",
     "state_dict": "the weights come from the checkpoint",
     "output_loading_info": "a missing tensor is an error",
     "proxies": "the hub's client takes them from the environment",
-    **dict.fromkeys(("offload_folder", "offload_buffers", "offload_state_dict"), _ON_DEVICE),
+    **dict.fromkeys(("offload_folder", "offload_buffers", "offload_state_dict"), _NO_DISK),
 }
 
 

@@ -13,6 +13,7 @@ from vkgemm.transformers._compat.llama4 import route_experts
 from vkgemm.transformers._compat.quantizer import WeightHook, register
 from vkgemm.transformers._layers.gate_and_up import part_gate_and_up
 from vkgemm.transformers._loading.host_weights import DecodedWeights, HostWeights
+from vkgemm.transformers._loading.offloading import in_host_memory
 from vkgemm.transformers._loading.towers import TOWER_FORMAT, tower_matrices
 
 
@@ -35,6 +36,9 @@ class Quantizer(WeightHook):
             raise UnsupportedCheckpointError(f"{name}: {error}") from None
         if placed.shape != expected.shape:
             raise ValueError(f"{name}: it is {tuple(loaded.shape)}, but the config makes it {tuple(expected.shape)}")
+        module, in_host = name.rpartition(".")[0], self.quantization_config.in_host
+        if name in self._matrices and (module in in_host or module.rpartition(".")[0] in in_host):  # or was, if parted
+            return in_host_memory(placed, self._matrices[name])
         return placed
 
 

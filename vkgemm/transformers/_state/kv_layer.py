@@ -125,7 +125,7 @@ class KVLayer(StateLayer, DynamicLayer):
         keys, length = as_array(key_states), self.token_count() + key_states.shape[2]
         slots = self.place.lease.slots if self.place else None
         if not slots or slots.capacity < length or slots.batch != len(keys) or slots.rings or slots.latents:
-            slots = Slots(1, len(keys), next_power_of_two(length), keys.device)
+            slots = Slots([keys.device], len(keys), next_power_of_two(length))
             self.enter_slots(Place(Lease(slots), 0, key_states.dtype), self.format)
         assert self.place
         slots.length = None

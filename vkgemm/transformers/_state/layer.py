@@ -32,6 +32,7 @@ class StateLayer(ABC):
     place: Place | None = None
     length = 0  # of the sequences, while the state is in slots
     is_replayed = False  # whether the last step on it was a recorded one
+    is_tentative = False  # the step in hand has a few drafts, which may be taken back
 
     @property
     def lease(self) -> Lease | None:

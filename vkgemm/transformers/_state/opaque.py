@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NoReturn
 
+import torch
+
 import vkgemm as vg
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
@@ -17,6 +19,10 @@ class Opaque:
 
     def refuse(self, *_: object) -> NoReturn:
         raise vg.UnsupportedError(self.reason)
+
+    def to(self, device: object, non_blocking: bool = False) -> "Opaque":
+        """accelerate sends all of a layer's arguments to its device."""
+        return self if isinstance(device, torch.device | str | int) else self.refuse()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):  # Python and its libraries probe for these

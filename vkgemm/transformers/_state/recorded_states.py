@@ -24,7 +24,7 @@ def _step_of(kernel: Callable[..., vg.Array]) -> Callable[..., Tensor]:
     def step(store: Store, layer: int, x: Tensor, *others: object) -> Tensor:
         if store.updates is not None:
             store.updates.setdefault(layer, []).append(Update(kernel, (x, *others)))
-        return as_tensor(kernel(functools.partial(store.state, layer), store.counts_for(x.shape[1]), x, *others))
+        return as_tensor(kernel(functools.partial(store.state, layer), store.counts_for(layer, x.shape[1]), x, *others))
 
     step.__name__ = kernel.__name__
     return opaque_step(step)

@@ -80,7 +80,7 @@ class RecurrentLayer(StateLayer, LinearAttentionLayer):
 
     def undoable_tokens(self, count: int) -> int:
         """How many of a call's last tokens must run in steps that give an `Undo`."""
-        if self.record_past:
+        if self.record_past or self.is_tentative:
             return min(count, max(recorded_tokens(self) + 1, LEAST_UNDOABLE))
         return int(self._owes_copy and count == 1)
 
@@ -93,7 +93,7 @@ class RecurrentLayer(StateLayer, LinearAttentionLayer):
         """Takes the undo of a step of so many tokens, which began at that length."""
         if self._owes_copy:
             self._undos["short"], self._owes_copy = undo._replace(updates=(), length=length), False
-        if self.record_past:
+        if self.record_past or self.is_tentative:
             self._undos[length] = undo._replace(
                 updates=undo.updates if tokens > 1 else (), length=length, tokens=tokens - 1
             )
@@ -130,6 +130,11 @@ class RecurrentLayer(StateLayer, LinearAttentionLayer):
         elif tokens_to_remove or (self.record_past and not self.place):
             cast(Callable[[int], None], super(StateLayer, self).crop)(tokens_to_remove)  # or its own error
             self.has_own_past = False
+        self.settle_at(length)
+
+    def settle_at(self, length: int) -> None:
+        """Its states are now those of this length, so the steps' undos are of no more use."""
+        self.length = length if self.place else self.length
         self._undos = {key: each for key, each in self._undos.items() if isinstance(key, str) and each.length <= length}
 
     def _go_back(self, undo: Undo, length: int) -> None:

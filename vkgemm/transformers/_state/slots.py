@@ -1,8 +1,9 @@
 """The state of a few sequences in every layer, at fixed addresses. The device counts their tokens."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 import vkgemm as vg
@@ -15,27 +16,45 @@ from vkgemm.transformers._state.store import AttentionOptions, Store
 
 
 class Slots(Store):
-    """Room for `capacity` tokens of each sequence. The layers in `rings` keep only their last so many."""
+    """Room for `capacity` tokens of each sequence. The layers in `rings` keep only their last so many.
+
+    `devices` has that of each layer.
+    """
 
     def __init__(
         self,
-        layers: int,
+        devices: Sequence[vg.Device],
         batch: int,
         capacity: int,
-        device: vg.Device,
         rings: Mapping[int, int] = {},
         latents: Collection[int] = (),
     ) -> None:
-        self.batch, self.capacity, self.device, self.latents = batch, capacity, device, latents
+        self.batch, self.capacity, self.devices, self.latents = batch, capacity, devices, latents
         self.rings = {layer: size for layer, size in rings.items() if size < capacity}
-        # In one array, so that one dispatch sets them all. Each layer's start on 16 bytes.
-        self._lengths = vg.zeros((layers, round_up(batch, 4)), vg.int32, device=device)
+        # In one array for each device, so that one dispatch sets them all. Each layer's start on 16 bytes.
+        self._lengths = self._on_each_device((len(devices), round_up(batch, 4)), np.int32)
         self.layers: dict[int, vg.KVCache] = {}
         self.states: dict[int, dict[str, vg.Array]] = {}  # of the recurrent layers
         self.length: int | None = 0  # that the device has, if that is known
         # Of the step in hand: how many of its tokens are not padding, and which keys count if some do not.
-        self.counts = vg.zeros(batch, vg.int32, device=device)
-        self.mask: vg.Array | None = None
+        self._counts = self._on_each_device((batch,), np.int32)
+        self._masks: dict[vg.Device, vg.Array] = {}
+        self.is_masked = False
+
+    def _on_each_device(self, shape: Shape, dtype: DTypeLike) -> dict[vg.Device, vg.Array]:
+        return {each: vg.zeros(shape, dtype, device=each) for each in dict.fromkeys(self.devices)}
+
+    def set_counts(self, count: int) -> None:
+        for each in self._counts.values():
+            each[...] = count
+
+    def set_mask(self, mask: vg.Array | None) -> None:
+        """`[batch, tokens so far]`, or None if every key counts."""
+        self.is_masked = mask is not None
+        if mask is not None:
+            self._masks = self._masks or self._on_each_device((self.batch, self.capacity), np.bool_)
+            for device, each in self._masks.items():
+                each[:, : mask.shape[1]] = mask.to_device(device)
 
     def of_layer(self, layer: int, keys: vg.Array, format: str, latent_dim: int | None = None) -> vg.KVCache:
         if layer not in self.layers:
@@ -49,14 +68,14 @@ class Slots(Store):
                 v_format=format,
                 ring=layer in self.rings,
                 latent_dim=latent_dim,
-                device=self.device,
+                device=self.devices[layer],
             )
-            keep_lengths_in(cache, self._lengths[layer, : self.batch])
+            keep_lengths_in(cache, self._lengths[self.devices[layer]][layer, : self.batch])
             self.layers[layer] = cache
         return self.layers[layer]
 
-    def _masked(self, options: AttentionOptions) -> AttentionOptions:
-        return options if self.mask is None else {**options, "mask": self.mask[:, None, None]}
+    def _masked(self, layer: int, options: AttentionOptions) -> AttentionOptions:
+        return {**options, "mask": self._masks[self.devices[layer]][:, None, None]} if self.is_masked else options
 
     def attend(
         self,
@@ -69,7 +88,7 @@ class Slots(Store):
         options: AttentionOptions,
         steps: HeadSteps,
     ) -> None:
-        self._check_window(layer, q, options)
+        self._check_query(layer, q, options)
         self.of_layer(layer, k, format, out.shape[3] if v is None else None).attend(
             q,
             k,
@@ -81,15 +100,16 @@ class Slots(Store):
             q_norm=steps.q_norm,
             k_norm=steps.k_norm,
             norm_eps=steps.eps,
-            **self._masked(options),
+            **self._masked(layer, options),
         )
 
-    def _check_window(self, layer: int, q: vg.Array, options: AttentionOptions) -> None:
+    def _check_query(self, layer: int, q: vg.Array, options: AttentionOptions) -> None:
+        require(q.device is self.devices[layer], "it shares keys between layers that are on different devices")
         reach = options.get("window", (self.capacity,))[0] + q.shape[2]
         require(reach <= self.rings.get(layer, reach), "its mask sees more than its cache's sliding window")
 
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
-        self._check_window(layer, q, options)
+        self._check_query(layer, q, options)
         cache = self.layers[layer]
         vg.attention(
             q,
@@ -99,17 +119,17 @@ class Slots(Store):
             ring=cache.ring,
             causal=True,
             out=out,
-            **self._masked(options),
+            **self._masked(layer, options),
         )
 
     def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
         states = self.states.setdefault(layer, {})
         if name not in states:
-            states[name] = vg.zeros((self.batch, *shape), np.float32, device=self.device)
+            states[name] = vg.zeros((self.batch, *shape), np.float32, device=self.devices[layer])
         return states[name]
 
-    def counts_for(self, tokens: int) -> vg.Array | None:
-        return self.counts if tokens > 1 else None  # a step of one token has no padding
+    def counts_for(self, layer: int, tokens: int) -> vg.Array | None:
+        return self._counts[self.devices[layer]] if tokens > 1 else None  # a step of one token has no padding
 
     def set_states(self, layer: int, states: Mapping[str, vg.Array]) -> None:
         """Copies a recurrent layer's states in. Any that is not given starts from zeros."""
@@ -121,13 +141,15 @@ class Slots(Store):
     def set_length(self, length: int) -> None:
         if length != self.length:
             self.length = None
-            self._lengths[...] = length
+            for each in self._lengths.values():
+                each[...] = length
             self.length = length
 
 
 def reorder(state: vg.Array, order: Tensor) -> None:
     """Gives each sequence the state of the one that `order` names for it."""
-    run_cached(_reorder, as_tensor(state), order)
+    rows = as_tensor(state)
+    run_cached(_reorder, rows, order.to(rows.device))
 
 
 def _reorder(state: Tensor, order: Tensor) -> None:

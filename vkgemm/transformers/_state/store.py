@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypedDict
 
+import torch
 from transformers import PreTrainedModel
 
 import vkgemm as vg
@@ -61,7 +62,7 @@ class Store(ABC):
         """One of a recurrent layer's float32 states, which starts as zeros. `shape` is that of one sequence's."""
         raise vg.UnsupportedError("pages hold no recurrent state")
 
-    def counts_for(self, tokens: int) -> vg.Array | None:
+    def counts_for(self, layer: int, tokens: int) -> vg.Array | None:
         """How many of a step's tokens each sequence has before the padding, if there may be any."""
         return None
 
@@ -75,3 +76,12 @@ def formats_of(model: PreTrainedModel, layers: int, asked: str) -> list[str]:
             if index is not None and any(each.abs().max().item() > LARGE_BIAS for each in biases):
                 formats[index] = "f32"
     return formats
+
+
+def layer_devices(model: PreTrainedModel, layers: int) -> list[torch.device]:
+    """Where each layer's weights are, and so its state."""
+    devices = [model.device] * layers
+    for module in model.modules():
+        if (index := getattr(module, "layer_idx", None)) in range(layers) and index is not None:
+            devices[index] = next((each.device for each in module.parameters()), devices[index])
+    return devices

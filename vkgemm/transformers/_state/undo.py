@@ -36,6 +36,13 @@ class Undo(NamedTuple):
         pairs = [(states[name], self.states[name]) for name in names]
         run_cached(_redo, names, pairs, self.updates if count else (), count)
 
+    def redo(self, states: Mapping[str, vg.Array], lengths: vg.Array | None) -> None:
+        """The same, where the device says how many of the step's tokens each sequence keeps."""
+        for name, state in states.items():
+            state.copy_from(as_array(self.states[name]))
+        for kernel, arguments in self.updates:
+            kernel(lambda name, _: states[name], lengths, *arguments)
+
 
 def undoably(slots: Slots, step: Callable[[], Tensor]) -> tuple[Tensor, dict[int, Undo]]:
     """`step()`, and an undo for each recurrent layer. The copies come first, where none waits for another."""
@@ -47,7 +54,7 @@ def undoably(slots: Slots, step: Callable[[], Tensor]) -> tuple[Tensor, dict[int
         slots.updates = None
     for layer in slots.states.keys() - before.keys():  # the step has made these states
         before[layer] = {
-            name: as_tensor(vg.zeros(each.shape, device=slots.device)) for name, each in slots.states[layer].items()
+            name: as_tensor(vg.zeros(each.shape, device=each.device)) for name, each in slots.states[layer].items()
         }
     return hidden, {layer: Undo(before[layer], each, is_borrowed=True) for layer, each in updates.items()}
 
@@ -66,9 +73,6 @@ def _copy_of(value: object) -> object:
 
 def _redo(names: list[str], pairs: list[tuple[Tensor, Tensor]], updates: Sequence[Update], count: int) -> None:
     states = {name: as_array(target) for name, (target, _) in zip(names, pairs, strict=True)}
-    for state, (_, source) in zip(states.values(), pairs, strict=True):
-        state.copy_from(as_array(source))
-    if updates:
-        lengths = vg.full(len(state), count, vg.int32, device=state.device)
-        for kernel, arguments in updates:
-            kernel(lambda name, _: states[name], lengths, *arguments)
+    first = as_array(pairs[0][0])
+    lengths = vg.full(len(first), count, vg.int32, device=first.device) if updates else None
+    Undo({name: source for name, (_, source) in zip(names, pairs, strict=True)}, updates).redo(states, lengths)
