@@ -158,7 +158,7 @@ def test_ctrl_c_stops_the_answer_and_the_conversation_goes_on(chat, times, kept)
 def test_a_conversation_names_this_system_s_way_to_leave(chat, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     keys = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-    assert f"and {keys} leaves." in chat(typed=[])[2]
+    assert f"or {keys} leaves." in chat(typed=[])[2]
 
 
 def test_ctrl_c_ends_a_single_answer_with_130(chat):
@@ -193,6 +193,28 @@ def test_the_context_limits_prompts_and_answers(chat):
     assert (status, answers(out)) == (0, ["", chat.expected("hi", count=4)])
     assert "22 tokens leaves no room" in err
     assert "filled the context" in err
+
+
+def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_message(chat):
+    typed = ["first" * 3, "second" * 3, "third" * 3, "d", "e"]
+    status, out, err = chat("--max-tokens", 12, "--system", "s", typed=typed)
+    found = answers(out)
+    assert (status, found[2]) == (0, chat.expected(typed[2], count=12, system="s"))
+    assert found[3] == chat.expected(typed[2], found[2], "d", count=12, system="s")
+    assert "the 2 oldest turns are dropped" in err
+
+
+def test_help_and_bye_never_reach_the_model(chat):
+    status, out, _ = chat(typed=["/help", "/bye", "hi"])
+    assert (status, "/new" in out, chat.passes) == (0, True, [])
+
+
+def test_a_budget_and_a_draft_reach_load(chat, tmp_path):
+    chat.model.save_pretrained(tmp_path)
+    chat.tokenizer.save_pretrained(tmp_path)
+    for flag, value, named in [("--max-memory", "lots", "'lots'"), ("--draft", "mtp", "multi-token head")]:
+        status, _, err = chat("hi", "--device", "auto", flag, value, model=tmp_path)
+        assert (status, named in err) == (1, True)
 
 
 def test_a_model_with_no_template_continues_the_text(chat):

@@ -14,7 +14,7 @@ import transformers
 
 from tests.support.checkpoints import WORDS, random_ids, random_model, write_folder
 from vkgemm.transformers import load
-from vkgemm.transformers._generation import decoding, token_choice
+from vkgemm.transformers._generation import token_choice
 from vkgemm.transformers._generation.token_choice import FiniteLogits, TokenChoice
 
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -141,7 +141,7 @@ GREEDY = {
     "name", [pytest.param(each, marks=[pytest.mark.thorough] * (place > 1)) for place, each in enumerate(GREEDY)]
 )
 def test_greedy_rows_end_and_are_padded_as_on_the_cpu(model, cpu, name, monkeypatch):
-    monkeypatch.setattr(decoding, "LEAST_ROOM", 1)
+    monkeypatch.setattr("vkgemm.transformers._generation.rows.LEAST_ROOM", 1)
     ids, options = prompts(3), {"max_new_tokens": 13, "pad_token_id": 0, "return_dict_in_generate": True}
     free = cpu.generate(ids, **options | GREEDY[name] | {"eos_token_id": None}).sequences
     options |= {"eos_token_id": free[[0, 1, 2], [8, 10, 14]].tolist()} | GREEDY[name]

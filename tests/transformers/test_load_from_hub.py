@@ -118,5 +118,5 @@ def test_a_model_that_is_too_large_is_not_fetched(hub):
     write_folder(hub.repository, random_model())
     hub.fetch_settings()
     with pytest.raises(torch.OutOfMemoryError, match="max_memory"):
-        load(NAME, max_memory="100KB", **hub.options)
+        load(NAME, max_memory={0: "100KB"}, **hub.options)
     assert hub.fetched_weights() == set()

@@ -129,4 +129,4 @@ def test_format_leaves_the_tower_in_16_bits_which_count_in_the_budget(tmp_path):
     assert sizes[weight] == 2 * weight.numel()
     assert torch.equal(model.model.multi_modal_projector.linear_1.weight.cpu(), weight)
     with pytest.raises(torch.OutOfMemoryError, match="the model takes"):
-        load(tmp_path, format="Q4_0", max_memory=sum(sizes.values()) - weight.numel())
+        load(tmp_path, format="Q4_0", max_memory={0: sum(sizes.values()) - weight.numel()})

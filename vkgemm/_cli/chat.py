@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from vkgemm.transformers._generation.conversation import Answer, Conversation
     from vkgemm.transformers._generation.prompts import Picture
 
-_RESTART = "/new"
+_RESTART, _HELP, _LEAVE = "/new", "/help", "/bye"
 _END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+_USAGE = f"Ctrl-C stops an answer, {_RESTART} starts a new conversation, and {_LEAVE} or {_END_OF_INPUT} leaves."
 _CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "the answer filled the context"}
 
 
@@ -33,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", metavar="[PROMPT]", help="answer this and exit (default: stdin, if that is a pipe)").required = False
     add("--system", metavar="TEXT", help="a system message")
     add("--image", action="append", metavar="FILE", help="a picture to ask about, for a vision-language model")
+    add("--max-memory", metavar="SIZE", help="of each GPU, as in 12GB; what finds no room stays in the host's memory")
+    add("--draft", default="auto", metavar="SOURCE", help="of guessed tokens: auto, none, lookup, mtp or a small model")
     add("--max-tokens", type=size, metavar="N", help="of each answer (default: what the context has room for)")
     add("--context", type=size, metavar="N", help="the most tokens in the conversation (default: the model's)")
     add("--temperature", type=number_in(float, 0, 100), metavar="T", help="0 takes the likeliest token")
@@ -101,9 +104,10 @@ def _picture(image: Image, options: argparse.Namespace) -> Picture:
 
 def _open(options: argparse.Namespace) -> Conversation:
     image = _image_in(options.image[0]) if options.image else None
-    if options.device is not None:
+    spreads = options.device == "auto"
+    if options.device is not None and not spreads:
         os.environ["VKGEMM_DEVICE"] = options.device  # PyTorch's "vk" is the default device
-    _note(f"Loading {options.model} on {vg.default_device().caps.name}")
+    _note(f"Loading {options.model} on {'every GPU' if spreads else vg.default_device().caps.name}")
     gc.disable()  # these imports make many lasting objects, and collections would add a quarter to their time
     try:
         import torch
@@ -125,7 +129,10 @@ def _open(options: argparse.Namespace) -> Conversation:
         format=options.format,
         tokenizer=options.tokenizer,
         kv_format=options.kv_format,
+        max_memory=options.max_memory,
+        draft=None if options.draft == "none" else options.draft,
         activations=options.activations,
+        device_map="auto" if spreads else None,
     )
     tokenizer = tokenizer_in(codec)
     own_context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -147,21 +154,22 @@ def _sampling(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _converse(conversation: Conversation) -> int:
-    from vkgemm.transformers._generation.conversation import TooLongError
     from vkgemm.transformers._generation.prompts import PromptError
 
     with suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401
-    _note(f"Ctrl-C stops an answer, {_RESTART} starts a new conversation, and {_END_OF_INPUT} leaves.")
+    _note(_USAGE)
     while True:
         try:
             prompt = input("> ")
             if prompt.strip() == _RESTART:
                 conversation.restart()
+            elif prompt.strip() == _HELP:
+                write(_USAGE + "\n")
+            elif prompt.strip() == _LEAVE:
+                return 0
             elif prompt.strip():
                 _answer(conversation, prompt.encode().decode(), as_json=False)
-        except TooLongError as error:
-            print_message("error", f"{error}; {_RESTART} starts a new conversation")
         except PromptError as error:
             print_message("error", error)
         except UnicodeError:
@@ -183,8 +191,12 @@ def _answer(conversation: Conversation, prompt: str, as_json: bool) -> Answer:
             write(text)
             is_line_open = not text.endswith("\n")
 
+    def on_drop(turns: int) -> None:
+        oldest = f"{turns} oldest turns are" if turns > 1 else "oldest turn is"
+        print_message("warning", f"the context is full, so the {oldest} dropped")
+
     try:
-        answer = conversation.answer(prompt, show)
+        answer = conversation.answer(prompt, show, on_drop)
     finally:
         write("\n" * is_line_open)
     if as_json:

@@ -1,9 +1,9 @@
 """A graph over several devices: those of each in turn, with copies through the host between them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from typing import NamedTuple
 
 from vkgemm._engine.array import Array, empty
 from vkgemm._engine.device import Device
@@ -18,13 +18,21 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
+class _Transfer(NamedTuple):
+    source: Array
+    target: Array
+
+    def replay(self) -> None:
+        self.target.copy_from(self.source.numpy())
+
+
 class Relay:
     """As `Graph`, for the calls on all of some devices. `hand_over` is the one way from one to another."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
         self._open: dict[Device, tuple[Graph, ExitStack]] = {}
-        self._steps: list[Callable[[], None]] = []
+        self._steps: list[Graph | _Transfer] = []
 
     def __enter__(self) -> "Relay":
         try:
@@ -41,12 +49,12 @@ class Relay:
         with ExitStack() as ends:
             for graph, scope in self._open.values():
                 ends.callback(scope.__exit__, kind, error, None)
-                self._steps.append(graph.replay)
+                self._steps.append(graph)
             self._open = {}
 
     def replay(self) -> None:
         for step in self._steps:
-            step()
+            step.replay()
 
     def _begin(self, device: Device) -> None:
         scope = ExitStack()
@@ -57,7 +65,7 @@ class Relay:
         graph, scope = self._open.pop(source.device)
         scope.close()
         target = empty(source.shape, source.dtype, device=device)
-        self._steps += graph.replay, partial(_transfer, source, target)
+        self._steps += graph, _Transfer(source, target)
         self._begin(source.device)
         return target
 
@@ -67,7 +75,3 @@ def hand_over(source: Array, device: Device) -> Array:
     forbid_repeats()
     relay = _this_thread.relay
     return relay._hand_over(source, device) if relay else source.to_device(device)
-
-
-def _transfer(source: Array, target: Array) -> None:
-    target.copy_from(source.numpy())

@@ -121,7 +121,7 @@ class Replayer:
 
         for place, copy in graph.inputs.copies.items():
             _span(copy).copy_(_span(tensors[place]))
-        with flag_of(graph.device):
+        with flag_of(graph.devices[0]):
             outputs = graph.run(capture)
         sources = [*inputs, *(each.clone() for each in outputs.storages)]
         return [

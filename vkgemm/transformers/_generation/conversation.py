@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import operator
 import signal
 import time
@@ -24,11 +25,8 @@ from vkgemm.transformers._state.cache import adopt, croppable_to, may_forget, ne
 # A checkpoint's generation config can ask for what a conversation cannot use, or for NaN to be hidden.
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
 _FIXED |= {"return_dict_in_generate": False, "remove_invalid_values": False}
+_ANSWER_SHARE = 8  # old turns go when less than this part of the context is left for an answer
 _DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-
-
-class TooLongError(PromptError):
-    pass
 
 
 class Answer(NamedTuple):
@@ -63,14 +61,18 @@ class Conversation:
         self._cache: DynamicCache = new_cache(self._model)
         self._cached: list[int] = []
 
-    def answer(self, prompt: str, show: Callable[[str], None]) -> Answer:
-        """`show` gets the text as it comes. Ctrl-C ends the answer, which stays in the conversation."""
-        messages = [*self._messages, {"role": "user", "content": prompt}]
-        encoded = self._encode(messages)
+    def answer(self, prompt: str, show: Callable[[str], None], on_drop: Callable[[int], None] | None = None) -> Answer:
+        """`show` gets the text as it comes. Ctrl-C ends the answer, which stays in the conversation.
+
+        `on_drop` gets the number of old turns that went, to make room for this one.
+        """
+        messages, encoded, dropped = self._fitted([*self._messages, {"role": "user", "content": prompt}])
         ids = encoded.ids
         room = self._context - len(ids)
         if room < 1:
-            raise TooLongError(f"a prompt of {len(ids):,} tokens leaves no room in the context of {self._context:,}")
+            raise PromptError(f"a prompt of {len(ids):,} tokens leaves no room in the context of {self._context:,}")
+        if dropped and on_drop:
+            on_drop(dropped)
         reused, streamer, start = self._rewind_to(encoded), _Streamer(self._tokenizer, show), time.perf_counter()
         self._cached = []  # a pass that is cut short leaves the layers with different lengths
         with _Interruption().listening() as interruption:
@@ -90,6 +92,21 @@ class Conversation:
         stop = "interrupt" if interruption.is_asked else "end" if has_ended else limit
         first = streamer.first_time or end
         return Answer(text, stop, len(ids), reused, len(tokens), first - start, end - first)
+
+    def _fitted(self, messages: Messages) -> tuple[Messages, Prompt, int]:
+        """What stays must be computed anew, so the oldest turns go until half the context is free."""
+        encoded, first = self._encode(messages), len(self._opening)
+        if self._context - len(encoded.ids) >= min(self._max_tokens, self._context // _ANSWER_SHARE):
+            return messages, encoded, 0
+
+        def without(turns: int) -> Messages:
+            return messages[:first] + messages[first + 2 * turns :]
+
+        def fits(turns: int) -> bool:
+            return len(self._encode(without(turns)).ids) <= self._context // 2
+
+        dropped = bisect.bisect_left(range((len(messages) - first) // 2), True, key=fits)
+        return without(dropped), self._encode(without(dropped)), dropped
 
     def _encode(self, messages: Messages, opens_answer: bool = True) -> Prompt:
         if self._picture:

@@ -79,7 +79,9 @@ class _Loader(ModelLoader):
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         serve_runners(_runner_for)  # this is the model's process
         name, format, tokenizer, kv_format, activations = self._loading
-        model, codec = load(name, format=format, tokenizer=tokenizer, kv_format=kv_format, activations=activations)
+        model, codec = load(
+            name, format=format, tokenizer=tokenizer, kv_format=kv_format, draft=None, activations=activations
+        )
         return model, tokenizer_in(codec)
 
 
