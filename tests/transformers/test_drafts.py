@@ -203,9 +203,8 @@ def on_the_cpu(model):
     return with_weights_of(model, type(model)._from_config(copy.deepcopy(model.config), **options)).eval()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("glm4moe", marks=pytest.mark.thorough), pytest.param("deepseek2-glm", marks=pytest.mark.rare)]
-)
+@pytest.mark.rare
+@pytest.mark.parametrize("name", ["glm4moe", "deepseek2-glm"])
 @torch.no_grad()
 def test_a_head_drafts_by_deepseeks_formula(tmp_path, monkeypatch, name):
     """The oracle has no cache: it runs transformers' layers on the CPU over the whole sequence, for each token."""

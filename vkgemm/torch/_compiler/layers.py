@@ -105,7 +105,7 @@ def _is_reshaped(node: Node) -> bool:
 
 def _before_widening(x: Argument) -> Argument:
     if isinstance(x, Node) and x.target is CAST and tensor_of(x).dtype == torch.float32 and are_floats(x.args[0]):
-        return x.args[0]
+        return x.args[0] if tensor_of(cast(Node, x.args[0])).device == tensor_of(x).device else x
     return x
 
 
