@@ -102,6 +102,7 @@ def test_generate_gives_the_cpus_tokens(pair, options):
 def test_a_cache_may_be_grown_cropped_copied_and_read(pair, monkeypatch):
     (model, cpu), ids = pair, random_ids(1, 44)
     monkeypatch.setattr(slot_steps, "MOST_TOKENS", 16)
+    monkeypatch.setattr("vkgemm.transformers._generation.runner.MOST_STRETCH", 1)
     monkeypatch.setattr(slot_steps, "LEAST_CAPACITY", 32)
     expected = cpu(ids)
 

@@ -293,7 +293,8 @@ def test_weights_that_do_not_suit_the_config_are_refused(tmp_path, change, confi
 
 def test_a_model_that_is_too_large_is_refused_with_a_format_that_fits(tmp_path, monkeypatch):
     folder = write_folder(tmp_path, random_model(hidden_size=256, intermediate_size=1024).half())
-    monkeypatch.setattr(torch.vk, "mem_get_info", lambda device: (0, torch.vk.memory_allocated() + 1_300_000))
+    monkeypatch.setattr(torch.vk, "mem_get_info", lambda device: (1_300_000, 2**40))
+    monkeypatch.setattr(torch.vk, "memory_reserved", torch.vk.memory_allocated)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
     with pytest.raises(torch.OutOfMemoryError, match=r"takes 3\.4 MB.* has 1\.3 MB free.*Q4_K"):
         load(folder)

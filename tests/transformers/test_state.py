@@ -71,6 +71,7 @@ def test_each_family_is_replayed(tmp_path, replays, model_type):
 def test_a_recurrent_state_may_be_grown_copied_read_and_taken_back(hybrid, monkeypatch):
     (model, cpu), ids = hybrid, random_ids(2, 44)
     monkeypatch.setattr(slot_steps, "MOST_TOKENS", 32)
+    monkeypatch.setattr("vkgemm.transformers._generation.runner.MOST_STRETCH", 1)
     monkeypatch.setattr(slot_steps, "LEAST_CAPACITY", 64)
     expected = cpu(ids)
 
@@ -150,6 +151,7 @@ def test_recurrent_layers_take_padding_anywhere_in_a_long_prompt_as_transformers
 ):
     (model, cpu), ids = pair_of(tmp_path, model_type, kv_format="f32"), random_ids(2, 36)
     monkeypatch.setattr(slot_steps, "MOST_TOKENS", 32)
+    monkeypatch.setattr("vkgemm.transformers._generation.runner.MOST_STRETCH", 1)
     mask = torch.ones_like(ids)
     mask[0, :18] = mask[1, 5] = mask[1, 32] = mask[0, 34] = 0
     ours = theirs = None

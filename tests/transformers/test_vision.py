@@ -131,6 +131,7 @@ def test_batched_generation_takes_a_model_with_a_tower(tmp_path):
 
 @pytest.mark.thorough
 def test_embeddings_are_recorded_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("vkgemm.transformers._generation.runner.MOST_STRETCH", 1)
     monkeypatch.setattr(slot_steps, "MOST_TOKENS", 16)
     cpu = random_model(num_hidden_layers=1)
     model, embeddings = load(write_folder(tmp_path, cpu))[0], torch.randn(1, 56, 64)
