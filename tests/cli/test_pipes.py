@@ -11,7 +11,7 @@ TEXT = "Ångström, 東京, 🙂"
 ECHO = """
 import sys, types
 from vkgemm._cli import chat, main
-def answer(prompt, show):
+def answer(prompt, show, on_drop):
     show(prompt + "|" + ascii(prompt))
     return types.SimpleNamespace(stop="end", answer_tokens=1)
 chat._open = lambda options: types.SimpleNamespace(answer=answer)
