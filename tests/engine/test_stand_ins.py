@@ -177,6 +177,8 @@ def test_the_plans_that_stand_in_keep_the_contract(device, operation, pytestconf
 
 
 def test_work_that_was_compiled_ahead_compiles_nothing_more_and_is_right():
+    with vg.Device() as earlier:  # a kernel's check on first use has pipelines of its own, until its verdict is stored
+        (vg.exp(vg.asarray(X, device=earlier)).sum(1) * 3).numpy()
     with vg.Device() as device:
         x, pipelines = vg.asarray(X, device=device), device._executor.context.pipelines
 
