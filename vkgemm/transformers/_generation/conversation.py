@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import operator
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from typing import NamedTuple, cast
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor
 from transformers import BatchFeature, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from vkgemm.transformers._compat.generation import has_usual_updates
+from vkgemm.transformers._generation.prefixes import common_length
 from vkgemm.transformers._generation.prompts import Messages, Picture, Prompt, PromptError, picture_prompt, text_prompt
 from vkgemm.transformers._generation.stopping import end_tokens
 from vkgemm.transformers._generation.token_choice import FiniteLogits
@@ -115,7 +114,7 @@ class Conversation:
 
     def _rewind_to(self, prompt: Prompt) -> int:
         """A template may write earlier turns anew. The last token is always computed, since its logits are needed."""
-        common = _common_length(self._cached, prompt.ids[:-1])
+        common = common_length(self._cached, prompt.ids[:-1])
         kept = croppable_to(self._cache, common) if common else 0
         # An image is computed whole. A model that carries more of it than its cache holds needs it at every turn.
         if kept < prompt.image_end or (prompt.image_inputs and not has_usual_updates(self._model)):
@@ -135,7 +134,7 @@ class Conversation:
         needs_copy = self._tokenizer.chat_template and may_forget(self._cache)
         if not (needs_copy and (layers := adopt(self._cache).values())):
             return held
-        end = _common_length(self._encode(messages, opens_answer=False).ids, prompt.ids[:-1])
+        end = common_length(self._encode(messages, opens_answer=False).ids, prompt.ids[:-1])
         if end > held and end >= prompt.image_end:  # `generate` knows the positions that follow an image
             self._generate(prompt.up_to(end), held, 1, None, interruption)
             held = end
@@ -163,10 +162,6 @@ class Conversation:
             **BatchFeature({} if held else prompt.image_inputs).to(device),
             **_FIXED | self._sampling,
         )
-
-
-def _common_length(one: list[int], other: list[int]) -> int:
-    return len(list(takewhile(bool, map(operator.eq, one, other))))
 
 
 class _Streamer(transformers.TextStreamer):

@@ -1,10 +1,8 @@
 """Drafts from a smaller model, or from a model's own multi-token head."""
 
-import operator
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple, cast
 
 import torch
@@ -16,6 +14,7 @@ from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.transformers._generation.drafts.drafter import Drafter
+from vkgemm.transformers._generation.prefixes import common_length
 from vkgemm.transformers._state.cache import adopt, croppable_to, new_cache
 
 MOST_BEHIND = 2048  # tokens whose hidden states wait for the head. It never sees earlier ones
@@ -67,7 +66,7 @@ class FromSmallModel(_Stepping):
 
     def __init__(self, tokens: list[int], small: SmallModel) -> None:
         cache, held = small.kept.pop() if small.kept else (new_cache(small.model), [])
-        common = len(list(takewhile(bool, map(operator.eq, held, tokens))))
+        common = common_length(held, tokens)
         self._small, self._held = small, croppable_to(cache, common) if common else 0
         if 0 < self._held < len(held):
             cache.crop(self._held - len(held))

@@ -4,9 +4,7 @@ The model chooses a token at each drafted place just as a plain step would, with
 accepted only if it is that very token, so drafts change neither the answer nor its chances.
 """
 
-import operator
 import time
-from itertools import takewhile
 from typing import cast
 
 import torch
@@ -19,6 +17,7 @@ from vkgemm.transformers._generation.drafts.drafts import Drafts
 from vkgemm.transformers._generation.drafts.policy import Policy
 from vkgemm.transformers._generation.forward import Forward
 from vkgemm.transformers._generation.model_steps import ModelSteps
+from vkgemm.transformers._generation.prefixes import common_length
 from vkgemm.transformers._generation.rows import Rows
 from vkgemm.transformers._generation.token_choice import TokenChoice
 
@@ -81,7 +80,7 @@ class Speculation:
         found = torch.cat([*(each.tokens.to(given.dtype) for each in chosen), given[0, 1:]])
         both = cast(list[int], found.tolist())
         tokens, drafts = both[: count + 1], both[count + 1 :]
-        accepted = len(list(takewhile(bool, map(operator.eq, tokens, drafts))))
+        accepted = common_length(tokens, drafts)
         self._policy.note_trials(situation, accepted, accepted < count)
         kept, has_ended = 0, False
         while kept <= accepted and not has_ended:
