@@ -125,6 +125,10 @@ class Device:
     def __repr__(self) -> str:
         return f"Device({self._caps.name!r}{', closed' if self._unusable else ''})"
 
+    @property
+    def _is_usable(self) -> bool:
+        return not (self._unusable or self._executor.context.stream.lost)
+
     def _ready(self, uncapturable: str | None = None) -> Executor:
         """The executor, if the device can take work. `uncapturable` names an action that a graph cannot hold."""
         if self._unusable:
@@ -156,7 +160,7 @@ def default_device() -> Device:
     """The device that `VKGEMM_DEVICE` names, or else the best one. It is opened on first use."""
     global _default, _warned_of_cpu
     with _default_lock:
-        if _default is None or _default._unusable or _default._executor.context.stream.lost:
+        if _default is None or not _default._is_usable:
             _default = Device()
             if _default.caps.kind == "cpu" and not os.environ.get("VKGEMM_DEVICE") and not _warned_of_cpu:
                 _warned_of_cpu = True

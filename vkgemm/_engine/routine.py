@@ -77,8 +77,11 @@ class Routine:
 
     @property
     def is_current(self) -> bool:
-        """The device drops its programs when it finds better ones, or distrusts a kernel."""
-        return self._programs is self.device._programs
+        """The device drops its programs when it finds better ones, or distrusts a kernel.
+
+        Once it is closed or lost, the same call may mean the device that takes its place.
+        """
+        return self._programs is self.device._programs and self.device._is_usable
 
     def run(self, inputs: Sequence[Start]) -> list[Array]:
         # Plain loops, since this is most of an eager operator's cost, and a comprehension is a call of its own.
