@@ -80,6 +80,14 @@ def test_each_device_replays_its_own_layers(tmp_path, second_device, model_type,
     assert (stored.device, stored.format) == (second_device, kv_format.upper())
 
 
+def test_a_call_is_not_repeated_on_a_device_that_has_closed(second_device, monkeypatch):
+    for _ in range(2):
+        with vg.Device() as opened:
+            monkeypatch.setattr("vkgemm.torch._device.devices._opened", {1: opened})
+            assert [torch.arange(3, device="vk:1").tolist() for _ in range(3)] == [[0, 1, 2]] * 3
+    monkeypatch.setattr("vkgemm.torch._device.devices._opened", {1: second_device})
+
+
 @pytest.mark.usefixtures("second_device")
 def test_set_device_comes_before_any_work():
     with pytest.raises(RuntimeError, match="before any work"):
