@@ -45,6 +45,17 @@ def test_each_request_gets_its_own_answer_or_error(pair, pages):
 
 
 @pytest.mark.rare
+def test_the_pages_stay_within_max_memory(tmp_path):
+    cpu, before, limit = random_model(max_position_embeddings=1 << 17), torch.vk.memory_allocated(), 24 << 20
+    model, _ = load(write_folder(tmp_path, cpu), max_memory=limit)
+    config = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16, max_requests_per_batch=4)
+    with model.continuous_batching_context_manager(continuous_batching_config=config, warmup=False) as manager:
+        manager.add_request(PROMPTS[1], max_new_tokens=4)
+        assert_greedy(cpu, PROMPTS[1], manager.get_result(timeout=300).generated_tokens)
+        assert limit / 8 < torch.vk.memory_allocated() - before <= limit
+
+
+@pytest.mark.rare
 @pytest.mark.parametrize("patience", [1, 1000])
 def test_after_the_warm_up_only_a_frequent_size_is_recorded(pair, monkeypatch, patience):
     model, cpu = pair

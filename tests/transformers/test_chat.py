@@ -1,9 +1,9 @@
 """`vkgemm chat` on a tiny model whose tokens are bytes. Plain transformers on the CPU is the oracle."""
 
-import io
 import json
 import signal
 import sys
+from string import ascii_lowercase
 
 import pytest
 import tokenizers
@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import vkgemm.transformers
+from tests.support.terminal import LEFT, PASTED, UP, standard_input
 from vkgemm._cli import main
 
 END = "<|end|>"
@@ -35,12 +36,11 @@ class Rig:
         self.capsys, self.monkeypatch = capsys, monkeypatch
 
     def build(self, **more):
-        config = transformers.MistralConfig(
-            **SIZES, initializer_range=0.3, eos_token_id=256, **{"sliding_window": None} | more
-        )
+        fields = SIZES | {"eos_token_id": 256, "sliding_window": None} | more
+        config = transformers.MistralConfig(**fields, initializer_range=0.3)
         self.model, self.passes = transformers.MistralForCausalLM(config).eval(), []
         # Only ASCII letters, so that an answer's text gives its tokens back.
-        is_letter = torch.tensor([self.tokenizer.decode(id) in "abcdefghijklmnopqrstuvwxyz" for id in range(257)])
+        is_letter = torch.tensor([self.tokenizer.decode(id) in ascii_lowercase for id in range(config.vocab_size)])
         self.model.lm_head.weight.data[~is_letter] = 0
         self.model.lm_head.register_forward_hook(lambda _, __, logits: logits.masked_fill(~is_letter, -1e3))
         self.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: self.passes.append(ids[0].shape[1]))
@@ -66,12 +66,8 @@ class Rig:
         return self.tokenizer.decode(ids[0, inputs.input_ids.shape[1] :])
 
     def __call__(self, *argv, model=None, typed=None, piped=""):
-        text = piped if typed is None else "".join(f"{line}\n" for line in typed)
-        stdin = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")
-        stdin.isatty = lambda: typed is not None
         self.capsys.readouterr()
-        with self.monkeypatch.context() as patch:
-            patch.setattr(sys, "stdin", stdin)
+        with self.monkeypatch.context() as patch, standard_input(typed, piped):
             if model is None:
                 patch.setattr(vkgemm.transformers, "load", lambda *_, **__: (self.model, self.tokenizer))
             status = main(["chat", str(model or "tiny"), *map(str, argv)])
@@ -153,6 +149,17 @@ def test_ctrl_c_stops_the_answer_and_the_conversation_goes_on(chat, times, kept)
     handler = signal.getsignal(signal.SIGINT)
     status, out, _ = chat("--max-tokens", 6, typed=["hi", "and"])
     assert (status, answers(out), signal.getsignal(signal.SIGINT)) == (0, [first, second], handler)
+
+
+def test_a_pasted_block_is_one_turn_and_lines_can_be_edited(chat):
+    status, out, _ = chat("--max-tokens", 5, typed=[PASTED.format("a\r\n/bye\rc"), "/new", f"ac{LEFT}b"])
+    assert (status, answers(out)) == (0, [chat.expected("a\n/bye\nc", count=5), "", chat.expected("abc", count=5)])
+
+
+def test_the_up_key_brings_back_an_earlier_line(chat):
+    status, out, _ = chat("--max-tokens", 5, typed=["hi", UP])
+    first = chat.expected("hi", count=5)
+    assert (status, answers(out)) == (0, [first, chat.expected("hi", first, "hi", count=5)])
 
 
 def test_a_conversation_names_this_system_s_way_to_leave(chat, monkeypatch):

@@ -1,7 +1,5 @@
 """`vkgemm chat --image`. transformers on the CPU, given the whole conversation at each turn, is the oracle."""
 
-import io
-import sys
 from unittest import mock
 
 import numpy as np
@@ -11,6 +9,7 @@ from PIL import Image
 
 import vkgemm.transformers
 from tests.support.checkpoints import random_model, write_folder, write_gguf
+from tests.support.terminal import standard_input
 from tests.support.vision import (
     TEMPLATE,
     marking_tokenizer,
@@ -44,13 +43,11 @@ def expected_answers(cpu, processor, image, turns):
 
 
 @pytest.fixture
-def chat(capsys, monkeypatch):
+def chat(capsys):
     def run(*argv, typed=None):
-        stdin = io.StringIO("".join(f"{line}\n" for line in typed or ()))
-        stdin.isatty = lambda: typed is not None
-        monkeypatch.setattr(sys, "stdin", stdin)
         capsys.readouterr()
-        return main(["chat", *map(str, argv), "--max-tokens", "5"]), *capsys.readouterr()
+        with standard_input(typed):
+            return main(["chat", *map(str, argv), "--max-tokens", "5"]), *capsys.readouterr()
 
     return run
 
@@ -82,6 +79,16 @@ def test_the_image_is_computed_once_and_stays_in_the_conversation(
     assert f"cannot hold {processor.image_token}" in err
     if is_on_device:
         assert chat(tmp_path, TURNS[0])[:2] == (0, blind[0] + "\n")
+
+
+def test_the_marks_that_turn_reasoning_off_follow_an_image_as_text():
+    cpu, processor = random_vision_model("gemma3"), processor_for("gemma3")
+    plain = processor.chat_template
+    processor.tokenizer.chat_template = "{# <think> #}"
+    conversation = Conversation(cpu, processor.tokenizer, None, None, 5, Picture(random_image(), processor), False)
+    answer = conversation.answer(TURNS[0], lambda _: None)
+    processor.chat_template = plain + " <think>\n\n</think>\n\n"
+    assert [answer.text] == expected_answers(cpu, processor, random_image(), TURNS[:1])
 
 
 @pytest.mark.rare

@@ -51,6 +51,7 @@ def serving(folder, cpu):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     flags = f"--port {port} --context {CONTEXT} --cache-tokens {CACHE} --step-tokens 4 --requests 4".split()
+    flags += ["--device", "auto", "--max-memory", "2GB"]
     with subprocess.Popen([sys.executable, "-m", "vkgemm", "serve", folder, *flags]) as process:
         served = Served(folder, cpu, process, port)
         try:
@@ -146,3 +147,12 @@ def test_a_port_in_use_and_a_missing_model_are_named(capsys):
         patch.setattr("transformers.cli.serving.utils.set_serve_log_level", lambda *_: None)
         assert main(command) == 1
     assert "no file or folder '/no/such/model'" in capsys.readouterr().err
+
+
+@pytest.mark.rare
+def test_a_model_past_max_memory_is_refused_by_size(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = str(unused.getsockname()[1])
+    command = [sys.executable, "-m", "vkgemm", "serve", write_folder(tmp_path, random_model()), "--port", port]
+    done = subprocess.run([*command, "--max-memory", "1KB"], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "within max_memory" in done.stderr) == (1, True), done.stderr

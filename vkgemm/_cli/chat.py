@@ -7,7 +7,7 @@ import gc
 import os
 import secrets
 import sys
-from contextlib import suppress
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import vkgemm as vg
@@ -19,9 +19,11 @@ if TYPE_CHECKING:
 
     from vkgemm.transformers._generation.conversation import Answer, Conversation
     from vkgemm.transformers._generation.prompts import Picture
+    from vkgemm.transformers._generation.reasoning import Piece
 
 _RESTART, _HELP, _LEAVE = "/new", "/help", "/bye"
 _END_OF_INPUT = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+_CTRL_Z = "\x1a"  # which the line editor gives as text on Windows
 _USAGE = f"Ctrl-C stops an answer, {_RESTART} starts a new conversation, and {_LEAVE} or {_END_OF_INPUT} leaves."
 _CUT_SHORT = {"max_tokens": "the answer stopped at --max-tokens", "context": "the answer filled the context"}
 
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", metavar="[PROMPT]", help="answer this and exit (default: stdin, if that is a pipe)").required = False
     add("--system", metavar="TEXT", help="a system message")
     add("--image", action="append", metavar="FILE", help="a picture to ask about, for a vision-language model")
-    add("--max-memory", metavar="SIZE", help="of each GPU, as in 12GB; what finds no room stays in the host's memory")
+    add("--reasoning", choices=["on", "off"], help="whether the model reasons first (default: its template's choice)")
     add("--draft", default="auto", metavar="SOURCE", help="of guessed tokens: auto, none, lookup, mtp or a small model")
     add("--max-tokens", type=size, metavar="N", help="of each answer (default: what the context has room for)")
     add("--context", type=size, metavar="N", help="the most tokens in the conversation (default: the model's)")
@@ -51,10 +53,9 @@ def run(options: argparse.Namespace) -> int:
     if options.image and options.image[1:]:
         raise argparse.ArgumentError(None, "--image takes one picture")
     with explained():
-        conversation = _open(options)
         if prompt is None:
-            return _converse(conversation)
-        answer = _answer(conversation, prompt, options.json)
+            return _converse(_line_editor(), _open(options))
+        answer = _answer(_open(options), prompt, options.json)
     if answer.stop == "interrupt":
         raise KeyboardInterrupt
     return 0
@@ -82,6 +83,16 @@ def _piped_text() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise argparse.ArgumentError(None, "the prompt on stdin is not UTF-8") from None
+
+
+def _line_editor() -> Callable[[], str]:
+    """A pasted block stays one turn. The history is not written to disk."""
+    try:
+        from prompt_toolkit import PromptSession, output
+    except ImportError as error:
+        raise missing_extra("chat", "torch", error) from None
+    # The line stays on the terminal when the answers go to a file.
+    return PromptSession[str]("> ", enable_suspend=True, output=output.create_output(always_prefer_tty=True)).prompt
 
 
 def _image_in(path: str) -> Image:
@@ -115,7 +126,9 @@ def _open(options: argparse.Namespace) -> Conversation:
 
         from vkgemm.transformers import load
         from vkgemm.transformers._generation.conversation import Conversation
+        from vkgemm.transformers._generation.reasoning import Reasoning
         from vkgemm.transformers._loading.processors import tokenizer_in
+        from vkgemm.transformers._loading.tokenizers import tokenizer_of
     except ImportError as error:
         raise missing_extra("chat", "torch", error) from None
     finally:
@@ -124,6 +137,9 @@ def _open(options: argparse.Namespace) -> Conversation:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     picture = None if image is None else _picture(image, options)
+    reasons = None if options.reasoning is None else options.reasoning == "on"
+    if reasons:  # refused now, and not after the weights have loaded
+        Reasoning(tokenizer_of(options.tokenizer or options.model), reasons)
     model, codec = load(
         options.model,
         format=options.format,
@@ -142,7 +158,9 @@ def _open(options: argparse.Namespace) -> Conversation:
         print_message("warning", "this model has no chat template, so it continues the text")
     torch.manual_seed(secrets.randbits(63) if options.seed is None else options.seed)
     context = options.context or own_context
-    return Conversation(model, tokenizer, options.system, context, options.max_tokens, picture, **_sampling(options))
+    return Conversation(
+        model, tokenizer, options.system, context, options.max_tokens, picture, reasons, **_sampling(options)
+    )
 
 
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
@@ -153,20 +171,18 @@ def _sampling(options: argparse.Namespace) -> dict[str, Any]:
     return given | ({"repetition_penalty": options.repetition_penalty} if options.repetition_penalty else {})
 
 
-def _converse(conversation: Conversation) -> int:
+def _converse(read: Callable[[], str], conversation: Conversation) -> int:
     from vkgemm.transformers._generation.prompts import PromptError
 
-    with suppress(ImportError):  # Windows' console edits lines itself
-        import readline  # noqa: F401
     _note(_USAGE)
     while True:
         try:
-            prompt = input("> ")
+            prompt = read()
             if prompt.strip() == _RESTART:
                 conversation.restart()
             elif prompt.strip() == _HELP:
                 write(_USAGE + "\n")
-            elif prompt.strip() == _LEAVE:
+            elif prompt.strip() in (_LEAVE, _CTRL_Z):
                 return 0
             elif prompt.strip():
                 _answer(conversation, prompt.encode().decode(), as_json=False)
@@ -175,30 +191,50 @@ def _converse(conversation: Conversation) -> int:
         except UnicodeError:
             print_message("error", "the line is not valid text in the locale's encoding")
         except KeyboardInterrupt:  # perhaps meant for an answer that had just ended
-            write("\n")
             _note(f"{_END_OF_INPUT} leaves.")
         except EOFError:
-            write("\n")
             return 0
 
 
-def _answer(conversation: Conversation, prompt: str, as_json: bool) -> Answer:
-    is_line_open = False
+class _Printer:
+    """The answer goes to stdout, and the reasoning to stderr, where a terminal dims it."""
 
-    def show(text: str) -> None:
-        nonlocal is_line_open
-        if not as_json and (text := without_controls(text)):
+    def __init__(self) -> None:
+        from rich.console import Console
+
+        self._aside = Console(stderr=True, highlight=False)
+        self._is_line_open = self._is_reasoning = False
+
+    def show(self, piece: Piece) -> None:
+        if text := without_controls(piece.text):
+            if piece.is_reasoning != self._is_reasoning:
+                self.end_line()
+            self._is_reasoning = piece.is_reasoning
+            self._write(text)
+
+    def end_line(self) -> None:
+        if self._is_line_open:
+            self._write("\n")
+
+    def _write(self, text: str) -> None:
+        if self._is_reasoning:
+            self._aside.out(text, style="dim", end="")
+        else:
             write(text)
-            is_line_open = not text.endswith("\n")
+        self._is_line_open = not text.endswith("\n")
+
+
+def _answer(conversation: Conversation, prompt: str, as_json: bool) -> Answer:
+    printer = _Printer()
 
     def on_drop(turns: int) -> None:
         oldest = f"{turns} oldest turns are" if turns > 1 else "oldest turn is"
         print_message("warning", f"the context is full, so the {oldest} dropped")
 
     try:
-        answer = conversation.answer(prompt, show, on_drop)
+        answer = conversation.answer(prompt, (lambda _: None) if as_json else printer.show, on_drop)
     finally:
-        write("\n" * is_line_open)
+        printer.end_line()
     if as_json:
         print_json(answer._asdict())
     elif answer.stop in _CUT_SHORT:

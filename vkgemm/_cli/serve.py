@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.json:
         raise argparse.ArgumentError(None, "serve writes no JSON document")
-    if options.device is not None:
+    spreads = options.device == "auto"
+    if options.device is not None and not spreads:
         os.environ["VKGEMM_DEVICE"] = options.device  # the model's process opens it
     try:  # now, and not after the model has loaded
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
@@ -41,7 +42,15 @@ def run(options: argparse.Namespace) -> int:
         from vkgemm.transformers._serving.server import Batching, Loading, Server
     except ImportError as error:
         raise missing_extra("serve", "serve", error) from None
-    loading = Loading(options.model, options.format, options.tokenizer, options.kv_format, options.activations)
+    loading = Loading(
+        options.model,
+        options.format,
+        options.tokenizer,
+        options.kv_format,
+        options.activations,
+        options.max_memory,
+        "auto" if spreads else None,
+    )
     pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
     batching = Batching(PAGE_TOKENS, pages, options.step_tokens, options.requests)
     with explained():

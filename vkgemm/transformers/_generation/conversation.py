@@ -17,6 +17,7 @@ from transformers import BatchFeature, DynamicCache, PreTrainedModel, PreTrained
 from vkgemm.transformers._compat.generation import has_usual_updates
 from vkgemm.transformers._generation.prefixes import common_length
 from vkgemm.transformers._generation.prompts import Messages, Picture, Prompt, PromptError, picture_prompt, text_prompt
+from vkgemm.transformers._generation.reasoning import Piece, Reasoning, Splitter
 from vkgemm.transformers._generation.stopping import end_tokens
 from vkgemm.transformers._generation.token_choice import FiniteLogits
 from vkgemm.transformers._state.cache import adopt, croppable_to, may_forget, new_cache
@@ -25,11 +26,11 @@ from vkgemm.transformers._state.cache import adopt, croppable_to, may_forget, ne
 _FIXED = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
 _FIXED |= {"return_dict_in_generate": False, "remove_invalid_values": False}
 _ANSWER_SHARE = 8  # old turns go when less than this part of the context is left for an answer
-_DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 class Answer(NamedTuple):
     text: str
+    reasoning: str
     stop: str  # "end", "max_tokens", "context" or "interrupt"
     prompt_tokens: int
     cached_tokens: int  # those of the prompt that were not computed again
@@ -47,12 +48,14 @@ class Conversation:
         context: int | None,
         max_tokens: int | None,
         picture: Picture | None = None,
+        reasons: bool | None = None,
         **sampling: object,
     ) -> None:
         self._model, self._tokenizer, self._picture, self._sampling = model, tokenizer, picture, sampling
         self._context, self._max_tokens = context or 2**31, max_tokens or 2**31
         self._opening = [{"role": "system", "content": system}] if system else []
         self._ends = end_tokens(model.generation_config, tokenizer)
+        self._reasoning = Reasoning(tokenizer, reasons)
         self.restart()
 
     def restart(self) -> None:
@@ -60,7 +63,9 @@ class Conversation:
         self._cache: DynamicCache = new_cache(self._model)
         self._cached: list[int] = []
 
-    def answer(self, prompt: str, show: Callable[[str], None], on_drop: Callable[[int], None] | None = None) -> Answer:
+    def answer(
+        self, prompt: str, show: Callable[[Piece], None], on_drop: Callable[[int], None] | None = None
+    ) -> Answer:
         """`show` gets the text as it comes. Ctrl-C ends the answer, which stays in the conversation.
 
         `on_drop` gets the number of old turns that went, to make room for this one.
@@ -72,7 +77,9 @@ class Conversation:
             raise PromptError(f"a prompt of {len(ids):,} tokens leaves no room in the context of {self._context:,}")
         if dropped and on_drop:
             on_drop(dropped)
-        reused, streamer, start = self._rewind_to(encoded), _Streamer(self._tokenizer, show), time.perf_counter()
+        hidden = self._reasoning.hidden | set(self._ends)
+        streamer = _Streamer(self._tokenizer, hidden, self._reasoning.splitter_after(ids), show)
+        reused, start = self._rewind_to(encoded), time.perf_counter()
         self._cached = []  # a pass that is cut short leaves the layers with different lengths
         with _Interruption().listening() as interruption:
             try:
@@ -81,16 +88,17 @@ class Conversation:
                 self._cached = (ids + streamer.ids)[: int(self._cache.get_seq_length())]
             except KeyboardInterrupt:
                 interruption.is_asked = True
-                cast(Callable[[], None], streamer.end)()
+        streamer.finish()
         tokens, end = streamer.ids, time.perf_counter()
         has_ended = bool(tokens) and tokens[-1] in self._ends
-        text = cast(str, self._tokenizer.decode(tokens[:-1] if has_ended else tokens, **_DECODING))
+        text, reasoning = streamer.text(is_reasoning=False), streamer.text(is_reasoning=True)
         if self._tokenizer.chat_template:
-            self._messages = [*messages, {"role": "assistant", "content": text}]
+            said = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+            self._messages = [*messages, said]
         limit = "max_tokens" if len(tokens) == self._max_tokens else "context"
         stop = "interrupt" if interruption.is_asked else "end" if has_ended else limit
         first = streamer.first_time or end
-        return Answer(text, stop, len(ids), reused, len(tokens), first - start, end - first)
+        return Answer(text, reasoning, stop, len(ids), reused, len(tokens), first - start, end - first)
 
     def _fitted(self, messages: Messages) -> tuple[Messages, Prompt, int]:
         """What stays must be computed anew, so the oldest turns go until half the context is free."""
@@ -105,12 +113,14 @@ class Conversation:
             return len(self._encode(without(turns)).ids) <= self._context // 2
 
         dropped = bisect.bisect_left(range((len(messages) - first) // 2), True, key=fits)
-        return without(dropped), self._encode(without(dropped)), dropped
+        return without(dropped), self._encode(without(dropped)) if dropped else encoded, dropped
 
     def _encode(self, messages: Messages, opens_answer: bool = True) -> Prompt:
         if self._picture:
-            return picture_prompt(self._picture, messages, opens_answer)
-        return text_prompt(self._tokenizer, messages, opens_answer)
+            prompt = picture_prompt(self._picture, messages, opens_answer, **self._reasoning.variables)
+        else:
+            prompt = text_prompt(self._tokenizer, messages, opens_answer, **self._reasoning.variables)
+        return prompt.with_ids(prompt.ids + self._reasoning.opening_after(prompt.ids)) if opens_answer else prompt
 
     def _rewind_to(self, prompt: Prompt) -> int:
         """A template may write earlier turns anew. The last token is always computed, since its logits are needed."""
@@ -136,7 +146,7 @@ class Conversation:
             return held
         end = common_length(self._encode(messages, opens_answer=False).ids, prompt.ids[:-1])
         if end > held and end >= prompt.image_end:  # `generate` knows the positions that follow an image
-            self._generate(prompt.up_to(end), held, 1, None, interruption)
+            self._generate(prompt.with_ids(prompt.ids[:end]), held, 1, None, interruption)
             held = end
         for each in layers:
             each.save(for_long=True)
@@ -165,20 +175,38 @@ class Conversation:
 
 
 class _Streamer(transformers.TextStreamer):
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, show: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, **_DECODING)
-        self._show = show
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, hidden: set[int], splitter: Splitter, show: Callable[[Piece], None]
+    ) -> None:
+        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
+        self._hidden, self._splitter, self._show = hidden, splitter, show
+        self._pieces: list[Piece] = []
         self.ids: list[int] = []
         self.first_time: float | None = None
 
     def put(self, value: Tensor) -> None:
         if not self.next_tokens_are_prompt:
-            self.ids += value.flatten().tolist()
+            self.ids += (ids := value.flatten().tolist())
             self.first_time = self.first_time or time.perf_counter()
-        cast(Callable[[Tensor], None], super().put)(value)
+            value = torch.tensor([each for each in ids if each not in self._hidden])
+        if value.numel():
+            super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._show(text)
+        self._split(text, is_last=False)
+
+    def finish(self) -> None:
+        """Gives what is held back, whether or not `generate` came to its end."""
+        self.end()
+        self._split("", is_last=True)
+
+    def text(self, is_reasoning: bool) -> str:
+        return "".join(each.text for each in self._pieces if each.is_reasoning == is_reasoning)
+
+    def _split(self, text: str, is_last: bool) -> None:
+        for piece in self._splitter.pieces(text, is_last):
+            self._pieces.append(piece)
+            self._show(piece)
 
 
 class _Interruption(transformers.StoppingCriteria):

@@ -28,17 +28,22 @@ class Prompt(NamedTuple):
     image_inputs: dict[str, object]  # what else the model needs, until its cache holds the image
     image_end: int  # the number of tokens up to the image's last
 
-    def up_to(self, end: int) -> Prompt:
+    def with_ids(self, ids: list[int]) -> Prompt:
+        """Cut short, or continued with text. What is given for each token goes on as for the last one."""
+        places = [min(place, len(self.ids) - 1) for place in range(len(ids))]
         inputs = {
-            name: each[:, :end] if isinstance(each, Tensor) and each.shape == (1, len(self.ids)) else each
+            name: each[:, places] if isinstance(each, Tensor) and each.shape == (1, len(self.ids)) else each
             for name, each in self.image_inputs.items()
         }
-        return Prompt(self.ids[:end], inputs, self.image_end)
+        return Prompt(ids, inputs, self.image_end)
 
 
-def text_prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages, opens_answer: bool) -> Prompt:
+def text_prompt(
+    tokenizer: PreTrainedTokenizerBase, messages: Messages, opens_answer: bool, **variables: bool
+) -> Prompt:
     if tokenizer.chat_template:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=opens_answer, tokenize=False)
+        render = cast(Callable[..., str], tokenizer.apply_chat_template)
+        text = render(messages, add_generation_prompt=opens_answer, tokenize=False, **variables)
     else:
         text = "\n\n".join(message["content"] for message in messages)
     ids: list[int] = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
@@ -47,7 +52,7 @@ def text_prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages, opens_an
     return Prompt(ids, {}, 0)
 
 
-def picture_prompt(picture: Picture, messages: Messages, opens_answer: bool) -> Prompt:
+def picture_prompt(picture: Picture, messages: Messages, opens_answer: bool, **variables: bool) -> Prompt:
     """The image opens the user's first message."""
     image, processor = picture
     if not processor.chat_template:
@@ -56,10 +61,12 @@ def picture_prompt(picture: Picture, messages: Messages, opens_answer: bool) -> 
         raise PromptError(f"a message cannot hold {mark}, which stands for the image")
     parts: list[list[dict[str, object]]] = [[{"type": "text", "text": each["content"]}] for each in messages]
     parts[[each["role"] for each in messages].index("user")].insert(0, {"type": "image", "image": image})
-    chat = [{"role": each["role"], "content": content} for each, content in zip(messages, parts, strict=True)]
+    chat = [{**each, "content": content} for each, content in zip(messages, parts, strict=True)]
     encode = cast(Callable[..., BatchFeature], processor.apply_chat_template)
     inputs = dict(
-        encode(chat, add_generation_prompt=opens_answer, tokenize=True, return_dict=True, return_tensors="pt")
+        encode(
+            chat, add_generation_prompt=opens_answer, tokenize=True, return_dict=True, return_tensors="pt", **variables
+        )
     )
     ids: list[int] = inputs.pop("input_ids")[0].tolist()
     inputs.pop("attention_mask", None)

@@ -15,7 +15,7 @@ from vkgemm.transformers._generation.install import install_forward
 from vkgemm.transformers._loading.activations import check_activations, round_activations
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
 from vkgemm.transformers._loading.drafting import Draft, helper_for, load_drafts, obstacle_to_drafts
-from vkgemm.transformers._loading.memory_budget import MaxMemory
+from vkgemm.transformers._loading.memory_budget import CEILINGS, MaxMemory
 from vkgemm.transformers._loading.models import load_model
 from vkgemm.transformers._loading.offloading import report_placement
 from vkgemm.transformers._loading.options import Options, parse_options
@@ -67,13 +67,14 @@ def load(
         except vg.UnsupportedError as error:
             warn(f"vkgemm: load gives only a tokenizer, since {error}")
     helper = helper_for(draft, source, configs.model, own, format, asked)
-    with budget.enforced():
+    with budget.enforced() as ceilings:
         model = load_model(source, *configs, format, budget._replace(set_aside=helper.nbytes if helper else 0), asked)
         can_draft = takes_our_loop(model) and not obstacle_to_drafts(model.config)
         if draft not in ("auto", None) and not can_draft:
             raise vg.UnsupportedError(f"load: draft={draft!r} cannot apply, since the model has a generate of its own")
         drafts = load_drafts(helper, model, format, budget) if draft and can_draft else None
     model.name_or_path = model.config.name_or_path = source.name
+    vars(model)[CEILINGS] = ceilings
     report_placement(model)
     if activations:
         round_activations(model)

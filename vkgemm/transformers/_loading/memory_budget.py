@@ -23,6 +23,7 @@ from vkgemm.transformers._loading.towers import TOWER_FORMAT, tower_matrices
 MaxMemory = str | int | Mapping[int | str | torch.device, str | int]
 Sizes = dict[torch.Tensor, int]  # the bytes that each parameter will take on its device
 
+CEILINGS = "_memory_ceilings"  # an attribute of a loaded model
 _LADDER = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
 _WORKING_ROOM = 1.1  # times the weights, for a format to be worth advising
 _OFF_DEVICE = ("cpu", "disk")
@@ -38,6 +39,12 @@ def sizes_in(model: torch.nn.Module, format: str | None) -> Sizes:
             weight = model.get_parameter(name)
             sizes[weight] = encoded_bytes(chosen, weight.numel())
     return sizes
+
+
+def ceiling_of(model: torch.nn.Module, device: torch.device) -> int | None:
+    """The bytes in use on a device at which the `max_memory` of a loaded model is reached."""
+    ceilings: dict[torch.device, int] = vars(model).get(CEILINGS, {})
+    return ceilings.get(device)
 
 
 def cache_bytes(config: PreTrainedConfig, tokens: int) -> int:
@@ -116,11 +123,14 @@ class Budget(NamedTuple):
         )
 
     @contextmanager
-    def enforced(self) -> Iterator[None]:
-        """Refuse what was loaded meanwhile, if it passes a limit: sizes that are known beforehand are estimates."""
+    def enforced(self) -> Iterator[dict[torch.device, int]]:
+        """Refuse what was loaded meanwhile, if it passes a limit: sizes that are known beforehand are estimates.
+
+        Gives the bytes in use on each device at which its limit is reached.
+        """
         allocated = torch.get_device_module(NAME).memory_allocated
         limited = {device: (allocated(device), limit) for device, limit in self.limits.items() if limit is not None}
-        yield
+        yield {device: before + limit for device, (before, limit) in limited.items()}
         if limited:
             gc.collect()
         for device, (before, limit) in limited.items():

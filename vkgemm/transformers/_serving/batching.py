@@ -27,6 +27,7 @@ from vkgemm.transformers._generation.forward import forward_of
 from vkgemm.transformers._generation.paged_steps import GRAPH_BUDGET, PagedSteps
 from vkgemm.transformers._generation.sampling import NEUTRAL, Sampler, options_in
 from vkgemm.transformers._generation.slot_steps import MOST_TOKENS
+from vkgemm.transformers._loading.memory_budget import ceiling_of
 from vkgemm.transformers._serving.processor import StepProcessor, context_of, pages_for, try_step
 
 MOST_REQUESTS = 128  # in a step
@@ -149,7 +150,8 @@ class BatchManager(Manager):
         working = 2 * GRAPH_BUDGET * (most_in_use(device) - before)  # a graph reuses a block only for its own size
         trim_pool(device)
         share = self._share or SHARES_OF_MEMORY.get(device.caps.kind, OTHER_SHARE)
-        free = device.memory().limit - device.memory().in_use
+        limit, ceiling = device.memory().limit, ceiling_of(model, model.device)
+        free = min(limit, ceiling or limit) - device.memory().in_use
         largest = max(max(each.k.nbytes, each.v.nbytes) for each in probe.store.layers.values())
         fitting = int(share * (free - working)) // probe.store.page_bytes()
         fitting = min(fitting, device.caps.max_array_size // (2 * largest))

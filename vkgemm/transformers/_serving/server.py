@@ -39,11 +39,13 @@ _one_tokenizer_of = functools.cache(tokenizer_of)  # not on the loader, which is
 class Loading(NamedTuple):
     """The arguments of `load`."""
 
-    name: str
+    name_or_path: str
     format: str | None
     tokenizer: str | None
     kv_format: str
     activations: str | None
+    max_memory: str | None
+    device_map: str | None
 
 
 class Batching(NamedTuple):
@@ -63,7 +65,7 @@ class _Loader(ModelLoader):
         self._loading = loading
 
     def load_config(self, model_id: str) -> tuple[PreTrainedConfig, GenerationConfig]:
-        config, generation = configs_of(self._loading.name)
+        config, generation = configs_of(self._loading.name_or_path)
         if config.is_encoder_decoder:
             raise ValueError("transformers' server takes no encoder-decoder model")
         # Otherwise a request's temperature would be ignored. OpenAI's default is to sample.
@@ -72,16 +74,13 @@ class _Loader(ModelLoader):
         return config, generation
 
     def load_processor(self, model_id: str) -> PreTrainedTokenizerBase:  # type: ignore[override]
-        return _one_tokenizer_of(self._loading.name if (name := self._loading.tokenizer) is None else name)
+        return _one_tokenizer_of(self._loading.name_or_path if (name := self._loading.tokenizer) is None else name)
 
     def load_model_and_processor(  # type: ignore[override]
         self, *_: object, **__: object
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         serve_runners(_runner_for)  # this is the model's process
-        name, format, tokenizer, kv_format, activations = self._loading
-        model, codec = load(
-            name, format=format, tokenizer=tokenizer, kv_format=kv_format, draft=None, activations=activations
-        )
+        model, codec = load(**self._loading._asdict(), draft=None)
         return model, tokenizer_in(codec)
 
 
@@ -140,6 +139,7 @@ def _runner_for(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, send_results: Callable[..., None], *batching: object
 ) -> _Batches | _OneAtATime:
     try:
+        require(len({each.device for each in model.parameters()}) == 1, "it is on several GPUs")
         require(is_loaded(model), "it has an attention of its own")
         return _Batches(model, tokenizer, send_results, *batching)
     except vg.UnsupportedError as error:
@@ -152,7 +152,7 @@ class Server(Serve):
 
     def __init__(self, loading: Loading, batching: Batching, host: str, port: int, context: int | None) -> None:
         self._loader, self._batching = _Loader(loading), ContinuousBatchingConfig(**batching._asdict())
-        super().__init__(loading.name, continuous_batching=True, host=host, port=port, max_model_len=context)
+        super().__init__(loading.name_or_path, continuous_batching=True, host=host, port=port, max_model_len=context)
 
     def run(self, *args: object, **kwargs: object) -> None:
         self.loader, self.generation_state.cb_config = self._loader, self._batching

@@ -1,0 +1,91 @@
+"""The marks that set a model's reasoning apart from its answer. transformers' parser follows them."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+_TAIL = 32  # of a prompt's tokens, which hold any mark that ends it
+
+
+class Markup(NamedTuple):
+    sign: str  # a vocabulary or a chat template that has it uses this markup
+    opener: str
+    closer: str
+    lead_in: str = ""  # between the closer and the answer
+    stray: str = ""  # a pattern of the marks that may stand outside reasoning, and are no part of an answer
+
+
+MARKUPS = (
+    Markup("<think>", "<think>\n", "\n</think>\n\n"),
+    Markup("[THINK]", "[THINK]", "[/THINK]", stray=r"\[/?THINK\]"),
+    Markup("<|channel>", "<|channel>thought\n", "<channel|>", stray=r"<\|channel>\w*\n?|<channel\|>"),
+    Markup(
+        "<|channel|>",
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        lead_in="<|start|>assistant<|channel|>final<|message|>",
+        stray=r"<\|start\|>\w*|<\|channel\|>[^<]*<\|message\|>|<\|(?:end|message)\|>",
+    ),
+)
+
+
+class Piece(NamedTuple):
+    text: str
+    is_reasoning: bool
+
+
+class Reasoning:
+    """`is_wanted` overrules the chat template's own choice of whether the model reasons."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, is_wanted: bool | None = None) -> None:
+        self._tokenizer, self._is_wanted = tokenizer, is_wanted
+        template, added = str(tokenizer.chat_template or ""), tokenizer.get_added_vocab()
+        known = (each for each in MARKUPS if template and (each.sign in added or each.sign in template))
+        self._markup = markup = next(known, None)
+        switch = re.search(r"enable_thinking|\bthinking(?= is defined)", template)
+        if is_wanted and not (markup or switch):
+            raise ValueError("reasoning cannot be turned on, since this model has no marks for it that vkgemm knows")
+        self.variables = {switch[0]: is_wanted} if switch and is_wanted is not None else {}  # for the template
+        marks = self._encode(markup.opener + markup.closer + markup.lead_in) if markup else []
+        self.hidden = {id for id, each in tokenizer.added_tokens_decoder.items() if each.special} - set(marks)
+
+    def opening_after(self, prompt: list[int]) -> list[int]:
+        """The tokens that settle the choice, which many templates leave to the model or make for it."""
+        if (markup := self._markup) is None or self._is_wanted is None:
+            return []
+        is_open = self._ends_with(prompt, markup.opener)
+        if self._is_wanted:
+            return [] if is_open else self._encode(markup.opener)
+        if self._ends_with(prompt, markup.closer):
+            return []
+        return self._encode(markup.opener * (not is_open) + markup.closer + markup.lead_in)
+
+    def splitter_after(self, prompt: list[int]) -> "Splitter":
+        fields: dict[str, dict[str, str]] = {"content": {}}
+        if (markup := self._markup) is None:
+            return Splitter(self._tokenizer, fields, "")
+        opener, closer = (rf"\s*{re.escape(each.strip())}\s*" for each in (markup.opener, markup.closer))
+        # Reasoning comes first, so an answer may quote its opener.
+        fields["reasoning"] = {"open_pattern": rf"\A{opener}", "close_pattern": closer}
+        fields["content"] = {"close_pattern": markup.stray} if markup.stray else {}
+        return Splitter(self._tokenizer, fields, markup.opener * self._ends_with(prompt, markup.opener))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _ends_with(self, prompt: list[int], mark: str) -> bool:
+        return str(self._tokenizer.decode(prompt[-_TAIL:])).rstrip().endswith(mark.strip())
+
+
+class Splitter:
+    """Takes a response's text as it comes, and holds back what may be the start of a mark."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, fields: dict[str, dict[str, str]], prefix: str) -> None:
+        self._parser = tokenizer.get_response_parser({"start_anchor_pattern": r"\A", "fields": fields}, prefix=prefix)
+
+    def pieces(self, text: str, is_last: bool) -> Iterator[Piece]:
+        for event in self._parser.feed(text) + (self._parser.finalize()[1] if is_last else []):
+            if event["type"] == "region_chunk":
+                yield Piece(event["text"], event["field"] == "reasoning")
