@@ -1,6 +1,7 @@
 """Every kind of layer's state on the recorded path. The same model on the CPU is the oracle."""
 
 import copy
+import gc
 import warnings
 from unittest import mock
 
@@ -216,3 +217,13 @@ def assert_same_answer(model, cpu):
     ids, options = random_ids(1, 9), {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     ours, expected = model.generate(ids.to("vk"), **options), cpu.generate(ids, **options)
     assert_same_logits(torch.cat(ours.logits), torch.cat(expected.logits))
+
+
+def test_a_cache_that_only_the_collector_frees_leaves_no_slots_to_the_next(dense):
+    model, cpu = dense
+    ids = random_ids(1, 5)
+    cycle = [model(ids.to("vk"), use_cache=True).cache]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert_same_logits(model(ids.to("vk"), use_cache=True).logits, cpu(ids).logits)

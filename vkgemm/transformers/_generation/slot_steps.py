@@ -153,6 +153,7 @@ class SlotSteps:
         slots = self._spare.pop() if self._spare else None
         if not (
             slots
+            and slots in self._rooms  # not if their cache was in a cycle: the collector has finalized what they held
             and (slots.batch, self._rooms[slots].rings) == (batch, rings)
             and capacity <= slots.capacity <= 4 * capacity
         ):
