@@ -105,11 +105,15 @@ def measure(model: Model) -> dict[str, float]:
 
 
 def run_llama_bench(
-    program: Path, path: Path, prompt_tokens: int = PROMPT_TOKENS, new_tokens: int = GENERATED_TOKENS
+    program: Path,
+    path: Path,
+    prompt_tokens: int = PROMPT_TOKENS,
+    new_tokens: int = GENERATED_TOKENS,
+    more: Sequence[str] = (),
 ) -> dict[str, Any]:
     """A short prompt runs several times and its best counts, because it is over before an idle GPU's clocks rise."""
     prompts = ",".join([str(prompt_tokens)] * (PROMPT_ROUNDS if prompt_tokens <= PROMPT_TOKENS else 1))
-    options = f"-fa 1 -p {prompts} -n {new_tokens} -r {REPEATS} -o json".split()
+    options = f"-fa 1 -p {prompts} -n {new_tokens} -r {REPEATS} -o json".split() + list(more)
     done = subprocess.run([program.resolve(), "-m", path, *options], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"llama-bench ended with status {done.returncode}:\n{done.stderr[-2000:]}")

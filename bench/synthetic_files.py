@@ -41,6 +41,8 @@ class Shapes:
     is_mixed: bool = True  # some matrices are finer, as in Q4_K_M
     context: int = 131072
     rope_base: float = 1e6
+    has_head: bool = False  # a multi-token one
+    says_one_word: bool = False  # token 0, so that drafts can be scripted with no near tie in the way
 
     def shrunk(self) -> "Shapes":
         """The same kinds of layer, small enough for a CPU driver."""
@@ -84,7 +86,7 @@ def _is_hybrid(s: Shapes) -> bool:
 
 
 def _is_full(s: Shapes, layer: int) -> bool:
-    return (layer + 1) % s.period == 0
+    return (layer + 1) % s.period == 0 or layer == s.layers
 
 
 def _heads_of(s: Shapes, layer: int) -> tuple[int, int]:
@@ -95,9 +97,11 @@ def _heads_of(s: Shapes, layer: int) -> tuple[int, int]:
 
 def _add_keys(writer: gguf.GGUFWriter, s: Shapes) -> None:
     _, head_dim = _heads_of(s, s.layers - 1)
-    sizes = {"block_count": s.layers, "context_length": s.context, "embedding_length": s.width}
+    sizes = {"block_count": s.layers + s.has_head, "context_length": s.context, "embedding_length": s.width}
     sizes |= {"feed_forward_length": s.experts.width if s.experts and not s.ffn_width else s.ffn_width}
     sizes |= {"attention.head_count": s.heads, "attention.key_length": head_dim, "attention.value_length": head_dim}
+    if s.has_head:
+        sizes["nextn_predict_layers"] = 1
     if s.window:
         sizes["attention.sliding_window"] = s.window
     if s.experts:
@@ -160,13 +164,17 @@ class _Tensors:
     def add_all(self) -> None:
         s = self._shapes
         self._matrix("token_embd", s.vocabulary, s.width, is_fine=s.is_tied)
-        self._ones("output_norm.weight", s.width)
+        self._writer.add_tensor("output_norm.weight", np.full(s.width, not s.says_one_word, np.float32))
         if not s.is_tied:
             self._matrix("output", s.vocabulary, s.width, is_fine=True)
         if self._is_gemma_4:  # a full layer turns only the first quarter of its pairs
             turns = np.arange(s.head_dim) < s.head_dim // 4
             self._writer.add_tensor("rope_freqs.weight", np.where(turns, 1, 1e30).astype(np.float32))
-        for layer in range(s.layers):
+        if s.has_head:
+            self._matrix(f"blk.{s.layers}.nextn.eh_proj", s.width, 2 * s.width)
+            for name in ("enorm", "hnorm", "shared_head_norm"):
+                self._ones(f"blk.{s.layers}.nextn.{name}.weight", s.width)
+        for layer in range(s.layers + s.has_head):
             # Q4_K_M favours the first and last eighths of the layers, and every third between them.
             is_outer = not s.layers // 8 <= layer < 7 * s.layers // 8
             is_fine, block = s.is_mixed and (is_outer or (layer - s.layers // 8) % 3 == 2), f"blk.{layer}."

@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import math
+import shlex
 import statistics
 import sys
 import tempfile
@@ -41,11 +42,12 @@ TARGETS: dict[str, Figures] = {
     "qwen3.5-9b": {"generation": 280, "prompt": 15_000},
     "qwen3.5-35b-a3b": {"generation": 290, "prompt": 13_000},
 }
+WITHIN_MEMORY: dict[tuple[str, str], Figures] = {("qwen3.5-35b-a3b", "12GB"): {"generation": 85, "prompt": 3_500}}
 TIMES_LLAMA_CPP, SHARE_OF_GREEDY, MOST_MEMORY_OVER_FILE = 1.3, 0.95, 1.1
 UPPER_BOUNDS = ("memory_over_file", "prompt_extra_gb")
 
 
-def _median_seconds(call: Callable[[], object]) -> float:
+def median_seconds(call: Callable[[], object]) -> float:
     warm_up(call, VK)
     times: list[float] = []
     while len(times) < REPEATS and sum(times) < ENOUGH_S:
@@ -56,43 +58,51 @@ def _median_seconds(call: Callable[[], object]) -> float:
 class Workloads:
     """Each part gives its figures by their names in the file."""
 
-    def __init__(self, path: Path, long_prompt: int, new_tokens: int, activations: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        long_prompt: int,
+        new_tokens: int,
+        activations: str | None = None,
+        max_memory: str | None = None,
+    ) -> None:
         self._file_bytes, self._long_prompt, self._new_tokens = path.stat().st_size, long_prompt, new_tokens
         self._held_before = VK.memory_allocated()
-        model = load(path, draft=None, activations=activations)[0]  # random weights repeat themselves
+        # With no drafts, since random weights repeat themselves.
+        model = load(path, draft=None, activations=activations, max_memory=max_memory)[0]
         never = model.config.vocab_size  # an end that is checked for, and never comes
         self._generate = partial(cast(Callable[..., object], model.generate), eos_token_id=never, pad_token_id=0)
 
     def generation(self) -> Figures:
-        generate = partial(self._generate, **_prompts(SHORT_PROMPT))
+        generate = partial(self._generate, **random_prompts(SHORT_PROMPT))
         figures = {"generation": self._rate(generate), "dispatches": _dispatches(generate)}
         return figures | {"memory_over_file": (VK.memory_allocated() - self._held_before) / self._file_bytes}
 
     def sampled(self) -> Figures:
-        generate = partial(self._generate, **_prompts(SHORT_PROMPT), **SAMPLED)
+        generate = partial(self._generate, **random_prompts(SHORT_PROMPT), **SAMPLED)
         return {"sampled_generation": self._rate(generate), "sampled_dispatches": _dispatches(generate)}
 
     def prompt(self) -> Figures:
-        call = partial(self._generate, **_prompts(self._long_prompt), max_new_tokens=1)
+        call = partial(self._generate, **random_prompts(self._long_prompt), max_new_tokens=1)
         held = VK.memory_allocated()
         VK.reset_peak_memory_stats()
         call()
-        rate = self._long_prompt / _median_seconds(call)
+        rate = self._long_prompt / median_seconds(call)
         return {"prompt": rate, "prompt_extra_gb": (VK.max_memory_allocated() - held) / 1e9}
 
     def padded(self) -> Figures:
         lengths = [SHORT_PROMPT - 3 * row for row in range(PADDED_ROWS)]
-        return {"padded_generation": PADDED_ROWS * self._rate(partial(self._generate, **_prompts(*lengths)))}
+        return {"padded_generation": PADDED_ROWS * self._rate(partial(self._generate, **random_prompts(*lengths)))}
 
     def _rate(self, generate: Callable[..., object]) -> float:
         """Steps a second, with the short prompt's time included."""
         briefly = partial(generate, max_new_tokens=FEWEST_TOKENS)
         step_s = min(seconds_of(briefly, VK) for _ in range(4)) / FEWEST_TOKENS  # the first ones record and capture
         count = max(FEWEST_TOKENS, min(self._new_tokens, int(ENOUGH_S / step_s)))
-        return count / _median_seconds(partial(generate, max_new_tokens=count))
+        return count / median_seconds(partial(generate, max_new_tokens=count))
 
 
-def _prompts(*lengths: int) -> dict[str, torch.Tensor]:
+def random_prompts(*lengths: int) -> dict[str, torch.Tensor]:
     """Random prompts, padded on the left, as a tokenizer gives them."""
     longest = max(lengths)
     mask = (torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]).long()
@@ -115,28 +125,29 @@ def _measure(path: Path, options: argparse.Namespace) -> Iterator[Figures]:
     sizes = (2 * SHORT_PROMPT, 2 * FEWEST_TOKENS) if options.small else (LONG_PROMPT, NEW_TOKENS)
     parts = [part for part in PARTS if part in (options.parts or PARTS)]
     if options.llama_bench:  # first, while the device is empty
-        peer = run_llama_bench(options.llama_bench, path, *sizes)
+        peer = run_llama_bench(options.llama_bench, path, *sizes, more=shlex.split(options.llama_flags))
         if not (peer["gpu_info"] or options.small):
             raise RuntimeError("llama-bench found no GPU")
         yield {f"llama_cpp_{name}": peer[f"{name}_tokens_per_s"] for name in ("generation", "prompt")}
-    workloads = Workloads(path, *sizes, options.activations)
+    workloads = Workloads(path, *sizes, options.activations, options.max_memory)
     for part in parts:
         yield getattr(workloads, part)()
 
 
-def _line(model: str, name: str, figures: Figures) -> str:
+def _line(model: str, name: str, figures: Figures, max_memory: str | None) -> str:
     """A figure beside its target, if it has one."""
     targets = {rate: TIMES_LLAMA_CPP * figures.get(f"llama_cpp_{rate}", 0) for rate in ("generation", "prompt")}
     targets["sampled_generation"] = SHARE_OF_GREEDY * figures.get("generation", 0)
     targets |= {"memory_over_file": MOST_MEMORY_OVER_FILE, **TARGETS.get(model, {})}
+    targets = targets if max_memory is None else WITHIN_MEMORY.get((model, max_memory), {})
     figure, line = figures[name], f"{model:<18}{name:<22}{figures[name]:>10,g}"
     if not (target := targets.get(name)):
         return line
     is_met = figure <= target if name in UPPER_BOUNDS else figure >= target
-    return f"{line}   target {_rounded(target):,g}: {'met' if is_met else 'MISSED'}"
+    return f"{line}   target {rounded(target):,g}: {'met' if is_met else 'MISSED'}"
 
 
-def _rounded(figure: float) -> float:
+def rounded(figure: float) -> float:
     """To three significant digits, or to a whole number if that keeps more."""
     return round(figure) if figure >= 100 or not figure else round(figure, 2 - math.floor(math.log10(abs(figure))))
 
@@ -147,6 +158,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--parts", choices=PARTS, nargs="+", action="extend", help="default: all")
     parser.add_argument("--llama-bench", type=Path, metavar="PATH", help="without it, only vkgemm is measured")
     parser.add_argument("--activations", choices=["int8"], help="as for load, on a GPU with no matrices")
+    parser.add_argument("--max-memory", metavar="SIZE", help="as for load, as in 12GB")
+    parser.add_argument("--llama-flags", default="", metavar="FLAGS", help="more of them; the best of a list counts")
     parser.add_argument("--folder", type=Path, help="keeps the files there, and reuses those that it has")
     parser.add_argument("--write-only", action="store_true", help="writes the files to --folder, and times nothing")
     parser.add_argument("--small", action="store_true", help="tiny shapes, for a try on a CPU driver")
@@ -156,6 +169,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--write-only needs --folder, and takes no --parts, --llama-bench or --out")
     if options.llama_bench and not options.llama_bench.is_file():
         parser.error(f"--llama-bench: there is no file {options.llama_bench}")
+    if options.llama_flags and not options.llama_bench:
+        parser.error("--llama-flags needs --llama-bench")
     if options.out and not options.out.parent.is_dir():
         parser.error(f"--out: there is no folder {options.out.parent}")
     return options
@@ -182,11 +197,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             continue
         try:
             for figures in _measure(path, options):
-                rows.setdefault(model, {}).update({name: _rounded(each) for name, each in figures.items()})
-                print(*(_line(model, name, rows[model]) for name in figures), sep="\n", flush=True)
+                rows.setdefault(model, {}).update({name: rounded(each) for name, each in figures.items()})
+                print(*(_line(model, name, rows[model], options.max_memory) for name in figures), sep="\n", flush=True)
                 if options.out:
                     listed = [{"model": name, **row} for name, row in rows.items()]
                     results = {"format_version": FORMAT_VERSION, "device": VK.get_device_name(), "rows": listed}
+                    results |= {"max_memory": options.max_memory, "llama_flags": options.llama_flags}
                     options.out.write_text(json.dumps(results, indent=1) + "\n")
         except Exception:  # the other models are still worth timing
             traceback.print_exc()

@@ -5,7 +5,7 @@ import json
 import gguf
 import pytest
 
-from bench import whole_models
+from bench import drafts, whole_models
 from bench.synthetic_files import MODELS
 from vkgemm.transformers import load
 
@@ -30,3 +30,10 @@ def test_a_model_that_fails_costs_only_its_own_row(tmp_path):
     assert row.pop("model") == "qwen3-0.6b"
     assert {"generation", "sampled_generation", "prompt", "padded_generation", "dispatches"} <= set(row)
     assert min(row.values()) > 0
+
+
+@pytest.mark.rare
+def test_drafts_are_timed_on_a_model_with_a_head(tmp_path):
+    assert drafts.main(["--small", "--only", drafts.WITH_HEAD, "--out", str(tmp_path / "out.json")]) == 0
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert min(row[name] for name in drafts.TARGETS[drafts.WITH_HEAD]) > 0
