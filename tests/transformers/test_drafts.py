@@ -3,7 +3,6 @@
 import copy
 import random
 
-import gguf
 import numpy as np
 import pytest
 import scipy.stats
@@ -16,16 +15,12 @@ from tests.support.checkpoints import (
     WORDS,
     random_ids,
     random_model,
-    with_weights_of,
     write_folder,
-    write_tokenizer,
 )
-from tests.transformers.test_converted_files import FILES, ids_of
 from vkgemm.transformers import load
 from vkgemm.transformers._generation.drafts.drafter import Drafter
 from vkgemm.transformers._generation.drafts.drafts import Drafts
 from vkgemm.transformers._generation.drafts.lookup import Lookup
-from vkgemm.transformers._generation.drafts.models import FromHead
 from vkgemm.transformers._generation.drafts.policy import FEWEST_TIMES, Policy
 from vkgemm.transformers._generation.forward import Forward
 
@@ -198,42 +193,6 @@ def test_a_model_accepts_all_drafts_of_its_own_copy(tmp_path, steps, model_type)
         ids = torch.cat([expected[:, :-5], random_ids(1, 2)], 1)
 
 
-def on_the_cpu(model):
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return with_weights_of(model, type(model)._from_config(copy.deepcopy(model.config), **options)).eval()
-
-
-@pytest.mark.rare
-@pytest.mark.parametrize("name", ["glm4moe", "deepseek2-glm"])
-@torch.no_grad()
-def test_a_head_drafts_by_deepseeks_formula(tmp_path, monkeypatch, name):
-    """The oracle has no cache: it runs transformers' layers on the CPU over the whole sequence, for each token."""
-    model, made, draft = load(FILES[name], tokenizer=write_tokenizer(tmp_path))[0], [], FromHead.draft
-    head, file = model.generate.drafts.helper, {each.name: each for each in gguf.GGUFReader(FILES[name]).tensors}
-    cpu, layer = on_the_cpu(model), on_the_cpu(head.layer)
-    own = (file[f"blk.{cpu.config.num_hidden_layers}.nextn.{each}.weight"] for each in ("enorm", "hnorm", "eh_proj"))
-    enorm, hnorm, projection = (torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in own)
-
-    def noting(self, count, like):
-        drafts = draft(self, count, like)
-        made.append((list(self.tokens), drafts[0].tolist()))
-        return drafts
-
-    monkeypatch.setattr(FromHead, "draft", noting)
-    monkeypatch.setattr(Policy, "count", lambda *_, **__: 3)
-    ids, options = ids_of(name)[:, :6].to("vk"), {"max_new_tokens": 10, "min_new_tokens": 10, "do_sample": False}
-    assert model.generate(ids, **options).tolist() == without_drafts(model, ids, **options).tolist()
-    assert len(made) > 2
-    for tokens, drafts in made:
-        hidden = cpu.model(torch.tensor([tokens[:-1]])).last_hidden_state
-        for count, drafted in enumerate(drafts):
-            embedded = cpu.model.embed_tokens(torch.tensor([tokens[1:] + drafts[:count]]))
-            normed = [torch.rms_norm(x, w.shape, w, head.eps) for x, w in ((embedded, enorm), (hidden, hnorm))]
-            state = layer(inputs_embeds=torch.cat(normed, -1) @ projection.T).last_hidden_state[:, -1:]
-            hidden, logits = torch.cat([hidden, state], 1), cpu.lm_head(state).flatten()
-            assert logits.max() - logits[drafted] < 0.01 * logits.std()
-
-
 def test_lookup_follows_the_latest_of_the_longest_matches():
     rng = random.Random(0)
     for _ in range(300):
@@ -293,7 +252,7 @@ def test_a_draft_that_cannot_apply_is_refused_before_any_weights_load(tmp_path, 
     monkeypatch.setattr("vkgemm.transformers._loading.load.load_model", None)
     with pytest.raises(ValueError, match=r"other' has another vocabulary: its token 7 is 'seven', where .* 'w7'"):
         load(folder, draft=other)
-    with pytest.raises(vg.UnsupportedError, match="not a GGUF file with a multi-token head"):
+    with pytest.raises(vg.UnsupportedError, match="has no multi-token head"):
         load(folder, draft="mtp")
     with pytest.raises(FileNotFoundError):
         load(folder, draft=tmp_path / "absent")

@@ -14,9 +14,9 @@ from vkgemm.transformers._generation.generate import install_generate, takes_our
 from vkgemm.transformers._generation.install import install_forward
 from vkgemm.transformers._loading.activations import check_activations, round_activations
 from vkgemm.transformers._loading.configs import read_config, read_generation_config
-from vkgemm.transformers._loading.drafting import Draft, helper_for, load_drafts, obstacle_to_drafts
+from vkgemm.transformers._loading.drafting import Draft, head_for, load_drafts, obstacle_to_drafts, small_model_for
 from vkgemm.transformers._loading.memory_budget import CEILINGS, MaxMemory
-from vkgemm.transformers._loading.models import load_model
+from vkgemm.transformers._loading.models import load_model, open_weights
 from vkgemm.transformers._loading.offloading import report_placement
 from vkgemm.transformers._loading.options import Options, parse_options
 from vkgemm.transformers._loading.placement import budget_for
@@ -66,9 +66,12 @@ def load(
             codec = read_processor(source, None if tokenizer is None else own)
         except vg.UnsupportedError as error:
             warn(f"vkgemm: load gives only a tokenizer, since {error}")
-    helper = helper_for(draft, source, configs.model, own, format, asked)
+    small = small_model_for(draft, configs.model, own, format, asked)
+    weights = open_weights(source, configs.model, format, budget, asked)
+    helper = small or head_for(draft, source, weights, configs.model, format)
     with budget.enforced() as ceilings:
-        model = load_model(source, *configs, format, budget._replace(set_aside=helper.nbytes if helper else 0), asked)
+        own_budget = budget._replace(set_aside=helper.nbytes if helper else 0)
+        model = load_model(source, weights, *configs, format, own_budget, asked)
         can_draft = takes_our_loop(model) and not obstacle_to_drafts(model.config)
         if draft not in ("auto", None) and not can_draft:
             raise vg.UnsupportedError(f"load: draft={draft!r} cannot apply, since the model has a generate of its own")

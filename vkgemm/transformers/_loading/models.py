@@ -35,13 +35,50 @@ from vkgemm.transformers._loading.sources import Source
 _SIXTEEN_BITS: dict[object, str] = {torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-class _Weights(NamedTuple):
+class Weights(NamedTuple):
     tensors: StoredTensors | None  # None if only transformers can read them, as with `pytorch_model.bin`
     are_for_transformers: bool  # whether it can find and read them by itself
+    is_dense: bool
+
+
+def open_weights(
+    source: Source, config: PreTrainedConfig, format: str | None, budget: Budget, asked: Options
+) -> Weights:
+    """The checkpoint's tensors, fetched but not yet read."""
+    if source.gguf is not None:
+        given = {**asked.others, "variant": asked.variant, "use_safetensors": asked.use_safetensors}
+        refuse(given, ["variant", "use_safetensors", "key_mapping"], "does not apply to a GGUF file")
+        return Weights(source.gguf, are_for_transformers=False, is_dense=False)
+    # We decode quantized layers ourselves, so transformers must not see their config.
+    stated = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
+    is_dense = not any(stated)
+    if is_dense and not source.is_local:  # before a download. The file's type is not known yet
+        empty, is_trainable = _empty_as_asked(source, config, asked), _asks_to_train(format, asked)
+        budget = budget._replace(host_limit=0) if is_trainable else budget
+        budget.check(empty, sizes_in(empty, None if is_trainable else format or "F16"))
+    files, stated_name = None, getattr(config, "transformers_weights", None)
+    if asked.use_safetensors is not False:
+        files = fetch_safetensors(source.fetch, asked.variant, stated_name, is_dense and not asked.use_safetensors)
+    if files is not None:
+        return Weights(vg.load_safetensors(files.path), files.has_usual_name, is_dense)
+    if not is_dense:
+        raise UnsupportedCheckpointError(
+            f"{source.name!r} is quantized, so its weights must come from safetensors files"
+        )
+    return Weights(None, are_for_transformers=True, is_dense=True)
+
+
+def _asks_to_train(format: str | None, asked: Options) -> bool:
+    return asked.dtype is not None and not format
+
+
+def _empty_as_asked(source: Source, config: PreTrainedConfig, asked: Options) -> PreTrainedModel:
+    return empty_model(config, config.dtype if asked.dtype == "auto" else asked.dtype, source.trusts_code)
 
 
 def load_model(
     source: Source,
+    stored: Weights,
     config: PreTrainedConfig,
     generation: GenerationConfig,
     format: str | None,
@@ -49,16 +86,11 @@ def load_model(
     asked: Options,
 ) -> PreTrainedModel:
     """The model, on the devices of `budget`. `format` is for its dense matrices."""
-    # We decode quantized layers ourselves, so transformers must not see their config.
-    stated = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
-    is_dense = source.gguf is None and not any(stated)
-    is_trainable = is_dense and asked.dtype is not None and not format
+    tensors, are_for_transformers, is_dense = stored
+    is_trainable = is_dense and _asks_to_train(format, asked)
     budget = budget._replace(host_limit=0) if is_trainable else budget  # ordinary parameters are on the device
     own_format = None if is_trainable else _SIXTEEN_BITS.get(config.dtype)
-    empty = empty_model(config, config.dtype if asked.dtype == "auto" else asked.dtype, source.trusts_code)
-    if is_dense and not source.is_local:  # before a download. The file's type is not known yet
-        budget.check(empty, sizes_in(empty, None if is_trainable else format or "F16"))
-    tensors, are_for_transformers = _open_weights(source, config, is_dense, asked)
+    empty = _empty_as_asked(source, config, asked)
     if tensors is None or is_trainable or (is_dense and format):
         sizes = sizes_in(empty, format or own_format)
     else:
@@ -112,22 +144,6 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trust
         model = build(config, dtype=dtype or torch.float32, trust_remote_code=trusts_code)
     route_experts(model)
     return model
-
-
-def _open_weights(source: Source, config: PreTrainedConfig, is_dense: bool, asked: Options) -> _Weights:
-    """The checkpoint's tensors, fetched but not yet read."""
-    if source.gguf is not None:
-        given = {**asked.others, "variant": asked.variant, "use_safetensors": asked.use_safetensors}
-        refuse(given, ["variant", "use_safetensors", "key_mapping"], "does not apply to a GGUF file")
-        return _Weights(source.gguf, are_for_transformers=False)
-    files, stated_name = None, getattr(config, "transformers_weights", None)
-    if asked.use_safetensors is not False:
-        files = fetch_safetensors(source.fetch, asked.variant, stated_name, is_dense and not asked.use_safetensors)
-    if files is None and not is_dense:
-        raise UnsupportedCheckpointError(
-            f"{source.name!r} is quantized, so its weights must come from safetensors files"
-        )
-    return _Weights(vg.load_safetensors(files.path), files.has_usual_name) if files else _Weights(None, True)
 
 
 def _checked(source: Source, loaded: Loaded) -> PreTrainedModel:
