@@ -210,7 +210,7 @@ def test_suites_cover_every_format_and_no_case_twice():
         assert max(map(len, parts)) <= 4
 
 
-@pytest.mark.thorough
+@pytest.mark.rare
 def test_run_writes_a_file_that_reports(tmp_path, capsys):
     out = tmp_path / "results.json"
     command = [sys.executable, "-m", "bench.run", "--small", "--suites", "steps,host", "--out", out]

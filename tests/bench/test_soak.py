@@ -24,6 +24,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.rare
 def test_a_short_run_passes_and_checks_each_case(run, monkeypatch):
     # One case of each builder, since nearly all the time goes on compiling.
     first_names = {getattr(builder, "func", builder): name for name, builder in reversed(BUILDERS.items())}

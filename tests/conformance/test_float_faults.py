@@ -65,7 +65,7 @@ def misbehaving(tmp_path, monkeypatch):
         device.close()
 
 
-@pytest.mark.thorough
+@pytest.mark.rare
 def test_nothing_depends_on_subnormals_that_were_not_promised(misbehaving):
     device = misbehaving(FLUSHING_LOADS)
     with warnings.catch_warnings():

@@ -171,7 +171,7 @@ FAMILIES = ("linear", "matmul", "moe_linear", "scaled_mm", "attention", "KVCache
 def test_the_plans_that_stand_in_keep_the_contract(device, operation, pytestconfig):
     cases = [case for case in AUTOMATIC if case.operation == operation]
     with setting(restriction, ANY_SIZE):
-        results = run_cases(cases[:: 1 if pytestconfig.getoption("rare_cases") else 12], device)
+        results = run_cases(cases[:: 1 if pytestconfig.getoption("rare_cases") else 24], device)
     assert results
     assert [(result.case.id, result.reason) for result in results if result.status == "failed"] == []
 

@@ -87,6 +87,7 @@ def test_linear_rope_scaling_in_gguf(tmp_path, tensors, keys, divisor):
     np.testing.assert_array_equal(checkpoint.tensors["rope_freqs.weight"], table * divisor)
 
 
+@pytest.mark.rare
 def test_yarn_and_a_sliding_window_in_gguf(device, tmp_path, tensors):
     keys = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 12}
     keys = {f"llama.{key}": value for key, value in (keys | {"attention.sliding_window": 5}).items()}
@@ -118,6 +119,7 @@ def test_hub_weights_of_another_name(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(("head_dim", "architecture"), [(100, "llama"), (120, "qwen3")])
 def test_odd_head_sizes(device, tmp_path, head_dim, architecture):
     c = replace(CONFIG, layers=1, heads=8, head_dim=head_dim)
@@ -126,6 +128,7 @@ def test_odd_head_sizes(device, tmp_path, head_dim, architecture):
     assert_matches_reference(model, tensors, c)
 
 
+@pytest.mark.rare
 def test_large_query_and_key_biases(device):
     c, weights = replace(CONFIG, rope_base=1e12), random_weights("qwen2")
     for part in "qk":  # as in Qwen2's first layer, on the pairs that turn slowest
@@ -172,6 +175,7 @@ def nibbles(codes, order=range(8)):
     return np.bitwise_or.reduce(eights << np.arange(0, 32, 4, dtype=np.uint32), axis=-1).view(np.int32)
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_gptq_with_act_order_and_awq(device, tmp_path, method):
     c, rng = replace(CONFIG, layers=1), np.random.default_rng(2)

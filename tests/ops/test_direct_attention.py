@@ -55,7 +55,8 @@ def test_matches_the_reference(
     expect_log_sums(lse, expected_lse, tolerances.ATTENTION)
 
 
-@pytest.mark.parametrize("name", [tiered(name) for name in HARDWARE if name != "nvidia"])
+@pytest.mark.rare
+@pytest.mark.parametrize("name", [name for name in HARDWARE if name != "nvidia"])
 def test_widely_spread_float32_logits_and_a_value_that_only_the_last_query_sees(tmp_path, monkeypatch, name):
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((1, 1, rows, 16), np.float32) for rows in (19, 45, 45))

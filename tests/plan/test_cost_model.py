@@ -23,7 +23,7 @@ def test_the_planner_loses_little_on_shapes_that_it_was_not_fitted_to(recorded, 
     assert losses.mean() < 0.04
 
 
-@pytest.mark.thorough
+@pytest.mark.rare
 def test_held_out_times_do_not_reach_the_factors(recorded, tmp_path, capsys):
     caps, cases = recorded
     some, found = cases[::12], []

@@ -19,7 +19,7 @@ from vkgemm.transformers import load
 from vkgemm.transformers._loading.quantizer import Quantizer
 
 FILES = {path.stem: path for path in sorted((DATA / "converted").glob("*.gguf"))}
-THOROUGH = {"qwen35", "qwen3moe-fp8", "llama4"}
+THOROUGH = {"qwen35"}
 # These models magnify an error by up to 12.5, and both operands of a product are rounded to 11 bits.
 IN_FLOAT16 = 12.5 * 2**-11 * 2**0.5
 KEPT_IN_FLOATS = ("router.weight", "router.proj.weight", "expert_gate.weight", "wpe.weight", "kv_b_proj.weight")

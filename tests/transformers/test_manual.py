@@ -121,21 +121,20 @@ def run(program, folder):
 
 
 EXAMPLES = {f"{page}-{number}": (page, code) for page in PAGES for number, code in enumerate(blocks(page, "py"), 1)}
+IN_CI = ("README.md-1", "docs/pytorch.md-1", "docs/several_gpus.md-1")  # each takes up to 45 s
 
 
 def test_each_example_has_one_check():
     parts = [[part for part in AROUND if part in code] for _, code in EXAMPLES.values()]
     assert [len(each) for each in parts] == [1] * len(EXAMPLES)
+    assert set(IN_CI) <= set(EXAMPLES)
     assert {part for (part,) in parts} == set(AROUND)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("page", "code"),
-    [
-        pytest.param(*each, id=name, marks=[pytest.mark.rare] * (VISION_NAME in each[1]))
-        for name, each in EXAMPLES.items()
-    ],
+    [pytest.param(*each, id=name, marks=[pytest.mark.rare] * (name not in IN_CI)) for name, each in EXAMPLES.items()],
 )
 def test_an_example_runs(page, code, folder):
     if VISION_NAME in code:

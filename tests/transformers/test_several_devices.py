@@ -94,7 +94,7 @@ def test_set_device_comes_before_any_work():
         torch.vk.set_device(1)
 
 
-@pytest.mark.thorough
+@pytest.mark.rare
 def test_two_ranks_under_torchrun(tmp_path):
     folder = write_folder(tmp_path, random_model(num_key_value_heads=2))
     launch = [

@@ -40,7 +40,7 @@ class PagedSteps:
         self._general = GraphCache[_Inputs, vg.Array]()  # by tokens
         self._waits = Counter[StepSize]()
         self._forward = cast(Forward, forward_of(model))
-        require(len(self._forward.runner().all_devices) < 2, "it is on several devices, and pages are on one")
+        require(len(self._forward.runner().devices) < 2, "it is on several devices, and pages are on one")
         self._start_anew()
 
     def _start_anew(self) -> None:

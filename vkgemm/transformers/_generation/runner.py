@@ -43,27 +43,23 @@ _REWRITES = (join_head_steps, join_latent_steps, join_delta_layers)
 class Runner:
     """It serves a base model as that is now. After any change, a new runner takes its place."""
 
-    is_bound_by_bus = False
-
     def __init__(self, base: PreTrainedModel, kv_format: str) -> None:
         self._base = weakref.ref(base)  # a cycle would keep the weights on the device
         self.snapshot = Snapshot(base, is_called=False)
         cache = new_cache(base)
         self.formats = formats_of(text_model_of(base), len(cache.layers), kv_format)
         self.latents, self.folds = latent_layers(text_model_of(base)), Folds()
-        self.devices = layer_devices(text_model_of(base), len(cache.layers))
-        self.all_devices = [
-            each for each in dict.fromkeys(each.device for each in base.parameters()) if each.type == NAME
-        ]
+        self.layer_devices = layer_devices(text_model_of(base), len(cache.layers))
+        self.devices = [each for each in dict.fromkeys(each.device for each in base.parameters()) if each.type == NAME]
         layers = adopt(cache)
         self._stateful, self._windows = set(layers), windows_of(layers)
         self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
         # How many times the usual tokens a step may have. A narrow model's take no more memory, but a window's would.
         width = next_power_of_two(getattr(base.config.get_text_config(), "hidden_size", USUAL_WIDTH))
-        self.stretch = 1 if self._windows else min(max(USUAL_WIDTH // width, 1), MOST_STRETCH)
-        if any(is_in_host(weights_of(each.handle)) for each in _quantized_products(base)):
-            self.stretch = MOST_STRETCH  # each step brings those weights across, whatever its tokens
-            self.is_bound_by_bus = True
+        by_width = 1 if self._windows else min(max(USUAL_WIDTH // width, 1), MOST_STRETCH)
+        # Each step brings the host's weights across, whatever its tokens.
+        self.is_bound_by_bus = any(is_in_host(weights_of(each.handle)) for each in _quantized_products(base))
+        self.stretch = MOST_STRETCH if self.is_bound_by_bus else by_width
         self.refusal: str | None = None  # why no step can use a store, whether recorded or not
         if not (self._only_recurs or can_choose_attention(base)):
             self.refusal = "it has an attention of its own"

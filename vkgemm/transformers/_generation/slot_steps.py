@@ -44,7 +44,7 @@ class _Room:
 class SlotSteps:
     def __init__(self, runner: Runner, dtype: torch.dtype) -> None:
         self.runner, self._dtype = runner, dtype
-        self._devices = [device_at(index_of(each)) for each in runner.all_devices]
+        self._devices = [device_at(index_of(each)) for each in runner.devices]
         self.refused: set[frozenset[str]] = set()  # the names of inputs that the model cannot be recorded on
         self._rooms = weakref.WeakKeyDictionary[Slots, _Room]()
         self._spare: list[Slots] = []  # those of the last cache to go, whose graphs serve the next
@@ -158,7 +158,7 @@ class SlotSteps:
             and capacity <= slots.capacity <= 4 * capacity
         ):
             del slots  # first, to make room
-            devices = [device_at(index_of(each)) for each in self.runner.devices]
+            devices = [device_at(index_of(each)) for each in self.runner.layer_devices]
             slots = Slots(devices, batch, capacity, rings, set(self.runner.latents))
             self._rooms[slots] = _Room(rings)
         slots.set_length(0)
