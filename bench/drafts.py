@@ -55,7 +55,10 @@ class FromScript(Drafter):
             self.hidden, self.token_cost = head.hidden, head.token_cost
 
     def extend(self, tokens: Sequence[int]) -> None:
-        (self._head or super()).extend(tokens)  # the two share their tokens
+        if self._head:
+            self._head.extend(tokens)  # the two share their tokens
+        else:
+            super().extend(tokens)
 
     def draft(self, count: int, like: torch.Tensor) -> torch.Tensor:
         if self._head:

@@ -190,14 +190,14 @@ class _Streamer(transformers.TextStreamer):
             self.first_time = self.first_time or time.perf_counter()
             value = torch.tensor([each for each in ids if each not in self._hidden])
         if value.numel():
-            super().put(value)
+            cast(Callable[[Tensor], None], super().put)(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._split(text, is_last=False)
 
     def finish(self) -> None:
         """Gives what is held back, whether or not `generate` came to its end."""
-        self.end()
+        cast(Callable[[], None], self.end)()
         self._split("", is_last=True)
 
     def text(self, is_reasoning: bool) -> str:
