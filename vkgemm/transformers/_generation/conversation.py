@@ -77,8 +77,7 @@ class Conversation:
             raise PromptError(f"a prompt of {len(ids):,} tokens leaves no room in the context of {self._context:,}")
         if dropped and on_drop:
             on_drop(dropped)
-        hidden = self._reasoning.hidden | set(self._ends)
-        streamer = _Streamer(self._tokenizer, hidden, self._reasoning.splitter_after(ids), show)
+        streamer = _Streamer(self._tokenizer, self._is_hidden, self._reasoning.splitter_after(ids), show)
         reused, start = self._rewind_to(encoded), time.perf_counter()
         self._cached = []  # a pass that is cut short leaves the layers with different lengths
         with _Interruption().listening() as interruption:
@@ -99,6 +98,9 @@ class Conversation:
         stop = "interrupt" if interruption.is_asked else "end" if has_ended else limit
         first = streamer.first_time or end
         return Answer(text, reasoning, stop, len(ids), reused, len(tokens), first - start, end - first)
+
+    def _is_hidden(self, token: int) -> bool:
+        return token in self._ends or self._reasoning.is_hidden(token)
 
     def _fitted(self, messages: Messages) -> tuple[Messages, Prompt, int]:
         """What stays must be computed anew, so the oldest turns go until half the context is free."""
@@ -176,10 +178,14 @@ class Conversation:
 
 class _Streamer(transformers.TextStreamer):
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, hidden: set[int], splitter: Splitter, show: Callable[[Piece], None]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        is_hidden: Callable[[int], bool],
+        splitter: Splitter,
+        show: Callable[[Piece], None],
     ) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
-        self._hidden, self._splitter, self._show = hidden, splitter, show
+        self._is_hidden, self._splitter, self._show = is_hidden, splitter, show
         self._pieces: list[Piece] = []
         self.ids: list[int] = []
         self.first_time: float | None = None
@@ -188,7 +194,7 @@ class _Streamer(transformers.TextStreamer):
         if not self.next_tokens_are_prompt:
             self.ids += (ids := value.flatten().tolist())
             self.first_time = self.first_time or time.perf_counter()
-            value = torch.tensor([each for each in ids if each not in self._hidden])
+            value = torch.tensor([each for each in ids if not self._is_hidden(each)])
         if value.numel():
             cast(Callable[[Tensor], None], super().put)(value)
 

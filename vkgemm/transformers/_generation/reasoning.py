@@ -41,15 +41,20 @@ class Reasoning:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, is_wanted: bool | None = None) -> None:
         self._tokenizer, self._is_wanted = tokenizer, is_wanted
-        template, added = str(tokenizer.chat_template or ""), tokenizer.get_added_vocab()
-        known = (each for each in MARKUPS if template and (each.sign in added or each.sign in template))
+        template = str(tokenizer.chat_template or "")
+        added = tokenizer.get_added_vocab() if template else {}
+        known = (each for each in MARKUPS if each.sign in added or each.sign in template)
         self._markup = markup = next(known, None)
         switch = re.search(r"enable_thinking|\bthinking(?= is defined)", template)
         if is_wanted and not (markup or switch):
             raise ValueError("reasoning cannot be turned on, since this model has no marks for it that vkgemm knows")
         self.variables = {switch[0]: is_wanted} if switch and is_wanted is not None else {}  # for the template
-        marks = self._encode(markup.opener + markup.closer + markup.lead_in) if markup else []
-        self.hidden = {id for id, each in tokenizer.added_tokens_decoder.items() if each.special} - set(marks)
+        self._marks = self._encode(markup.opener + markup.closer + markup.lead_in) if markup else []
+
+    def is_hidden(self, token: int) -> bool:
+        """Special tokens are no part of a response, but for the marks, which the splitter needs."""
+        decode = self._tokenizer.decode
+        return token not in self._marks and decode([token], skip_special_tokens=True) != decode([token])
 
     def opening_after(self, prompt: list[int]) -> list[int]:
         """The tokens that settle the choice, which many templates leave to the model or make for it."""
