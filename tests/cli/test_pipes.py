@@ -12,7 +12,7 @@ ECHO = """
 import sys, types
 from vkgemm._cli import chat, main
 def answer(prompt, show, on_drop):
-    show(prompt + "|" + ascii(prompt))
+    show(types.SimpleNamespace(text=prompt + "|" + ascii(prompt), is_reasoning=False))
     return types.SimpleNamespace(stop="end", answer_tokens=1)
 chat._open = lambda options: types.SimpleNamespace(answer=answer)
 sys.exit(main(["chat", "model", *sys.argv[1:]]))
