@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,6 +17,7 @@ import torch
 from transformers import PreTrainedModel
 
 from bench.synthetic_files import MODELS, write_file
+from bench.torch_models import seconds_of, warm_up
 from bench.whole_models import SHORT_PROMPT, VK, median_seconds, random_prompts, rounded
 from vkgemm.transformers import load
 from vkgemm.transformers._generation.drafts.drafter import Drafter
@@ -30,12 +32,12 @@ NEW_TOKENS, FEW_TOKENS, ACCEPTED = 256, 24, 0.7
 WITH_HEAD, REAL_MODEL = "qwen3.5-9b", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On an H100, but for the last.
 TARGETS = {
-    "llama3-8b": {"step_of_4": 1.2, "never_accepted": 0.97},
-    "qwen3-30b-a3b": {"step_of_4": 1.5, "never_accepted": 0.97},
-    WITH_HEAD: {"step_of_4": 1.2, "never_accepted": 0.97, "often_accepted": 1.5},
+    "llama3-8b": {"waited_step_of_4": 1.2, "step_of_4": 1.2, "never_accepted": 0.97},
+    "qwen3-30b-a3b": {"waited_step_of_4": 1.5, "step_of_4": 1.5, "never_accepted": 0.97},
+    WITH_HEAD: {"waited_step_of_4": 1.2, "step_of_4": 1.2, "never_accepted": 0.97, "often_accepted": 1.5},
     "page": {"steps_a_token": 0.5},
 }
-UPPER_BOUNDS = ("step_of_4", "steps_a_token")
+UPPER_BOUNDS = ("waited_step_of_4", "step_of_4", "steps_a_token")
 PAGE = (
     "The ferry leaves the north pier at seven on Monday, and calls at two islands before noon. Passengers with "
     "bicycles should come twenty minutes early, because the ramp closes first. Tickets are sold in the blue hut "
@@ -79,6 +81,19 @@ class AlwaysThree(Policy):
         return 3
 
 
+def _waited_seconds(model: PreTrainedModel, tokens: int, steps: int) -> float:
+    """Of so many calls of the model on one cache, each waited for."""
+    prompt, ids = random_prompts(SHORT_PROMPT)["input_ids"], random_prompts(tokens)["input_ids"]
+
+    @torch.no_grad()
+    def call() -> float:
+        cache = model(prompt).cache
+        return statistics.median(seconds_of(partial(model, ids, cache=cache), VK) for _ in range(steps))
+
+    warm_up(call, VK)
+    return call()
+
+
 def _scripted(name: str, is_small: bool) -> Iterator[tuple[str, float]]:
     shapes = replace(MODELS[name], has_head=name == WITH_HEAD, says_one_word=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -101,6 +116,7 @@ def _scripted(name: str, is_small: bool) -> Iterator[tuple[str, float]]:
 
     plain = seconds(None)
     yield "generation", count / plain
+    yield "waited_step_of_4", _waited_seconds(model, 4, count // 4) / _waited_seconds(model, 1, count // 4)
     yield "step_of_4", seconds(Scripted(None, AlwaysThree(is_timed=False), script=script(0))) / plain
     yield "never_accepted", plain / seconds(Scripted(head, script=script(0)))
     if head is not None:
@@ -133,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for row in options.only or TARGETS:
         rows.append({"model": REAL_MODEL if row == "page" else row})
         for name, figure in _page(REAL_MODEL) if row == "page" else _scripted(row, options.small):
-            rows[-1][name], line = rounded(figure), f"{row:<18}{name:<18}{rounded(figure):>8,g}"
+            rows[-1][name], line = rounded(figure), f"{row:<18}{name:<20}{rounded(figure):>8,g}"
             if target := TARGETS[row].get(name):
                 is_met = figure <= target if name in UPPER_BOUNDS else figure >= target
                 line += f"   target {target}: {'met' if is_met else 'MISSED'}"

@@ -1,8 +1,8 @@
 #version 460
-// One new token of each sequence, in one dispatch: norm and turn q and k, append k and v to a float16 cache, and attend.
-// A workgroup has HEADS query heads and a share of the keys. A team of KEY_LANES lanes takes a key, in float32. Of the
-// workgroups that share a head, the last to finish merges their parts, in a fixed order.
-// The grid's axes are the heads, the splits and the sequences.
+// A few new tokens of each sequence, in one dispatch: norm and turn q and k, append k and v to a float16 cache, and attend.
+// A workgroup has HEADS query heads of one token, and a share of the keys. A team of KEY_LANES lanes takes a key, in
+// float32. Of the workgroups that share a head, the last to finish merges their parts, in a fixed order.
+// The grid's axes are the heads, the splits, and the tokens of all sequences.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "lib/exponents.glsl"
@@ -26,13 +26,15 @@ layout(constant_id = 14) const uint SOFTCAP_BITS = 0;
 layout(constant_id = 15) const uint SINK_TYPE = ABSENT;
 layout(constant_id = 16) const uint MASK_LENGTH = 0;  // of a boolean mask's rows, which hides any later key
 layout(constant_id = 17) const uint MASK_STRIDE = 0;
+layout(constant_id = 18) const uint TOKENS = 1;
+layout(constant_id = 19) const uint RESULT_TOKEN_STRIDE = 0;
 
 layout(push_constant) uniform Arguments {
     Address q, k, v, result, kCache, vCache, lengths, overflowed, mask, kNorm;
     Address forQueries;      // their norm's weights, or their sinks
     Address table, factors;  // those of lib/rotation.glsl, or else the cosines and the sines
-    Address parts;           // [batches, heads, splits, DV + 2]: weighted sums, their top score, and their weights
-    Address arrivals;        // zeros, and so again afterwards: for each sequence one, and one for each HEADS of its heads
+    Address parts;           // [batches, tokens, heads, splits, DV + 2]: weighted sums, their top score, and their weights
+    Address arrivals;        // zeros, and so again afterwards: for each sequence one, and one for each HEADS of a token
     uint capacity;
     float scale;
 } p;
@@ -51,7 +53,7 @@ shared vec4 squadSums[SQUADS * DV / 4];
 shared vec2 squadSoftmaxes[SQUADS];
 shared bool isLast;
 
-uint batch, firstHead, split, me, team, lane, cacheRow;
+uint batch, token, firstHead, split, me, team, lane, cacheRow;
 uvec4 keys[KEYS_IN_FLIGHT * LANE_PIECES], values[KEYS_IN_FLIGHT * LANE_PIECES];
 bool areSeen[KEYS_IN_FLIGHT];
 Eight queries[HEADS * LANE_PIECES], sums[HEADS * LANE_V_PIECES];
@@ -77,16 +79,16 @@ void fetchKeys(uint firstKey, uint end) {
     }
 }
 
-// The new token takes its place among the fetched keys. Hidden slots may hold anything, even NaN.
+// The new tokens take their places among the fetched keys. Hidden slots may hold anything, even NaN.
 void settleKeys(uint firstKey, uint filled, uint total) {
     if (MASK_LENGTH == 0 && firstKey + TURN_KEYS <= filled) return;
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
         uint key = keyOf(firstKey, n);
         areSeen[n] = areSeen[n] && key < total && (MASK_LENGTH == 0 || key < MASK_LENGTH);
         UNROLL for (uint i = 0; i < LANE_PIECES; i++) {
-            uint at = n * LANE_PIECES + i;
-            if (key == filled) keys[at] = freshHalves[pieceOf(i)];
-            if (key == filled && !IS_LATENT) values[at] = freshHalves[PIECES + pieceOf(i)];
+            uint at = n * LANE_PIECES + i, fresh = min(key - filled, token) * 2 * PIECES + pieceOf(i);
+            if (key - filled <= token) keys[at] = freshHalves[fresh];
+            if (key - filled <= token && !IS_LATENT) values[at] = freshHalves[PIECES + fresh];
             if (!areSeen[n] && IS_LATENT) keys[at] = uvec4(0);
             if (!areSeen[n]) values[at] = uvec4(0);
         }
@@ -126,7 +128,7 @@ void addKeys(uint head) {
 }
 
 Parts partOf(uint head, uint number) {
-    uint row = (batch * gl_NumWorkGroups.x * HEADS + firstHead + head) * gl_NumWorkGroups.y + number;
+    uint row = (gl_WorkGroupID.z * gl_NumWorkGroups.x * HEADS + firstHead + head) * gl_NumWorkGroups.y + number;
     return Parts(rowAddress(p.parts, row, DV + 2, F32));
 }
 
@@ -134,7 +136,7 @@ Parts partOf(uint head, uint number) {
 void storeResult(uint head, uint column, float sum, Softmax softmax, float sink) {
     float value = sum * shareOf(softmax.top, SINK_TYPE == ABSENT ? softmax : withSink(softmax, sink));
     Address row = headOf(p.result, RESULT_BATCH_STRIDE, firstHead + head, RESULT_HEAD_STRIDE, RESULT_TYPE);
-    storeOne(row, column, RESULT_TYPE, value);
+    storeOne(rowAddress(row, token, RESULT_TOKEN_STRIDE, RESULT_TYPE), column, RESULT_TYPE, value);
 }
 
 float sinkOf(uint head) { return SINK_TYPE == ABSENT ? 0 : loadOne(p.forQueries, firstHead + head, SINK_TYPE); }
@@ -195,7 +197,7 @@ void mergeParts(uint head, uint column, uint count) {
 
 // True for the last of `count` callers.
 bool arrive(uint counter, uint count) {
-    uint at = batch * (gl_NumWorkGroups.x + 1) + counter;
+    uint at = batch * (TOKENS * gl_NumWorkGroups.x + 1) + counter;
     if (atomicAdd(Counters(p.arrivals).at[at], 1) + 1 < count) return false;
     Counters(p.arrivals).at[at] = 0;
     return true;
@@ -204,12 +206,13 @@ bool arrive(uint counter, uint count) {
 void main() {
     firstHead = gl_WorkGroupID.x * HEADS;
     split = gl_WorkGroupID.y;
-    batch = gl_WorkGroupID.z;
+    batch = gl_WorkGroupID.z / TOKENS;
+    token = gl_WorkGroupID.z % TOKENS;
     me = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID;
     team = me / KEY_LANES;
     lane = me % KEY_LANES;
     cacheRow = (batch * gl_NumWorkGroups.x * HEADS + firstHead) / GROUP * p.capacity;
-    uint given = lengthOf(batch), filled = min(given, mostTokens()), total = min(filled + 1, mostTokens());
+    uint given = lengthOf(batch), filled = min(given, mostTokens()), total = min(filled + token + 1, mostTokens());
     uint start = WINDOW > 0 ? max(total, WINDOW) - WINDOW : 0, firstKey = start + split * TURN_KEYS;
     uint parts = min(ceilDiv(total - start, LEAST_TURNS * TURN_KEYS), gl_NumWorkGroups.y);
     float sinks[HEADS];
@@ -220,7 +223,7 @@ void main() {
     if (split == 0 || split < parts) takeNewRows(given);
     barrier();
     // The length may change only when every workgroup of the sequence has read it.
-    if (me == THREADS - 1 && arrive(0, gl_NumWorkGroups.x * gl_NumWorkGroups.y)) advance(batch, given, 1);
+    if (me == THREADS - 1 && arrive(0, TOKENS * gl_NumWorkGroups.x * gl_NumWorkGroups.y)) advance(batch, given, TOKENS);
     if (split >= parts) return;
 
     UNROLL for (uint n = 0; n < HEADS * LANE_PIECES; n++) {
@@ -240,7 +243,7 @@ void main() {
     if (parts == 1) return;
     memoryBarrierBuffer();
     barrier();
-    if (me == 0) isLast = arrive(1 + gl_WorkGroupID.x, parts);
+    if (me == 0) isLast = arrive(1 + token * gl_NumWorkGroups.x + gl_WorkGroupID.x, parts);
     memoryBarrierBuffer();
     barrier();
     for (uint at = me; isLast && at < HEADS * DV; at += THREADS) mergeParts(at / DV, at % DV, parts);

@@ -1,10 +1,11 @@
-// The part of attention_step.comp that norms and turns the new queries and key, and appends the key and the value.
+// The part of attention_step.comp that norms and turns the new queries and keys, and appends a key and a value.
 // A team takes each row. They all end in `fresh`: the queries scaled, and the others rounded as the cache holds them.
+// A workgroup cannot wait for others to append, so it prepares the earlier new tokens' rows again for itself.
 
 layout(constant_id = 30) const uint Q_TYPE = F16;
 layout(constant_id = 31) const uint K_TYPE = F16;
 layout(constant_id = 32) const uint V_TYPE = F16;
-// Along batch and head, in elements. They are constants because the push constants are full.
+// Along batch, head and token, in elements. They are constants because the push constants are full.
 layout(constant_id = 33) const uint Q_BATCH_STRIDE = 0;
 layout(constant_id = 34) const uint Q_HEAD_STRIDE = 0;
 layout(constant_id = 35) const uint K_BATCH_STRIDE = 0;
@@ -14,6 +15,10 @@ layout(constant_id = 38) const uint V_HEAD_STRIDE = 0;
 layout(constant_id = 39) const uint TABLE_BATCH_STRIDE = 0;
 layout(constant_id = 40) const bool BY_POSITION = false;  // they turn as lib/rotation.glsl has it
 layout(constant_id = 41) const uint EPS_BITS = 0;
+layout(constant_id = 42) const uint Q_TOKEN_STRIDE = 0;
+layout(constant_id = 43) const uint K_TOKEN_STRIDE = 0;
+layout(constant_id = 44) const uint V_TOKEN_STRIDE = 0;
+layout(constant_id = 45) const uint TABLE_TOKEN_STRIDE = 0;
 
 #define PAIRS (D / 2)
 #include "lib/rotation.glsl"
@@ -21,7 +26,7 @@ layout(constant_id = 41) const uint EPS_BITS = 0;
 
 const uint NEW_VALUE = HEADS + 1, NEW_KEY = NEW_VALUE - 1;  // rows, after the queries
 
-shared uvec4 freshHalves[2 * PIECES];
+shared uvec4 freshHalves[TOKENS * 2 * PIECES];
 shared vec4 freshQueries[HEADS * D / 4];
 
 Address headOf(Address array, uint batchStride, uint head, uint headStride, uint type) {
@@ -36,21 +41,21 @@ Eight turnedByPosition(Eight own, Address head, uint type, uint piece, uint posi
     return piece == inHalf ? first : second;
 }
 
-void takePiece(uint row, uint piece, Eight eight, uint filled) {
+void takePiece(uint row, uint ofToken, uint piece, Eight eight, uint filled) {
     if (row < HEADS) {
         UNROLL for (uint i = 0; i < 2; i++) freshQueries[(row * PIECES + piece) * 2 + i] = eight[i] * p.scale;
         return;
     }
     uvec4 halves = uvec4(narrowTwo(eight[0].xy, F16), narrowTwo(eight[0].zw, F16),
                          narrowTwo(eight[1].xy, F16), narrowTwo(eight[1].zw, F16));
-    freshHalves[(row - NEW_KEY) * PIECES + piece] = halves;
-    if (split == 0 && firstHead % GROUP == 0 && hasRoom(filled, 1))
-        Words4Out(rowAddress(row == NEW_KEY ? p.kCache : p.vCache, cacheRow + slotOf(filled), D, F16)).at[piece] = halves;
+    freshHalves[(2 * ofToken + row - NEW_KEY) * PIECES + piece] = halves;
+    Address slot = rowAddress(row == NEW_KEY ? p.kCache : p.vCache, cacheRow + slotOf(filled + token), D, F16);
+    if (split == 0 && firstHead % GROUP == 0 && ofToken == token && hasRoom(filled, TOKENS)) Words4Out(slot).at[piece] = halves;
 }
 
-void takeHead(uint row, Address head, uint type, Address weights, uint filled) {
+void takeHead(uint row, uint ofToken, Address head, uint type, Address weights, uint filled) {
     HeadPiece found[LANE_PIECES];
-    Address cosines = rowAddress(p.table, batch, TABLE_BATCH_STRIDE, TABLE_TYPE);
+    Address cosines = headOf(p.table, TABLE_BATCH_STRIDE, ofToken, TABLE_TOKEN_STRIDE, TABLE_TYPE);
     UNROLL for (uint i = 0; i < LANE_PIECES; i++)
         found[i] = loadHeadPiece(head, type, weights, cosines, p.factors + (cosines - p.table), pieceOf(i));
     Norm norm = Norm(1, 1, 1);
@@ -62,23 +67,30 @@ void takeHead(uint row, Address head, uint type, Address weights, uint filled) {
     }
     UNROLL for (uint i = 0; i < LANE_PIECES; i++) {
         Eight eight = normedAndTurned(found[i], pieceOf(i), norm);
-        if (BY_POSITION) eight = turnedByPosition(eight, head, type, pieceOf(i), filled);
-        if (hasPiece(i)) takePiece(row, pieceOf(i), eight, filled);
+        if (BY_POSITION) eight = turnedByPosition(eight, head, type, pieceOf(i), filled + ofToken);
+        if (hasPiece(i)) takePiece(row, ofToken, pieceOf(i), eight, filled);
     }
 }
 
 // Needs a barrier after it. Each kind of row goes to other subgroups, so that no branch waits for another's loads.
 void takeNewRows(uint filled) {
-    const uint KEY_TEAM = TEAMS / 2, VALUE_TEAM = TEAMS - 1;
+    const uint KEY_TEAM = TEAMS / 2, KEY_TEAMS = (TEAMS + 3) / 4;  // the first and their number; values get the last so many
     uint kvHead = firstHead / GROUP;
     if (team < KEY_TEAM) {
-        [[dont_unroll]] for (uint row = team; row < HEADS; row += KEY_TEAM)
-            takeHead(row, headOf(p.q, Q_BATCH_STRIDE, firstHead + row, Q_HEAD_STRIDE, Q_TYPE), Q_TYPE, p.forQueries, filled);
-    } else if (team == KEY_TEAM) {
-        takeHead(NEW_KEY, headOf(p.k, K_BATCH_STRIDE, kvHead, K_HEAD_STRIDE, K_TYPE), K_TYPE, p.kNorm, filled);
+        [[dont_unroll]] for (uint row = team; row < HEADS; row += KEY_TEAM) {
+            Address q = headOf(p.q, Q_BATCH_STRIDE, firstHead + row, Q_HEAD_STRIDE, Q_TYPE);
+            takeHead(row, token, rowAddress(q, token, Q_TOKEN_STRIDE, Q_TYPE), Q_TYPE, p.forQueries, filled);
+        }
+    } else if (team < KEY_TEAM + KEY_TEAMS) {
+        Address k = headOf(p.k, K_BATCH_STRIDE, kvHead, K_HEAD_STRIDE, K_TYPE);
+        [[dont_unroll]] for (uint each = team - KEY_TEAM; each <= token; each += KEY_TEAMS)
+            takeHead(NEW_KEY, each, rowAddress(k, each, K_TOKEN_STRIDE, K_TYPE), K_TYPE, p.kNorm, filled);
     }
-    if (IS_LATENT || team != VALUE_TEAM) return;
-    Address value = headOf(p.v, V_BATCH_STRIDE, kvHead, V_HEAD_STRIDE, V_TYPE);
-    UNROLL for (uint i = 0; i < LANE_PIECES; i++)
-        if (hasPiece(i)) takePiece(NEW_VALUE, pieceOf(i), loadEight(value, pieceOf(i), V_TYPE), filled);
+    if (IS_LATENT || team < TEAMS - KEY_TEAMS) return;
+    Address v = headOf(p.v, V_BATCH_STRIDE, kvHead, V_HEAD_STRIDE, V_TYPE);
+    [[dont_unroll]] for (uint each = TEAMS - 1 - team; each <= token; each += KEY_TEAMS) {
+        Address value = rowAddress(v, each, V_TOKEN_STRIDE, V_TYPE);
+        UNROLL for (uint i = 0; i < LANE_PIECES; i++)
+            if (hasPiece(i)) takePiece(NEW_VALUE, each, pieceOf(i), loadEight(value, pieceOf(i), V_TYPE), filled);
+    }
 }

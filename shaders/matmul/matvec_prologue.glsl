@@ -30,7 +30,7 @@ void findNorms() {
 Eight givenPiece(uint i, uint piece) {
     Address row = givenRow(i, X_TYPE);
     Eight values = loadEight(row, piece, X_TYPE);
-    if (PROLOGUE == NO_PROLOGUE) return values;
-    Eight operand = loadEight(prologueOf(row), piece, PROLOGUE_TYPE);
-    return PROLOGUE == GATE ? gated(operand, values) : normalized(values, operand, norms[i]);
+    if (PROLOGUE == GATE) values = gated(loadEight(prologueOf(row), piece, PROLOGUE_TYPE), values);
+    if (PROLOGUE == RMS_NORM) values = normalized(values, loadEight(prologueOf(row), piece, PROLOGUE_TYPE), norms[i]);
+    return values;
 }

@@ -35,7 +35,8 @@ layout(push_constant) uniform Arguments {
 #include "matmul/row_peaks.glsl"
 
 // An invocation's first pieces stay in its registers. Only longer rows are read twice.
-const uint HELD = 4;
+layout(constant_id = 10) const uint HELD = 4;  // up to 4
+layout(constant_id = 11) const bool HOLDS_ALL = false;
 
 uint pieceOfSlot(uint slot) {
     if (ORDER == LANES_OF_4) return (slot & ~15u) + slot % 4 * 4 + slot / 4 % 4;
@@ -130,14 +131,14 @@ void main() {
     if (PROLOGUE == RMS_NORM) {
         vec3 sums = vec3(0);
         UNROLL for (uint i = 0; i < HELD; i++) sums += squareSums(widenEight(fetched[i].x, X_TYPE));
-        [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
+        [[dont_unroll]] for (uint piece = firstUnheld; !HOLDS_ALL && piece < pieces; piece += ROW_THREADS)
             sums += squareSums(loadEight(source, piece, X_TYPE));
         norm = rowNorm(sums);
     }
     Eight held[HELD];
     float peak = 0;
     EACH_OF_4(i, HELD, held[i] = valuesOf(row, peakLane() + i * ROW_THREADS, fetched[i]); peak = max(peak, largest(held[i])))
-    [[dont_unroll]] for (uint piece = firstUnheld; piece < pieces; piece += ROW_THREADS)
+    [[dont_unroll]] for (uint piece = firstUnheld; !HOLDS_ALL && piece < pieces; piece += ROW_THREADS)
         peak = max(peak, largest(valuesOf(row, piece, fetch(piece))));
     uint exponent = rowExponent(exponentOf(peak));
     if (wanted >= p.rows) return;
@@ -145,6 +146,6 @@ void main() {
     if (ORDER == NOWHERE) return;
 
     UNROLL for (uint i = 0; i < HELD; i++) storeSlot(row, peakLane() + i * ROW_THREADS, held[i], gainOf(exponent));
-    [[dont_unroll]] for (uint slot = firstUnheld; slot < p.paddedK / 8; slot += ROW_THREADS)
+    [[dont_unroll]] for (uint slot = firstUnheld; !HOLDS_ALL && slot < p.paddedK / 8; slot += ROW_THREADS)
         storeSlot(row, slot, valuesOf(row, slot, fetch(pieceOfSlot(slot))), gainOf(exponent));
 }

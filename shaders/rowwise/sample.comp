@@ -23,6 +23,7 @@ const uint LOWEST_KEY = 0x00800000u, INFINITE_KEY = 0xFF800000u, NAN_KEY = 0xFFF
 const uint SEGMENT_PIECES = 8, FAN = 16;
 const uint LIST_SHIFT = 16;  // the bins then span 16 doublings of a logit
 const float WHOLE_MASS = 2147483648.0;
+const uint MOST_FEW = THREADS < 256 ? THREADS : 256;
 
 shared uint bins[BINS], fanSums[THREADS / FAN];
 shared uvec2 reduced[THREADS], found;
@@ -132,20 +133,43 @@ uint cutAt(uint least, uint goal, float unit) {
 }
 
 // Lists the segments that can hold one of the `count` highest logits: there are that many tops in them already.
-void listSegments(uint count) {
+// Gives a key that those logits all reach.
+uint listSegments(uint count) {
     uint me = gl_LocalInvocationIndex, highest = keyOf(top), own = 0;
     for (uint i = me; i < BINS; i += THREADS) bins[i] = 0;
     barrier();
     EACH_TOP(atomicAdd(bins[min((highest - key) >> LIST_SHIFT, BINS - 1)], 1))
     barrier();
     uint bin = binReaching(count).x, reach = (bin + 1) << LIST_SHIFT;
-    if (bin == BINS - 1) return;
+    if (bin == BINS - 1) return LOWEST_KEY;
     EACH_TOP(own += uint(highest - key < reach))
     uint end = runningTotal(own);
     if (me == THREADS - 1) listLength = end;
     EACH_TOP(if (highest - key < reach && end <= THREADS) listed[end - own--] = segment)
     barrier();
     isListed = listLength <= THREADS;
+    return highest - min(reach - 1, highest - LOWEST_KEY);
+}
+
+// Both cuts at once, or 0 unless only a few logits reach `least`. Each compares itself with the rest, in four barriers.
+uint cutAmongFew(uint least, uint topK, float topP) {
+    uint me = gl_LocalInvocationIndex;
+    if (me == 0) found = uvec2(0, NAN_KEY);  // their number, and the cut
+    barrier();
+    EACH_LOGIT(least, uint at = atomicAdd(found.x, 1); if (at < MOST_FEW) bins[at] = key)
+    barrier();
+    uint count = found.x, key = bins[me], higher = 0, total = 0, above = 0;
+    if (count > MOST_FEW) return 0;
+    for (uint i = 0; me < count && i < count; i++) higher += uint(bins[i] > key);
+    if (me < count) bins[MOST_FEW + me] = higher < topK ? uint(exp(gapOf(valueOf(key))) * (WHOLE_MASS / 256) + 0.5) : 0;
+    barrier();
+    for (uint i = 0; me < count && i < count; i++) {
+        total += bins[MOST_FEW + i];
+        above += bins[i] > key ? bins[MOST_FEW + i] : 0;
+    }
+    if (me < count && higher < topK && !(topP < 1 && above >= max(topP * total, 1))) atomicMin(found.y, key);
+    barrier();
+    return found.y;
 }
 
 // Exponential, and precise where it is small, since those draws decide.
@@ -158,9 +182,11 @@ uint draw() {
     uint least = LOWEST_KEY;
     int topK = int(wordOption(p.topK, 1));
     float topP = floatOption(p.topP, 2), minP = floatOption(p.minP, 3);
-    if (HAS_TOPS && topK > 0 && topK < THREADS) listSegments(topK);
-    if (topK > 0 && topK < p.words) least = cutAt(least, topK, 0);
-    if (topP < 1) {
+    uint bound = HAS_TOPS && topK > 0 && topK < THREADS ? listSegments(topK) : LOWEST_KEY;
+    uint cut = isListed ? cutAmongFew(bound, topK, topP) : 0;
+    if (cut > 0) least = cut;
+    else if (topK > 0 && topK < p.words) least = cutAt(least, topK, 0);
+    if (cut == 0 && topP < 1) {
         float sum = 0;
         EACH_LOGIT(least, sum += exp(gapOf(logit)))
         sum = uintBitsToFloat(reduce(uvec2(floatBitsToUint(sum), 0), true).x);

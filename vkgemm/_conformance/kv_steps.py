@@ -120,13 +120,13 @@ class _Steps:
 
 
 def _of_models() -> Iterator[_Steps]:
-    """Each as one token, and as several, which takes the general kernels."""
+    """Each as one token, as a few, and as so many that they take the general kernels."""
     usual = _Steps("", dtype=F32, table=(64, 64), layout=CONTIGUOUS)
     for each in (
         replace(usual, name="norms", has_norms=True),
         replace(usual, name="a-part-turned", d=256, has_norms=True, rare=True),
         replace(usual, name="window-sinks", table=(64, 32), window=15, has_sinks=True, softcap=3.0),
-        replace(usual, name="ring", starts=(0, 22, 23, 1000), window=17, ring=24),
+        replace(usual, name="ring", starts=(0, 22, 23, 1000), window=16, ring=24),
         replace(usual, name="ring-mask", starts=(5, 700), window=300, ring=320, has_mask=True, rare=True),
         replace(usual, name="ring", format="Q8_0", starts=(3, 46, 100), window=20, ring=48, rare=True),
         replace(usual, name="mask", has_mask=True, spare=5),
@@ -137,7 +137,9 @@ def _of_models() -> Iterator[_Steps]:
         replace(usual, name="latent-576", d=576, latent_dim=512, kv_heads=1, heads=20, starts=(300,), rare=True),
     ):
         yield replace(each, name=f"step-{each.name}")
-        yield replace(each, name=f"prompt-{each.name}", tokens=5, rare=each.name not in ("ring", "norms") or each.rare)
+        is_rare = each.name not in ("ring", "norms") or each.rare
+        yield replace(each, name=f"few-{each.name}", tokens=5, rare=is_rare)
+        yield replace(each, name=f"prompt-{each.name}", tokens=9, rare=is_rare)
 
 
 def cases() -> Iterator[Case]:
@@ -152,9 +154,13 @@ def cases() -> Iterator[Case]:
         _Steps("step-wide", starts=(3000,), heads=32, kv_heads=8, d=128, spare=3000, rare=True),
         _Steps("step-many", starts=tuple(range(0, 640, 10)), heads=8, rare=True),
         *(_Steps(f"step-{name}", layout=layout, rare=True) for name, layout in LAYOUTS.items()),
-        _Steps("prompt", tokens=5),
+        _Steps("few", tokens=8, window=3),
+        _Steps("few-long", tokens=4, starts=(1022, 3), heads=2, kv_heads=1, d=16, spare=100, rare=True),
+        _Steps("few-wide", tokens=4, starts=(500,), heads=32, kv_heads=8, d=128, style="neox", rare=True),
+        *(_Steps(f"few-{name}", tokens=2, layout=layout, rare=True) for name, layout in LAYOUTS.items()),
+        _Steps("prompt", tokens=9),
         _Steps("step-spread", dtype=F32, style=None, scale=30),
-        _Steps("prompt-spread", tokens=5, dtype=F32, style=None, scale=30, rare=True),
+        _Steps("prompt-spread", tokens=9, dtype=F32, style=None, scale=30, rare=True),
         _Steps("step", format="Q8_0"),
         *_of_models(),
     )

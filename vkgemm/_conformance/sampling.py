@@ -39,6 +39,7 @@ def cases() -> Iterator[Case]:
             run = functools.partial(_odds, format, 128_259, _OPTIONS[name])
             yield Case("sample", format, f"{name}-long", run, large=True)
         yield Case("sample", format, "close-logits", functools.partial(_close_logits, format), rare=format != "F32")
+    yield Case("sample", "F32", "every-option-in-segments", _in_segments)
     yield Case("sample", "F32", "plain-long", functools.partial(_odds, "F32", 128_256, {}), large=True)
     yield Case("sample", "F32", "best-of-a-long-row", _best_of_a_long_row)
     yield Case("sample", "F32", "each-row-its-own", _each_row)
@@ -66,6 +67,15 @@ def _odds(format: str, words: int, options: dict[str, Any], device: vg.Device) -
     return 0.0
 
 
+def _long_row(device: vg.Device) -> int:
+    """So long that only the segments whose tops can matter are read."""
+    return 2501 if device.caps.kind == "cpu" else 40_001
+
+
+def _in_segments(device: vg.Device) -> float:
+    return _odds("F32", _long_row(device), _OPTIONS["every-option"] | {"temperature": 0.5}, device)
+
+
 def _close_logits(format: str, device: vg.Device) -> float:
     """Neighbouring floats, of both signs, so that the cut needs every bit."""
     dtype = FLOATS[format]
@@ -79,9 +89,8 @@ def _close_logits(format: str, device: vg.Device) -> float:
 
 
 def _best_of_a_long_row(device: vg.Device) -> float:
-    """Such a row is read only in the segments whose tops can matter. Those of the second row all tie."""
-    words = 2501 if device.caps.kind == "cpu" else 40_001
-    logits = normal(generator("long"), (3, words))
+    """The tops of the second row's segments all tie."""
+    logits = normal(generator("long"), (3, _long_row(device)))
     logits[0, [-1, 70, 71]], logits[1, 3::64], logits[2, 900:] = 9, 8, -np.inf
     logits[1, [67, 131]] = 9
     for row, k in zip(logits, (6, 2, 5), strict=True):

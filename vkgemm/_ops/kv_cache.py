@@ -123,7 +123,7 @@ class KVCache:
 
         First, `q_norm` and `k_norm` norm each head. Then q and k turn: with `rope_base` by their positions, or by
         `cos` and `sin` as in `rotate`. `options` are those of `attention`.
-        One token of each sequence usually takes a single dispatch.
+        Up to eight tokens of each sequence usually take a single dispatch.
         """
         op = "KVCache.attend"
         require(op, q=q)
@@ -189,14 +189,14 @@ class KVCache:
             return None
         precision = get("qk_precision", "float32")  # the step's own is float32, which serves for either
         parsed = parse_options(get("scale"), get("softcap"), True, get("window"), False, None, precision, self._ring)
-        if self._ring:
-            check_ring(parsed, 1, self._k.shape[2])
         operands = (q, k, v, self._k, self._v, self._lengths, self._alarm, self._arrivals, *further)
         layouts = StepOperands._make(each._layout if isinstance(each, Array) else None for each in operands)
         chosen = StepOptions(
             parsed, rotation, steps.checked("KVCache.attend", layouts), steps.eps * bool(layouts.q_norm)
         )
         stepping = stepping_for(self._k.device.caps, layouts, chosen)
+        if stepping and self._ring:
+            check_ring(parsed, q.shape[2], self._k.shape[2])
         return stepping and Call("KVCache.attend", plan_step, operands, out, (stepping, chosen))
 
     def _apart(self, source: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`KVCache.attend` of one token as one dispatch (shaders/attention/attention_step.comp)."""
+"""`KVCache.attend` of a few tokens as one dispatch (shaders/attention/attention_step.comp)."""
 
 import math
 from typing import NamedTuple, cast
@@ -18,7 +18,8 @@ from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._plan.rowwise.rotate import rotation_constants
 
 LEAST_LANES, MOST_LANES = 8, 32
-MOST_GROUP = 128  # query heads for each KV head that the cache has counters for
+MOST_TOKENS = 8
+MOST_GROUP = 128  # queries for each KV head that the cache has counters for
 WIDEST_HEAD = 640
 MOST_INTEL_VALUES = 64  # of queries, sums and fetched rows in a lane; with more, its compiler spills (scripts/anv)
 SAVED_US = 3 * LAUNCH_US  # by having no rope, append and merge
@@ -67,7 +68,7 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
     """None if the kernel cannot take these, or the separate ones would be faster with the cache half full."""
     if not _can_take(caps, given, options):
         return None
-    (batch, kv_heads, capacity, d), heads, rates = given.k_cache.shape, given.q.shape[1], rates_of(caps)
+    (batch, kv_heads, capacity, d), (heads, tokens), rates = given.k_cache.shape, given.q.shape[1:3], rates_of(caps)
     group, seen = heads // kv_heads, min(capacity, options.attention.reach_left + 1)
     half_bytes = batch * kv_heads * min(seen, capacity // 2) * 2 * d * (1 if given.v is None else 2)
     key_lanes = min(max(next_power_of_two(d // PIECE), LEAST_LANES), _squad_lanes(caps))
@@ -76,23 +77,23 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
     threads = (
         64 if caps.kind == "cpu" else 1 << min(512 if lane_pieces == 1 else 256, caps.max_threads).bit_length() - 1
     )
-    while _shared_bytes(caps, threads, d) > caps.max_shared_memory and threads > 2 * MOST_LANES:
+    while _shared_bytes(caps, threads, d, tokens) > caps.max_shared_memory and threads > 2 * MOST_LANES:
         threads //= 2
-    for together in (1, 2):
+    for together in (1, 2) if tokens == 1 else (1,):  # several tokens are bound by arithmetic, which matrices do sooner
         if has_few_registers(caps) and PIECE * lane_pieces * (2 * together + keys_in_flight) > MOST_INTEL_VALUES:
             return None
         # Each workgroup reads its keys anew, from the nearest cache that has them all.
-        rereading_us = half_bytes * (group / together / rates.cache_bytes - 1 / rates.memory_bytes)
-        if group % together == 0 and rereading_us < SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2):
+        rereading_us = half_bytes * (group * tokens / together / rates.cache_bytes - 1 / rates.memory_bytes)
+        allowed_us = SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2) if tokens == 1 else SAVED_US
+        if group % together == 0 and rereading_us < allowed_us:
             turns, least_turns = ceil_div(seen, threads // key_lanes * keys_in_flight), 2
-            splits = max(min(rates.units * together // (batch * heads), ceil_div(turns, least_turns)), 1)
-            fits = _shared_bytes(caps, threads, d) <= caps.max_shared_memory and fits_turns(caps, 64 * turns // splits)
-            is_in_grid = max(batch, heads, splits) <= caps.max_workgroup_count
-            return (
-                Stepping(threads, key_lanes, together, keys_in_flight, least_turns, splits)
-                if fits and is_in_grid
-                else None
+            splits = max(min(rates.units * together // (batch * tokens * heads), ceil_div(turns, least_turns)), 1)
+            fits = (
+                _shared_bytes(caps, threads, d, tokens) <= caps.max_shared_memory
+                and fits_turns(caps, 64 * turns // splits)
+                and max(batch * tokens, heads, splits) <= caps.max_workgroup_count
             )
+            return Stepping(threads, key_lanes, together, keys_in_flight, least_turns, splits) if fits else None
     return None
 
 
@@ -106,16 +107,17 @@ def _squad_lanes(caps: Caps) -> int:
     return min(_lanes(caps), MOST_LANES if caps.subgroup_sizes else LEAST_LANES)
 
 
-def _shared_bytes(caps: Caps, threads: int, d: int) -> int:
-    return (4 * d + 8) * (threads // _squad_lanes(caps) + 3) + 64
+def _shared_bytes(caps: Caps, threads: int, d: int, tokens: int) -> int:
+    return (4 * d + 8) * (threads // _squad_lanes(caps) + 2 + tokens) + 64
 
 
 def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
-    (batch, kv_heads, _, d), q, mask, sinks = given.k_cache.shape, given.q, given.mask, given.sinks
-    heads, new = q.shape[1] if len(q.shape) == 4 else 0, (batch, kv_heads, 1, d)
+    (batch, kv_heads, capacity, d), q, mask, sinks = given.k_cache.shape, given.q, given.mask, given.sinks
+    heads, tokens = q.shape[1:3] if len(q.shape) == 4 else (0, 0)
+    new, table_rows = (batch, kv_heads, tokens, d), (batch, 1, tokens)
     vectors = (q, given.k, given.v, given.cos, given.sin, given.q_norm, given.k_norm)
     is_cache_usual = given.k_cache.type == given.v_cache.type == "F16" and given.v_cache.shape[3] % PIECE == 0
-    are_tables_alike = not given.cos or (given.cos == given.sin and broadcasts_to(given.cos.shape[:-1], (batch, 1, 1)))
+    are_tables_alike = not given.cos or (given.cos == given.sin and broadcasts_to(given.cos.shape[:-1], table_rows))
     is_mask_of_keys = not mask or (
         mask.type == "BOOL"
         and broadcasts_to(mask.shape[:-1], (batch, 1, 1))
@@ -127,9 +129,10 @@ def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
     rotation = options.rotation
     return bool(
         is_cache_usual
-        and (q.shape, given.k.shape, (given.v or given.k).shape) == ((batch, heads, 1, d), new, new)
+        and (q.shape, given.k.shape, (given.v or given.k).shape) == ((batch, heads, tokens, d), new, new)
+        and 0 < tokens <= min(MOST_TOKENS, capacity)
         and all(is_addressable(each) and rows_are_aligned(each) for each in vectors if each)
-        and heads % kv_heads == 0 < heads <= MOST_GROUP * kv_heads
+        and heads % kv_heads == 0 < heads * tokens <= MOST_GROUP * kv_heads
         and d <= WIDEST_HEAD
         and are_tables_alike
         and is_mask_of_keys
@@ -162,9 +165,9 @@ def plan_step(caps: Caps, *arguments: object) -> Plan:
 
 def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: Stepping, options: StepOptions) -> Plan:
     op, attention, rotation, mask = "KVCache.attend", options.attention, options.rotation, given.mask
-    (batch, heads, _, d), (_, kv_heads, capacity, dv) = given.q.shape, given.v_cache.shape
+    (batch, heads, tokens, d), (_, kv_heads, capacity, dv) = given.q.shape, given.v_cache.shape
     builder = Builder(op, caps, inputs=len(given))
-    result = builder.output(result_layout(op, (batch, heads, 1, dv), given.q.type, out))
+    result = builder.output(result_layout(op, (batch, heads, tokens, dv), given.q.type, out))
 
     def pointer(name: str) -> Pointer | int:
         return Pointer(SLOTS[name]) if getattr(given, name) else 0
@@ -179,10 +182,12 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         )
         constants, arguments = constants | turning | {"BY_POSITION": True}, {"factors": lowered["factors"]}
     for name, layout in (("Q", given.q), ("K", given.k), ("V", given.v or given.k), ("RESULT", result.layout)):
-        batch_stride, head_stride, *_ = layout.broadcast(layout.shape).strides
+        strides = zip(("BATCH", "HEAD", "TOKEN"), layout.broadcast(layout.shape).strides, strict=False)
         constants |= {f"{name}_TYPE": SHADER_TYPES[layout.type]}
-        constants |= {f"{name}_BATCH_STRIDE": batch_stride, f"{name}_HEAD_STRIDE": head_stride}
+        constants |= {f"{name}_{axis}_STRIDE": stride for axis, stride in strides}
+    table_strides = _strides(given.cos, batch, tokens)
     constants |= {
+        "TOKENS": tokens,
         "D": d,
         "DV": dv,
         "IS_LATENT": given.v is None,
@@ -198,8 +203,9 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         "EPS_BITS": float_bits(options.eps),
         "SINK_TYPE": SHADER_TYPES[given.sinks.type] if given.sinks else ABSENT,
         "MASK_LENGTH": mask.shape[-1] if mask else 0,
-        "MASK_STRIDE": _batch_stride(mask, batch),
-        "TABLE_BATCH_STRIDE": _batch_stride(given.cos, batch),
+        "MASK_STRIDE": _strides(mask, batch, 1)[0],
+        "TABLE_BATCH_STRIDE": table_strides[0],
+        "TABLE_TOKEN_STRIDE": table_strides[2],
     }
     written = {
         "kCache": "k_cache",
@@ -213,17 +219,17 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         "kNorm": pointer("k_norm"),
         "forQueries": pointer("q_norm") or pointer("sinks"),
         "result": result.write(),
-        "parts": builder.scratch("F32", (batch, heads, stepping.splits, dv + 2)).write(),
+        "parts": builder.scratch("F32", (batch * tokens, heads, stepping.splits, dv + 2)).write(),
         "capacity": capacity,
         "scale": 1 / math.sqrt(d) if attention.scale is None else attention.scale,
     }
     seen = min(capacity, attention.reach_left + 1)
-    estimate = LAUNCH_US + batch * heads // stepping.heads * seen * 4 * d / rates_of(caps).cache_bytes
-    grid = (heads // stepping.heads, stepping.splits, batch)
+    estimate = LAUNCH_US + batch * tokens * heads // stepping.heads * seen * 4 * d / rates_of(caps).cache_bytes
+    grid = (heads // stepping.heads, stepping.splits, batch * tokens)
     builder.dispatch("attention_step", stepping.threads, grid, constants, arguments, estimate, angles, _lanes(caps))
     return builder.plan
 
 
-def _batch_stride(rows: Layout | None, batch: int) -> int:
-    """Of an operand that has one row for each sequence, or one for all."""
-    return rows.broadcast((batch, 1, 1, rows.shape[-1])).strides[0] if rows else 0
+def _strides(rows: Layout | None, batch: int, tokens: int) -> tuple[int, ...]:
+    """Of an operand that all heads share."""
+    return rows.broadcast((batch, 1, tokens, rows.shape[-1])).strides if rows else (0, 0, 0, 0)

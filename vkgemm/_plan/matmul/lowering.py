@@ -124,6 +124,7 @@ def _settle_kernel(
     """The kernel, with the problem and the x that it gets. A prologue that no pass of its can take is run here."""
     has_half_sums = any(shape.sums == "F16" for shape in builder.caps.matrix_shapes)
     problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
+    problem = problem._replace(prologue=x.prologue.kind) if x.prologue else problem
     check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, y.layout)
     candidate = _choose(builder, problem, path)
     if _tile_span(candidate, x, w, y) >= 2 * INDEXED_BYTES:
@@ -133,7 +134,7 @@ def _settle_kernel(
         candidate = _choose(builder, problem, path)
     if x.prologue and not _takes_prologue(builder.caps, problem, candidate):
         applied = aligned_rows(builder, x.prologue.applied(builder, x.operand))
-        x, problem = view_as_rows(applied, x.batches, x.height) or x, problem._replace(x_type="F32")
+        x, problem = view_as_rows(applied, x.batches, x.height) or x, problem._replace(x_type="F32", prologue=0)
         candidate = _choose(builder, problem, path)
     return candidate, problem, x
 

@@ -12,7 +12,8 @@ from vkgemm._plan.matmul.rows import Rows
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Pointer, ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rates import rates_of
 
-PROLOGUE_THREADS = 512  # each then holds twice the pieces
+MOST_HELD = 4  # pieces of x in an invocation's registers
+MOST_HELD_OPERANDS = 2048  # a prologue's pieces in a workgroup's
 LARGEST_POWERS = {"E4M3": 8, "E5M2": 15}
 
 
@@ -127,11 +128,15 @@ def _dispatch(
     marks_nan: bool = False,
 ) -> None:
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
-    # A few rows are a matter of latency, and get all the threads they can use.
-    pieces_each = 2 if rows <= rates.units and not builder.for_any_size else 4
-    most = 64 if caps.kind == "cpu" else min(caps.max_threads, PROLOGUE_THREADS if source.prologue else 1 << 10)
-    row_threads = min(max(next_power_of_two(ceil_div(source.k, 8 * pieces_each)), caps.subgroup_size, 64), most)
+    # A few rows are a matter of latency, much of it in fetching the code. So they get many threads and no spare code.
+    is_few, pieces = rows <= rates.units and not builder.for_any_size, ceil_div(max(source.k, target.stride), 8)
+    most = 64 if caps.kind == "cpu" else min(caps.max_threads, 1 << 10)
+    if source.prologue and not (is_few and pieces <= MOST_HELD_OPERANDS):
+        most = min(most, MOST_HELD_OPERANDS // MOST_HELD)
+    wanted = next_power_of_two(ceil_div(source.k, 8 if is_few else 8 * MOST_HELD))
+    row_threads = min(max(wanted, caps.subgroup_size, 64), most)
     threads = min(max(row_threads, 128), most)
+    held = min(ceil_div(pieces, row_threads), MOST_HELD) if is_few else MOST_HELD
     check_turns(builder, (2 + bool(source.prologue)) * source.k // (8 * row_threads), f"k = {source.k:,}")
     constants = {
         "X_TYPE": SHADER_TYPES[source.type],
@@ -140,6 +145,8 @@ def _dispatch(
         "SORTED": places is not None,
         "X_SCALING": source.scales.scaling if source.scales else 0,
         "PEAK_ROWS": threads // row_threads,
+        "HELD": held,
+        "HOLDS_ALL": is_few and held * row_threads >= pieces,
         **(source.prologue.constants() if source.prologue else {}),
     }
     arguments = {

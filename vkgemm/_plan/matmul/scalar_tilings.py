@@ -31,6 +31,8 @@ class Matvec(Tiling):
         else:  # many short workgroups stream best, until x is a large part of what they read
             slices = 2 if problem.k < 2048 else min(8, caps.max_threads // 32)
             yield from (cls(tile_m, tile_n, slices) for tile_n in (2, 4)[: 1 + (tile_m > 2)])
+            if problem.batches * problem.n <= rates_of(caps).units:  # as a router's
+                yield cls(tile_m, 1, slices)
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices

@@ -50,23 +50,35 @@ class Rows:
 
     def append(self, tokens: Tensor, scores: list[Tensor] | None) -> None:
         """Adds tokens `[batch]`, or padding in the rows that have ended."""
-        if self.length == self._buffer.shape[1]:
-            room = max(next_power_of_two(self.length + 1), LEAST_ROOM)
-            held, self._buffer = self._buffer, self._buffer.new_empty(len(tokens), room)
-            self._buffer[:, : self.length] = held
+        self._make_room(1)
         column = self._buffer[:, self.length]
         self.newest = run_cached(_append, tokens, column, self.unfinished, self._pad, self._end_ids)
+        self._advance(scores)
+
+    def write_ahead(self, tokens: Tensor) -> Tensor:
+        """Puts one row's next tokens in their places, where they do not count yet. Gives them as they lie there."""
+        self._make_room(len(tokens))
+        return self._buffer[0, self.length : self.length + len(tokens)].copy_(tokens)
+
+    def accept(self, token: int, scores: list[Tensor] | None) -> bool:
+        """Counts the first of those, which the host has read. Says whether it ends the row."""
+        self.newest = self._buffer[:, self.length : self.length + 1]
+        self._advance(scores)
+        return token in self._ends or not self.room or (self.has_others and not self.unfinished.item())
+
+    def _make_room(self, count: int) -> None:
+        if self.length + count > self._buffer.shape[1]:
+            room = max(next_power_of_two(self.length + count), LEAST_ROOM)
+            held, self._buffer = self._buffer, self._buffer.new_empty(len(self._buffer), room)
+            self._buffer[:, : self.length] = held[:, : self.length]
+
+    def _advance(self, scores: list[Tensor] | None) -> None:
         self.length += 1
         if self._limit and self.length - 1 == self._limit.max_position_embeddings:
             self._limit(cast(torch.LongTensor, self.ids()), None)  # for its warning
         if self._others:
             is_done = self._others(self.ids(), None if scores is None else tuple(scores))
             self.unfinished[:, 0].masked_fill_(is_done, False)
-
-    def append_known(self, token: int, on_device: Tensor, scores: list[Tensor] | None) -> bool:
-        """The same for one row, whose token the host has too. Says whether that ends the row."""
-        self.append(on_device, scores)
-        return token in self._ends or not self.room or (self.has_others and not self.unfinished.item())
 
 
 def _append(tokens: Tensor, column: Tensor, unfinished: Tensor, pad: int | None, ends: Tensor) -> Tensor:

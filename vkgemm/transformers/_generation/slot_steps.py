@@ -13,7 +13,7 @@ import vkgemm as vg
 from vkgemm._backend import GraphCache, next_power_of_two, round_up
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._device.faults import flag_of
-from vkgemm.torch._device.tensors import as_array, optional_array
+from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._generation.step_inputs import Inputs, Layout, layout_of, lead_of, token_axis
@@ -25,6 +25,7 @@ from vkgemm.transformers._state.undo import Undo, undoably
 
 MOST_TOKENS = 512  # in one step, which bounds the memory for activations; but see `Runner.stretch`
 FEWEST_PADDED = 16  # a prompt's last part is padded to a power of two, so that few sizes need recording
+FEWEST_CONTINUED = 4  # the same for a few tokens after others, such as drafts, which come again and again
 FEWEST_STAGED = 64  # of tokens, past which weights in the host's memory may be copied across
 LEAST_CAPACITY = 256  # of all sequences together
 
@@ -57,7 +58,9 @@ class SlotSteps:
         lead, start = lead_of(inputs), first_of(layers).token_count()
         batch, count = lead.shape[:2]
         if "position_ids" not in inputs:
-            inputs = inputs | {"position_ids": torch.arange(start, start + count, device=lead.device)[None]}
+            # PyTorch's own would plan anew for each start.
+            positions = vg.arange(start, start + count, dtype=vg.int64, device=as_array(lead).device)
+            inputs = inputs | {"position_ids": as_tensor(positions)[None]}
         recurrent = {index: each for index, each in layers.items() if isinstance(each, RecurrentLayer)}
         # As in transformers, recurrent layers take a single token for no padding.
         if mask is not None and count > 1 and recurrent:
@@ -66,8 +69,8 @@ class SlotSteps:
         # Tokens that may be taken back have steps of their own, since such a step keeps its layers' inputs.
         final = count - max((each.undoable_tokens(count) for each in recurrent.values()), default=0)
         ends = dict(pairwise([*_starts(final, most, self.runner.stretch), *range(final, count, most), count]))
-        padded = next_power_of_two if first_of(layers).is_tentative else _padded
-        sizes = {first: padded(end - first) for first, end in ends.items()}
+        fewest = FEWEST_CONTINUED if start and count < FEWEST_PADDED else FEWEST_PADDED
+        sizes = {first: _padded(end - first, fewest) for first, end in ends.items()}
         layouts = {size: layout_of(inputs, size) for size in sizes.values()}
         slots = self._slots_for(layers, lead, start + sum(sizes.values()))
         for each_layer in layers.values():
@@ -189,8 +192,8 @@ def _starts(count: int, most: int, stretch: int) -> Iterator[int]:
         start += most * min(stretch, max(next_power_of_two((count - start) // most + 1) // 2, 1))
 
 
-def _padded(tokens: int) -> int:
-    return tokens if tokens == 1 else max(next_power_of_two(tokens), FEWEST_PADDED)
+def _padded(tokens: int, fewest: int) -> int:
+    return tokens if tokens == 1 else max(next_power_of_two(tokens), fewest)
 
 
 def _part(inputs: Inputs, first: int, count: int) -> Inputs:

@@ -54,7 +54,7 @@ class _Warper(NamedTuple):
     number: float
 
 
-class Chosen(NamedTuple):
+class _Chosen(NamedTuple):
     tokens: Tensor
     logits: Tensor
     scores: Tensor
@@ -73,39 +73,50 @@ class TokenChoice:
         self._in_draw: dict[str, float] | None = None  # until the logits' dtype is known
         self._seeds: _Seeds | None = None
         self._step = 0
+        self._ahead: list[_Chosen] = []
 
     def choose(self, logits: Tensor, ids: Callable[[], Tensor], newest: Tensor) -> Tensor:
         """Tokens `[batch]` from logits `[batch, words]`. `ids` gives the tokens so far, and `newest` their last."""
         chosen = self._choose(logits, ids, newest, self._step, is_tentative=False)
-        self.accept(chosen)
+        self._note(chosen)
         return chosen.tokens
 
-    def choose_ahead(self, logits: Tensor, ids: Callable[[], Tensor], given: Tensor) -> list[Chosen]:
-        """One row's next choices, if its newest token and the later ones are `given`, `[1, tokens]`.
+    def choose_ahead(self, logits: Tensor, ids: Callable[[], Tensor], given: Tensor) -> Tensor:
+        """One row's next choices `[tokens]`, if its newest token and the later ones are `given`, `[1, tokens]`.
 
-        `accept` must follow for the first, and may for each next one.
+        `accept` must follow for the first place, and may for each next one.
         """
 
         def ids_up_to(place: int) -> Tensor:
             return torch.cat([ids(), given[:, 1 : place + 1]], 1)
 
+        if all(isinstance(each, _Warper | FiniteLogits) for each in self._stages):  # the places can pass for rows
+            self._ahead = [self._choose(logits, ids, given, self._step, is_tentative=True)]
+            return self._ahead[0].tokens
         steps = (
             (logits[place : place + 1], partial(ids_up_to, place), given[:, place : place + 1], self._step + place)
             for place in range(len(logits))
         )
-        return [self._choose(*each, is_tentative=True) for each in steps]
+        self._ahead = [self._choose(*each, is_tentative=True) for each in steps]
+        return torch.cat([each.tokens for each in self._ahead])
 
-    def accept(self, chosen: Chosen) -> None:
+    def accept(self, place: int) -> None:
+        if len(self._ahead) > 1:
+            self._note(self._ahead[place])
+        else:
+            self._note(self._ahead[0], slice(place, place + 1))
+
+    def _note(self, chosen: _Chosen, rows: slice | None = None) -> None:
         self._step += 1
         for kept, each in ((self._logits, chosen.logits), (self.scores, chosen.scores)):
             if kept is not None:
-                kept.append(each)
+                kept.append(each[rows] if rows else each)
         for penalty, seen in chosen.seen.items():
             penalty.seen = seen
 
     def _choose(
         self, logits: Tensor, ids: Callable[[], Tensor], newest: Tensor, step: int, is_tentative: bool
-    ) -> Chosen:
+    ) -> _Chosen:
         if self._in_draw is None:
             self._in_draw = self._take_warpers(may_tie=self.has_others or logits.dtype != torch.float32)
         is_seen = self.has_others or self._logits is not None or self.scores is not None
@@ -122,9 +133,10 @@ class TokenChoice:
                 scores = stage(ids(), scores)
         final = scores.to(newest.device, torch.float32)
         if not self._samples:
-            return Chosen(run_cached(_best, final), logits, scores, seen)
+            return _Chosen(run_cached(_best, final), logits, scores, seen)
         self._seeds = self._seeds or _Seeds(newest)
-        return Chosen(run_cached(_draw, final, self._seeds.at(step), **self._in_draw), logits, scores, seen)
+        seeds = self._seeds.at(step, len(final) // len(newest))
+        return _Chosen(run_cached(_draw, final, seeds, **self._in_draw), logits, scores, seen)
 
     def _take_warpers(self, may_tie: bool) -> dict[str, float]:
         """Moves the stages that the draw can do into its options.
@@ -200,7 +212,10 @@ class _Seeds:
         self._stream, self._batch = next_stream(as_array(rows).device, None), len(rows)
         self._blocks: list[Tensor] = []
 
-    def at(self, step: int) -> Tensor:
-        while len(self._blocks) <= step // SEEDED_STEPS:
-            self._blocks.append(as_tensor(self._stream.integers(-(2**31), 2**31, (SEEDED_STEPS, self._batch))))
-        return self._blocks[step // SEEDED_STEPS][step % SEEDED_STEPS]
+    def at(self, step: int, count: int) -> Tensor:
+        """Those of so many steps, one after another."""
+        (block, first), last_block = divmod(step, SEEDED_STEPS), (step + count - 1) // SEEDED_STEPS
+        while len(self._blocks) <= last_block:
+            self._blocks.append(as_tensor(self._stream.integers(-(2**31), 2**31, (SEEDED_STEPS * self._batch,))))
+        seeds = self._blocks[block] if block == last_block else torch.cat(self._blocks[block : last_block + 1])
+        return seeds[first * self._batch : (first + count) * self._batch]

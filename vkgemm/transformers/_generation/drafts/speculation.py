@@ -76,16 +76,15 @@ class Speculation:
     def _step(self, count: int, steps: ModelSteps, rows: Rows, choice: TokenChoice) -> bool:
         drafter, situation = self.drafter, self.drafter.situation()
         given = torch.cat([rows.newest, drafter.draft(count, rows.newest)], 1)
-        chosen = choice.choose_ahead(steps.run_tentatively(given), rows.ids, given)
-        found = torch.cat([*(each.tokens.to(given.dtype) for each in chosen), given[0, 1:]])
-        both = cast(list[int], found.tolist())
+        chosen = rows.write_ahead(choice.choose_ahead(steps.run_tentatively(given), rows.ids, given))
+        both = cast(list[int], torch.cat([chosen, given[0, 1:]]).tolist())
         tokens, drafts = both[: count + 1], both[count + 1 :]
         accepted = common_length(tokens, drafts)
         self._policy.note_trials(situation, accepted, accepted < count)
         kept, has_ended = 0, False
         while kept <= accepted and not has_ended:
-            choice.accept(chosen[kept])
-            has_ended = rows.append_known(tokens[kept], found[kept : kept + 1], choice.scores)
+            choice.accept(kept)
+            has_ended = rows.accept(tokens[kept], choice.scores)
             if self._streamer is not None:
                 self._streamer.put(torch.tensor(tokens[kept : kept + 1], device="cpu"))
             kept += 1
