@@ -119,6 +119,7 @@ KERNELS = (
     Kernel("pack", (), QUANTIZED),
     Kernel("unpack", (), QUANTIZED),
     Kernel("matvec", ("SUBGROUPS",), (*FLOATS, "float8")),
+    Kernel("matvec", ("SUBGROUPS", "TAKES_PROLOGUE"), ("dense",), suffix="prologue"),
     Kernel("matvec", FACTORED, tuple(source for source in QUANTIZED if source != "nf4"), suffix="factored"),
     Kernel("matmul_plain", (), (*FLOATS, "float8")),
     Kernel("matmul_packed", ("HALF_MATH", "SHORT_SUMS"), FLOATS),

@@ -12,11 +12,19 @@ uint inBothHalves(uint bits) { return bits * 0x00010001u; }
 
 uint moveBits(uint word, uint from, uint to) { return from >= to ? word >> (from - to) : word << (to - from); }
 
+#ifdef FACTORED
+// On GCN an instruction reads only one of the registers that lanes share, so the second must be each lane's own.
+layout(constant_id = 90) const bool IS_GCN = false;
+#define REGISTER_ZERO (HIDDEN_ZERO & (IS_GCN ? gl_LocalInvocationIndex : ~0u))
+#else
+#define REGISTER_ZERO HIDDEN_ZERO
+#endif
+
 // Two integers, at bit `at` of each half word, less `zero`. Putting them in the mantissa of a float16 whose unit
 // is that bit is far cheaper than a conversion.
 Pair integerPair(uint bits, uint at, float zero) {
     // The hidden zero keeps this constant in a register, so that `&` and `|` fuse.
-    uint exponentBits = inBothHalves((25 - at) << 10) + HIDDEN_ZERO;
+    uint exponentBits = inBothHalves((25 - at) << 10) + REGISTER_ZERO;
     return halves(bits | exponentBits) - Pair(float(1024 >> at) + zero);
 }
 

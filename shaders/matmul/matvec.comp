@@ -21,7 +21,7 @@ const uint LANE_ROWS = 8, PARTIAL_SUMS = THREADS / 32;
 const uint ROWS = TILE_N / LANE_ROWS, SLICES = THREADS / 4 / LANE_ROWS;
 
 #include "matmul/matmul.glsl"
-#if defined(DENSE) && !defined(SCALED)
+#ifdef TAKES_PROLOGUE
 #include "matmul/matvec_prologue.glsl"
 #endif
 #include "matmul/extremes.glsl"

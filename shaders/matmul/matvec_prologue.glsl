@@ -1,5 +1,5 @@
 // The prologue of matvec.comp. Every workgroup repeats it, so it pays only for small weights, such as a router's.
-#define TAKES_PROLOGUE
+// It is a variant of its own: even when a constant turns it off, it costs two rows a sixth of their speed on NVIDIA.
 #include "lib/prologue.glsl"
 #include "matmul/prologue_options.glsl"
 

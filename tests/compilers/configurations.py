@@ -79,6 +79,7 @@ def _plans(caps, every_format):
         yield from ((format, plan) for plan in plans.weight_passes(caps, format, 4096, 4096))
     for m, (n, k) in product((1, 2, 8, 128, 4096), ((1000, 4096), (14336, 4096), (4096, 14336))):
         yield "Q4_K", plans.linear(caps, "Q4_K", m, n, k, extra="norm")
+    yield from (("Q6_K", plans.linear(caps, "Q6_K", m, 1024, 14336 // m, extra="gate")) for m in (1, 4))
     yield from ((f"router {m}", plans.linear(caps, "F32", m, 128, 2048, extra="norm")) for m in (1, 2, 4))
     for tokens in (1, 512):
         yield "experts", plans.moe_linear(caps, "Q4_K", tokens, 128, 8, 768, 2048)
@@ -97,6 +98,7 @@ def _plans(caps, every_format):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
     for d in (512, 256, 128):
         yield from ((f"d={d}", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
+    yield from (("4 tokens", plan) for plan in plans.steps(caps, 1, 8, 2, 64, 128, tokens=4))
     for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):
         yield format + " in blocks" * blocked, plans.scaled_mm(caps, format, m, 4096, 4096, blocked)
     if caps.lane_orders:  # what takes over if the probe finds no order

@@ -108,7 +108,7 @@ def test_each_kind_of_call_has_the_key_that_a_release_wrote_and_finds_its_choice
 )
 def test_every_field_of_a_problem_reaches_its_tuning_key(problem):
     changed = {bool: lambda value: not value, int: lambda value: value + 1, str: str.lower}
-    fields = {name: value for name, value in problem._asdict().items() if name != "is_paged"}
+    fields = {name: value for name, value in problem._asdict().items() if name not in ("is_paged", "prologue")}
     others = [problem._replace(**{name: changed[type(value)](value)}) for name, value in fields.items()]
     assert len({each.tuning_key for each in (problem, *others)}) == 1 + len(fields)
 
@@ -116,6 +116,14 @@ def test_every_field_of_a_problem_reaches_its_tuning_key(problem):
 def test_a_paged_call_keeps_the_key_under_which_releases_stored_its_choice():
     key = "Problem(heads=1, rows=2, keys=3, d=8, dv=16, k_type='F16', v_type='Q8_0')"
     assert attention.Problem(1, 2, 3, 8, 16, "F16", "Q8_0", is_paged=True).tuning_key == key
+
+
+def test_a_product_with_a_norm_keeps_the_key_under_which_releases_stored_its_choice():
+    key = (
+        "Problem(m=1, n=2, k=3, x_type='F32', w_type='Q4_0', batches=1, half_sums=False, w_transposed=False,"
+        " gathered=False)"
+    )
+    assert matmul.Problem(1, 2, 3, "F32", "Q4_0", prologue=1).tuning_key == key
 
 
 def test_a_tuning_file_of_a_release_with_other_shaders_still_decides(tmp_path, monkeypatch, device):

@@ -120,12 +120,12 @@ def append(caps, format, batch, heads, tokens, d, style=None):
     return plan_append(caps, cache, cache, new, new, integers(batch), integers(1), None, None, False, (rotation, False))
 
 
-def steps(caps, batch, kv_heads, group, capacity, d):
-    """`KVCache.attend` of one token, if it is one dispatch."""
-    q, new = (contiguous("F16", (batch, heads, 1, d)) for heads in (kv_heads * group, kv_heads))
+def steps(caps, batch, kv_heads, group, capacity, d, tokens=1):
+    """`KVCache.attend`, if it is one dispatch."""
+    q, new = (contiguous("F16", (batch, heads, tokens, d)) for heads in (kv_heads * group, kv_heads))
     cache, counts = contiguous("F16", (batch, kv_heads, capacity, d)), integers(batch)
     given, causal = StepOperands(q, new, new, cache, cache, counts, counts, counts), (None, None, True)
-    table, mask = floats(batch, 1, 1, d), contiguous("BOOL", (batch, 1, 1, capacity))
+    table, mask = floats(batch, 1, tokens, d), contiguous("BOOL", (batch, 1, 1, capacity))
     as_in_models = given._replace(cos=table, sin=table, q_norm=floats(d), k_norm=floats(d), mask=mask)
     for operands, options in (
         (given, StepOptions(parse_options(*causal, None, False, None), Rotation(1e4, "neox"))),

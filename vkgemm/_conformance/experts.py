@@ -164,6 +164,7 @@ def _large() -> Iterator[_Experts]:
     down = functools.partial(one_token, x_for_each_pair=True, weights=F32, has_residual=True, gate_activation="silu")
     for format, top, n, k in (("Q4_K", 8, 2048, 768), ("MXFP4", 4, 1443, 2880), ("BF16", 6, 2048, 352)):
         yield down("large-one-token-weighted", format, top=top, experts=12, n=n, k=k, bias=F32)
+    yield down("large-four-tokens-weighted", "Q6_K", tokens=4, top=8, experts=128, n=2048, k=768)
 
 
 def _routings() -> Iterator[_Experts]:

@@ -110,6 +110,10 @@ def _prologues() -> Iterator[Linear]:
     yield router("router-gate", m=2, gate=F32, gate_activation="gelu_tanh", rare=True)
     yield Linear("large-norm", "Q4_K", m=1, n=9000, k=4096, norm=F32, large=True)
     yield Linear("large-gate", "Q4_K", m=1, n=4096, k=14336, gate=F32, large=True)
+    yield Linear("large-gate", "IQ3_S", m=1, n=3840, k=15360, gate=F32, large=True)
+    for m, n, k in ((3, 1100, 4096), (4, 5120, 4096), (8, 4100, 2048)):
+        yield Linear(f"large-m{m}-norm", "Q6_K", m=m, n=n, k=k, norm=F32, make_x=_rows_of_any_size, large=True)
+    yield Linear("large-m4-gate", "Q4_K", m=4, n=2048, k=14336, gate=F32, large=True)
     yield Linear("batched-gate", m=2, batch=(2,), gate=F32, rare=True)
     yield Linear("k0-gate", k=0, gate=F32)
 

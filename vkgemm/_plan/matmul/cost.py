@@ -20,7 +20,6 @@ from vkgemm._plan.rates import rates_of, resident_groups, slowest, spill_slowdow
 from vkgemm._weights.formats import FORMATS
 
 ELEMENT_DECODE_COST = {"F16": 1.0, "BF16": 2.5, "F32": 2.5, "E4M3": 3.3, "E5M2": 1.5, "I8": 1.0}
-PROLOGUE_PIECE_US = 1.0  # for each past an invocation's first two; timed in models' layers, where the code is cold
 REBIASING_COST = 1.4  # of bfloat16, in the one kernel that has a loop for `rebiasedBfloats`
 SAME_LOOP = {"matmul_bfloat": "matmul_strided"}
 OTHER_LOOP_WHEN_DENSE = ("matmul_direct", "matmul_strided", "matvec")  # so these have a second row of factors
@@ -99,7 +98,6 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     copied = [2 * x_size] * (problem.x_across and not reads_x) + [2 * w_size] * (problem.w_across and not reads_w)
     is_split = problem.is_float32 and tiling.uses_matrices  # which needs the exponents of x
     passes_us = (narrowed_bytes + summed * y_bytes + sum(copied) + is_split * x_size) / rates.memory_bytes
-    passes_us += bool(problem.prologue) * PROLOGUE_PIECE_US * waves * max(work.own_pieces - 2, 0)
     return Terms(
         memory=(w_size + x_size * (not tiling.is_narrowed) + y_bytes) / rates.memory_bytes,
         cache=steps * tile_bytes(problem, tiling) * rates.units / rates.cache_bytes * rates.misses,
@@ -115,5 +113,5 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
         narrowing=tiling.is_narrowed + is_split + len(copied),
         summing=layers > 1,
         layer=summed,
-        other_passes_us=passes_us,
+        other_passes_us=passes_us + waves * work.prologue_us,
     )

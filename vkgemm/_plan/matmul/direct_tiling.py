@@ -44,6 +44,7 @@ OWN_ROWS_TILES = (
 )
 # With a prologue, more threads for the same tile leave each less of it: the fragments of w, and the slices.
 PROLOGUE_TILES, LEAST_PROLOGUE_X = ((2, 16), (4, 8)), 4096
+PROLOGUE_PIECE_US, APART_US = 1.0, 2.0
 # Weighed rows may fill a unit's shared memory. Its one workgroup must then be wider, with a fragment for each subgroup.
 WEIGHED_SLICES = (8, 12, 16)
 RESIDENT_FRAGMENTS, RESIDENT_SUBGROUPS = range(5, 10), 18  # of `Resident`; with more, two would not share a unit
@@ -98,13 +99,14 @@ class Direct(Tiling):
             is_wanted = least_x <= problem.k * own_rows and problem.k <= most_k and is_even
             if (
                 is_wanted
-                and not _stands_apart(problem, slices)
+               
                 and _suits_units(fragments, problem.batches * problem.n / atom.own_height, caps)
             ):
                 yield cls(height, tile_n, height, part_n, slices, 0, own_rows=own_rows)
         for fragments, slices in PROLOGUE_TILES if problem.prologue and problem.m <= 8 else ():
-            fills_half = _suits_units(fragments, 2 * problem.batches * problem.n / atom.own_height, caps)
-            if own_rows * problem.k > LEAST_PROLOGUE_X and fills_half:
+            groups = problem.batches * ceil_div(problem.n, fragments * atom.own_height)
+            is_one_wave = groups <= rates_of(caps).units and _suits_units(fragments, 2 * groups * fragments, caps)
+            if own_rows * problem.k > LEAST_PROLOGUE_X and is_one_wave:
                 yield cls(height, fragments * atom.own_height, height, atom.own_height, slices, 0, own_rows=own_rows)
         for slices in WEIGHED_SLICES if problem.weighed and problem.m <= own_rows else ():
             if slices % own_rows == 0:
@@ -133,8 +135,16 @@ class Direct(Tiling):
             round_length=8 * atom.k_lanes * self.share_pieces * self.slices,
             registers=40 + (1 if caps.vendor == "AMD" else 3) * sums + 4 * lane_rows + 8 * own_pieces,
             finished_sums=(self.own_rows or self.tile_m) * self.tile_n * self.slices,
-            own_pieces=own_pieces,
+            prologue_us=self._prologue_us(problem, own_pieces) if problem.prologue and self.own_rows else 0,
         )
+
+    def _prologue_us(self, problem: Problem, own_pieces: int) -> float:
+        """As timed in models' layers, where code is cold. Once a layer's outgrows the cache, an H100 loses 7 µs on it.
+
+        The products after a norm all have one k, so with eight slices they share a pipeline, and a unit's room.
+        """
+        stands_apart = problem.prologue == Kind.RMS_NORM and problem.m == 1 and problem.k <= 4096 and self.slices > 8
+        return PROLOGUE_PIECE_US * max(own_pieces - 2, 0) + APART_US * stands_apart
 
     def threads(self, caps: Caps) -> int:
         return caps.subgroup_size * self.slices * (self.tile_m // self.part_m) * (self.tile_n // self.part_n)
@@ -195,14 +205,6 @@ class Resident(Direct):
         if fragments in RESIDENT_FRAGMENTS and not (problem.gathered or problem.weighed):
             height, slices = atom.other_height, RESIDENT_SUBGROUPS // fragments
             yield cls(height, fragments * atom.own_height, height, atom.own_height, slices, 0, own_rows=1)
-
-
-def _stands_apart(problem: Problem, slices: int) -> bool:
-    """A model's products after a norm all have one k. Like tiles give them one pipeline, and fit a unit side by side.
-
-    Once a layer's code outgrows a unit's instruction cache, an H100 loses 7 µs on each layer.
-    """
-    return problem.prologue == Kind.RMS_NORM and problem.m == 1 and problem.k <= 4096 and slices > 8
 
 
 def _suits_units(fragments: int, all_fragments: float, caps: Caps) -> bool:

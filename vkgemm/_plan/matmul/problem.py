@@ -38,7 +38,7 @@ class Problem(NamedTuple):
     x_across: bool = False  # stored as [k, m]
     w_across: bool = False  # dense, and stored as [k, n]
     weighed: bool = False  # each row has an expert of its own, and a batch's result is the weighted sum of its rows
-    prologue: int = 0  # its `Kind`. It moves only the estimates, and so is no part of the tuning key
+    prologue: int = 0  # its `Kind`, which stored tuning keys do not name
 
     @property
     def tuning_key(self) -> str:

@@ -38,7 +38,7 @@ class Matvec(Tiling):
         return 32 * self.slices
 
     def module_suffix(self, problem: Problem, caps: Caps) -> str:
-        return ".factored" * self._is_factored(problem, caps)
+        return ".factored" * self._is_factored(problem, caps) + ".prologue" * bool(problem.prologue and problem.dense)
 
     def product_rate(self, problem: Problem, caps: Caps) -> float:
         return super().product_rate(problem, caps) * (2 if self._is_factored(problem, caps) else 1)
@@ -82,6 +82,8 @@ class Matvec(Tiling):
             constants["SHARE_PIECES"] = 1
         if problem.dense or problem.quantized:
             constants["SUBGROUP_SIZE"] = self.least_lanes(problem, caps)
+        if self._is_factored(problem, caps):
+            constants["IS_GCN"] = 32 not in caps.subgroup_sizes  # and a CPU, for CI
         return constants | {"X_TYPE": SHADER_TYPES[problem.x_type]}
 
 

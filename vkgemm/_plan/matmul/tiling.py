@@ -24,7 +24,7 @@ class Work(NamedTuple):
     round_length: int  # elements of k between two waits for memory
     registers: int  # of each invocation, roughly
     finished_sums: int
-    own_pieces: int = 0  # of x, that each invocation narrows before it starts
+    prologue_us: float = 0  # before it starts
 
 
 @dataclass(frozen=True)
