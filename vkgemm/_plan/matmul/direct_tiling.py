@@ -28,7 +28,7 @@ TILES = (
     *((8, 2, 8 // slices, slices, 8) for slices in (2, 4, 8)),
     (8, 2, 4, 1, 8),
 )
-DENSE_TILES = (*TILES, (8, 2, 8, 1, 8))
+DENSE_TILES = (*TILES, (8, 2, 8, 1, 8))  # for AMD's small caches. On an H100 the wider one loses up to 5%
 CPU_TILES = ((1, 1, 1, 2, 0), (2, 2, 2, 1, 2))  # there, each unrolled product costs the compiler a tenth of a second
 # Fragments of w, slices, the fewest elements of x that pay for the workgroup's start, and the longest k that it
 # streams well.
@@ -76,7 +76,7 @@ class Direct(Tiling):
         if caps.vendor == "Intel":
             yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
             return
-        tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense else TILES
+        tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense and caps.vendor == "AMD" else TILES
         for fragments_m, fragments_n, side_by_side, slices, x_ahead in tiles:
             sums = fragments_m * fragments_n * atom.sums.length
             # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
