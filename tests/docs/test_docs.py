@@ -136,7 +136,9 @@ def test_the_readmes_tables_repeat_measured_figures():
     assert figures(PAGES["README.md"]) <= figures(PAGES["docs/performance.md"])
 
 
-@pytest.mark.parametrize("name", ["whole-models", "torch-models", "checkpoints", "serving", "paged", "adamw"])
+@pytest.mark.parametrize(
+    "name", ["whole-models", "offloading", "drafts", "torch-models", "checkpoints", "serving", "paged", "adamw"]
+)
 def test_a_sections_tables_have_the_figures_of_its_transcribed_file(name):
     path = f"bench/results/h100-{name}.json"
     (section,) = [each for each in PAGES["docs/performance.md"].split("\n## ") if path in each]

@@ -28,7 +28,7 @@ TILES = (
     *((8, 2, 8 // slices, slices, 8) for slices in (2, 4, 8)),
     (8, 2, 4, 1, 8),
 )
-DENSE_TILES = (*TILES, (8, 2, 8, 1, 8))  # for AMD's small caches. On an H100 the wider one loses up to 5%
+DENSE_TILES = (*TILES, (8, 2, 8, 1, 8))
 CPU_TILES = ((1, 1, 1, 2, 0), (2, 2, 2, 1, 2))  # there, each unrolled product costs the compiler a tenth of a second
 # Fragments of w, slices, the fewest elements of x that pay for the workgroup's start, and the longest k that it
 # streams well.
@@ -76,7 +76,7 @@ class Direct(Tiling):
         if caps.vendor == "Intel":
             yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
             return
-        tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense and caps.vendor == "AMD" else TILES
+        tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense else TILES
         for fragments_m, fragments_n, side_by_side, slices, x_ahead in tiles:
             sums = fragments_m * fragments_n * atom.sums.length
             # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
@@ -97,11 +97,7 @@ class Direct(Tiling):
             if problem.weighed:  # and then multiply it
                 is_even = problem.m <= own_rows and slices % own_rows == 0
             is_wanted = least_x <= problem.k * own_rows and problem.k <= most_k and is_even
-            if (
-                is_wanted
-               
-                and _suits_units(fragments, problem.batches * problem.n / atom.own_height, caps)
-            ):
+            if is_wanted and _suits_units(fragments, problem.batches * problem.n / atom.own_height, caps):
                 yield cls(height, tile_n, height, part_n, slices, 0, own_rows=own_rows)
         for fragments, slices in PROLOGUE_TILES if problem.prologue and problem.m <= 8 else ():
             groups = problem.batches * ceil_div(problem.n, fragments * atom.own_height)
@@ -139,7 +135,7 @@ class Direct(Tiling):
         )
 
     def _prologue_us(self, problem: Problem, own_pieces: int) -> float:
-        """As timed in models' layers, where code is cold. Once a layer's outgrows the cache, an H100 loses 7 µs on it.
+        """As timed in models' layers, where the code is cold, and where one more pipeline can cost an H100 7 µs.
 
         The products after a norm all have one k, so with eight slices they share a pipeline, and a unit's room.
         """
