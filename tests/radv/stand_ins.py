@@ -133,6 +133,14 @@ def load_shared_half(wave, instruction, name, is_rdna4):
     wave.write(instruction, SHARED.view(np.uint16)[addresses // 2], half=int(name.endswith("HI")))
 
 
+def append(wave, instruction, name, is_rdna4):
+    """The emulator cannot compile it. A shared counter grows by the active lanes, and each gets its earlier value."""
+    counters, at = SHARED.view(np.uint32), (instruction.offset1 << 8 | instruction.offset0) // 4
+    earlier = np.full(len(wave.lanes), counters[at])
+    counters[at] += int(wave.mask().sum())
+    wave.write(instruction, earlier)
+
+
 def load_arguments(wave, instruction, name, is_rdna4):
     """Only push constants, which no host address can stand for. For any other load it declines."""
     low, high = map(int, wave.scalars[2 * field(instruction, "sbase") :][:2])
@@ -159,5 +167,6 @@ STAND_INS = {
     "V_SWAP_B": swap,
     "V_CNDMASK_B32_E64": select,
     "DS_LOAD_U16_D16": load_shared_half,
+    "DS_APPEND": append,
     "S_LOAD": load_arguments,
 }
