@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-TARGETS = {4: 800, 16: 2600, 64: 5500}  # tokens/s for so many clients, on an H100
+TARGETS = {4: 800, 16: 3400, 64: 8400}  # tokens/s for so many clients, on an H100
 ROUNDS = 3  # the last is reported
 
 

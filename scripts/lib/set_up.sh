@@ -96,7 +96,8 @@ set_up_python() {
 set_up_torch_python() {
     local python
     choose_python 11  # for transformers
-    use_venv torch "$python" --no-compile torch==2.13.0 'transformers[serving]' expecttest peft pillow prompt_toolkit
+    use_venv torch "$python" --no-compile torch==2.13.0 expecttest peft pillow prompt_toolkit psutil \
+        fastapi llguidance prometheus_client uvicorn openai openai-agents jsonschema
 }
 
 set_up_model_libraries() {

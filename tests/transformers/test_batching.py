@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import EXPERTS, WORDS, random_ids, random_model, with_weights_of, write_folder
+from tests.support.checkpoints import EXPERTS, STATEFUL, WORDS, random_ids, random_model, with_weights_of, write_folder
 from vkgemm.transformers import load
+from vkgemm.transformers._generation.drafts.policy import Policy
 from vkgemm.transformers._generation.paged_steps import PagedSteps
 
 PROMPTS = [random_ids(1, length)[0].tolist() for length in (1, 3, 17, 40, 9)]
@@ -124,3 +125,56 @@ def test_windows_caps_sinks_and_experts(tmp_path, model_type):
 def test_a_model_on_the_cpu_keeps_transformers_own_steps():
     cpu = random_model()
     assert_greedy(cpu, PROMPTS[1], batched(cpu, PROMPTS[1:2], sizes={"num_blocks": 4})[0].generated_tokens)
+
+
+def _hybrid(model_type):
+    return random_model(model_type, **STATEFUL[model_type])
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param("qwen3_5_text", marks=pytest.mark.thorough), pytest.param("lfm2", marks=pytest.mark.rare)],
+)
+def test_a_hybrid_is_batched_and_its_next_turn_computes_only_what_is_new(tmp_path, monkeypatch, model_type):
+    cpu, seen, run = _hybrid(model_type), [], PagedSteps.logits_of
+    model, _ = load(write_folder(tmp_path, cpu), kv_format="f32")
+    monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.append(chunks) or run(steps, chunks))
+    generation = transformers.GenerationConfig(eos_token_id=-1)
+    config = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16, max_requests_per_batch=4)
+
+    def answers(prompts, counts):
+        seen.clear()
+        names = [manager.add_request(ids, max_new_tokens=count) for ids, count in zip(prompts, counts, strict=True)]
+        found = [manager.get_result(name, 300).generated_tokens for name in names]
+        for prompt, answer in zip(prompts, found, strict=True):
+            assert_greedy(cpu, prompt, answer)
+        return found
+
+    with model.continuous_batching_context_manager(
+        generation, continuous_batching_config=config, warmup=False
+    ) as manager:
+        answer = answers(PROMPTS[:5], [2, 9, 3, 12, 4])[3]  # so that rows fall idle, and are used again
+        assert max(sum(len(each.tokens) > 0 for each in chunks) for chunks in seen) > 2
+        for kept, start in ((answer, 48), ([7, 8], 32)):  # a template may keep an answer, or write it anew
+            answers([PROMPTS[3] + kept + [9, 10]], [3])
+            assert seen[0][0].start == start
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.05, "seed": 3}], ids=["greedy", "sampled"])
+def test_drafts_save_a_lone_request_steps_and_change_no_token(pair, monkeypatch, options):
+    model, seen, run = pair[0], [], PagedSteps.logits_of
+    monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.append(len(chunks)) or run(steps, chunks))
+    monkeypatch.setattr("vkgemm.transformers._serving.guesses.Policy", lambda _: Policy(is_timed=False))
+    generation = transformers.GenerationConfig(eos_token_id=-1, suppress_tokens=[0, *range(6, WORDS)])  # it repeats
+    config = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=8, max_batch_tokens=16)
+
+    def answer():
+        seen.clear()
+        with model.continuous_batching_context_manager(generation, True, None, config, warmup=False) as manager:
+            return manager.get_result(manager.add_request(PROMPTS[1], max_new_tokens=60, **options), 300)
+
+    drafted, steps = answer(), len(seen)
+    monkeypatch.setattr(model.generate, "drafts", None)
+    assert drafted.generated_tokens == answer().generated_tokens
+    assert steps < 50 < len(seen)

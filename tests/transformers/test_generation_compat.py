@@ -1,64 +1,22 @@
-"""What generation and serving assume of transformers' insides. A new version must pass these before it is admitted."""
+"""What generation and batching assume of transformers' insides. A new version must pass these before it is admitted."""
 
 import inspect
 
-import pytest
 import torch
 import transformers
-from transformers.cli.serve import Serve
-from transformers.cli.serving import chat_completion, completion, model_manager, utils
 from transformers.generation.continuous_batching import continuous_api
 
 from tests.support.checkpoints import EXPERTS, STATEFUL, random_ids, random_model
-from vkgemm.transformers._compat import batching, layers, models, server
-
-# Each class of ours, and the methods of its base that it replaces.
-REPLACED = {
-    batching.BlockAllocator: ["perform_cache_copy"],
-    batching.Processor: ["_generation_step"],
-    batching.Manager: ["_get_batch_processor"],
-    server.BatchRunner: ["_build_continuous_batching_kwargs", "_collect_output"],
-    server._EngineClient: ["_send_request"],
-}
-CALLERS = "".join(map(inspect.getsource, (continuous_api, model_manager, utils)))
+from vkgemm.transformers._compat import batching, layers, models
 
 
-@pytest.mark.parametrize("kind", REPLACED)
-def test_each_method_that_we_replace_is_still_called_with_the_same_arguments(kind):
-    (base,) = kind.__bases__
-    assert sorted(name for name in vars(kind) if hasattr(base, name) and "__" not in name) == REPLACED[kind]
-    for name in REPLACED[kind]:
-        assert f".{name}(" in CALLERS
-        ours, theirs = (inspect.signature(getattr(each, name)).parameters for each in (kind, base))
-        assert len(ours) == len(theirs)
-
-
-def test_each_name_that_we_patch_is_still_looked_up_when_it_is_used():
-    uses = {
-        continuous_api: "ContinuousBatchingManager(",
-        model_manager: "CBGenerateRunner(",
-        chat_completion: "EventStream(",
-        completion: "EventStream(",
-        Serve: "build_server(",
-    }
-    assert [use for owner, use in uses.items() if use not in inspect.getsource(owner)] == []
-    assert "EngineClient(" in inspect.getsource(model_manager.ModelManager)
-
-
-def test_a_requests_prompt_and_forks_are_told_apart():
-    state = batching.RequestState("a", [1, 2, 3])
-    state.generated_tokens += [4, 5]
-    assert batching.prompt_length_of(state) == batching.prompt_length_of(state.create_equivalent_initial_request()) == 3
-    assert "__child#" in CALLERS
-    assert (batching.fork_of("a"), batching.fork_of("a__child#1")) == ("", "1")
-
-
-def test_the_allocator_never_gives_out_its_first_pages():
-    config = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=4, max_batch_tokens=16)
-    config.num_sectors = 4
-    pages = batching.BlockAllocator(config, print)
-    assert pages.can_store_request_tokens(batching.RequestState("a", [0] * 60), 60)
-    assert sorted(pages.pages_of("a")) == list(range(batching.FIRST_PAGE, batching.FIRST_PAGE + 4))
+def test_generate_batch_still_looks_up_its_manager_and_its_forks_as_we_do():
+    source, model = inspect.getsource(continuous_api.ContinuousMixin), torch.nn.Module()
+    assert "return ContinuousBatchingManager(" in source
+    assert batching.fork_ids("{request_id}", 2)[1].replace("0", "{i}") in source
+    batching.keep_manager(model, "ours")
+    (name,) = (name for name, each in vars(model).items() if each == "ours")
+    assert f'"{name}"' in source
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
-"""Reads an image from a local file, as a viewer would show it. Importing this imports Pillow."""
+"""Reads an image, as a viewer would show it. Importing this imports Pillow."""
 
+import io
 import warnings
 
 import numpy as np
@@ -8,10 +9,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads others too, and one by running Ghostscript
 
 
-def read_image(path: str) -> Image.Image:
-    """Its first frame, upright and in RGB, with white behind whatever is transparent."""
+def read_image(path: str, data: bytes | None = None) -> Image.Image:
+    """Its first frame, upright and in RGB, with white behind whatever is transparent. With data, `path` is a label."""
     try:
-        with open(path, "rb") as file, warnings.catch_warnings():
+        with open(path, "rb") if data is None else io.BytesIO(data) as file, warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             return _in_rgb(ImageOps.exif_transpose(Image.open(file, formats=FORMATS)))
     except UnidentifiedImageError:

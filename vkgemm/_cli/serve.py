@@ -1,7 +1,6 @@
 """Serve a language model to many clients, with OpenAI's API."""
 
 import argparse
-import importlib
 import os
 import socket
 
@@ -10,13 +9,19 @@ from vkgemm._cli.arguments import add_model_arguments, number_in, size
 from vkgemm._cli.output import explained, missing_extra
 
 PAGE_TOKENS = 64
+KEY_VARIABLE = "VKGEMM_API_KEY"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_arguments(parser)
-    add("--host", default="localhost", help="the address to listen on; there is no authentication (default: localhost)")
+    add("--host", default="localhost", help="the address to listen on (default: localhost)")
     add("--port", type=number_in(int, 1, 65535), default=8000, help="(default: 8000)")
+    add("--name", help="by which requests ask for the model (default: MODEL)")
+    add("--api-key", metavar="KEY", help=f"that requests must give (default: {KEY_VARIABLE}, or else none is needed)")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="by which clients may reach this server")
+    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of web pages that may send requests")
+    add("--draft", choices=["auto", "lookup", "none"], default="auto", help="auto looks guesses up in the context")
     add("--context", type=size, metavar="N", help="the most tokens of a prompt and its answer (default: the model's)")
     add("--cache-tokens", type=size, metavar="N", help="for all requests together (default: what memory allows)")
     add(
@@ -36,10 +41,15 @@ def run(options: argparse.Namespace) -> int:
         socket.create_server((options.host, options.port), family=family).close()
     except (OSError, UnicodeError) as error:
         raise vg.VkgemmError(f"cannot listen on {options.host}:{options.port}: {error}") from None
+    key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
+    if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
+        raise argparse.ArgumentError(None, "an API key must be printable ASCII, and not empty")
     try:
-        for name in ("fastapi", "openai", "uvicorn"):  # transformers would miss them only later
-            importlib.import_module(name)
-        from vkgemm.transformers._serving.server import Batching, Loading, Server
+        from vkgemm._cli.images import read_image
+        from vkgemm.transformers._api.guards import Access
+        from vkgemm.transformers._api.server import model_for, serve
+        from vkgemm.transformers._api.worker import Loading
+        from vkgemm.transformers._serving.requests import Sizes
     except ImportError as error:
         raise missing_extra("serve", "serve", error) from None
     loading = Loading(
@@ -50,9 +60,12 @@ def run(options: argparse.Namespace) -> int:
         options.activations,
         options.max_memory,
         "auto" if spreads else None,
+        None if options.draft == "none" else "lookup",
     )
     pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
-    batching = Batching(PAGE_TOKENS, pages, options.step_tokens, options.requests)
+    sizes = Sizes(PAGE_TOKENS, pages, options.step_tokens, options.requests)
+    access = Access(key, [options.host, *options.allow_host], options.allow_origin)
     with explained():
-        Server(loading, batching, options.host, options.port, options.context)
+        model = model_for(loading, options.name, options.context)
+        serve(model, loading, sizes, access, (options.host, options.port), read_image)
     return 0

@@ -135,7 +135,11 @@ class Forward:
         assert self._steps
         runner = self._steps.runner
         if not (runner.obstacle or runner.has_recorded(layout_of(inputs))):
-            runner.step(inputs, store)  # the caller's next run is captured, and joins no weights
+            try:  # the caller's next run is captured, and joins no weights
+                store.is_rehearsal = True
+                runner.step(inputs, store)
+            finally:
+                store.is_rehearsal = False
         hidden = runner.step(inputs, store)
         return runner.output_type(last_hidden_state=hidden)
 

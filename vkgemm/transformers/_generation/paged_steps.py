@@ -1,4 +1,4 @@
-"""Runs the model on one step of many sequences, whose keys and values are on pages."""
+"""Runs the model on one step of many sequences, whose state is in a `PagedStore`."""
 
 import inspect
 from collections import Counter
@@ -32,10 +32,9 @@ def drawn_in_row(row: int) -> int:
 
 
 class PagedSteps:
-    def __init__(self, model: PreTrainedModel, pages: int, page_size: int, most_tokens: int) -> None:
-        self.store, self._model, self.most_tokens = PagedStore(pages, page_size), model, most_tokens
-        self.device = as_array(torch.empty(1, device=model.device)).device
-        self.drawn = vg.zeros(next_power_of_two(most_tokens), vg.int32, device=self.device)  # by each row
+    def __init__(self, model: PreTrainedModel, store: PagedStore, most_tokens: int) -> None:
+        self.store, self._model, self.most_tokens, self.device = store, model, most_tokens, store.device
+        self.drawn = vg.zeros(max(next_power_of_two(most_tokens), store.rows), vg.int32, device=self.device)  # by row
         self._fitted = GraphCache[_Inputs, vg.Array](FITTED_BUDGET * most_tokens)  # by size
         self._general = GraphCache[_Inputs, vg.Array]()  # by tokens
         self._waits = Counter[StepSize]()
@@ -54,7 +53,8 @@ class PagedSteps:
     def record_general_graphs(self, most_rows: int, most_width: int) -> None:
         """One for each number of tokens, with room for any rows and lengths, so that a new size holds up no one."""
         counts = padded_counts(self.most_tokens)
-        sizes = [StepSize(tokens, min(tokens, next_power_of_two(most_rows)), most_width, True) for tokens in counts]
+        rows = next_power_of_two(most_rows)
+        sizes = [StepSize(tokens, self.store.rows or min(tokens, rows), most_width, True) for tokens in counts]
         graphs = [self._general.add(size.tokens, self.device, self._new_inputs(size)) for size in sizes]
         for graph in graphs * 2:  # all compile side by side before the first is captured
             self._run(graph, [Chunk([0], 0, [0])])
@@ -102,8 +102,8 @@ class PagedSteps:
 
     def _size_of(self, chunks: Sequence[Chunk]) -> StepSize:
         tokens, width = sum(len(each.tokens) for each in chunks), max(len(each.pages) for each in chunks)
-        padded, is_ragged = next_power_of_two(tokens), tokens > len(chunks)
-        rows = min(_power_of_four(len(chunks)), padded) if is_ragged else padded
+        padded, is_ragged = next_power_of_two(tokens), tokens > len(chunks) or self.store.rows > 0
+        rows = min(_power_of_four(len(chunks)), self.store.rows or padded) if is_ragged else padded
         return StepSize(padded, rows, _power_of_four(max(width, LEAST_WIDTH)), is_ragged)
 
     @torch.no_grad()

@@ -53,7 +53,8 @@ class Runner:
         self.devices = [each for each in dict.fromkeys(each.device for each in base.parameters()) if each.type == NAME]
         layers = adopt(cache)
         self._stateful, self._windows = set(layers), windows_of(layers)
-        self._only_recurs = bool(layers) and all(isinstance(each, RecurrentLayer) for each in layers.values())
+        recurs = [isinstance(each, RecurrentLayer) for each in layers.values()]
+        self.recurs, self._only_recurs = any(recurs), any(recurs) and all(recurs)
         # How many times the usual tokens a step may have. A narrow model's take no more memory, but a window's would.
         width = next_power_of_two(getattr(base.config.get_text_config(), "hidden_size", USUAL_WIDTH))
         by_width = 1 if self._windows else min(max(USUAL_WIDTH // width, 1), MOST_STRETCH)

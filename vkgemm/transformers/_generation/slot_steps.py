@@ -135,7 +135,7 @@ class SlotSteps:
 
             def redo(undos: dict[int, Undo]) -> None:
                 for index, undo in undos.items():
-                    undo.redo(slots.states[index], slots.counts_for(index, tokens))
+                    undo.redo(slots.states[index], slots.bounds_for(index, tokens))
 
             slots.set_counts(tokens - count)
             (room.redos.get(key) or room.redos.add(key, device, undos, others=others)).run(redo)

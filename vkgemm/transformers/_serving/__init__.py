@@ -1,1 +1,1 @@
-"""Continuous batching and the server, on transformers' scheduler."""
+"""Continuous batching: the engine behind `generate_batch` and the server."""

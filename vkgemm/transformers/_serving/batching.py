@@ -1,49 +1,35 @@
-"""transformers' continuous batching on our pages. Its scheduler and its allocator of pages stay; we run each step.
+"""The manager behind `generate_batch` and `init_continuous_batching`, for a model from `load`."""
 
-Its own steps keep their block table for CUDA and XPU, and would gather every key and build a mask on any other device.
-"""
-
-import copy
-import dataclasses
+import itertools
+import threading
+import time
 import warnings
-from collections.abc import Callable, Sequence
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from queue import SimpleQueue
 from typing import cast
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching import RequestStatus
 
-from vkgemm._backend import LEAST_PAGE, is_page_size, most_in_use, trim_pool
-from vkgemm.torch._device.errors import require, with_torch_errors
-from vkgemm.transformers._compat.batching import (
-    FIRST_PAGE,
-    Manager,
-    Processor,
-    RequestState,
-    WorkloadHints,
-    serve_manager,
-)
-from vkgemm.transformers._compat.models import can_choose_attention
+from vkgemm._backend import LEAST_PAGE, is_page_size
+from vkgemm.transformers._compat.batching import GenerationOutput, WorkloadHints, fork_ids, keep_manager, serve_managers
 from vkgemm.transformers._generation.forward import forward_of
-from vkgemm.transformers._generation.paged_steps import GRAPH_BUDGET, PagedSteps
-from vkgemm.transformers._generation.sampling import NEUTRAL, Sampler, options_in
-from vkgemm.transformers._generation.slot_steps import MOST_TOKENS
-from vkgemm.transformers._loading.memory_budget import ceiling_of
-from vkgemm.transformers._serving.processor import StepProcessor, context_of, pages_for, try_step
+from vkgemm.transformers._serving.engine import Engine, Message, context_of
+from vkgemm.transformers._serving.lanes import MOST_REQUESTS
+from vkgemm.transformers._serving.requests import Cancel, Output, Report, Request, Sizes
+from vkgemm.transformers._serving.sampling import check_options, options_in
 
-MOST_REQUESTS = 128  # in a step
-SHARES_OF_MEMORY = {"discrete": 0.9}  # of what is free. Other devices share theirs with the host
-OTHER_SHARE = 0.25
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LEFT_OUT = ["bad_words_ids", "begin_suppress_tokens", "epsilon_cutoff", "eta_cutoff", "forced_bos_token_id"]
+_LEFT_OUT += ["forced_eos_token_id", "min_length", "min_new_tokens", "no_repeat_ngram_size", "sequence_bias"]
 
 
-def is_loaded(model: PreTrainedModel) -> bool:
-    """Whether `load` made it, on one device and with our attention."""
-    is_ours = forward_of(model) is not None and can_choose_attention(model)
-    return is_ours and len({each.device for each in model.parameters()}) == 1
-
-
-class BatchManager(Manager):
-    """For a model that `load` did not make, it is transformers' own."""
+class BatchManager:
+    """It has the calls of transformers' `ContinuousBatchingManager` that add requests and give their results."""
 
     def __init__(
         self,
@@ -52,116 +38,199 @@ class BatchManager(Manager):
         continuous_batching_config: ContinuousBatchingConfig,
         workload_hints: WorkloadHints | None = None,
     ) -> None:
-        self._loaded = model if is_loaded(model) else None
-        start: Callable[..., None] = super().__init__
-        config, hints = continuous_batching_config, workload_hints
-        if not self._loaded:
-            start(model, generation_config, config, hints)
-            return
-        if not is_page_size(config.page_size) or config.return_logprobs:
-            raise ValueError(f"on vk, page_size must be a power of two from {LEAST_PAGE}, and return_logprobs false")
-        others = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES
-        require(not others, f"continuous batching takes no layers of the type {min(others, default='')}")
-        self._most_tokens, self._share = config.max_batch_tokens or MOST_TOKENS, config.max_memory_percent
-        asked = min(hints.num_requests, MOST_REQUESTS) if hints else 0
-        self._most_requests = config.max_requests_per_batch or asked or MOST_REQUESTS
-        self._context = context_of(model.config)
-        self._longest = (hints.max_prompt_length + hints.max_generated_length if hints else 0) or self._context
-        rest = copy.copy(generation_config)
-        vars(rest).update(do_sample=False, repetition_penalty=None, suppress_tokens=None)
-        start(model, rest, self._for_our_steps(config), hints)
-        for each in self.logit_processor.logits_processor:
-            warnings.warn(f"vkgemm: batched generation leaves out {type(each).__name__}", stacklevel=2)
-        settings = {name: getattr(generation_config, name, None) for name in ("do_sample", *NEUTRAL)}
-        self._sampler = Sampler(options_in(settings), config.seed, generation_config.suppress_tokens or ())
-        vars(self)["logit_processor"] = self._sampler
-
-    def _for_our_steps(self, config: ContinuousBatchingConfig) -> ContinuousBatchingConfig:
-        """Without the options that describe transformers' own steps."""
-        return dataclasses.replace(
-            config,
-            max_batch_tokens=self._most_tokens,
-            max_requests_per_batch=self._most_requests,
-            use_cuda_graph=False,
-            use_async_batching=False,
-            cpu_offload_space=0.0,
-            default_compile_level=0,
-            varlen_compile_config=None,
-            decode_compile_config=None,
-            per_request_processors=False,
+        self.model, self.generation_config = model, generation_config
+        config = self.continuous_batching_config = continuous_batching_config
+        if not is_page_size(config.page_size):
+            raise ValueError(f"on vk, page_size must be a power of two from {LEAST_PAGE}")
+        for name in filter(lambda name: getattr(generation_config, name, None), _LEFT_OUT):
+            warnings.warn(f"vkgemm: batched generation leaves out {name}", stacklevel=2)
+        self._defaults = options_in(generation_config) | ({} if generation_config.do_sample else {"temperature": 0.0})
+        check_options(self._defaults)
+        self._seed = int(torch.randint(2**31, (), device="cpu")) if config.seed is None else config.seed
+        self._context, hints = context_of(model.config), workload_hints
+        self._sizes = Sizes(
+            config.page_size,
+            config.num_sectors or config.num_blocks,
+            config.max_batch_tokens,
+            config.max_requests_per_batch or (min(hints.num_requests, MOST_REQUESTS) if hints else None),
+            hints.max_prompt_length + hints.max_generated_length if hints and hints.max_generated_length else None,
+            config.max_memory_percent,
+            config.allow_block_sharing,
         )
+        self.warmed_up, self._numbers = False, itertools.count()
+        self._engine: Engine | None = None
+        self._thread: threading.Thread | None = None
+        self._inbox = SimpleQueue[Message]()
+        self._changed = threading.Condition()  # guards the next two
+        self._open: dict[str, tuple[GenerationOutput, bool]] = {}  # each with whether it streams
+        self._results = deque[GenerationOutput]()
 
-    def switch_to_cb_friendly_attn(self, *args: object, **kwargs: object) -> None:
-        if not self._loaded:
-            cast(Callable[..., None], super().switch_to_cb_friendly_attn)(*args, **kwargs)
+    def _ready_engine(self) -> Engine:
+        self._engine = self._engine or Engine(self.model, self._sizes)
+        return self._engine
 
-    def check_request(self, ids: Sequence[object], max_new_tokens: object, **options: object) -> None:
-        assert self._loaded
-        words, context = cast(torch.Tensor, self._loaded.get_input_embeddings().weight).shape[0], self._context
-        if not 0 < len(ids) < context:
-            raise ValueError(f"the prompt has {len(ids):,} tokens, and the model takes from 1 to {context - 1:,}")
-        if not all(isinstance(each, int) and 0 <= each < words for each in ids):
-            raise ValueError(f"the prompt's tokens must be integers from 0 to {words - 1}")
-        if not (max_new_tokens is None or (isinstance(max_new_tokens, int) and max_new_tokens > 0)):
-            raise ValueError(f"the number of new tokens must be a positive integer, not {max_new_tokens!r}")
-        self._sampler.check_kwargs(options)
+    def warmup(self) -> None:
+        self._ready_engine().warm_up()
+        self.warmed_up = True
+
+    def switch_to_cb_friendly_attn(self, *_: object) -> None:
+        """Ours serves as it is."""
+
+    def start(self) -> None:
+        if not self.is_running():
+            self._thread = threading.Thread(target=self._run, args=[self._ready_engine()], daemon=True)
+            self._thread.start()
+
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        """What has been added is finished first, unless the stop is hard."""
+        for each in list(self._open) if hard_stop else ():
+            self.cancel_request(each)
+        if self._thread and self.is_running():
+            self._inbox.put(None)
+            self._thread.join(timeout if block else 0)
+        if keep_for_next_session:
+            keep_manager(self.model, self)
+
+    def destroy(self) -> None:
+        self.stop(hard_stop=True)
+        self._engine = None
 
     def add_request(
         self,
-        input_ids: list[int],
+        input_ids: Sequence[int],
         request_id: str | None = None,
         max_new_tokens: int | None = None,
-        *args: object,
-        **kwargs: object,
-    ) -> str | None:
-        if self._loaded:
-            input_ids = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
-            max_new_tokens = self.generation_config.max_new_tokens if max_new_tokens is None else max_new_tokens
-            try:
-                self.check_request(input_ids, max_new_tokens)
-            except ValueError as error:
-                if request_id is None:
-                    raise
-                self.output_router.fail_and_deliver(RequestState(request_id, list(input_ids)), error)
-                return request_id
-            room = self._context - len(input_ids)
-            max_new_tokens = min(max_new_tokens or room, room)
-        add: Callable[..., str | None] = super().add_request
-        return add(input_ids, request_id, max_new_tokens, *args, **kwargs)
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        eos_token_id: int | list[int] | None = None,
+        **options: float,
+    ) -> str:
+        """A prompt that is refused raises, unless it has an id. Then its result has the error."""
+        check_options(options)
+        ids = list(input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids)
+        generation, name = self.generation_config, request_id or f"req_{next(self._numbers)}"
+        most = generation.max_new_tokens if max_new_tokens is None else max_new_tokens
+        if (cause := self._obstacle_to(name, ids, most)) and request_id is None:
+            raise ValueError(cause)
+        ends = generation.eos_token_id if eos_token_id is None else eos_token_id
+        ends = self.model.config.get_text_config().eos_token_id if ends is None else ends
+        most = min(most or self._context, self._context - len(ids))
+        request = Request(name, ids, most, frozenset(ends if isinstance(ends, list) else [ends]), {})
+        bias = dict.fromkeys(generation.suppress_tokens or (), -float("inf"))
+        logprobs = 0 if self.continuous_batching_config.return_logprobs else None
+        for each in fork_ids(name, generation.num_return_sequences or 1):
+            result = GenerationOutput(each, ids, timestamps=[] if record_timestamps else None)
+            with self._changed:
+                if cause:
+                    self._results.append(replace(result, error=cause, status=RequestStatus.FAILED))
+                    self._changed.notify_all()
+                    continue
+                self._open[each] = result, streaming
+            # A request's own seed gives the same answers under any name.
+            seed = int(options["seed"]) ^ zlib.crc32(each[len(name) :].encode()) if "seed" in options else None
+            seed = zlib.crc32(each.encode(), self._seed % 2**32) if seed is None else seed
+            drawing = self._defaults | options | {"seed": seed}
+            self._inbox.put(request._replace(id=each, options=drawing, bias=bias, logprobs=logprobs))
+        return name
 
-    @with_torch_errors
-    def new_processor(self) -> Processor | None:
-        if not self._loaded:
-            return None
-        config = self.continuous_batching_config
-        config.num_sectors = pages = config.num_sectors or config.num_blocks or self._pages_that_fit(self._loaded)
-        steps = PagedSteps(self._loaded, pages + FIRST_PAGE, config.page_size, self._most_tokens)
-        try_step(steps, 1, 1)  # so that a model that cannot be batched says so now
-        return StepProcessor(self, steps, self._sampler, self._most_requests)
+    def _obstacle_to(self, name: str, ids: Sequence[object], most: object) -> str | None:
+        words = cast(torch.Tensor, self.model.get_input_embeddings().weight).shape[0]
+        if not 0 < len(ids) < self._context:
+            return f"the prompt has {len(ids):,} tokens, and the model takes from 1 to {self._context - 1:,}"
+        if not all(isinstance(each, int) and 0 <= each < words for each in ids):
+            return f"the prompt's tokens must be integers from 0 to {words - 1}"
+        if not (most is None or (isinstance(most, int) and most > 0)):
+            return f"the number of new tokens must be a positive integer, not {most!r}"
+        return f"the request {name!r} is still running" if name in self._open else None
 
-    def _pages_that_fit(self, model: PreTrainedModel) -> int:
-        """The pages for which there is room beside the temporaries, which the largest step shows."""
-        page_size, tokens = self.continuous_batching_config.page_size, self._most_tokens
-        probe = PagedSteps(model, 1, page_size, tokens)
-        device = probe.device
-        try_step(probe, tokens, 1)  # which joins weights, for a while in two copies
-        before = most_in_use(device, from_now=True)
-        try_step(probe, tokens, self._most_requests)
-        working = 2 * GRAPH_BUDGET * (most_in_use(device) - before)  # a graph reuses a block only for its own size
-        trim_pool(device)
-        share = self._share or SHARES_OF_MEMORY.get(device.caps.kind, OTHER_SHARE)
-        limit, ceiling = device.memory().limit, ceiling_of(model, model.device)
-        free = min(limit, ceiling or limit) - device.memory().in_use
-        largest = max(max(each.k.nbytes, each.v.nbytes) for each in probe.store.layers.values())
-        fitting = int(share * (free - working)) // probe.store.page_bytes()
-        fitting = min(fitting, device.caps.max_array_size // (2 * largest))
-        if fitting <= FIRST_PAGE:
-            raise torch.OutOfMemoryError(
-                f"no room for a KV cache: {free:,} bytes are free, and steps of {tokens} tokens need "
-                f"{working:,}. Use fewer tokens in a step, or a smaller format"
+    def add_requests(
+        self,
+        inputs: Sequence[Sequence[int]],
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        **options: float,
+    ) -> list[str]:
+        names = [f"req_{next(self._numbers)}" for _ in inputs]
+        for ids, name in zip(inputs, names, strict=True):
+            self.add_request(ids, name, max_new_tokens, streaming, record_timestamps, None, **options)
+        return names
+
+    def cancel_request(self, request_id: str) -> None:
+        for each in fork_ids(request_id, self.generation_config.num_return_sequences or 1):
+            with self._changed:
+                self._open.pop(each, None)
+                self._changed.notify_all()
+            self._inbox.put(Cancel(each))
+
+    def get_result(self, request_id: str | None = None, timeout: float | None = None) -> GenerationOutput | None:
+        def place() -> int | None:
+            return next((at for at, each in enumerate(self._results) if request_id in (None, each.request_id)), None)
+
+        with self._changed:
+            self._changed.wait_for(lambda: place() is not None or not self._thread, timeout)
+            if (at := place()) is None:
+                return None
+            result = self._results[at]
+            del self._results[at]
+            return result
+
+    def request_id_iter(self, request_id: str) -> Iterator[GenerationOutput]:
+        while (result := self.get_result(request_id, 0.1)) or (self._thread and request_id in self._open):
+            if result:
+                yield result
+                if result.is_finished():
+                    return
+
+    def __iter__(self) -> Iterator[GenerationOutput]:
+        return iter(self.get_result, None)
+
+    def _run(self, engine: Engine) -> None:
+        try:
+            engine.run(self._inbox, self._note)
+        except Exception as error:
+            self._engine = None
+            self._note(
+                Report([Output(each, None, "error", error=str(error)) for each in list(self._open)], engine.load)
             )
-        return min(fitting - FIRST_PAGE, self._most_requests * pages_for(self._longest, page_size))
+            raise
+        finally:
+            with self._changed:
+                self._thread = None
+                self._changed.notify_all()
+
+    def _note(self, report: Report) -> None:
+        with self._changed:
+            for output in (each for each in report.outputs if each.id in self._open):
+                result, streams = self._open.pop(output.id) if output.finish else self._open[output.id]
+                _add_to(result, output)
+                if output.finish or streams:
+                    self._results.append(snapshot := copy(result))
+                    vars(snapshot).update({name: copy(each) for name, each in vars(result).items()})
+            self._changed.notify_all()
+
+
+def _add_to(result: GenerationOutput, output: Output) -> None:
+    now = time.perf_counter()
+    result.status = RequestStatus.FINISHED if output.finish else RequestStatus.DECODING
+    result.lifespan = (result.lifespan[0] if result.generated_tokens else now, now if output.finish else -1)
+    if output.token is None:
+        result.error, result.status = output.error, RequestStatus.FAILED
+        return
+    result.generated_tokens.append(output.token)
+    result.logprobs += [each for _, each in output.logprobs or ()]
+    if result.timestamps is not None:
+        result.timestamps.append(now)
 
 
 def serve_batches() -> None:
-    serve_manager(BatchManager)
+    serve_managers(BatchManager, forward_of)

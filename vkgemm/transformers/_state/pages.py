@@ -1,4 +1,4 @@
-"""Keys and values of many sequences on pages, and the inputs of a step that say whose each token is."""
+"""The state of many sequences, on pages and in rows, and the inputs of a step that say whose each token is."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import HeadSteps, Pages, ceil_div
-from vkgemm.transformers._state.store import AttentionOptions, Store
+from vkgemm._backend import HeadSteps, Pages, Shape, ceil_div
+from vkgemm.transformers._state.store import AttentionOptions, Bounds, Store
 
 Words = TypeVar("Words", vg.Array, NDArray[np.int32])
 
 
 class Chunk(NamedTuple):
-    """A sequence's part of a step."""
+    """A sequence's part of a step. A ragged step may have some with no tokens."""
 
     tokens: Sequence[int]
     start: int
@@ -61,7 +61,7 @@ def packed(size: StepSize, chunks: Sequence[Chunk], page: int) -> NDArray[np.int
     positions = np.arange(total := ends[-1]) + (starts - ends + counts)[owners]
     host.ids[:total], host.positions[:total] = [token for each in chunks for token in each.tokens], positions
     host.slots[:total], host.slots[total:] = host.table[owners, positions // page] * page + positions % page, -1
-    host.lasts[: len(ends)], host.lengths[: len(ends)] = ends - 1, starts + counts
+    host.lasts[: len(ends)], host.lengths[: len(ends)] = np.maximum(ends - 1, 0), starts + counts
     host.offsets[1 : len(ends)], host.offsets[len(ends) :] = ends[:-1], total
     return host.packed
 
@@ -70,9 +70,11 @@ class PagedStore(Store):
     capacity = 1 << 29
     inputs: StepInputs[vg.Array]  # of the step in hand
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.pages, self.page_size = pages, page_size
+    def __init__(self, device: vg.Device, pages: int, page_size: int, rows: int = 0, saved_rows: int = 0) -> None:
+        """A step's first chunk has the first of `rows` recurrent states, and so on. No step touches the saved ones."""
+        self.device, self.pages, self.page_size, self.rows, self.saved_rows = device, pages, page_size, rows, saved_rows
         self.layers: dict[int, Pages] = {}
+        self.states: dict[tuple[int, str], vg.Array] = {}
 
     def attend(
         self,
@@ -107,9 +109,18 @@ class PagedStore(Store):
             **options,
         )
 
-    def copy_page(self, source: int, target: int) -> None:
-        for pages in self.layers.values():
-            pages.copy_page(source, target)
+    def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
+        if (layer, name) not in self.states:
+            self.states[layer, name] = vg.zeros((self.rows + self.saved_rows, *shape), np.float32, device=self.device)
+        return self.states[layer, name][: self.inputs.size.rows]
+
+    def bounds_for(self, layer: int, tokens: int) -> Bounds:
+        return {"offsets": self.inputs.offsets * 0 if self.is_rehearsal else self.inputs.offsets}
+
+    def copy_states(self, source: int | None, target: int) -> None:
+        """From one row to another. None gives a new sequence's zeros."""
+        for each in self.states.values():
+            each[target] = 0 if source is None else each[source]
 
     def page_bytes(self) -> int:
         """The size of a page over all layers, once a step has run."""

@@ -13,45 +13,45 @@ from vkgemm.torch._compiler.recording import opaque_step
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array
 from vkgemm.transformers._state.opaque import Opaque
-from vkgemm.transformers._state.store import Store, Update
+from vkgemm.transformers._state.store import Bounds, Store, Update
 
 StateOf = Callable[[str, Shape], vg.Array]  # one of a layer's states, by its name and one sequence's shape
 
 
 def _step_of(kernel: Callable[..., vg.Array]) -> Callable[..., Tensor]:
-    """The step takes a store and a layer in the place of the kernel's states and lengths. x is `[b, tokens, ...]`."""
+    """The step takes a store and a layer in the place of the kernel's states and bounds. x is `[b, tokens, ...]`."""
 
     def step(store: Store, layer: int, x: Tensor, *others: object) -> Tensor:
         if store.updates is not None:
             store.updates.setdefault(layer, []).append(Update(kernel, (x, *others)))
-        return as_tensor(kernel(functools.partial(store.state, layer), store.counts_for(layer, x.shape[1]), x, *others))
+        return as_tensor(kernel(functools.partial(store.state, layer), store.bounds_for(layer, x.shape[1]), x, *others))
 
     step.__name__ = kernel.__name__
     return opaque_step(step)
 
 
 def _convolution(
-    state_of: StateOf, lengths: vg.Array | None, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+    state_of: StateOf, bounds: Bounds, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
 ) -> vg.Array:
     state = state_of("convolution", tuple(weight.shape))
     y: vg.Array = vg.causal_conv(
-        as_array(x), as_array(weight), state, bias=optional_array(bias), activation=activation, lengths=lengths
+        as_array(x), as_array(weight), state, bias=optional_array(bias), activation=activation, **bounds
     )
     return y
 
 
 def _delta_rule(
-    state_of: StateOf, lengths: vg.Array | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, norms: bool
+    state_of: StateOf, bounds: Bounds, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, norms: bool
 ) -> vg.Array:
     state = state_of("recurrence", (v.shape[2], k.shape[3], v.shape[3]))
     queries, keys, values, decays, rates = map(as_array, (q, k, v, g, beta))
-    y: vg.Array = vg.gated_delta_rule(queries, keys, values, decays, rates, state, lengths=lengths, normalize_qk=norms)
+    y: vg.Array = vg.gated_delta_rule(queries, keys, values, decays, rates, state, normalize_qk=norms, **bounds)
     return y
 
 
 def _delta_layer(
     state_of: StateOf,
-    lengths: vg.Array | None,
+    bounds: Bounds,
     x: Tensor,
     z: Tensor,
     a: Tensor,
@@ -81,14 +81,14 @@ def _delta_layer(
         conv_bias=optional_array(conv_bias),
         eps=eps,
         transpose_heads=transpose_heads,
-        lengths=lengths,
+        **bounds,
     )
     return y
 
 
 def _scan(
     state_of: StateOf,
-    lengths: vg.Array | None,
+    bounds: Bounds,
     x: Tensor,
     dt: Tensor,
     a: Tensor,
@@ -114,7 +114,7 @@ def _scan(
         dt_bias=optional_array(dt_bias),
         dt_softplus=True,
         dt_limit=dt_limit,
-        lengths=lengths,
+        **bounds,
     )
     return y.reshape(*outer, channels)
 

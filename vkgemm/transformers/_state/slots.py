@@ -12,7 +12,7 @@ from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.faults import checked
 from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
-from vkgemm.transformers._state.store import AttentionOptions, Store
+from vkgemm.transformers._state.store import AttentionOptions, Bounds, Store
 
 
 class Slots(Store):
@@ -128,8 +128,8 @@ class Slots(Store):
             states[name] = vg.zeros((self.batch, *shape), np.float32, device=self.devices[layer])
         return states[name]
 
-    def counts_for(self, layer: int, tokens: int) -> vg.Array | None:
-        return self._counts[self.devices[layer]] if tokens > 1 else None  # a step of one token has no padding
+    def bounds_for(self, layer: int, tokens: int) -> Bounds:
+        return {"lengths": self._counts[self.devices[layer]]} if tokens > 1 else {}  # one token has no padding
 
     def set_states(self, layer: int, states: Mapping[str, vg.Array]) -> None:
         """Copies a recurrent layer's states in. Any that is not given starts from zeros."""

@@ -26,8 +26,15 @@ class AttentionOptions(TypedDict, total=False):
     qk_precision: Literal["float16"]
 
 
+class Bounds(TypedDict, total=False):
+    """Which of a step's tokens are whose, for the recurrent kernels. With neither, each row is one sequence's."""
+
+    lengths: vg.Array
+    offsets: vg.Array
+
+
 class Update(NamedTuple):
-    """A call of a kernel of `recorded_states.py`, without its states and lengths."""
+    """A call of a kernel of `recorded_states.py`, without its states and bounds."""
 
     kernel: Callable[..., vg.Array]
     arguments: tuple[object, ...]
@@ -35,6 +42,7 @@ class Update(NamedTuple):
 
 class Store(ABC):
     capacity: int  # the most tokens of one sequence
+    is_rehearsal = False  # the step in hand will run again, so it must leave the recurrent states alone
     updates: dict[int, list[Update]] | None = None  # of each recurrent layer, during a step that may be undone
 
     @abstractmethod
@@ -58,13 +66,12 @@ class Store(ABC):
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
         """The same on the keys and values that an earlier layer of this step added."""
 
+    @abstractmethod
     def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
         """One of a recurrent layer's float32 states, which starts as zeros. `shape` is that of one sequence's."""
-        raise vg.UnsupportedError("pages hold no recurrent state")
 
-    def counts_for(self, layer: int, tokens: int) -> vg.Array | None:
-        """How many of a step's tokens each sequence has before the padding, if there may be any."""
-        return None
+    @abstractmethod
+    def bounds_for(self, layer: int, tokens: int) -> Bounds: ...
 
 
 def formats_of(model: PreTrainedModel, layers: int, asked: str) -> list[str]:

@@ -9,7 +9,7 @@ import vkgemm as vg
 from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
 from vkgemm.transformers._state.slots import Slots
-from vkgemm.transformers._state.store import Update
+from vkgemm.transformers._state.store import Bounds, Update
 
 
 class Undo(NamedTuple):
@@ -36,12 +36,12 @@ class Undo(NamedTuple):
         pairs = [(states[name], self.states[name]) for name in names]
         run_cached(_redo, names, pairs, self.updates if count else (), count)
 
-    def redo(self, states: Mapping[str, vg.Array], lengths: vg.Array | None) -> None:
+    def redo(self, states: Mapping[str, vg.Array], bounds: Bounds) -> None:
         """The same, where the device says how many of the step's tokens each sequence keeps."""
         for name, state in states.items():
             state.copy_from(as_array(self.states[name]))
         for kernel, arguments in self.updates:
-            kernel(lambda name, _: states[name], lengths, *arguments)
+            kernel(lambda name, _: states[name], bounds, *arguments)
 
 
 def undoably(slots: Slots, step: Callable[[], Tensor]) -> tuple[Tensor, dict[int, Undo]]:
@@ -74,5 +74,5 @@ def _copy_of(value: object) -> object:
 def _redo(names: list[str], pairs: list[tuple[Tensor, Tensor]], updates: Sequence[Update], count: int) -> None:
     states = {name: as_array(target) for name, (target, _) in zip(names, pairs, strict=True)}
     first = as_array(pairs[0][0])
-    lengths = vg.full(len(first), count, vg.int32, device=first.device) if updates else None
-    Undo({name: source for name, (_, source) in zip(names, pairs, strict=True)}, updates).redo(states, lengths)
+    bounds: Bounds = {"lengths": vg.full(len(first), count, vg.int32, device=first.device)} if updates else {}
+    Undo({name: source for name, (_, source) in zip(names, pairs, strict=True)}, updates).redo(states, bounds)

@@ -1,0 +1,53 @@
+"""Starts the model's process, and then serves it until a signal comes."""
+
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+import uvicorn
+
+import vkgemm as vg
+from vkgemm.transformers._api.app import app_for
+from vkgemm.transformers._api.guards import Access
+from vkgemm.transformers._api.jobs import Jobs
+from vkgemm.transformers._api.prompts import Model, Prompts
+from vkgemm.transformers._api.worker import Loading, Worker
+from vkgemm.transformers._loading.load import configs_of, processor_of
+from vkgemm.transformers._loading.processors import tokenizer_in
+from vkgemm.transformers._loading.tokenizers import tokenizer_of
+from vkgemm.transformers._serving.engine import context_of
+from vkgemm.transformers._serving.requests import Sizes
+
+
+def model_for(loading: Loading, name: str | None, context: int | None) -> Model:
+    """No weights are read."""
+    config, generation = configs_of(loading.name_or_path)
+    if config.is_encoder_decoder:
+        raise ValueError("serve takes no encoder-decoder model")
+    if context and context > context_of(config):
+        raise ValueError(f"--context is {context:,}, and the model has {context_of(config):,} positions")
+    processor = None
+    with suppress(vg.UnsupportedError):  # it cannot see
+        processor = processor_of(loading.name_or_path, loading.tokenizer)
+    tokenizer = tokenizer_in(processor) if processor else tokenizer_of(loading.tokenizer or loading.name_or_path)
+    words = config.get_text_config().vocab_size
+    return Model(name or loading.name_or_path, tokenizer, processor, generation, words, context or context_of(config))
+
+
+def serve(
+    model: Model,
+    loading: Loading,
+    sizes: Sizes,
+    access: Access,
+    address: tuple[str, int],
+    read_image: Callable[[str, bytes], object],
+) -> None:
+    worker = Worker(loading, sizes._replace(longest=model.context))
+    try:
+        model = model._replace(context=min(model.context, worker.load.cache_tokens or model.context))
+        app = app_for(Prompts(model, read_image), Jobs(worker, model.tokenizer), access)
+        for each in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once the last request has ended
+            signal.signal(each, signal.SIG_IGN)
+        uvicorn.run(app, host=address[0], port=address[1], access_log=False, server_header=False)
+    finally:
+        worker.close()

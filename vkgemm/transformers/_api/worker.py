@@ -1,0 +1,106 @@
+"""The model's process, and the server's handle on it."""
+
+import asyncio
+import multiprocessing
+import pickle
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import Empty
+from typing import NamedTuple, cast
+
+import vkgemm as vg
+from vkgemm.transformers._api.grammars import Vocabulary
+from vkgemm.transformers._generation.stopping import end_tokens
+from vkgemm.transformers._loading.load import load
+from vkgemm.transformers._loading.processors import tokenizer_in
+from vkgemm.transformers._serving.engine import Engine, Message
+from vkgemm.transformers._serving.requests import Load, Report, Sizes
+
+
+class Loading(NamedTuple):
+    """The arguments of `load`."""
+
+    name_or_path: str
+    format: str | None
+    tokenizer: str | None
+    kv_format: str
+    activations: str | None
+    max_memory: str | None
+    device_map: str | None
+    draft: str | None
+
+
+class _Inbox:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def get(self, block: bool) -> Message:
+        if not (block or self._pipe.poll()):
+            raise Empty
+        return cast(Message, pickle.loads(self._pipe.recv_bytes()))
+
+
+def _work(loading: Loading, sizes: Sizes, inbox: Connection, reports: Connection) -> None:
+    """It sends a first report once it is ready, and the cause as text if it fails."""
+    try:
+        model, codec = load(**loading._asdict())
+        tokenizer = tokenizer_in(codec)
+        engine = Engine(model, sizes, Vocabulary(tokenizer, end_tokens(model.generation_config, tokenizer)).matcher_for)
+        engine.warm_up()
+        for each in (signal.SIGINT, signal.SIGTERM):  # the server says when to stop, once its requests have ended
+            signal.signal(each, signal.SIG_IGN)
+        reports.send(Report([], engine.load))
+        engine.run(_Inbox(inbox), reports.send)
+    except (EOFError, BrokenPipeError, KeyboardInterrupt):  # the server has gone
+        pass
+    except Exception as error:
+        is_explained = isinstance(error, OSError | ValueError | RuntimeError | vg.VkgemmError) and str(error)
+        reports.send(str(error) if is_explained else f"{type(error).__name__}: {error}")
+
+
+class Worker:
+    def __init__(self, loading: Loading, sizes: Sizes) -> None:
+        """It returns once the model has loaded, and raises if that fails."""
+        context = multiprocessing.get_context("spawn")  # drivers do not survive fork
+        (their_inbox, self._inbox), (self._reports, their_reports) = context.Pipe(False), context.Pipe(False)
+        self._process = context.Process(target=_work, args=(loading, sizes, their_inbox, their_reports), daemon=True)
+        self._process.start()
+        their_inbox.close()
+        their_reports.close()
+        self._sender = ThreadPoolExecutor(1)  # a long prompt fills the pipe until the engine's step ends
+        if isinstance(first := self._receive(), str):
+            raise vg.VkgemmError(first)
+        self.load: Load = first.load
+
+    def _receive(self) -> Report | str:
+        try:
+            return cast(Report | str, self._reports.recv())
+        except (EOFError, OSError):
+            self._process.join(5)
+            return f"the model's process has ended, with status {self._process.exitcode}"
+
+    def listen(self, on_report: Callable[[Report], None], on_end: Callable[[str], None]) -> None:
+        """Both are called in this event loop."""
+        loop = asyncio.get_running_loop()
+
+        def forward() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                while not isinstance(received := self._receive(), str):
+                    self.load = received.load
+                    loop.call_soon_threadsafe(on_report, received)
+                loop.call_soon_threadsafe(on_end, received)
+
+        threading.Thread(target=forward, daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        self._sender.submit(lambda: self._inbox.send_bytes(pickle.dumps(message)))
+
+    def close(self) -> None:
+        self.send(None)
+        self._process.join(10)
+        self._process.kill()
+        self._sender.shutdown()
