@@ -168,7 +168,8 @@ def test_two_replicas_behind_nginx_share_the_load_and_outlive_each_other(tmp_pat
             config = config.replace(address, f"127.0.0.1:{each.port}")
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         own = "access_log off;" + "".join(f"{each}_temp_path {tmp_path / each};" for each in kinds)
-        (path := tmp_path / "nginx.conf").write_text(f"daemon off; pid nginx.pid; events {{}} http {{{own}{config}}}")
+        main_block = f"user {tmp_path.owner()} {tmp_path.group()}; daemon off; pid nginx.pid; events {{}}"
+        (path := tmp_path / "nginx.conf").write_text(f"{main_block} http {{{own}{config}}}")
         with listening(["nginx", "-e", "stderr", "-p", tmp_path, "-c", path], port) as proxy:
             prompts = [prompt(length) for length in range(1, 9)]
             with ThreadPoolExecutor(8) as pool:
