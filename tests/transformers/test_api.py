@@ -12,6 +12,7 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
 from openai.types.responses import response_create_params as responses
 
+from bench import serving
 from tests.support.scripted import CONTEXT, byte_tokenizer, scripted
 from vkgemm.transformers._api import fields, guards, jobs
 from vkgemm.transformers._api.response_fields import Responding
@@ -273,3 +274,13 @@ def test_a_key_a_host_and_an_origin_can_be_asked_for_and_health_follows_the_engi
         with pytest.raises(openai.APIError, match="the device was lost"):
             list(chunks)
         assert send(script, "/health")[0] == send(script, CHAT, HELLO, **key)[0] == 503
+
+
+def test_the_benchmark_sends_each_of_its_loads(script, tmp_path):
+    script.requests.clear()
+    serving.main(f"--url {script.url}/v1 --history 1000 --tokens 3 --out {tmp_path / 'rows.json'}".split())
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [each["name"] for each in rows] == [*["completions"] * 4, "history", "turn", "chat", "schema"]
+    turns = [each.tokens for each in script.requests if each.max_tokens == 1]
+    assert turns == [turns[-1][:end] for end in (1000, 1200, 1400, 1600)]
+    assert sum(bool(each.grammar) for each in script.requests) == 16 * serving.ROUNDS
