@@ -149,10 +149,11 @@ def test_a_mistake_is_refused_by_name_before_the_engine_sees_it(script, more, ca
 
 def test_what_is_too_large_is_refused_in_little_memory(script, monkeypatch):
     body = json.dumps(HELLO | _user("a b " * 2_500_000)).encode()
+    assert send(script, CHAT, HELLO)[0] == 200  # the first chat encodes the marks of reasoning
     monkeypatch.setattr(script.tokenizer, "encode", None)  # whose memory Python cannot count
     tracemalloc.start()
     try:
-        assert "too many for the context" in send(script, CHAT, body)[1]
+        assert "too many for 4,096 tokens" in send(script, CHAT, body)[1]
         assert send(script, CHAT, b"[" * 1_000_000)[0] == 400
         assert send(script, CHAT, b"", **{"Content-Length": str(guards.MOST_BODY_BYTES + 1)})[0] == 413
         assert tracemalloc.get_traced_memory()[1] < 10 * len(body)

@@ -75,7 +75,8 @@ def test_experts_are_routed_inside_the_recorded_step(tmp_path, device, caplog, m
     caplog.set_level(logging.INFO, "vkgemm")
     model, _ = load(write_folder(tmp_path, random_model(model_type, **EXPERTS)), format="Q8_0")
     assert "moe_linear" in dispatches_of_a_step(model, device)
-    assert [each.message for each in caplog.records if each.name == "vkgemm"] == []
+    (placement,) = [each.message for each in caplog.records if each.name == "vkgemm"]
+    assert "the weights are" in placement
 
 
 @pytest.mark.parametrize(

@@ -139,10 +139,10 @@ def test_padded_batches_beams_and_drafts(request, replays, kind, options):
     options |= {"max_new_tokens": 7, "pad_token_id": 0, "eos_token_id": -1}
     with mock.patch.object(cpu.base_model, "forward", wraps=cpu.base_model.forward) as passes:
         expected = cpu.generate(ids, **options)
-    for _ in range(2):  # the first call records each size of step, and drafts come in several
+    for _ in range(3):  # a size of step that comes once a call is recorded, then run, and then captured
         replays.reset_mock()
         assert torch.equal(model.generate(ids.to("vk"), **moved(options)).cpu(), expected)
-    assert replays.call_count >= passes.call_count - 1 > 2
+    assert replays.call_count >= passes.call_count > 3
 
 
 @pytest.mark.rare
