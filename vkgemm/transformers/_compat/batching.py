@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from transformers import PreTrainedModel
-from transformers.generation.continuous_batching import continuous_api
+from transformers.generation.continuous_batching import RequestStatus, continuous_api
 from transformers.generation.continuous_batching.requests import GenerationOutput
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
 from vkgemm.torch._compat import patch
 
-__all__ = ["GenerationOutput", "WorkloadHints", "fork_ids", "keep_manager", "serve_managers"]
+__all__ = ["GenerationOutput", "RequestStatus", "WorkloadHints", "fork_ids", "keep_manager", "serve_managers"]
 
 
 def fork_ids(request_id: str, count: int) -> list[str]:

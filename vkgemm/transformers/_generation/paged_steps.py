@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
+from transformers import PreTrainedModel, logging
 
 import vkgemm as vg
 from vkgemm._backend import CachedGraph, GraphCache, ceil_div, next_power_of_two
@@ -57,7 +56,7 @@ class PagedSteps:
         rows = next_power_of_two(most_rows)
         sizes = [StepSize(tokens, self.store.rows or min(tokens, rows), most_width, True) for tokens in counts]
         graphs = [self._general.add(size.tokens, self.device, self._new_inputs(size)) for size in sizes]
-        for graph in tqdm(graphs * 2, "Recording steps"):  # all compile side by side before the first is captured
+        for graph in logging.tqdm(graphs * 2, "Recording steps"):  # all compile before the first is captured
             self._run(graph, [Chunk([0], 0, [0])])
 
     @with_torch_errors

@@ -14,10 +14,16 @@ from typing import cast
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
-from transformers.generation.continuous_batching import RequestStatus
 
 from vkgemm._backend import LEAST_PAGE, is_page_size
-from vkgemm.transformers._compat.batching import GenerationOutput, WorkloadHints, fork_ids, keep_manager, serve_managers
+from vkgemm.transformers._compat.batching import (
+    GenerationOutput,
+    RequestStatus,
+    WorkloadHints,
+    fork_ids,
+    keep_manager,
+    serve_managers,
+)
 from vkgemm.transformers._generation.forward import forward_of
 from vkgemm.transformers._serving.engine import Engine, Message, context_of
 from vkgemm.transformers._serving.lanes import MOST_REQUESTS

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import torch
-from transformers import BatchFeature, DynamicCache, PreTrainedModel
-from transformers.utils.logging import tqdm
+from transformers import BatchFeature, DynamicCache, PreTrainedModel, logging
 
 import vkgemm as vg
 from vkgemm._backend import ceil_div
@@ -64,7 +63,7 @@ class Batched:
 
     def warm_up(self) -> None:
         """Records and compiles now, which would otherwise hold up the first requests."""
-        for rows in tqdm(padded_counts(self._most) * 2, "Compiling kernels"):
+        for rows in logging.tqdm(padded_counts(self._most) * 2, "Compiling kernels"):
             try_step(self._steps, rows, min(rows, self._most))
         store = self._steps.store
         self._steps.record_general_graphs(self._most, min(ceil_div(self._longest, store.page_size), store.pages))
