@@ -2,12 +2,10 @@
 
 import os
 import shlex
-import socket
 import string
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import gguf
 import pytest
@@ -16,6 +14,7 @@ import transformers
 from tests.support.checkpoints import WORDS, random_model, write_folder, write_gguf
 from tests.support.pages import HUB_NAME, PAGES, blocks
 from tests.support.paths import ROOT
+from tests.support.served import free_port, listening
 from tests.support.vision import random_image, write_vision_folder
 
 GGUF_NAME = "model-Q4_K_M.gguf"
@@ -97,20 +96,11 @@ def folder(tmp_path):
 def server(page, folder):
     """The page's own command, on a free port, and with steps that a CPU driver compiles soon. Gives its address."""
     (command,) = [line for code in blocks(page, "sh") for line in code.splitlines() if line.startswith("vkgemm serve")]
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        host, port = unused.getsockname()
+    host, port = "127.0.0.1", free_port()
     flags = f"--host {host} --port {port} --context 32 --cache-tokens 256 --step-tokens 4 --requests 4"
     words = [sys.executable, "-m", *shlex.split(f"{command} {flags}")]
-    with subprocess.Popen(words, cwd=folder, env=os.environ | VARIABLES) as process:
-        try:
-            for _ in range(1200):
-                assert process.poll() is None
-                with suppress(ConnectionRefusedError), socket.create_connection((host, port)):
-                    break
-                time.sleep(0.25)
-            yield f"{host}:{port}"
-        finally:
-            process.terminate()
+    with listening(words, port, cwd=folder, env=os.environ | VARIABLES):
+        yield f"{host}:{port}"
 
 
 def run(program, folder):
