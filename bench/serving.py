@@ -37,6 +37,12 @@ class Client:
         with urllib.request.urlopen(f"{url}/models") as response:
             self._model = json.load(response)["data"][0]["id"]
 
+    def is_warming(self) -> bool:
+        """Only our server says so."""
+        with suppress(urllib.error.HTTPError), urllib.request.urlopen(self._url.replace("/v1", "/metrics")) as response:
+            return any(line.startswith(b"vkgemm_warm_ups ") and float(line.split()[1]) for line in response)
+        return False
+
     def ask(self, body: Mapping[str, object]) -> tuple[float, int]:
         """The seconds to the first token, and the number of tokens."""
         streaming = {"model": self._model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
@@ -79,16 +85,27 @@ def measure(client: Client, parts: Sequence[str], words: int, tokens: int, histo
         yield client.crowd("schema", SCHEMA_CLIENTS, lambda: chat() | {"response_format": wanted})
 
 
-def _start(command: str, url: str, stack: ExitStack) -> Row:
+def _start(command: str, url: str, stack: ExitStack) -> Iterator[Row]:
+    """The seconds from the command to an open port, to a first answer, and to the end of any warm-up."""
     start = time.perf_counter()
     process = stack.enter_context(subprocess.Popen(shlex.split(command)))
     stack.callback(process.terminate)
-    while process.poll() is None:
-        with suppress(urllib.error.URLError):
-            Client(url)
-            return {"name": "start", "seconds": time.perf_counter() - start}
+    while not (client := _client_at(url)):
+        if process.poll() is not None:
+            raise SystemExit(f"the server ended with status {process.returncode}")
         time.sleep(0.1)
-    raise SystemExit(f"the server ended with status {process.returncode}")
+    yield {"name": "start", "seconds": time.perf_counter() - start}
+    client.ask({"prompt": "w1 w2 w3", "max_tokens": 2})
+    yield {"name": "first_answer", "seconds": time.perf_counter() - start}
+    while client.is_warming():
+        time.sleep(0.1)
+    yield {"name": "warm", "seconds": time.perf_counter() - start}
+
+
+def _client_at(url: str) -> Client | None:
+    with suppress(urllib.error.URLError):
+        return Client(url)
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -102,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE.json")
     options = parser.parse_args(argv)
     with ExitStack() as stack:
-        rows = [_start(options.start, options.url, stack)] if options.start else []
+        rows = list(_start(options.start, options.url, stack)) if options.start else []
         rows += measure(Client(options.url), options.only, options.words, options.tokens, options.history)
     for row in rows:
         print(*(each if isinstance(each, str) else f"{name}={each:.4g}" for name, each in row.items()))

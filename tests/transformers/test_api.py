@@ -8,6 +8,8 @@ import typing
 
 import openai
 import pytest
+import tokenizers
+import transformers
 from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
 from openai.types.responses import response_create_params as responses
@@ -15,7 +17,10 @@ from openai.types.responses import response_create_params as responses
 from bench import serving
 from tests.support.scripted import CONTEXT, byte_tokenizer, scripted
 from vkgemm.transformers._api import fields, guards, jobs
+from vkgemm.transformers._api.answers import Answer
+from vkgemm.transformers._api.prompts import Ask
 from vkgemm.transformers._api.response_fields import Responding
+from vkgemm.transformers._serving.requests import Output, Request
 
 CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = {"model": "model.gguf", "messages": [{"role": "user", "content": "Hello"}]}
@@ -285,3 +290,20 @@ def test_the_benchmark_sends_each_of_its_loads(script, tmp_path):
     turns = [each.tokens for each in script.requests if each.max_tokens == 1]
     assert turns == [turns[-1][:end] for end in (1000, 1200, 1400, 1600)]
     assert sum(bool(each.grammar) for each in script.requests) == 16 * serving.ROUNDS
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "text"),
+    [
+        ([256], [*b"\n", 0xFF, 256, 256], "\n\ufffd word word"),
+        ([*"漢字語".encode()], [256, *"漢".encode()], " word漢"),
+    ],
+    ids=["a wrong byte after a right one", "a prompt that ends in bytes"],
+)
+def test_tokens_that_are_single_bytes_become_text(prompt, answer, text):
+    words = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁word": 256}
+    backend, steps = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], byte_fallback=True)), tokenizers.decoders
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    reader = Answer(Ask(Request("", prompt, 9, frozenset(), {}), []), tokenizer)
+    assert reader.read(Output("", token) for token in answer).text == text

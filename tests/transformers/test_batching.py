@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import EXPERTS, STATEFUL, WORDS, random_ids, random_model, with_weights_of, write_folder
+from tests.support.checkpoints import EXPERTS, WORDS, random_ids, random_model, with_weights_of, write_folder
+from tests.transformers.test_recurrent_layers import MODELS, some
 from vkgemm.transformers import load
 from vkgemm.transformers._generation.drafts.policy import Policy
 from vkgemm.transformers._generation.paged_steps import PagedSteps
+from vkgemm.transformers._serving.engine import Engine
 
 PROMPTS = [random_ids(1, length)[0].tolist() for length in (1, 3, 17, 40, 9)]
 PROMPTS.append([*PROMPTS[3][:35], 5])  # a shared prefix
@@ -60,10 +62,10 @@ def test_the_pages_stay_within_max_memory(tmp_path):
 @pytest.mark.parametrize("patience", [1, 1000])
 def test_after_the_warm_up_only_a_frequent_size_is_recorded(pair, monkeypatch, patience):
     model, cpu = pair
-    runs, forward, record = [], PagedSteps._logits, PagedSteps.record_general_graphs
+    runs, forward, warm_up = [], PagedSteps._logits, Engine.warm_up
     monkeypatch.setattr("vkgemm.transformers._generation.paged_steps.PATIENCE", patience)
     monkeypatch.setattr(PagedSteps, "_logits", lambda *args: runs.append(1) or forward(*args))
-    monkeypatch.setattr(PagedSteps, "record_general_graphs", lambda *args: record(*args) or runs.clear())
+    monkeypatch.setattr(Engine, "warm_up", lambda *args: warm_up(*args) or runs.clear())
     prompts = [*PROMPTS, random_ids(1, 70)[0].tolist()]  # past the narrowest table
     for prompt, result in zip(prompts, batched(model, prompts, warmup=True), strict=True):
         assert_greedy(cpu, prompt, result.generated_tokens)
@@ -127,17 +129,10 @@ def test_a_model_on_the_cpu_keeps_transformers_own_steps():
     assert_greedy(cpu, PROMPTS[1], batched(cpu, PROMPTS[1:2], sizes={"num_blocks": 4})[0].generated_tokens)
 
 
-def _hybrid(model_type):
-    return random_model(model_type, **STATEFUL[model_type])
-
-
-@pytest.mark.parametrize(
-    "model_type",
-    [pytest.param("qwen3_5_text", marks=pytest.mark.thorough), pytest.param("lfm2", marks=pytest.mark.rare)],
-)
-def test_a_hybrid_is_batched_and_its_next_turn_computes_only_what_is_new(tmp_path, monkeypatch, model_type):
-    cpu, seen, run = _hybrid(model_type), [], PagedSteps.logits_of
-    model, _ = load(write_folder(tmp_path, cpu), kv_format="f32")
+@some("delta", "lfm2", "mamba", "granite", "nemotron-moe")
+def test_a_hybrid_is_batched_and_its_next_turn_computes_only_what_is_new(tmp_path, monkeypatch, name):
+    cpu, seen, run = random_model(MODELS[name][0], **MODELS[name][1]), [], PagedSteps.logits_of
+    model, _ = load(write_folder(tmp_path, cpu), **({} if name == "mamba" else {"kv_format": "f32"}))
     monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.append(chunks) or run(steps, chunks))
     generation = transformers.GenerationConfig(eos_token_id=-1)
     config = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16, max_requests_per_batch=4)
@@ -155,6 +150,7 @@ def test_a_hybrid_is_batched_and_its_next_turn_computes_only_what_is_new(tmp_pat
     ) as manager:
         answer = answers(PROMPTS[:5], [2, 9, 3, 12, 4])[3]  # so that rows fall idle, and are used again
         assert max(sum(len(each.tokens) > 0 for each in chunks) for chunks in seen) > 2
+        assert [len(each.tokens) for each in seen[-1]] == [1]  # the last to run has moved to the first row
         for kept, start in ((answer, 48), ([7, 8], 32)):  # a template may keep an answer, or write it anew
             answers([PROMPTS[3] + kept + [9, 10]], [3])
             assert seen[0][0].start == start

@@ -1,12 +1,16 @@
 """Serve a language model to many clients, with OpenAI's API."""
 
 import argparse
+import multiprocessing
 import os
 import socket
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import vkgemm as vg
 from vkgemm._cli.arguments import add_model_arguments, number_in, size
-from vkgemm._cli.output import explained, missing_extra
+from vkgemm._cli.output import explained, missing_extra, print_message
 
 PAGE_TOKENS = 64
 KEY_VARIABLE = "VKGEMM_API_KEY"
@@ -33,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.json:
         raise argparse.ArgumentError(None, "serve writes no JSON document")
-    spreads = options.device == "auto"
-    if options.device is not None and not spreads:
+    if options.device not in (None, "auto"):
         os.environ["VKGEMM_DEVICE"] = options.device  # the model's process opens it
     try:  # now, and not after the model has loaded
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
@@ -44,11 +47,34 @@ def run(options: argparse.Namespace) -> int:
     key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise argparse.ArgumentError(None, "an API key must be printable ASCII, and not empty")
+    # The model's process starts first, so that both import PyTorch at once.
+    context = multiprocessing.get_context("spawn")  # drivers do not survive fork
+    (their_inbox, inbox), (reports, their_reports) = context.Pipe(False), context.Pipe(False)
+    process = context.Process(target=_work, args=(their_inbox, their_reports), daemon=True)
+    with their_inbox, their_reports:
+        process.start()
+    try:
+        _serve(options, key, process, inbox, reports)
+    finally:
+        process.kill()
+    return 0
+
+
+def _work(inbox: Connection, reports: Connection) -> None:
+    with suppress(ImportError, KeyboardInterrupt):  # the server meets these too, and speaks for both
+        from vkgemm.transformers._api.worker import work
+
+        work(inbox, reports)
+
+
+def _serve(
+    options: argparse.Namespace, key: str | None, process: BaseProcess, inbox: Connection, reports: Connection
+) -> None:
     try:
         from vkgemm._cli.images import read_image
         from vkgemm.transformers._api.guards import Access
         from vkgemm.transformers._api.server import model_for, serve
-        from vkgemm.transformers._api.worker import Loading
+        from vkgemm.transformers._api.worker import Child, Loading
         from vkgemm.transformers._serving.requests import Sizes
     except ImportError as error:
         raise missing_extra("serve", "serve", error) from None
@@ -59,7 +85,7 @@ def run(options: argparse.Namespace) -> int:
         options.kv_format,
         options.activations,
         options.max_memory,
-        "auto" if spreads else None,
+        "auto" if options.device == "auto" else None,
         None if options.draft == "none" else "lookup",
     )
     pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
@@ -67,5 +93,5 @@ def run(options: argparse.Namespace) -> int:
     access = Access(key, [options.host, *options.allow_host], options.allow_origin)
     with explained():
         model = model_for(loading, options.name, options.context)
-        serve(model, loading, sizes, access, (options.host, options.port), read_image)
-    return 0
+        print_message("note", f"loading {model.name}")
+        serve(Child(process, inbox, reports), model, loading, sizes, access, (options.host, options.port), read_image)

@@ -21,7 +21,8 @@ def fuse(module: GraphModule, own_rewrites: Sequence[Rewrite] = ()) -> None:
         chains.join_chains,
     ):
         rewrite(module.graph)
-        module.graph.eliminate_dead_code()
+        # By itself it asks every node whether it is pure, which is slow.
+        module.graph.eliminate_dead_code(lambda node: bool(node.users) or node.is_impure(impure_random=False))
     random_state.keep_random_state(module.graph)
     in_place.write_in_place(module.graph)  # last, since the others may move a step
     module.recompile()

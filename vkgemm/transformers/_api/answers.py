@@ -16,6 +16,7 @@ from vkgemm.transformers._generation.tool_calls import read_calls
 from vkgemm.transformers._serving.requests import Output
 
 LOOK_BACK = 8  # of a prompt's tokens, which decide whether a completion starts with a space
+BROKEN = "\ufffd"
 ID_LENGTH = 9  # letters and digits, as Mistral's templates demand
 
 Finish = Literal["stop", "length", "tool_calls"]
@@ -51,9 +52,22 @@ class Answer:
         self.ask, self._backend, self.whole = ask, tokenizer.backend_tokenizer, Delta()
         self.tokens = self.reasoning_tokens = self.cached = 0
         prompt, reasoning = ask.request.tokens, ask.reasoning
-        self._stream = DecodeStream([] if reasoning else prompt[-LOOK_BACK:], skip_special_tokens=not reasoning)
+        self._start_after([] if reasoning else prompt)
         self._splitter = reasoning and reasoning.splitter_after(prompt)
         self._held = ""  # text that may be the start of a stop string
+
+    def _start_after(self, tokens: list[int]) -> None:
+        """A stream would give the text before it again, if that ended in a broken character."""
+        skips, ends = not self.ask.reasoning, (tokens[-count:] for count in range(LOOK_BACK, 0, -1))
+        whole = (each for each in ends if not self._backend.decode(each, skips).endswith(BROKEN))
+        self._stream = DecodeStream(next(whole, []), skip_special_tokens=skips)
+
+    def _text_of(self, token: int) -> str:
+        try:
+            return self._stream.step(self._backend, token) or ""
+        except Exception:  # tokenizers' own class. A wrong byte spoils the bytes before it, which have been sent
+            self._start_after([token])
+            return BROKEN + (self._stream.step(self._backend, token) or "")
 
     def read(self, outputs: Iterable[Output]) -> Delta:
         """It may finish before the engine has."""
@@ -80,7 +94,7 @@ class Answer:
     def _pieces(self, token: int, is_last: bool) -> Iterator[Piece]:
         reasoning = self.ask.reasoning
         is_hidden = token in self.ask.request.ends or (reasoning and reasoning.is_hidden(token))
-        text = "" if is_hidden else self._stream.step(self._backend, token) or ""
+        text = "" if is_hidden else self._text_of(token)
         return self._splitter.pieces(text, is_last) if self._splitter else iter([Piece(text, False)])
 
     def _take(self, piece: Piece, delta: Delta, is_cut: bool) -> None:

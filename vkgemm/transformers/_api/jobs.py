@@ -22,6 +22,7 @@ _GAUGES = {
     "waiting": "Answers that wait for room",
     "used_tokens": "Of the cache, held by running answers",
     "cache_tokens": "The cache's size",
+    "warm_ups": "Trial steps still to run, while no request does",
 }
 
 

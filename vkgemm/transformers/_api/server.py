@@ -1,4 +1,4 @@
-"""Starts the model's process, and then serves it until a signal comes."""
+"""Has the model's process load it, and then serves it until a signal comes."""
 
 import signal
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from vkgemm.transformers._api.app import app_for
 from vkgemm.transformers._api.guards import Access
 from vkgemm.transformers._api.jobs import Jobs
 from vkgemm.transformers._api.prompts import Model, Prompts
-from vkgemm.transformers._api.worker import Loading, Worker
+from vkgemm.transformers._api.worker import Child, Loading, Worker
 from vkgemm.transformers._loading.load import configs_of, processor_of
 from vkgemm.transformers._loading.processors import tokenizer_in
 from vkgemm.transformers._loading.tokenizers import tokenizer_of
@@ -35,6 +35,7 @@ def model_for(loading: Loading, name: str | None, context: int | None) -> Model:
 
 
 def serve(
+    child: Child,
     model: Model,
     loading: Loading,
     sizes: Sizes,
@@ -42,7 +43,7 @@ def serve(
     address: tuple[str, int],
     read_image: Callable[[str, bytes], object],
 ) -> None:
-    worker = Worker(loading, sizes._replace(longest=model.context))
+    worker = Worker(child, loading, sizes._replace(longest=model.context))
     try:
         model = model._replace(context=min(model.context, worker.load.cache_tokens or model.context))
         app = app_for(Prompts(model, read_image), Jobs(worker, model.tokenizer), access)

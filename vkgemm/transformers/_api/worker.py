@@ -1,7 +1,6 @@
 """The model's process, and the server's handle on it."""
 
 import asyncio
-import multiprocessing
 import pickle
 import signal
 import threading
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from queue import Empty
 from typing import NamedTuple, cast
 
@@ -34,6 +34,14 @@ class Loading(NamedTuple):
     draft: str | None
 
 
+class Child(NamedTuple):
+    """A process that runs `work`, and this one's ends of its pipes."""
+
+    process: BaseProcess
+    inbox: Connection
+    reports: Connection
+
+
 class _Inbox:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -44,13 +52,14 @@ class _Inbox:
         return cast(Message, pickle.loads(self._pipe.recv_bytes()))
 
 
-def _work(loading: Loading, sizes: Sizes, inbox: Connection, reports: Connection) -> None:
-    """It sends a first report once it is ready, and the cause as text if it fails."""
+def work(inbox: Connection, reports: Connection) -> None:
+    """It is first told what to load. It sends a report once it is ready, and the cause as text if it fails."""
     try:
+        loading, sizes = cast(tuple[Loading, Sizes], inbox.recv())
         model, codec = load(**loading._asdict())
         tokenizer = tokenizer_in(codec)
         engine = Engine(model, sizes, Vocabulary(tokenizer, end_tokens(model.generation_config, tokenizer)).matcher_for)
-        engine.warm_up()
+        engine.warm_up(when_idle=True)
         for each in (signal.SIGINT, signal.SIGTERM):  # the server says when to stop, once its requests have ended
             signal.signal(each, signal.SIG_IGN)
         reports.send(Report([], engine.load))
@@ -63,14 +72,11 @@ def _work(loading: Loading, sizes: Sizes, inbox: Connection, reports: Connection
 
 
 class Worker:
-    def __init__(self, loading: Loading, sizes: Sizes) -> None:
+    def __init__(self, child: Child, loading: Loading, sizes: Sizes) -> None:
         """It returns once the model has loaded, and raises if that fails."""
-        context = multiprocessing.get_context("spawn")  # drivers do not survive fork
-        (their_inbox, self._inbox), (self._reports, their_reports) = context.Pipe(False), context.Pipe(False)
-        self._process = context.Process(target=_work, args=(loading, sizes, their_inbox, their_reports), daemon=True)
-        self._process.start()
-        their_inbox.close()
-        their_reports.close()
+        self._process, self._inbox, self._reports = child
+        with suppress(BrokenPipeError):  # the next read says that it has ended
+            self._inbox.send((loading, sizes))
         self._sender = ThreadPoolExecutor(1)  # a long prompt fills the pipe until the engine's step ends
         if isinstance(first := self._receive(), str):
             raise vg.VkgemmError(first)

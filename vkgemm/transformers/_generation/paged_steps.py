@@ -2,11 +2,12 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 import torch
-from transformers import PreTrainedModel, logging
+from transformers import PreTrainedModel
 
 import vkgemm as vg
 from vkgemm._backend import CachedGraph, GraphCache, ceil_div, next_power_of_two
@@ -49,15 +50,16 @@ class PagedSteps:
         self._folds = self._forward.runner().folds
         self._snapshot = Snapshot(self._model, is_called=True)
 
-    @with_torch_errors
-    def record_general_graphs(self, most_rows: int, most_width: int) -> None:
-        """One for each number of tokens, with room for any rows and lengths, so that a new size holds up no one."""
+    def add_general_graphs(self, most_rows: int, most_width: int) -> list[Callable[[], object]]:
+        """One for each number of tokens, with room for any rows and lengths, so that a new size holds up no one.
+
+        It gives a trial run of each. The second run of a graph captures it.
+        """
         counts = padded_counts(self.most_tokens)
         rows = next_power_of_two(most_rows)
         sizes = [StepSize(tokens, self.store.rows or min(tokens, rows), most_width, True) for tokens in counts]
         graphs = [self._general.add(size.tokens, self.device, self._new_inputs(size)) for size in sizes]
-        for graph in logging.tqdm(graphs * 2, "Recording steps"):  # all compile before the first is captured
-            self._run(graph, [Chunk([0], 0, [0])])
+        return [partial(self._run, graph, [Chunk([0], 0, [0])]) for graph in graphs]
 
     @with_torch_errors
     def logits_of(self, chunks: Sequence[Chunk]) -> tuple[vg.Array, vg.Array]:
@@ -70,6 +72,10 @@ class PagedSteps:
         self._folds.refresh()
         size = self._size_of(chunks)
         return self._run(self._general_graph(size, chunks) or self._fitted_graph(size), chunks)
+
+    def trial(self, chunks: Sequence[Chunk]) -> tuple[vg.Array, vg.Array]:
+        """The same in a fitted graph at once, for a step whose results are of no use."""
+        return self._run(self._fitted_graph(self._size_of(chunks)), chunks)
 
     def _general_graph(self, size: StepSize, chunks: Sequence[Chunk]) -> _Graph | None:
         """None if it is time for a fitted one."""
@@ -102,9 +108,11 @@ class PagedSteps:
 
     def _size_of(self, chunks: Sequence[Chunk]) -> StepSize:
         tokens, width = sum(len(each.tokens) for each in chunks), max(len(each.pages) for each in chunks)
-        padded, is_ragged = next_power_of_two(tokens), tokens > len(chunks) or self.store.rows > 0
-        rows = min(_power_of_four(len(chunks)), self.store.rows or padded) if is_ragged else padded
-        return StepSize(padded, rows, _power_of_four(max(width, LEAST_WIDTH)), is_ragged)
+        width, rows = _power_of_four(max(width, LEAST_WIDTH)), next_power_of_two(len(chunks))
+        if all(len(each.tokens) < 2 for each in chunks):
+            return StepSize(rows, rows, width, False)
+        padded = next_power_of_two(tokens)
+        return StepSize(padded, min(_power_of_four(len(chunks)), self.store.rows or padded), width, True)
 
     @torch.no_grad()
     def _logits(self, inputs: _Inputs) -> vg.Array:

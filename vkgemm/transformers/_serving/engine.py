@@ -1,6 +1,7 @@
 """Runs a model for many requests at once, on one thread. Requests come from a queue, and each step gives a report."""
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty
@@ -36,6 +37,7 @@ class Engine:
         self._sequences: dict[str, Sequence] = {}
         self._outputs: list[Output] = []
         self._batched: Batched | None = None
+        self._warm_ups = deque[Callable[[], object]]()
         try:
             self._batched = Batched(model, sizes, sizes.longest or context_of(model.config), self)
         except vg.UnsupportedError as error:
@@ -43,23 +45,26 @@ class Engine:
         self._lanes = [each for each in (self._batched, self._alone) if each]
 
     @with_torch_errors
-    def warm_up(self) -> None:
-        if self._batched:
-            self._batched.warm_up()
+    def warm_up(self, when_idle: bool = False) -> None:
+        self._warm_ups = deque(self._batched.warm_ups() if self._batched else ())
+        while self._warm_ups and not when_idle:
+            self._warm_ups.popleft()()
 
     @property
     def load(self) -> Load:
-        return Load(*map(sum, zip(*(each.load for each in self._lanes), strict=True)))
+        loads = [Load(warm_ups=len(self._warm_ups)), *(each.load for each in self._lanes)]
+        return Load(*map(sum, zip(*loads, strict=True)))
 
     def run(self, inbox: Inbox, send: Callable[[Report], None]) -> None:
         is_open, load = True, self.load
         while is_open or self._sequences:
             with suppress(Empty):
-                while message := inbox.get(
-                    is_open and not (self._sequences or self._outputs or load.running or load.waiting)
-                ):
+                has_work = load.running or load.waiting or load.warm_ups
+                while message := inbox.get(is_open and not (self._sequences or self._outputs or has_work)):
                     self._take(message)
                 is_open = False
+            if is_open and self._warm_ups and not (self._sequences or self._outputs):
+                self._warm_ups.popleft()()
             self._step()
             outputs, self._outputs, last, load = self._outputs, [], load, self.load
             if outputs or load != last:

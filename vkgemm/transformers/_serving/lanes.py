@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import torch
-from transformers import BatchFeature, DynamicCache, PreTrainedModel, logging
+from transformers import BatchFeature, DynamicCache, PreTrainedModel
 
 import vkgemm as vg
 from vkgemm._backend import ceil_div
@@ -51,7 +52,8 @@ class Batched:
         require(not runner.refusal, runner.refusal or "")
         requests = min(sizes.requests or MOST_REQUESTS, tokens)
         store = store_for(model, runner.recurs, sizes, tokens, requests, longest)
-        self._steps, self._most, self._longest = PagedSteps(model, store, tokens), store.rows or requests, longest
+        self._steps, self._longest = PagedSteps(model, store, tokens), longest
+        self._most = min(store.rows or requests, requests)
         try_step(self._steps, 1, 1)  # so that a model that cannot be batched says so now
         self._scheduler = Scheduler(store, tokens, self._most, sizes.shares_prefixes, results.fail)
         self._results, self._sampler = results, Sampler()
@@ -61,12 +63,12 @@ class Batched:
         self._guesses = Guesses(is_timed=not store.device.repeatable) if drafts else None
         self.add, self.remove = self._scheduler.add, self._scheduler.remove
 
-    def warm_up(self) -> None:
-        """Records and compiles now, which would otherwise hold up the first requests."""
-        for rows in logging.tqdm(padded_counts(self._most) * 2, "Compiling kernels"):
-            try_step(self._steps, rows, min(rows, self._most))
-        store = self._steps.store
-        self._steps.record_general_graphs(self._most, min(ceil_div(self._longest, store.page_size), store.pages))
+    def warm_ups(self) -> list[Callable[[], object]]:
+        """Trial runs, which record and compile what would otherwise hold up requests. None may run beside those."""
+        steps, store = self._steps, self._steps.store
+        general = steps.add_general_graphs(self._most, min(ceil_div(self._longest, store.page_size), store.pages))
+        fitted = [partial(try_step, steps, rows, min(rows, self._most)) for rows in padded_counts(self._most)]
+        return [*fitted, *general] * 2  # all compile before the first is captured
 
     @property
     def load(self) -> Load:

@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedModel
 
 import vkgemm as vg
-from vkgemm._backend import ceil_div, most_in_use, trim_pool
+from vkgemm._backend import ceil_div, most_in_use, next_power_of_two, trim_pool
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.transformers._generation.paged_steps import GRAPH_BUDGET, PagedSteps
 from vkgemm.transformers._loading.memory_budget import ceiling_of
@@ -32,7 +32,8 @@ def store_for(
     if recurs:
         fitting = int(SHARE_OF_STATES * share * _free_bytes(model, device)) // sum(state_bytes)
         fitting = min(fitting, device.caps.max_array_size // max(state_bytes))
-        requests = rows = max(min(requests, 2 * fitting // 3), 1)
+        requests = min(requests, next_power_of_two(2 * fitting // 3 + 1) // 2) or 1
+        rows = next_power_of_two(requests)  # as a step is padded
         saved = max(min(fitting - rows, SAVED_FOR_EACH * rows), 0)
     pages = sizes.pages or requests * ceil_div(longest, page)
     if probe.layers and not sizes.pages:
@@ -62,5 +63,5 @@ def _free_bytes(model: PreTrainedModel, device: vg.Device) -> int:
 def try_step(steps: PagedSteps, tokens: int, rows: int) -> None:
     """Runs a step on the page that no sequence gets. It spoils the first recurrent states."""
     count = tokens // rows
-    logits, lengths = steps.logits_of([Chunk([0] * count, 0, [0] * ceil_div(count, steps.store.page_size))] * rows)
-    Sampler().draw({}, logits, lengths)()
+    chunk = Chunk([0] * count, 0, [0] * ceil_div(count, steps.store.page_size))
+    Sampler().draw({}, *steps.trial([chunk] * rows))()

@@ -39,6 +39,7 @@ class Load(NamedTuple):
     waiting: int = 0
     used_tokens: int = 0  # of the cache
     cache_tokens: int = 0
+    warm_ups: int = 0
 
 
 class Report(NamedTuple):

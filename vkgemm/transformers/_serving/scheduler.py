@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from vkgemm._backend import ceil_div
+from vkgemm._backend import ceil_div, next_power_of_two
 from vkgemm.transformers._generation.paged_steps import drawn_in_row
 from vkgemm.transformers._serving.prefixes import FIRST_PAGE, PagePool, SavedStates, extend_keys
 from vkgemm.transformers._serving.sequence import Sequence
@@ -41,6 +41,8 @@ class Scheduler:
         running = len(self.running)
         for each in list(self.running):
             self._make_room(each)
+        if self._store.rows:
+            self._close_gaps()
         has_room, left, step = len(self.running) == running, self._step_tokens, {}
         ready = deque(sorted(self.running, key=lambda each: each.unread > 1))
         while left and (sequence := ready.popleft() if ready else has_room and self._admit()):
@@ -48,6 +50,16 @@ class Scheduler:
             if count := min(left, sequence.unread, *ahead):
                 step[sequence], left = self._chunk_of(sequence, count), left - count
         return step
+
+    def _close_gaps(self) -> None:
+        """A step is as large as its last row of states asks, so rows move down where that makes it smaller."""
+        for each in self.running:
+            if each.row >= next_power_of_two(len(self.running)):
+                self._store.copy_states(each.row, row := self._idle_row())
+                each.row = row
+
+    def _idle_row(self) -> int:
+        return min(set(range(self._store.rows)) - {each.row for each in self.running})
 
     def _chunk_of(self, sequence: Sequence, count: int) -> Chunk:
         start, sequence.computed = sequence.computed, sequence.computed + count
@@ -99,7 +111,7 @@ class Scheduler:
 
     def _start_states(self, sequence: Sequence, kept: int, found: int) -> None:
         """They are saved where the next turn will start, and where this prompt leaves one that others have too."""
-        sequence.row = min(set(range(self._store.rows)) - {each.row for each in self.running})
+        sequence.row = self._idle_row()
         self._store.copy_states(self._saved.use(sequence.keys[kept - 1]) if kept else None, sequence.row)
         request = sequence.request
         turn_end = len(request.tokens) - 1 if request.turn_end is None else request.turn_end

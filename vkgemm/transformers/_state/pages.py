@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import HeadSteps, Pages, Shape, ceil_div
+from vkgemm._backend import GraphCache, HeadSteps, Pages, Shape, ceil_div
 from vkgemm.transformers._state.store import AttentionOptions, Bounds, Store
 
 Words = TypeVar("Words", vg.Array, NDArray[np.int32])
 
 
 class Chunk(NamedTuple):
-    """A sequence's part of a step. A ragged step may have some with no tokens."""
+    """A sequence's part of a step. An idle row of recurrent states has one with no tokens."""
 
     tokens: Sequence[int]
     start: int
@@ -25,7 +25,7 @@ class StepSize(NamedTuple):
     tokens: int
     rows: int
     width: int  # of the block table
-    is_ragged: bool
+    is_ragged: bool  # or else each row has one token, which is padding if its chunk has none
 
     @property
     def words(self) -> int:
@@ -59,9 +59,11 @@ def packed(size: StepSize, chunks: Sequence[Chunk], page: int) -> NDArray[np.int
         row[: len(each.pages)] = each.pages
     ends, owners = counts.cumsum(), np.repeat(np.arange(len(chunks)), counts)
     positions = np.arange(total := ends[-1]) + (starts - ends + counts)[owners]
-    host.ids[:total], host.positions[:total] = [token for each in chunks for token in each.tokens], positions
-    host.slots[:total], host.slots[total:] = host.table[owners, positions // page] * page + positions % page, -1
-    host.lasts[: len(ends)], host.lengths[: len(ends)] = np.maximum(ends - 1, 0), starts + counts
+    places = np.arange(total) if size.is_ragged else owners
+    host.ids[places], host.positions[places] = [token for each in chunks for token in each.tokens], positions
+    host.slots[:] = -1
+    host.slots[places] = host.table[owners, positions // page] * page + positions % page
+    host.lasts[: len(ends)], host.lengths[: len(ends)] = places[np.maximum(ends - 1, 0)], starts + counts
     host.offsets[1 : len(ends)], host.offsets[len(ends) :] = ends[:-1], total
     return host.packed
 
@@ -75,6 +77,11 @@ class PagedStore(Store):
         self.device, self.pages, self.page_size, self.rows, self.saved_rows = device, pages, page_size, rows, saved_rows
         self.layers: dict[int, Pages] = {}
         self.states: dict[tuple[int, str], vg.Array] = {}
+        self._copying = GraphCache[vg.Array, None]().add(None, device, vg.zeros((2, 1), vg.int32, device=device))
+
+    @property
+    def has_token_rows(self) -> bool:
+        return not self.inputs.size.is_ragged
 
     def attend(
         self,
@@ -115,12 +122,20 @@ class PagedStore(Store):
         return self.states[layer, name][: self.inputs.size.rows]
 
     def bounds_for(self, layer: int, tokens: int) -> Bounds:
-        return {"offsets": self.inputs.offsets * 0 if self.is_rehearsal else self.inputs.offsets}
+        bounds = self.inputs.lengths if self.has_token_rows else self.inputs.offsets  # the kernels clamp a length
+        bounds = bounds * 0 if self.is_rehearsal else bounds
+        return {"lengths": bounds} if self.has_token_rows else {"offsets": bounds}
 
     def copy_states(self, source: int | None, target: int) -> None:
         """From one row to another. None gives a new sequence's zeros."""
-        for each in self.states.values():
-            each[target] = 0 if source is None else each[source]
+
+        def copy(rows: vg.Array) -> None:
+            for each in self.states.values():
+                each[rows[1]] = each[rows[0]]
+
+        past_the_end = self.rows + self.saved_rows  # which reads as zeros
+        self._copying.inputs.copy_from(np.array([[past_the_end if source is None else source], [target]], np.int32))
+        self._copying.run(copy)
 
     def page_bytes(self) -> int:
         """The size of a page over all layers, once a step has run."""

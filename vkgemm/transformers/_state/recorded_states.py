@@ -18,16 +18,27 @@ from vkgemm.transformers._state.store import Bounds, Store, Update
 StateOf = Callable[[str, Shape], vg.Array]  # one of a layer's states, by its name and one sequence's shape
 
 
-def _step_of(kernel: Callable[..., vg.Array]) -> Callable[..., Tensor]:
-    """The step takes a store and a layer in the place of the kernel's states and bounds. x is `[b, tokens, ...]`."""
+def _step_of(kernel: Callable[..., vg.Array], *by_token: int) -> Callable[..., Tensor]:
+    """The step takes a store and a layer in the place of the kernel's states and bounds.
+
+    x is `[b, tokens, ...]`, and so are those of the other arguments whose places are in `by_token`.
+    """
 
     def step(store: Store, layer: int, x: Tensor, *others: object) -> Tensor:
         if store.updates is not None:
             store.updates.setdefault(layer, []).append(Update(kernel, (x, *others)))
-        return as_tensor(kernel(functools.partial(store.state, layer), store.bounds_for(layer, x.shape[1]), x, *others))
+        call = functools.partial(kernel, functools.partial(store.state, layer), store.bounds_for(layer, x.shape[1]))
+        if not store.has_token_rows:
+            return as_tensor(call(x, *others))
+        y = call(_as_rows(x), *(_as_rows(each) if at in by_token else each for at, each in enumerate(others)))
+        return as_tensor(y.reshape(1, len(y), *y.shape[2:]))
 
     step.__name__ = kernel.__name__
     return opaque_step(step)
+
+
+def _as_rows(tokens: object) -> Tensor:
+    return cast(Tensor, tokens).transpose(0, 1)
 
 
 def _convolution(
@@ -119,8 +130,8 @@ def _scan(
     return y.reshape(*outer, channels)
 
 
-convolution_step, scan_step = _step_of(_convolution), _step_of(_scan)
-delta_rule_step, delta_layer_step = _step_of(_delta_rule), _step_of(_delta_layer)
+convolution_step, scan_step = _step_of(_convolution), _step_of(_scan, 0, 2, 3)
+delta_rule_step, delta_layer_step = _step_of(_delta_rule, 0, 1, 2, 3), _step_of(_delta_layer, 1, 2)
 
 
 class PendingState(Opaque):

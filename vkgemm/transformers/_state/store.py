@@ -45,6 +45,11 @@ class Store(ABC):
     is_rehearsal = False  # the step in hand will run again, so it must leave the recurrent states alone
     updates: dict[int, list[Update]] | None = None  # of each recurrent layer, during a step that may be undone
 
+    @property
+    def has_token_rows(self) -> bool:
+        """Whether the step in hand is `[1, tokens]`, and each of its tokens has a row of the recurrent states."""
+        return False
+
     @abstractmethod
     def attend(
         self,
