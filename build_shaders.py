@@ -180,6 +180,7 @@ KERNELS = (
     Kernel("sample"),
     Kernel("adamw"),
     *(Kernel("chain", ("FLOAT8", f"MOST_STEPS={steps}"), suffix=str(steps)) for steps in (1, 4, 16)),
+    *(Kernel("chain", ("SIMPLE", f"MOST_STEPS={steps}"), suffix=f"simple{steps}") for steps in (1, 4, 16)),
     Kernel("indexed"),
     Kernel("reduce"),
     Kernel("scan"),

@@ -28,9 +28,11 @@ layout(constant_id = 16) const uint MASK_LENGTH = 0;  // of a boolean mask's row
 layout(constant_id = 17) const uint MASK_STRIDE = 0;
 layout(constant_id = 18) const uint TOKENS = 1;
 layout(constant_id = 19) const uint RESULT_TOKEN_STRIDE = 0;
+layout(constant_id = 46) const uint PAGE = 0;  // its tokens, if the cache has pages. The lengths then count the new ones already
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, result, kCache, vCache, lengths, overflowed, mask, kNorm;
+    Address q, k, v, result, kCache, vCache, lengths, overflowed, kNorm;
+    Address forKeys;         // their mask, or their block table
     Address forQueries;      // their norm's weights, or their sinks
     Address table, factors;  // those of lib/rotation.glsl, or else the cosines and the sines
     Address parts;           // [batches, tokens, heads, splits, DV + 2]: weighted sums, their top score, and their weights
@@ -53,7 +55,7 @@ shared vec4 squadSums[SQUADS * DV / 4];
 shared vec2 squadSoftmaxes[SQUADS];
 shared bool isLast;
 
-uint batch, token, firstHead, split, me, team, lane, cacheRow;
+uint batch, token, firstHead, split, me, team, lane, firstRow;
 uvec4 keys[KEYS_IN_FLIGHT * LANE_PIECES], values[KEYS_IN_FLIGHT * LANE_PIECES];
 bool areSeen[KEYS_IN_FLIGHT];
 Eight queries[HEADS * LANE_PIECES], sums[HEADS * LANE_V_PIECES];
@@ -63,19 +65,26 @@ uint pieceOf(uint i) { return min(lane + i * KEY_LANES, PIECES - 1); }
 bool hasPiece(uint i) { return PIECES % KEY_LANES == 0 || lane + i * KEY_LANES < PIECES; }
 Eight widenHalfEight(uvec4 words) { return widenEight(DensePiece(words, words), F16); }
 
+uint cacheRowOf(uint key) {
+    const uint SLOTS = max(PAGE, 1);
+    if (PAGE == 0) return firstRow + slotOf(key);
+    uint page = Words(p.forKeys).at[batch * (p.capacity / SLOTS) + key / SLOTS];
+    return page * (gl_NumWorkGroups.x * HEADS / GROUP * SLOTS) + firstRow + key % SLOTS;
+}
+
 #include "attention/step_inputs.glsl"
 
 uint keyOf(uint firstKey, uint n) { return firstKey + n * TEAMS + team; }
 
 void fetchKeys(uint firstKey, uint end) {
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT * LANE_PIECES; n++) {
-        uint row = cacheRow + slotOf(min(keyOf(firstKey, n / LANE_PIECES), max(end, 1) - 1));
+        uint row = cacheRowOf(min(keyOf(firstKey, n / LANE_PIECES), max(end, 1) - 1));
         keys[n] = Words4(rowAddress(p.kCache, row, D, F16)).at[pieceOf(n % LANE_PIECES)];
         values[n] = IS_LATENT ? uvec4(0) : Words4(rowAddress(p.vCache, row, D, F16)).at[pieceOf(n % LANE_PIECES)];
     }
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
         uint key = min(keyOf(firstKey, n), MASK_LENGTH - 1);
-        areSeen[n] = MASK_LENGTH == 0 || uint(Bytes(rowAddress(p.mask, batch, MASK_STRIDE, U8)).at[key]) != 0;
+        areSeen[n] = MASK_LENGTH == 0 || uint(Bytes(rowAddress(p.forKeys, batch, MASK_STRIDE, U8)).at[key]) != 0;
     }
 }
 
@@ -211,10 +220,13 @@ void main() {
     me = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID;
     team = me / KEY_LANES;
     lane = me % KEY_LANES;
-    cacheRow = (batch * gl_NumWorkGroups.x * HEADS + firstHead) / GROUP * p.capacity;
-    uint given = lengthOf(batch), filled = min(given, mostTokens()), total = min(filled + token + 1, mostTokens());
+    firstRow = PAGE > 0 ? firstHead / GROUP * PAGE : (batch * gl_NumWorkGroups.x * HEADS + firstHead) / GROUP * p.capacity;
+    // An idle sequence on pages wraps round to no room, and so appends nothing.
+    uint given = lengthOf(batch) - (PAGE > 0 ? TOKENS : 0), filled = min(given, mostTokens()), total = min(filled + token + 1, mostTokens());
+    if (PAGE > 0 && int(given) < 0) total = filled = 0;
     uint start = WINDOW > 0 ? max(total, WINDOW) - WINDOW : 0, firstKey = start + split * TURN_KEYS;
     uint parts = min(ceilDiv(total - start, LEAST_TURNS * TURN_KEYS), gl_NumWorkGroups.y);
+    if (PAGE > 0) parts = max(parts, 1);  // which gives an idle sequence its zeros
     float sinks[HEADS];
     UNROLL for (uint head = 0; head < HEADS; head++) sinks[head] = sinkOf(head);
     // The first keys need not wait for the length.
@@ -223,7 +235,8 @@ void main() {
     if (split == 0 || split < parts) takeNewRows(given);
     barrier();
     // The length may change only when every workgroup of the sequence has read it.
-    if (me == THREADS - 1 && arrive(0, TOKENS * gl_NumWorkGroups.x * gl_NumWorkGroups.y)) advance(batch, given, TOKENS);
+    if (PAGE == 0 && me == THREADS - 1 && arrive(0, TOKENS * gl_NumWorkGroups.x * gl_NumWorkGroups.y))
+        advance(batch, given, TOKENS);
     if (split >= parts) return;
 
     UNROLL for (uint n = 0; n < HEADS * LANE_PIECES; n++) {

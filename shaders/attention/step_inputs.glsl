@@ -49,8 +49,8 @@ void takePiece(uint row, uint ofToken, uint piece, Eight eight, uint filled) {
     uvec4 halves = uvec4(narrowTwo(eight[0].xy, F16), narrowTwo(eight[0].zw, F16),
                          narrowTwo(eight[1].xy, F16), narrowTwo(eight[1].zw, F16));
     freshHalves[(2 * ofToken + row - NEW_KEY) * PIECES + piece] = halves;
-    Address slot = rowAddress(row == NEW_KEY ? p.kCache : p.vCache, cacheRow + slotOf(filled + token), D, F16);
-    if (split == 0 && firstHead % GROUP == 0 && ofToken == token && hasRoom(filled, TOKENS)) Words4Out(slot).at[piece] = halves;
+    if (split == 0 && firstHead % GROUP == 0 && ofToken == token && hasRoom(filled, TOKENS))
+        Words4Out(rowAddress(row == NEW_KEY ? p.kCache : p.vCache, cacheRowOf(filled + token), D, F16)).at[piece] = halves;
 }
 
 void takeHead(uint row, uint ofToken, Address head, uint type, Address weights, uint filled) {

@@ -1,17 +1,18 @@
 // One step of a chain: any elementwise operation, with NumPy's results.
+// A SIMPLE module lacks the long ones, since a compiler spends its time on code that it then drops.
 #include "general/combine.glsl"
 #include "general/functions.glsl"
 
 float onReals(uint operation, float a, float b) {
+#ifndef SIMPLE
     if (operation == POW) return power(a, b);
+#endif
     if (isNaN(a)) return a;
     precise float difference = a - b, square = a * a;
     float size = abs(a);
     if (operation == SUBTRACT) return difference;
     if (operation == SQUARE) return square;
     if (operation == DIVIDE) return quotient(a, b);
-    if (operation == FLOOR_DIVIDE || operation == REMAINDER)
-        return isNaN(b) ? b : floorDivision(a, b)[int(operation == REMAINDER)];
     if (operation == NEGATIVE) return withSign(a, !hasSign(a));
     if (operation == ABS) return withSign(a, false);
     if (operation == SIGN) return isZero(a) ? 0 : withSign(1, hasSign(a));
@@ -22,6 +23,11 @@ float onReals(uint operation, float a, float b) {
     if (operation == TRUNC) return trunc(a);
     if (operation == SQRT) return squareRoot(a);
     if (operation == RSQRT || operation == RECIPROCAL) return quotient(1, operation == RSQRT ? squareRoot(a) : a);
+#ifdef SIMPLE
+    return a;
+#else
+    if (operation == FLOOR_DIVIDE || operation == REMAINDER)
+        return isNaN(b) ? b : floorDivision(a, b)[int(operation == REMAINDER)];
     if (operation == EXP) return exponential(a);
     if (operation == EXPM1) return exponentialLessOne(a);
     if (operation == LOG1P) return logarithmOfOnePlus(a);
@@ -50,6 +56,7 @@ float onReals(uint operation, float a, float b) {
     if (operation == GELU) return gelu(a);
     float slope = operation == GELU_TANH ? 1.59576912161 * (1 + 0.044715 * square) : 1;
     return timesSigmoid(operation == SIGMOID ? 1 : a, slope * a);
+#endif
 }
 
 int64_t wholePower(int64_t base, int64_t exponent) {
@@ -77,8 +84,10 @@ uint64_t scrambled(uint64_t bits) {
 int64_t onWholes(uint operation, int64_t a, int64_t b) {
     if (operation == SUBTRACT) return a - b;
     if (operation == SQUARE) return a * a;
+#ifndef SIMPLE
     if (operation == FLOOR_DIVIDE || operation == REMAINDER) return wholeDivision(a, b)[int(operation == REMAINDER)];
     if (operation == POW) return wholePower(a, b);
+#endif
     if (operation == NEGATIVE) return -a;
     if (operation == ABS) return abs(a);
     if (operation == SIGN) return int64_t(a > 0) - int64_t(a < 0);

@@ -98,6 +98,8 @@ def _plans(caps, every_format):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
     for d in (512, 256, 128):
         yield from ((f"d={d}", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
+    for d, batch in product((256, 128), (1, 64)):
+        yield from ((f"d={d} pages b={batch}", plan) for plan in plans.steps(caps, batch, 4, 4, 256, d, page=64))
     yield from (("4 tokens", plan) for plan in plans.steps(caps, 1, 8, 2, 64, 128, tokens=4))
     for format, blocked, m in product(("INT2_ROW", "I8", "E4M3"), (True, False), (1, 32, 512)):
         yield format + " in blocks" * blocked, plans.scaled_mm(caps, format, m, 4096, 4096, blocked)

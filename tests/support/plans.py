@@ -120,13 +120,17 @@ def append(caps, format, batch, heads, tokens, d, style=None):
     return plan_append(caps, cache, cache, new, new, integers(batch), integers(1), None, None, False, (rotation, False))
 
 
-def steps(caps, batch, kv_heads, group, capacity, d, tokens=1):
+def steps(caps, batch, kv_heads, group, capacity, d, tokens=1, page=0):
     """`KVCache.attend`, if it is one dispatch."""
     q, new = (contiguous("F16", (batch, heads, tokens, d)) for heads in (kv_heads * group, kv_heads))
     cache, counts = contiguous("F16", (batch, kv_heads, capacity, d)), integers(batch)
-    given, causal = StepOperands(q, new, new, cache, cache, counts, counts, counts), (None, None, True)
+    given, causal = StepOperands(q, new, new, cache, cache, counts, counts, integers(1024)), (None, None, True)
     table, mask = floats(batch, 1, tokens, d), contiguous("BOOL", (batch, 1, 1, capacity))
     as_in_models = given._replace(cos=table, sin=table, q_norm=floats(d), k_norm=floats(d), mask=mask)
+    if page:
+        pages = contiguous("F16", (100, kv_heads, page, d))
+        paged = {"k_cache": pages, "v_cache": pages, "block_table": integers(batch, capacity // page), "alarm": None}
+        given, as_in_models = (each._replace(**paged, mask=None) for each in (given, as_in_models))
     for operands, options in (
         (given, StepOptions(parse_options(*causal, None, False, None), Rotation(1e4, "neox"))),
         (as_in_models, StepOptions(parse_options(*causal, (1023, 0), False, None), turned=d // 16 * 16)),

@@ -1,10 +1,12 @@
 """Serve a language model to many clients, with OpenAI's API."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
@@ -54,16 +56,28 @@ def run(options: argparse.Namespace) -> int:
     with their_inbox, their_reports:
         process.start()
     try:
+        print_message("note", "starting PyTorch and transformers")
         _serve(options, key, process, inbox, reports)
     finally:
         process.kill()
     return 0
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries make a million objects. Each full collection of those would hold up all requests for 0.3 s."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def _work(inbox: Connection, reports: Connection) -> None:
     with suppress(ImportError, KeyboardInterrupt):  # the server meets these too, and speaks for both
-        from vkgemm.transformers._api.worker import work
-
+        with _importing():
+            from vkgemm.transformers._api.worker import work
         work(inbox, reports)
 
 
@@ -71,11 +85,12 @@ def _serve(
     options: argparse.Namespace, key: str | None, process: BaseProcess, inbox: Connection, reports: Connection
 ) -> None:
     try:
-        from vkgemm._cli.images import read_image
-        from vkgemm.transformers._api.guards import Access
-        from vkgemm.transformers._api.server import model_for, serve
-        from vkgemm.transformers._api.worker import Child, Loading
-        from vkgemm.transformers._serving.requests import Sizes
+        with _importing():
+            from vkgemm._cli.images import read_image
+            from vkgemm.transformers._api.guards import Access
+            from vkgemm.transformers._api.server import serve
+            from vkgemm.transformers._api.worker import Child, Loading
+            from vkgemm.transformers._serving.requests import Sizes
     except ImportError as error:
         raise missing_extra("serve", "serve", error) from None
     loading = Loading(
@@ -89,9 +104,8 @@ def _serve(
         None if options.draft == "none" else "lookup",
     )
     pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
-    sizes = Sizes(PAGE_TOKENS, pages, options.step_tokens, options.requests)
+    sizes = Sizes(PAGE_TOKENS, pages, options.step_tokens, options.requests, options.context)
     access = Access(key, [options.host, *options.allow_host], options.allow_origin)
+    child, address = Child(process, inbox, reports), (options.host, options.port)
     with explained():
-        model = model_for(loading, options.name, options.context)
-        print_message("note", f"loading {model.name}")
-        serve(Child(process, inbox, reports), model, loading, sizes, access, (options.host, options.port), read_image)
+        serve(child, loading, options.name or options.model, sizes, access, address, read_image)

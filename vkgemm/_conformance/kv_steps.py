@@ -1,4 +1,4 @@
-"""`KVCache.attend`, both as one dispatch and as several."""
+"""`KVCache.attend`, both as one dispatch and as several, and that one dispatch on pages."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from vkgemm._conformance.case import Case, generator
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close, expect_equal
 from vkgemm._conformance.layouts import ALIGNED, CONTIGUOUS, LAYOUTS, Layout, Output, upload
 from vkgemm._conformance.products import normal
+from vkgemm._ops.heads import HeadSteps
+from vkgemm._ops.pages import Pages
 from vkgemm._oracle import reference, small, tolerances
 
-_STEPS = 3
+_STEPS, _PAGE = 3, 16
 _BASE = 5e5
+_APART = "this device takes the separate kernels"
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,45 @@ class _Steps:
             worst = max(worst, expect_close(out.read(), expected, self.dtype, tolerances.ATTENTION))
         return worst
 
+    def run_on_pages(self, device: vg.Device) -> float:
+        """The pages are shuffled, and a sequence that starts at -1 is idle."""
+        rng, batch, starts = generator(self.name), len(self.starts), np.array(self.starts, np.int32)
+        width, is_busy = (max(self.starts) + self.spare) // _PAGE + 1, starts >= 0
+        table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
+        pages = Pages(device, (table.size, self.kv_heads, _PAGE, self.d), "F16", "F16", self.latent_dim)
+        held = normal(rng, (2, batch, self.kv_heads, width * _PAGE, self.d)).astype(F16)
+        held = np.where((np.arange(width * _PAGE) < starts[:, None])[:, None, :, None], held, np.nan)
+        slots = (table[..., None] * _PAGE + np.arange(_PAGE)).ravel()
+        keys, values = held.swapaxes(1, 2).reshape(2, 1, self.kv_heads, -1, self.d)
+        pages.writing(self.name, keys, None if self.latent_dim else values, slots).run()
+        q, k, v = (normal(rng, (batch, heads, 1, self.d)) for heads in (self.heads, self.kv_heads, self.kv_heads))
+        steps, options = self._head_steps(rng), self._options(rng, 0)
+
+        def moved(each: object) -> Any:
+            return vg.asarray(each, device=device) if isinstance(each, np.ndarray) else each
+
+        result = pages.attend_at_once(
+            (moved(q), moved(k), None if self.latent_dim else moved(v)),
+            moved(table),
+            moved(starts + 1),
+            HeadSteps(**{name: moved(each) for name, each in steps.items()}),
+            {name: moved(each) for name, each in options.items()},
+        )
+        if result is None:
+            raise vg.UnsupportedError(_APART)
+        queries, k = (self._prepared(x, steps, norm, starts) for x, norm in ((q, "q_norm"), (k, "k_norm")))
+        held[:, is_busy, :, starts[is_busy]] = np.stack([k, v], 1)[is_busy, :, :, 0]
+        keys, values = (each.numpy()[table].swapaxes(1, 2).reshape(*held.shape[1:4], -1) for each in (pages.k, pages.v))
+        for found, wanted in (
+            (keys, held[0]),
+            (values, held[0, ..., : self.latent_dim] if self.latent_dim else held[1]),
+        ):
+            expect_equal(np.isnan(found), np.isnan(wanted), "slots that were not written")
+            expect_close(np.nan_to_num(found).astype(F32), np.nan_to_num(wanted).astype(float), F32, 1e-3)
+        keys, values = (np.nan_to_num(each.astype(F32)) for each in (keys, values))
+        expected, _ = reference.attention(queries, keys, values, causal=True, kv_lengths=starts + 1, **options)
+        return expect_close(result.numpy(), expected, F32, tolerances.ATTENTION)
+
     def _options(self, rng: np.random.Generator, keys: int) -> dict[str, Any]:
         options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
         options |= {"window": (self.window - 1, 0)} if self.window else {}
@@ -142,6 +184,17 @@ def _of_models() -> Iterator[_Steps]:
         yield replace(each, name=f"prompt-{each.name}", tokens=9, rare=is_rare)
 
 
+def _on_pages() -> Iterator[_Steps]:
+    usual = _Steps("", starts=(0, 15, -1, 16, 130), table=(64, 64))
+    yield replace(usual, name="norms", has_norms=True)
+    yield replace(usual, name="window-sinks", table=(64, 32), window=15, has_sinks=True, softcap=3.0)
+    yield replace(usual, name="long", starts=(1023, -1), heads=2, kv_heads=1, spare=100)
+    yield replace(usual, name="latent", d=40, latent_dim=32, kv_heads=1, heads=5, table=None, style=None, rare=True)
+    for batch, kv_heads, d in ((1, 8, 128), (16, 8, 128), (64, 8, 128), (64, 4, 128), (16, 2, 256), (64, 2, 256)):
+        starts, sizes = tuple(range(250, -2, -4))[:batch], {"heads": 4096 // d, "kv_heads": kv_heads, "d": d}
+        yield replace(usual, name=f"{batch}x{kv_heads}x{d}", starts=starts, has_norms=True, rare=True, **sizes)
+
+
 def cases() -> Iterator[Case]:
     every = (
         _Steps("step"),
@@ -164,4 +217,6 @@ def cases() -> Iterator[Case]:
         _Steps("step", format="Q8_0"),
         *_of_models(),
     )
-    return (Case("KVCache", each.format, f"attend-{each.name}", each.run, rare=each.rare) for each in every)
+    yield from (Case("KVCache", each.format, f"attend-{each.name}", each.run, rare=each.rare) for each in every)
+    for each in _on_pages():
+        yield Case("PagedKVCache", "F16", f"attend-step-{each.name}", each.run_on_pages, rare=each.rare, excuse=_APART)

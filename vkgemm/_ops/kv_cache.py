@@ -1,32 +1,28 @@
 """A cache of keys and values that lives, is quantized and grows on the device."""
 
-from types import NoneType
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from vkgemm._core.errors import UnsupportedError
 from vkgemm._engine.array import Array, cleared, device_or_default
 from vkgemm._engine.device import Device
 from vkgemm._engine.launch import is_prepared, prepare
 from vkgemm._engine.services import alarm_of, require_no_capture
 from vkgemm._ops.attention import attention
+from vkgemm._ops.attention_step import Held, attend_at_once
 from vkgemm._ops.call import Call, describe, require, shape_of
 from vkgemm._ops.general.creation import arange
 from vkgemm._ops.heads import HeadSteps
 from vkgemm._ops.rowwise import rope
 from vkgemm._plan.attention.append import plan_append
-from vkgemm._plan.attention.arguments import check_ring, parse_options
 from vkgemm._plan.attention.problem import KV_TYPES
-from vkgemm._plan.attention.step import MOST_GROUP, StepOperands, StepOptions, is_addressable, plan_step, stepping_for
+from vkgemm._plan.attention.step import MOST_GROUP
 from vkgemm._plan.checks import real_number, whole_number
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.layout import as_shape, contiguous
 from vkgemm._plan.plan import round_up
 from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._weights.formats import CHUNK_WEIGHTS, FORMATS
-
-_STEP_OPTIONS = {"scale", "out", "qk_precision", "window", "softcap", "sinks", "mask"}
 
 
 class KVCache:
@@ -133,12 +129,9 @@ class KVCache:
         steps.check(op)
         if rotation and cos is not None:
             raise ValueError(f"{op}: give rope_base, or cos and sin, not both")
-        if step := self._step(q, k, v, rotation, rope_factors, steps, options):
-            try:
-                return step.run()
-            except UnsupportedError:
-                if "attention_step" not in step.device.caps.failed_kernels:  # as this very call may have found
-                    raise
+        held = Held(self._k, self._v, self._lengths, self._alarm, self._arrivals, self._ring)
+        if (result := attend_at_once((q, k, v), held, steps, options, rotation, rope_factors)) is not None:
+            return result
         options = {"causal": True, **options, "kv_lengths": self._lengths, "ring": self._ring}
         appending = self._appending(op, k, v, rotation, rope_factors)
         attending = describe(op, attention, (q, self._k, self._v), options)
@@ -169,35 +162,6 @@ class KVCache:
         k, v, factors = map(self._apart, (k, v, factors))
         inputs = (self._k, self._v, k, v, self._lengths, self._alarm, factors)
         return Call(op, plan_append, inputs, None, (rotation, self._ring))
-
-    def _step(
-        self, q: Any, k: Any, v: Any, rotation: Rotation | None, factors: Any, steps: HeadSteps, options: Any
-    ) -> Call | None:
-        """The one dispatch, if it can do all that is asked."""
-        get, out = options.get, options.get("out")
-        further = (factors, steps.cos, steps.sin, steps.q_norm, steps.k_norm, get("sinks"), get("mask"))
-        if options.keys() - _STEP_OPTIONS or not {Array, NoneType}.issuperset(map(type, (q, k, v, *further))):
-            return None
-        inputs = [each for each in (q, k, v, *further) if isinstance(each, Array)]
-        written = [self._k._buffer, self._v._buffer]
-        if out is not None:
-            is_like_result = type(out) is Array and out.shape == (*q.shape[:3], self._v.shape[3])
-            if not is_like_result or out._buffer in written or not is_addressable(out._layout):
-                return None
-            written.append(out._buffer)
-        if any(each._buffer in written for each in inputs):
-            return None
-        precision = get("qk_precision", "float32")  # the step's own is float32, which serves for either
-        parsed = parse_options(get("scale"), get("softcap"), True, get("window"), False, None, precision, self._ring)
-        operands = (q, k, v, self._k, self._v, self._lengths, self._alarm, self._arrivals, *further)
-        layouts = StepOperands._make(each._layout if isinstance(each, Array) else None for each in operands)
-        chosen = StepOptions(
-            parsed, rotation, steps.checked("KVCache.attend", layouts), steps.eps * bool(layouts.q_norm)
-        )
-        stepping = stepping_for(self._k.device.caps, layouts, chosen)
-        if stepping and self._ring:
-            check_ring(parsed, q.shape[2], self._k.shape[2])
-        return stepping and Call("KVCache.attend", plan_step, operands, out, (stepping, chosen))
 
     def _apart(self, source: Any) -> Any:
         """A copy of a view of this cache, which the append might otherwise write before it has read it."""

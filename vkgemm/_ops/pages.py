@@ -1,19 +1,23 @@
 """One layer's pages of keys and values. Who has which is the caller's business."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vkgemm._engine.array import Array, asarray, cleared, zeros
 from vkgemm._engine.device import Device
+from vkgemm._ops.attention_step import Held, attend_at_once
 from vkgemm._ops.call import Call, as_indices, require
+from vkgemm._ops.heads import HeadSteps
 from vkgemm._ops.kv_cache import kv_type, latent_size
 from vkgemm._plan.attention.append import plan_write
 from vkgemm._plan.copy import PIECE
 from vkgemm._plan.layout import Shape, contiguous
 from vkgemm._plan.plan import round_up
 from vkgemm._weights.formats import FORMATS
+
+ARRIVALS = 1024  # counters, for a step whose few heads are split among the GPU's units
 
 
 class Pages:
@@ -27,6 +31,24 @@ class Pages:
         value_size = latent_size(latent_dim, shape[3], list(types)) if self.is_latent else shape[3]
         self.k = cleared(device, contiguous(types[0], stored))[..., : shape[3]]
         self.v = (self.k if self.is_latent else cleared(device, contiguous(types[1], stored)))[..., :value_size]
+        self._arrivals = cleared(device, contiguous("I32", (ARRIVALS,)))
+
+    def attend_at_once(
+        self,
+        new: tuple[Array, Array, Array | None],
+        block_table: Array,
+        lengths: Array,
+        steps: HeadSteps,
+        options: Mapping[str, object],
+    ) -> Array | None:
+        """As `KVCache.attend` on q, k and v, if one dispatch can do it. With None, nothing has been done.
+
+        `lengths` count the new tokens, and are 0 for an idle sequence. Every entry of the table must be a page, and
+        no sequence may read a page that another writes.
+        """
+        return attend_at_once(
+            new, Held(self.k, self.v, lengths, None, self._arrivals, False, block_table), steps, options
+        )
 
     def writing(self, op: str, k: Any, v: Any, slots: Any) -> Call:
         """A slot is a page's number times its size, plus a place in it."""

@@ -1,4 +1,4 @@
-"""`KVCache.attend` of a few tokens as one dispatch (shaders/attention/attention_step.comp)."""
+"""`KVCache.attend` of a few tokens, or the same on pages, as one dispatch (shaders/attention/attention_step.comp)."""
 
 import math
 from typing import NamedTuple, cast
@@ -9,7 +9,7 @@ from vkgemm._core.quirks import quirk_against
 from vkgemm._plan.attention.arguments import NO_LIMIT, Options
 from vkgemm._plan.checks import broadcasts_to, result_layout
 from vkgemm._plan.copy import PIECE, rows_are_aligned
-from vkgemm._plan.layout import Layout
+from vkgemm._plan.layout import Layout, Shape
 from vkgemm._plan.loops import fits_turns
 from vkgemm._plan.paths import path_rejection
 from vkgemm._plan.plan import LAUNCH_US, Builder, Operand, Plan, Pointer, ceil_div, float_bits, next_power_of_two
@@ -18,7 +18,7 @@ from vkgemm._plan.rowwise.rope import Rotation
 from vkgemm._plan.rowwise.rotate import rotation_constants
 
 LEAST_LANES, MOST_LANES = 8, 32
-MOST_TOKENS = 8
+LEAST_THREADS, MOST_TOKENS = 128, 8
 MOST_GROUP = 128  # queries for each KV head that the cache has counters for
 WIDEST_HEAD = 640
 MOST_INTEL_VALUES = 64  # of queries, sums and fetched rows in a lane; with more, its compiler spills (scripts/anv)
@@ -26,7 +26,7 @@ SAVED_US = 3 * LAUNCH_US  # by having no rope, append and merge
 
 
 class StepOperands(NamedTuple):
-    """In the order of the call's inputs. A latent cache takes no v."""
+    """In the order of the call's inputs. A latent cache takes no v, and pages no alarm."""
 
     q: Layout
     k: Layout
@@ -34,7 +34,7 @@ class StepOperands(NamedTuple):
     k_cache: Layout
     v_cache: Layout
     lengths: Layout
-    alarm: Layout
+    alarm: Layout | None
     arrivals: Layout
     factors: Layout | None = None
     cos: Layout | None = None
@@ -43,6 +43,15 @@ class StepOperands(NamedTuple):
     k_norm: Layout | None = None
     sinks: Layout | None = None
     mask: Layout | None = None
+    block_table: Layout | None = None
+
+    @property
+    def cache_shape(self) -> Shape:
+        """As if each sequence's pages lay together."""
+        if not self.block_table:
+            return self.k_cache.shape
+        (batch, width), (_, kv_heads, page, d) = self.block_table.shape, self.k_cache.shape
+        return batch, kv_heads, width * page, d
 
 
 SLOTS = {name: slot for slot, name in enumerate(StepOperands._fields)}
@@ -68,7 +77,7 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
     """None if the kernel cannot take these, or the separate ones would be faster with the cache half full."""
     if not _can_take(caps, given, options):
         return None
-    (batch, kv_heads, capacity, d), (heads, tokens), rates = given.k_cache.shape, given.q.shape[1:3], rates_of(caps)
+    (batch, kv_heads, capacity, d), (heads, tokens), rates = given.cache_shape, given.q.shape[1:3], rates_of(caps)
     group, seen = heads // kv_heads, min(capacity, options.attention.reach_left + 1)
     half_bytes = batch * kv_heads * min(seen, capacity // 2) * 2 * d * (1 if given.v is None else 2)
     key_lanes = min(max(next_power_of_two(d // PIECE), LEAST_LANES), _squad_lanes(caps))
@@ -77,14 +86,18 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
     threads = (
         64 if caps.kind == "cpu" else 1 << min(512 if lane_pieces == 1 else 256, caps.max_threads).bit_length() - 1
     )
+    if given.block_table:  # so that the heads of many sequences are all resident at once
+        threads = min(threads, max(threads // next_power_of_two(ceil_div(batch * heads, rates.units)), LEAST_THREADS))
     while _shared_bytes(caps, threads, d, tokens) > caps.max_shared_memory and threads > 2 * MOST_LANES:
         threads //= 2
-    for together in (1, 2) if tokens == 1 else (1,):  # several tokens are bound by arithmetic, which matrices do sooner
+    # Several tokens are bound by arithmetic, which matrices do sooner. On pages, two heads were slower than one.
+    may_pair = tokens == 1 and not given.block_table
+    for together in (1, 2) if may_pair else (1,):
         if has_few_registers(caps) and PIECE * lane_pieces * (2 * together + keys_in_flight) > MOST_INTEL_VALUES:
             return None
         # Each workgroup reads its keys anew, from the nearest cache that has them all.
         rereading_us = half_bytes * (group * tokens / together / rates.cache_bytes - 1 / rates.memory_bytes)
-        allowed_us = SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2) if tokens == 1 else SAVED_US
+        allowed_us = SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2) if may_pair else SAVED_US
         if group % together == 0 and rereading_us < allowed_us:
             turns, least_turns = ceil_div(seen, threads // key_lanes * keys_in_flight), 2
             splits = max(min(rates.units * together // (batch * tokens * heads), ceil_div(turns, least_turns)), 1)
@@ -92,6 +105,7 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
                 _shared_bytes(caps, threads, d, tokens) <= caps.max_shared_memory
                 and fits_turns(caps, 64 * turns // splits)
                 and max(batch * tokens, heads, splits) <= caps.max_workgroup_count
+                and (splits == 1 or batch * (1 + tokens * heads) <= given.arrivals.size)
             )
             return Stepping(threads, key_lanes, together, keys_in_flight, least_turns, splits) if fits else None
     return None
@@ -112,7 +126,7 @@ def _shared_bytes(caps: Caps, threads: int, d: int, tokens: int) -> int:
 
 
 def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
-    (batch, kv_heads, capacity, d), q, mask, sinks = given.k_cache.shape, given.q, given.mask, given.sinks
+    (batch, kv_heads, capacity, d), q, mask, sinks = given.cache_shape, given.q, given.mask, given.sinks
     heads, tokens = q.shape[1:3] if len(q.shape) == 4 else (0, 0)
     new, table_rows = (batch, kv_heads, tokens, d), (batch, 1, tokens)
     vectors = (q, given.k, given.v, given.cos, given.sin, given.q_norm, given.k_norm)
@@ -126,7 +140,7 @@ def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
         and mask.strides[-1:] == (1,)
         and 0 <= min(mask.strides) <= max(mask.strides) < 1 << 32
     )
-    rotation = options.rotation
+    rotation, table = options.rotation, given.block_table
     return bool(
         is_cache_usual
         and (q.shape, given.k.shape, (given.v or given.k).shape) == ((batch, heads, tokens, d), new, new)
@@ -136,6 +150,7 @@ def _can_take(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
         and d <= WIDEST_HEAD
         and are_tables_alike
         and is_mask_of_keys
+        and (not table or (table.is_contiguous and table.type == given.lengths.type == "I32" and not mask))
         and given.q_norm == given.k_norm
         and not (sinks and (given.q_norm or sinks.shape != (heads,) or not is_addressable(sinks)))
         and not (rotation and (given.q_norm or (rotation.halves and d % (2 * PIECE))))
@@ -165,7 +180,7 @@ def plan_step(caps: Caps, *arguments: object) -> Plan:
 
 def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: Stepping, options: StepOptions) -> Plan:
     op, attention, rotation, mask = "KVCache.attend", options.attention, options.rotation, given.mask
-    (batch, heads, tokens, d), (_, kv_heads, capacity, dv) = given.q.shape, given.v_cache.shape
+    (batch, heads, tokens, d), (_, kv_heads, capacity, _), dv = given.q.shape, given.cache_shape, given.v_cache.shape[3]
     builder = Builder(op, caps, inputs=len(given))
     result = builder.output(result_layout(op, (batch, heads, tokens, dv), given.q.type, out))
 
@@ -199,6 +214,7 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         "LEAST_TURNS": stepping.least_turns,
         "WINDOW": attention.reach_left + 1 if attention.reach_left < NO_LIMIT else 0,
         "RING": capacity * attention.ring,
+        "PAGE": given.k_cache.shape[2] if given.block_table else 0,
         "SOFTCAP_BITS": float_bits(attention.softcap or 0),
         "EPS_BITS": float_bits(options.eps),
         "SINK_TYPE": SHADER_TYPES[given.sinks.type] if given.sinks else ABSENT,
@@ -207,15 +223,12 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         "TABLE_BATCH_STRIDE": table_strides[0],
         "TABLE_TOKEN_STRIDE": table_strides[2],
     }
-    written = {
-        "kCache": "k_cache",
-        "vCache": "v_cache",
-        "lengths": "lengths",
-        "overflowed": "alarm",
-        "arrivals": "arrivals",
-    }
+    written = {"kCache": "k_cache", "vCache": "v_cache", "arrivals": "arrivals"}
+    written |= {} if given.block_table else {"lengths": "lengths", "overflowed": "alarm"}
+    arguments |= {"lengths": pointer("lengths"), "overflowed": 0}
     arguments |= {name: Pointer(SLOTS[field], written=True) for name, field in written.items()}
-    arguments |= {name: pointer(name) for name in ("q", "k", "v", "mask")} | {
+    arguments |= {name: pointer(name) for name in ("q", "k", "v")} | {
+        "forKeys": pointer("mask") or pointer("block_table"),
         "kNorm": pointer("k_norm"),
         "forQueries": pointer("q_norm") or pointer("sinks"),
         "result": result.write(),

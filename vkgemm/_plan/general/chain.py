@@ -13,6 +13,7 @@ from vkgemm._plan.plan import Builder, Operand, Plan
 
 MODULE_STEPS = (1, 4, 16)  # a module with room for more takes longer to compile
 MOST_STEPS = MODULE_STEPS[-1]
+_NOT_SIMPLE = {"floor_divide", "remainder", "pow", "atan2", *OPERATIONS[OPERATIONS.index("exp") :], *FLOAT8_TYPES}
 
 
 class Step(NamedTuple):
@@ -55,9 +56,9 @@ def run_chain(builder: Builder, steps: Sequence[Step], inputs: Sequence[Operand]
         steps = (*steps, Step(Signature("cast", type, y.layout.type), (MOST_INPUTS + len(steps) - 1,)))
     if y.layout.size:
         constants = {f"STEP_{number}": step.packed() for number, step in enumerate(steps)} | {"STEP_COUNT": len(steps)}
-        Walk(inputs, y).dispatch(
-            builder, f"chain.{min(room for room in MODULE_STEPS if room >= len(steps))}", constants
-        )
+        needs = [*(part for step in steps for part in step.signature), *(each.layout.type for each in inputs)]
+        room = min(each for each in MODULE_STEPS if each >= len(steps))
+        Walk(inputs, y).dispatch(builder, f"chain.{'simple' * _NOT_SIMPLE.isdisjoint(needs)}{room}", constants)
 
 
 def convert(builder: Builder, source: Operand, target: Operand) -> None:

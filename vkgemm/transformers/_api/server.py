@@ -19,34 +19,29 @@ from vkgemm.transformers._serving.engine import context_of
 from vkgemm.transformers._serving.requests import Sizes
 
 
-def model_for(loading: Loading, name: str | None, context: int | None) -> Model:
-    """No weights are read."""
-    config, generation = configs_of(loading.name_or_path)
-    if config.is_encoder_decoder:
-        raise ValueError("serve takes no encoder-decoder model")
-    if context and context > context_of(config):
-        raise ValueError(f"--context is {context:,}, and the model has {context_of(config):,} positions")
-    processor = None
-    with suppress(vg.UnsupportedError):  # it cannot see
-        processor = processor_of(loading.name_or_path, loading.tokenizer)
-    tokenizer = tokenizer_in(processor) if processor else tokenizer_of(loading.tokenizer or loading.name_or_path)
-    words = config.get_text_config().vocab_size
-    return Model(name or loading.name_or_path, tokenizer, processor, generation, words, context or context_of(config))
-
-
 def serve(
     child: Child,
-    model: Model,
     loading: Loading,
+    name: str,
     sizes: Sizes,
     access: Access,
     address: tuple[str, int],
     read_image: Callable[[str, bytes], object],
 ) -> None:
-    worker = Worker(child, loading, sizes._replace(longest=model.context))
+    config, generation = configs_of(loading.name_or_path)
+    if config.is_encoder_decoder:
+        raise ValueError("serve takes no encoder-decoder model")
+    if (context := sizes.longest or context_of(config)) > context_of(config):
+        raise ValueError(f"--context is {context:,}, and the model has {context_of(config):,} positions")
+    worker, processor = Worker(child, loading, sizes), None
+    with suppress(vg.UnsupportedError):  # it cannot see
+        processor = processor_of(loading.name_or_path, loading.tokenizer)
+    tokenizer = tokenizer_in(processor) if processor else tokenizer_of(loading.tokenizer or loading.name_or_path)
+    worker.wait_until_ready()
     try:
-        model = model._replace(context=min(model.context, worker.load.cache_tokens or model.context))
-        app = app_for(Prompts(model, read_image), Jobs(worker, model.tokenizer), access)
+        words, context = config.get_text_config().vocab_size, min(context, worker.load.cache_tokens or context)
+        prompts = Prompts(Model(name, tokenizer, processor, generation, words, context), read_image)
+        app = app_for(prompts, Jobs(worker, tokenizer), access)
         for each in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once the last request has ended
             signal.signal(each, signal.SIG_IGN)
         uvicorn.run(app, host=address[0], port=address[1], access_log=False, server_header=False)

@@ -73,14 +73,17 @@ def work(inbox: Connection, reports: Connection) -> None:
 
 class Worker:
     def __init__(self, child: Child, loading: Loading, sizes: Sizes) -> None:
-        """It returns once the model has loaded, and raises if that fails."""
+        """The model starts to load."""
         self._process, self._inbox, self._reports = child
         with suppress(BrokenPipeError):  # the next read says that it has ended
             self._inbox.send((loading, sizes))
         self._sender = ThreadPoolExecutor(1)  # a long prompt fills the pipe until the engine's step ends
+        self.load = Load()
+
+    def wait_until_ready(self) -> None:
         if isinstance(first := self._receive(), str):
             raise vg.VkgemmError(first)
-        self.load: Load = first.load
+        self.load = first.load
 
     def _receive(self) -> Report | str:
         try:

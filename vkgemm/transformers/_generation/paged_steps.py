@@ -109,7 +109,10 @@ class PagedSteps:
     def _size_of(self, chunks: Sequence[Chunk]) -> StepSize:
         tokens, width = sum(len(each.tokens) for each in chunks), max(len(each.pages) for each in chunks)
         width, rows = _power_of_four(max(width, LEAST_WIDTH)), next_power_of_two(len(chunks))
-        if all(len(each.tokens) < 2 for each in chunks):
+        # Rows that write one page, as drafts do, must see each other's keys. The kernel for single tokens cannot.
+        written = [each.pages[each.start // self.store.page_size] for each in chunks if each.tokens]
+        written = [page for page in written if page]  # trial steps all have the first
+        if all(len(each.tokens) < 2 for each in chunks) and len(set(written)) == len(written):
             return StepSize(rows, rows, width, False)
         padded = next_power_of_two(tokens)
         return StepSize(padded, min(_power_of_four(len(chunks)), self.store.rows or padded), width, True)

@@ -15,7 +15,7 @@ _DRAWING: dict[str, float] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min
 _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 NEUTRAL = _DRAWING | _PENALTIES
 _PADDING = NEUTRAL | {"temperature": 0, "seed": 0}
-_BITS = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
+_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)  # by a mask's byte
 
 Rows = Mapping[int, Sequence]  # those of a step's logits that give a token
 
@@ -115,12 +115,12 @@ def _masked(rows: Rows, scores: vg.Array) -> vg.Array:
     if not matchers:
         return scores
     count, words = scores.shape
-    masks = np.full((count, ceil_div(words, 32), 1), -1, np.int32)
+    masks = np.full((count, ceil_div(words, 8)), 0xFF, np.uint8)
     for row, matcher in matchers.items():
-        allowed = np.frombuffer(matcher.compute_bitmask(), np.int32)[: masks.shape[1]]
-        masks[row, : len(allowed), 0], masks[row, len(allowed) :] = allowed, 0
-    is_allowed = (vg.asarray(masks, device=scores.device) & vg.asarray(_BITS, device=scores.device)) != 0
-    masked: vg.Array = vg.where(is_allowed.reshape(count, -1)[:, :words], scores, -np.inf)
+        allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: masks.shape[1]]
+        masks[row, : len(allowed)], masks[row, len(allowed) :] = allowed, 0
+    biases = vg.asarray(_BIASES, device=scores.device)[vg.asarray(masks, device=scores.device)]
+    masked: vg.Array = scores + biases.reshape(count, -1)[:, :words]
     return masked
 
 

@@ -1,7 +1,7 @@
 """The state of many sequences, on pages and in rows, and the inputs of a step that say whose each token is."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +68,12 @@ def packed(size: StepSize, chunks: Sequence[Chunk], page: int) -> NDArray[np.int
     return host.packed
 
 
+def _as_rows(tokens: object) -> vg.Array:
+    """From what broadcasts to `[1, heads, tokens, d]`, a view with the tokens first."""
+    array = cast(vg.Array, tokens)
+    return array[(None,) * (4 - array.ndim)].transpose(2, 1, 0, 3)
+
+
 class PagedStore(Store):
     capacity = 1 << 29
     inputs: StepInputs[vg.Array]  # of the step in hand
@@ -97,13 +103,20 @@ class PagedStore(Store):
         if layer not in self.layers:
             shape = (self.pages, k.shape[1], self.page_size, k.shape[3])
             self.layers[layer] = Pages(k.device, shape, format, format, out.shape[3] if v is None else None)
-        self.layers[layer].writing("a step", steps.on_keys(k), v, self.inputs.slots).run()
+        pages, inputs = self.layers[layer], self.inputs
+        if self.has_token_rows:
+            new = _as_rows(q), _as_rows(k), None if v is None else _as_rows(v)
+            by_row = steps if steps.cos is None else steps._replace(cos=_as_rows(steps.cos), sin=_as_rows(steps.sin))
+            given = {**options, "out": _as_rows(out)}
+            if pages.attend_at_once(new, inputs.table, inputs.lengths, by_row, given) is not None:
+                return
+        pages.writing("a step", steps.on_keys(k), v, inputs.slots).run()
         self.attend_again(layer, steps.on_queries(q), out, options)
 
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
         pages, inputs = self.layers[layer], self.inputs
-        if not inputs.size.is_ragged:  # one token each, which needs no schedule
-            q, out = (each.transpose(2, 1, 0, 3) for each in (q, out))
+        if self.has_token_rows:  # which needs no schedule
+            q, out = _as_rows(q), _as_rows(out)
         vg.attention(
             q,
             pages.k,
