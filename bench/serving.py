@@ -67,11 +67,14 @@ def measure(client: Client, parts: Sequence[str], words: int, tokens: int, histo
     def text() -> str:  # no two share a prefix
         return " ".join(f"w{random.randrange(1000)}" for _ in range(words))
 
+    def prompt() -> list[int]:  # as tokens, so that every server gets as many
+        return random.choices(range(100, 200), k=words)
+
     def chat() -> Body:
         return {"messages": [{"role": "user", "content": text()}], "max_tokens": tokens}
 
     for clients in CLIENTS if "clients" in parts else ():
-        yield client.crowd("completions", clients, lambda: {"prompt": text(), "max_tokens": tokens})
+        yield client.crowd("completions", clients, lambda: {"prompt": prompt(), "max_tokens": tokens})
     if "turn" in parts:
         ids = random.choices(range(100, 200), k=history + ROUNDS * TURN_TOKENS)
         waits = [
@@ -113,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--url", default="http://localhost:8000/v1")
     parser.add_argument("--start", metavar="COMMAND", help="start the server, and time that too")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--words", type=int, default=16, help="of each prompt")
+    parser.add_argument("--words", type=int, default=16, help="of each prompt; a completion's are single tokens")
     parser.add_argument("--tokens", type=int, default=128, help="of each answer")
     parser.add_argument("--history", type=int, default=30_000, help="the tokens before the turns")
     parser.add_argument("--out", type=Path, metavar="FILE.json")

@@ -1,6 +1,6 @@
 #version 460
 // A few new tokens of each sequence, in one dispatch: norm and turn q and k, append k and v to a float16 cache, and attend.
-// A workgroup has HEADS query heads of one token, and a share of the keys. A team of KEY_LANES lanes takes a key, in
+// A workgroup has one query head of one token, and a share of the keys. A team of KEY_LANES lanes takes a key, in
 // float32. Of the workgroups that share a head, the last to finish merges their parts, in a fixed order.
 // The grid's axes are the heads, the splits, and the tokens of all sequences.
 #include "lib/common.glsl"
@@ -13,7 +13,6 @@ layout(constant_id = 1) const uint D = 128;  // both are multiples of 8
 layout(constant_id = 2) const uint DV = 128;
 layout(constant_id = 3) const bool IS_LATENT = false;  // a value is the start of its key
 layout(constant_id = 4) const uint GROUP = 1;
-layout(constant_id = 5) const uint HEADS = 1;  // divides GROUP
 layout(constant_id = 6) const uint KEYS_IN_FLIGHT = 4;
 layout(constant_id = 7) const uint KEY_LANES = 8;
 layout(constant_id = 8) const uint SQUAD_LANES = 8;  // so many neighbours are sure to share a subgroup
@@ -36,7 +35,7 @@ layout(push_constant) uniform Arguments {
     Address forQueries;      // their norm's weights, or their sinks
     Address table, factors;  // those of lib/rotation.glsl, or else the cosines and the sines
     Address parts;           // [batches, tokens, heads, splits, DV + 2]: weighted sums, their top score, and their weights
-    Address arrivals;        // zeros, and so again afterwards: for each sequence one, and one for each HEADS of a token
+    Address arrivals;        // zeros, and so again afterwards: for each sequence one, and one for each head of a token
     uint capacity;
     float scale;
 } p;
@@ -55,11 +54,11 @@ shared vec4 squadSums[SQUADS * DV / 4];
 shared vec2 squadSoftmaxes[SQUADS];
 shared bool isLast;
 
-uint batch, token, firstHead, split, me, team, lane, firstRow;
+uint batch, token, head, split, me, team, lane, firstRow;
 uvec4 keys[KEYS_IN_FLIGHT * LANE_PIECES], values[KEYS_IN_FLIGHT * LANE_PIECES];
 bool areSeen[KEYS_IN_FLIGHT];
-Eight queries[HEADS * LANE_PIECES], sums[HEADS * LANE_V_PIECES];
-Softmax softmaxes[HEADS];
+Eight queries[LANE_PIECES], sums[LANE_V_PIECES];
+Softmax ofTeam = NO_KEYS;
 
 uint pieceOf(uint i) { return min(lane + i * KEY_LANES, PIECES - 1); }
 bool hasPiece(uint i) { return PIECES % KEY_LANES == 0 || lane + i * KEY_LANES < PIECES; }
@@ -69,7 +68,7 @@ uint cacheRowOf(uint key) {
     const uint SLOTS = max(PAGE, 1);
     if (PAGE == 0) return firstRow + slotOf(key);
     uint page = Words(p.forKeys).at[batch * (p.capacity / SLOTS) + key / SLOTS];
-    return page * (gl_NumWorkGroups.x * HEADS / GROUP * SLOTS) + firstRow + key % SLOTS;
+    return page * (gl_NumWorkGroups.x / GROUP * SLOTS) + firstRow + key % SLOTS;
 }
 
 #include "attention/step_inputs.glsl"
@@ -104,71 +103,68 @@ void settleKeys(uint firstKey, uint filled, uint total) {
     }
 }
 
-float scoreOf(uint head, uint key) {
+float scoreOf(uint key) {
     float score = 0;
     UNROLL for (uint i = 0; i < LANE_PIECES; i++) {
-        Eight q = queries[head * LANE_PIECES + i], k = widenHalfEight(keys[key * LANE_PIECES + i]);
+        Eight q = queries[i], k = widenHalfEight(keys[key * LANE_PIECES + i]);
         score += hasPiece(i) ? addProducts(q[0], k[0], dot(q[1], k[1])) : 0;
     }
     UNROLL for (uint bit = 1; bit < KEY_LANES; bit *= 2) score += subgroupShuffleXor(score, bit);
     return SOFTCAP_BITS == 0 ? score : capped(score, uintBitsToFloat(SOFTCAP_BITS));
 }
 
-void shrinkSums(uint head, float top) {
-    float shrink = raiseTop(softmaxes[head], top, 1);
-    UNROLL for (uint i = 0; i < LANE_V_PIECES; i++) sums[head * LANE_V_PIECES + i] *= shrink;
+void shrinkSums(float top) {
+    float shrink = raiseTop(ofTeam, top, 1);
+    UNROLL for (uint i = 0; i < LANE_V_PIECES; i++) sums[i] *= shrink;
 }
 
-void addKeys(uint head) {
+void addKeys() {
     float scores[KEYS_IN_FLIGHT], top = LOWEST;
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
-        scores[n] = scoreOf(head, n);
+        scores[n] = scoreOf(n);
         top = areSeen[n] ? max(top, scores[n]) : top;
     }
-    shrinkSums(head, top);
+    shrinkSums(top);
     UNROLL for (uint n = 0; n < KEYS_IN_FLIGHT; n++) {
-        float weight = areSeen[n] ? weightOf(scores[n], softmaxes[head].top) : 0;
-        softmaxes[head].sum += weight;
+        float weight = areSeen[n] ? weightOf(scores[n], ofTeam.top) : 0;
+        ofTeam.sum += weight;
         UNROLL for (uint i = 0; i < LANE_V_PIECES; i++) {
             uint at = n * LANE_PIECES + i;
-            sums[head * LANE_V_PIECES + i] += weight * widenHalfEight(IS_LATENT ? keys[at] : values[at]);
+            sums[i] += weight * widenHalfEight(IS_LATENT ? keys[at] : values[at]);
         }
     }
 }
 
-Parts partOf(uint head, uint number) {
-    uint row = (gl_WorkGroupID.z * gl_NumWorkGroups.x * HEADS + firstHead + head) * gl_NumWorkGroups.y + number;
+Parts partOf(uint number) {
+    uint row = (gl_WorkGroupID.z * gl_NumWorkGroups.x + head) * gl_NumWorkGroups.y + number;
     return Parts(rowAddress(p.parts, row, DV + 2, F32));
 }
 
 // `sum` is weighted as the softmax's own.
-void storeResult(uint head, uint column, float sum, Softmax softmax, float sink) {
+void storeResult(uint column, float sum, Softmax softmax, float sink) {
     float value = sum * shareOf(softmax.top, SINK_TYPE == ABSENT ? softmax : withSink(softmax, sink));
-    Address row = headOf(p.result, RESULT_BATCH_STRIDE, firstHead + head, RESULT_HEAD_STRIDE, RESULT_TYPE);
+    Address row = headOf(p.result, RESULT_BATCH_STRIDE, head, RESULT_HEAD_STRIDE, RESULT_TYPE);
     storeOne(rowAddress(row, token, RESULT_TOKEN_STRIDE, RESULT_TYPE), column, RESULT_TYPE, value);
 }
 
-float sinkOf(uint head) { return SINK_TYPE == ABSENT ? 0 : loadOne(p.forQueries, firstHead + head, SINK_TYPE); }
-
 // The teams of a squad add up by shuffles.
-void shareSquad(uint head) {
-    float top = softmaxes[head].top;
+void shareSquad() {
+    float top = ofTeam.top;
     UNROLL for (uint bit = KEY_LANES; bit < SQUAD_LANES; bit *= 2) top = max(top, subgroupShuffleXor(top, bit));
-    shrinkSums(head, top);
-    float sum = softmaxes[head].sum;
+    shrinkSums(top);
+    float sum = ofTeam.sum;
     UNROLL for (uint bit = KEY_LANES; bit < SQUAD_LANES; bit *= 2) sum += subgroupShuffleXor(sum, bit);
     if (me % SQUAD_LANES == 0) squadSoftmaxes[me / SQUAD_LANES] = vec2(top, sum);
     UNROLL for (uint n = 0; n < 2 * LANE_V_PIECES; n++) {
         uint piece = lane + n / 2 * KEY_LANES;
-        vec4 four = sums[head * LANE_V_PIECES + n / 2][n % 2];
+        vec4 four = sums[n / 2][n % 2];
         UNROLL for (uint bit = KEY_LANES; bit < SQUAD_LANES; bit *= 2) four += subgroupShuffleXor(four, bit);
         if (me % SQUAD_LANES < KEY_LANES && piece < V_PIECES) squadSums[(me / SQUAD_LANES * V_PIECES + piece) * 2 + n % 2] = four;
     }
 }
 
-void joinSquads(uint head, bool isPartial, float sink) {
-    if (head > 0) barrier();
-    shareSquad(head);
+void joinSquads(bool isPartial, float sink) {
+    shareSquad();
     barrier();
     for (uint column = me; column < DV; column += THREADS) {
         Softmax whole = NO_KEYS;
@@ -179,19 +175,19 @@ void joinSquads(uint head, bool isPartial, float sink) {
             whole.sum += shrink * squadSoftmaxes[squad].y;
             sum += shrink * squadSums[(squad * DV + column) / 4][column % 4];
         }
-        if (!isPartial) storeResult(head, column, sum, whole, sink);
-        if (isPartial) partOf(head, split).at[column] = sum;
-        if (isPartial && column < 2) partOf(head, split).at[DV + column] = column == 0 ? whole.top : whole.sum;
+        if (!isPartial) storeResult(column, sum, whole, sink);
+        if (isPartial) partOf(split).at[column] = sum;
+        if (isPartial && column < 2) partOf(split).at[DV + column] = column == 0 ? whole.top : whole.sum;
     }
 }
 
-void mergeParts(uint head, uint column, uint count) {
+void mergeParts(uint column, uint count, float sink) {
     Softmax whole = NO_KEYS;
-    float sum = 0, sink = sinkOf(head);
+    float sum = 0;
     for (uint first = 0; first < count; first += PARTS_IN_FLIGHT) {
         vec3 found[PARTS_IN_FLIGHT];
         UNROLL for (uint i = 0; i < PARTS_IN_FLIGHT; i++) {
-            Parts part = partOf(head, min(first + i, count - 1));
+            Parts part = partOf(min(first + i, count - 1));
             found[i] = vec3(part.at[column], part.at[DV], part.at[DV + 1]);
         }
         UNROLL for (uint i = 0; i < PARTS_IN_FLIGHT; i++) {
@@ -201,7 +197,7 @@ void mergeParts(uint head, uint column, uint count) {
             sum += first + i < count ? shrink * found[i].x : 0;
         }
     }
-    storeResult(head, column, sum, whole, sink);
+    storeResult(column, sum, whole, sink);
 }
 
 // True for the last of `count` callers.
@@ -213,22 +209,21 @@ bool arrive(uint counter, uint count) {
 }
 
 void main() {
-    firstHead = gl_WorkGroupID.x * HEADS;
+    head = gl_WorkGroupID.x;
     split = gl_WorkGroupID.y;
     batch = gl_WorkGroupID.z / TOKENS;
     token = gl_WorkGroupID.z % TOKENS;
     me = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID;
     team = me / KEY_LANES;
     lane = me % KEY_LANES;
-    firstRow = PAGE > 0 ? firstHead / GROUP * PAGE : (batch * gl_NumWorkGroups.x * HEADS + firstHead) / GROUP * p.capacity;
+    firstRow = PAGE > 0 ? head / GROUP * PAGE : (batch * gl_NumWorkGroups.x + head) / GROUP * p.capacity;
     // An idle sequence on pages wraps round to no room, and so appends nothing.
     uint given = lengthOf(batch) - (PAGE > 0 ? TOKENS : 0), filled = min(given, mostTokens()), total = min(filled + token + 1, mostTokens());
     if (PAGE > 0 && int(given) < 0) total = filled = 0;
     uint start = WINDOW > 0 ? max(total, WINDOW) - WINDOW : 0, firstKey = start + split * TURN_KEYS;
     uint parts = min(ceilDiv(total - start, LEAST_TURNS * TURN_KEYS), gl_NumWorkGroups.y);
     if (PAGE > 0) parts = max(parts, 1);  // which gives an idle sequence its zeros
-    float sinks[HEADS];
-    UNROLL for (uint head = 0; head < HEADS; head++) sinks[head] = sinkOf(head);
+    float sink = SINK_TYPE == ABSENT ? 0 : loadOne(p.forQueries, head, SINK_TYPE);
     // The first keys need not wait for the length.
     if (WINDOW == 0 && split == 0) fetchKeys(0, p.capacity);
     else fetchKeys(firstKey, split < parts ? filled : 0);
@@ -239,25 +234,21 @@ void main() {
         advance(batch, given, TOKENS);
     if (split >= parts) return;
 
-    UNROLL for (uint n = 0; n < HEADS * LANE_PIECES; n++) {
-        uint at = (n / LANE_PIECES * PIECES + pieceOf(n % LANE_PIECES)) * 2;
-        queries[n] = Eight(freshQueries[at], freshQueries[at + 1]);
-    }
-    UNROLL for (uint n = 0; n < HEADS * LANE_V_PIECES; n++) sums[n] = Eight(0);
-    UNROLL for (uint head = 0; head < HEADS; head++) softmaxes[head] = NO_KEYS;
+    UNROLL for (uint i = 0; i < LANE_PIECES; i++) queries[i] = Eight(freshQuery[2 * pieceOf(i)], freshQuery[2 * pieceOf(i) + 1]);
+    UNROLL for (uint i = 0; i < LANE_V_PIECES; i++) sums[i] = Eight(0);
     [[dont_unroll]] while (firstKey < total) {
         settleKeys(firstKey, filled, total);
-        EACH_OF_4(head, HEADS, addKeys(head))
+        addKeys();
         firstKey += parts * TURN_KEYS;
         if (firstKey < total) fetchKeys(firstKey, filled);
     }
 
-    EACH_OF_4(head, HEADS, joinSquads(head, parts > 1, sinks[head]))
+    joinSquads(parts > 1, sink);
     if (parts == 1) return;
     memoryBarrierBuffer();
     barrier();
     if (me == 0) isLast = arrive(1 + token * gl_NumWorkGroups.x + gl_WorkGroupID.x, parts);
     memoryBarrierBuffer();
     barrier();
-    for (uint at = me; isLast && at < HEADS * DV; at += THREADS) mergeParts(at / DV, at % DV, parts);
+    for (uint at = me; isLast && at < DV; at += THREADS) mergeParts(at, parts, sink);
 }

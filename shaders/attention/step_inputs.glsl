@@ -1,5 +1,5 @@
-// The part of attention_step.comp that norms and turns the new queries and keys, and appends a key and a value.
-// A team takes each row. They all end in `fresh`: the queries scaled, and the others rounded as the cache holds them.
+// The part of attention_step.comp that norms and turns the new query and keys, and appends a key and a value.
+// A team takes each row. They all end in `fresh`: the query scaled, and the others rounded as the cache holds them.
 // A workgroup cannot wait for others to append, so it prepares the earlier new tokens' rows again for itself.
 
 layout(constant_id = 30) const uint Q_TYPE = F16;
@@ -24,40 +24,40 @@ layout(constant_id = 45) const uint TABLE_TOKEN_STRIDE = 0;
 #include "lib/rotation.glsl"
 #include "lib/given_rotation.glsl"
 
-const uint NEW_VALUE = HEADS + 1, NEW_KEY = NEW_VALUE - 1;  // rows, after the queries
+const uint QUERY = 0, NEW_KEY = 1, NEW_VALUE = 2;  // the kinds of row
 
 shared uvec4 freshHalves[TOKENS * 2 * PIECES];
-shared vec4 freshQueries[HEADS * D / 4];
+shared vec4 freshQuery[D / 4];
 
-Address headOf(Address array, uint batchStride, uint head, uint headStride, uint type) {
-    return rowAddress(rowAddress(array, batch, batchStride, type), head, headStride, type);
+Address headOf(Address array, uint batchStride, uint index, uint headStride, uint type) {
+    return rowAddress(rowAddress(array, batch, batchStride, type), index, headStride, type);
 }
 
-Eight turnedByPosition(Eight own, Address head, uint type, uint piece, uint position) {
+Eight turnedByPosition(Eight own, Address given, uint type, uint piece, uint position) {
     if (!HALVES) return turnedNeighbours(own, piece, int(position));
     uint inHalf = piece % max(PIECES / 2, 1);
-    Eight first = loadEight(head, inHalf, type), second = loadEight(head, inHalf + PIECES / 2, type);
+    Eight first = loadEight(given, inHalf, type), second = loadEight(given, inHalf + PIECES / 2, type);
     turnHalves(first, second, inHalf, int(position));
     return piece == inHalf ? first : second;
 }
 
 void takePiece(uint row, uint ofToken, uint piece, Eight eight, uint filled) {
-    if (row < HEADS) {
-        UNROLL for (uint i = 0; i < 2; i++) freshQueries[(row * PIECES + piece) * 2 + i] = eight[i] * p.scale;
+    if (row == QUERY) {
+        UNROLL for (uint i = 0; i < 2; i++) freshQuery[2 * piece + i] = eight[i] * p.scale;
         return;
     }
     uvec4 halves = uvec4(narrowTwo(eight[0].xy, F16), narrowTwo(eight[0].zw, F16),
                          narrowTwo(eight[1].xy, F16), narrowTwo(eight[1].zw, F16));
     freshHalves[(2 * ofToken + row - NEW_KEY) * PIECES + piece] = halves;
-    if (split == 0 && firstHead % GROUP == 0 && ofToken == token && hasRoom(filled, TOKENS))
+    if (split == 0 && head % GROUP == 0 && ofToken == token && hasRoom(filled, TOKENS))
         Words4Out(rowAddress(row == NEW_KEY ? p.kCache : p.vCache, cacheRowOf(filled + token), D, F16)).at[piece] = halves;
 }
 
-void takeHead(uint row, uint ofToken, Address head, uint type, Address weights, uint filled) {
+void takeHead(uint row, uint ofToken, Address given, uint type, Address weights, uint filled) {
     HeadPiece found[LANE_PIECES];
     Address cosines = headOf(p.table, TABLE_BATCH_STRIDE, ofToken, TABLE_TOKEN_STRIDE, TABLE_TYPE);
     UNROLL for (uint i = 0; i < LANE_PIECES; i++)
-        found[i] = loadHeadPiece(head, type, weights, cosines, p.factors + (cosines - p.table), pieceOf(i));
+        found[i] = loadHeadPiece(given, type, weights, cosines, p.factors + (cosines - p.table), pieceOf(i));
     Norm norm = Norm(1, 1, 1);
     if (NORM_TYPE != ABSENT) {
         vec3 squares = vec3(0);
@@ -67,7 +67,7 @@ void takeHead(uint row, uint ofToken, Address head, uint type, Address weights, 
     }
     UNROLL for (uint i = 0; i < LANE_PIECES; i++) {
         Eight eight = normedAndTurned(found[i], pieceOf(i), norm);
-        if (BY_POSITION) eight = turnedByPosition(eight, head, type, pieceOf(i), filled + ofToken);
+        if (BY_POSITION) eight = turnedByPosition(eight, given, type, pieceOf(i), filled + ofToken);
         if (hasPiece(i)) takePiece(row, ofToken, pieceOf(i), eight, filled);
     }
 }
@@ -75,13 +75,11 @@ void takeHead(uint row, uint ofToken, Address head, uint type, Address weights, 
 // Needs a barrier after it. Each kind of row goes to other subgroups, so that no branch waits for another's loads.
 void takeNewRows(uint filled) {
     const uint KEY_TEAM = TEAMS / 2, KEY_TEAMS = (TEAMS + 3) / 4;  // the first and their number; values get the last so many
-    uint kvHead = firstHead / GROUP;
-    if (team < KEY_TEAM) {
-        [[dont_unroll]] for (uint row = team; row < HEADS; row += KEY_TEAM) {
-            Address q = headOf(p.q, Q_BATCH_STRIDE, firstHead + row, Q_HEAD_STRIDE, Q_TYPE);
-            takeHead(row, token, rowAddress(q, token, Q_TOKEN_STRIDE, Q_TYPE), Q_TYPE, p.forQueries, filled);
-        }
-    } else if (team < KEY_TEAM + KEY_TEAMS) {
+    uint kvHead = head / GROUP;
+    if (team == 0) {
+        Address q = headOf(p.q, Q_BATCH_STRIDE, head, Q_HEAD_STRIDE, Q_TYPE);
+        takeHead(QUERY, token, rowAddress(q, token, Q_TOKEN_STRIDE, Q_TYPE), Q_TYPE, p.forQueries, filled);
+    } else if (team >= KEY_TEAM && team < KEY_TEAM + KEY_TEAMS) {
         Address k = headOf(p.k, K_BATCH_STRIDE, kvHead, K_HEAD_STRIDE, K_TYPE);
         [[dont_unroll]] for (uint each = team - KEY_TEAM; each <= token; each += KEY_TEAMS)
             takeHead(NEW_KEY, each, rowAddress(k, each, K_TOKEN_STRIDE, K_TYPE), K_TYPE, p.kNorm, filled);

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import vkgemm as vg
 from tests.support.checkpoints import (
@@ -78,6 +79,26 @@ def test_each_device_replays_its_own_layers(tmp_path, second_device, model_type,
     assert {call.args[0] for call in replay.call_args_list} == {vg.default_device()._executor, second_device._executor}
     stored = cache.layers[3].lease.slots.layers[3].k
     assert (stored.device, stored.format) == (second_device, kv_format.upper())
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param("qwen3", marks=pytest.mark.thorough), pytest.param("qwen3_5_text", marks=pytest.mark.rare)],
+)
+def test_a_batch_replays_its_steps_on_each_device(tmp_path, second_device, model_type, caplog):
+    fields = STATEFUL.get(model_type, {"layer_types": ["full_attention"] * 2})
+    cpu = random_model(model_type, **fields | {"num_hidden_layers": 4, "layer_types": 2 * fields["layer_types"]})
+    model, _ = load(write_folder(tmp_path, cpu), device_map="auto", kv_format="f32")
+    prompts = [random_ids(1, length)[0].tolist() for length in (3, 20)]
+    generation = transformers.GenerationConfig(max_new_tokens=8, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16)
+    with mock.patch.object(Executor, "replay", autospec=True, side_effect=Executor.replay) as replay:
+        results = model.generate_batch(prompts, generation, sizes, warmup=False).values()
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = cpu.generate(torch.tensor([prompt]), generation)[0, len(prompt) :]
+        assert result.generated_tokens == expected.tolist()
+    assert "one request at a time" not in caplog.text
+    assert sum(call.args[0] is second_device._executor for call in replay.call_args_list) >= 5
 
 
 def test_a_call_is_not_repeated_on_a_device_that_has_closed(second_device, monkeypatch):

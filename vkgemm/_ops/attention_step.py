@@ -9,7 +9,7 @@ from vkgemm._engine.array import Array
 from vkgemm._ops.call import Call
 from vkgemm._ops.heads import HeadSteps
 from vkgemm._plan.attention.arguments import Options, check_ring, parse_options
-from vkgemm._plan.attention.step import StepOperands, StepOptions, is_addressable, plan_step, stepping_for
+from vkgemm._plan.attention.step import StepOperands, StepOptions, is_addressable, is_sooner, plan_step, stepping_for
 from vkgemm._plan.rowwise.rope import Rotation
 
 _OP = "KVCache.attend"
@@ -56,7 +56,8 @@ def attend_at_once(
     operands = (*new, held.k, held.v, held.lengths, held.alarm, held.arrivals, *further)
     layouts = StepOperands._make(each._layout if isinstance(each, Array) else None for each in operands)
     chosen = StepOptions(parsed, rotation, steps.checked(_OP, layouts), steps.eps * bool(layouts.q_norm))
-    if not (stepping := stepping_for(held.k.device.caps, layouts, chosen)):
+    caps = held.k.device.caps
+    if not ((stepping := stepping_for(caps, layouts, chosen)) and is_sooner(caps, layouts, chosen)):
         return None
     if held.is_ring:
         check_ring(parsed, q.shape[2], held.k.shape[2])

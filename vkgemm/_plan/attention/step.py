@@ -22,7 +22,9 @@ LEAST_THREADS, MOST_TOKENS = 128, 8
 MOST_GROUP = 128  # queries for each KV head that the cache has counters for
 WIDEST_HEAD = 640
 MOST_INTEL_VALUES = 64  # of queries, sums and fetched rows in a lane; with more, its compiler spills (scripts/anv)
-SAVED_US = 3 * LAUNCH_US  # by having no rope, append and merge
+SAVED_LAUNCHES = 3  # by having no rope, append and merge
+FEWEST_READINGS = 10  # the kernel waits for each turn's keys, which on an H100 takes as long as reading them so often
+LEAST_TURNS = 2  # of a split
 
 
 class StepOperands(NamedTuple):
@@ -67,19 +69,25 @@ class StepOptions(NamedTuple):
 class Stepping(NamedTuple):
     threads: int
     key_lanes: int
-    heads: int  # in one workgroup
     keys_in_flight: int
-    least_turns: int
     splits: int
 
 
+def is_sooner(caps: Caps, given: StepOperands, options: StepOptions) -> bool:
+    """Than the separate kernels, with the cache half full."""
+    (batch, kv_heads, capacity, d), (heads, tokens), rates = given.cache_shape, given.q.shape[1:3], rates_of(caps)
+    keys = min(capacity // 2, options.attention.reach_left + 1)
+    size = batch * kv_heads * keys * 2 * d * (1 if given.v is None else 2)
+    # Each workgroup reads its keys anew, from the nearest cache that has them all.
+    readings = max(heads // kv_heads * tokens, FEWEST_READINGS)
+    return size * (readings / rates.cache_bytes - 1 / rates.memory_bytes) < SAVED_LAUNCHES * rates.launch_us
+
+
 def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepping | None:
-    """None if the kernel cannot take these, or the separate ones would be faster with the cache half full."""
+    """None if the kernel cannot take these."""
     if not _can_take(caps, given, options):
         return None
-    (batch, kv_heads, capacity, d), (heads, tokens), rates = given.cache_shape, given.q.shape[1:3], rates_of(caps)
-    group, seen = heads // kv_heads, min(capacity, options.attention.reach_left + 1)
-    half_bytes = batch * kv_heads * min(seen, capacity // 2) * 2 * d * (1 if given.v is None else 2)
+    (batch, _, capacity, d), (heads, tokens), units = given.cache_shape, given.q.shape[1:3], rates_of(caps).units
     key_lanes = min(max(next_power_of_two(d // PIECE), LEAST_LANES), _squad_lanes(caps))
     lane_pieces = ceil_div(d // PIECE, key_lanes)
     keys_in_flight = max((4 if caps.vendor == "NVIDIA" else 2) // lane_pieces, 1)
@@ -87,28 +95,19 @@ def stepping_for(caps: Caps, given: StepOperands, options: StepOptions) -> Stepp
         64 if caps.kind == "cpu" else 1 << min(512 if lane_pieces == 1 else 256, caps.max_threads).bit_length() - 1
     )
     if given.block_table:  # so that the heads of many sequences are all resident at once
-        threads = min(threads, max(threads // next_power_of_two(ceil_div(batch * heads, rates.units)), LEAST_THREADS))
+        threads = min(threads, max(threads // next_power_of_two(ceil_div(batch * heads, units)), LEAST_THREADS))
     while _shared_bytes(caps, threads, d, tokens) > caps.max_shared_memory and threads > 2 * MOST_LANES:
         threads //= 2
-    # Several tokens are bound by arithmetic, which matrices do sooner. On pages, two heads were slower than one.
-    may_pair = tokens == 1 and not given.block_table
-    for together in (1, 2) if may_pair else (1,):
-        if has_few_registers(caps) and PIECE * lane_pieces * (2 * together + keys_in_flight) > MOST_INTEL_VALUES:
-            return None
-        # Each workgroup reads its keys anew, from the nearest cache that has them all.
-        rereading_us = half_bytes * (group * tokens / together / rates.cache_bytes - 1 / rates.memory_bytes)
-        allowed_us = SAVED_US / (3 - together) ** 2 + SAVED_US * (group % 2) if may_pair else SAVED_US
-        if group % together == 0 and rereading_us < allowed_us:
-            turns, least_turns = ceil_div(seen, threads // key_lanes * keys_in_flight), 2
-            splits = max(min(rates.units * together // (batch * tokens * heads), ceil_div(turns, least_turns)), 1)
-            fits = (
-                _shared_bytes(caps, threads, d, tokens) <= caps.max_shared_memory
-                and fits_turns(caps, 64 * turns // splits)
-                and max(batch * tokens, heads, splits) <= caps.max_workgroup_count
-                and (splits == 1 or batch * (1 + tokens * heads) <= given.arrivals.size)
-            )
-            return Stepping(threads, key_lanes, together, keys_in_flight, least_turns, splits) if fits else None
-    return None
+    turns = ceil_div(min(capacity, options.attention.reach_left + 1), threads // key_lanes * keys_in_flight)
+    splits = max(min(units // (batch * tokens * heads), ceil_div(turns, LEAST_TURNS)), 1)
+    fits = (
+        _shared_bytes(caps, threads, d, tokens) <= caps.max_shared_memory
+        and not (has_few_registers(caps) and PIECE * lane_pieces * (2 + keys_in_flight) > MOST_INTEL_VALUES)
+        and fits_turns(caps, 64 * turns // splits)
+        and max(batch * tokens, heads, splits) <= caps.max_workgroup_count
+        and (splits == 1 or batch * (1 + tokens * heads) <= given.arrivals.size)
+    )
+    return Stepping(threads, key_lanes, keys_in_flight, splits) if fits else None
 
 
 def _lanes(caps: Caps) -> int:
@@ -207,11 +206,10 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         "DV": dv,
         "IS_LATENT": given.v is None,
         "GROUP": heads // kv_heads,
-        "HEADS": stepping.heads,
         "KEYS_IN_FLIGHT": stepping.keys_in_flight,
         "KEY_LANES": stepping.key_lanes,
         "SQUAD_LANES": _squad_lanes(caps),
-        "LEAST_TURNS": stepping.least_turns,
+        "LEAST_TURNS": LEAST_TURNS,
         "WINDOW": attention.reach_left + 1 if attention.reach_left < NO_LIMIT else 0,
         "RING": capacity * attention.ring,
         "PAGE": given.k_cache.shape[2] if given.block_table else 0,
@@ -237,8 +235,8 @@ def _plan_step(caps: Caps, given: StepOperands, out: Layout | None, stepping: St
         "scale": 1 / math.sqrt(d) if attention.scale is None else attention.scale,
     }
     seen = min(capacity, attention.reach_left + 1)
-    estimate = LAUNCH_US + batch * tokens * heads // stepping.heads * seen * 4 * d / rates_of(caps).cache_bytes
-    grid = (heads // stepping.heads, stepping.splits, batch * tokens)
+    estimate = LAUNCH_US + batch * tokens * heads * seen * 4 * d / rates_of(caps).cache_bytes
+    grid = (heads, stepping.splits, batch * tokens)
     builder.dispatch("attention_step", stepping.threads, grid, constants, arguments, estimate, angles, _lanes(caps))
     return builder.plan
 

@@ -7,9 +7,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from vkgemm._backend import broadcasts_to, contiguous_strides, filled
+from vkgemm._backend import broadcasts_to, contiguous_strides, filled, hand_over, is_capturing
 from vkgemm.torch._compat import Kernel, composite, operator, without_data
-from vkgemm.torch._device.devices import DeviceLike
+from vkgemm.torch._device.devices import DeviceLike, device_at
 from vkgemm.torch._device.storages import new_storage
 from vkgemm.torch._device.tensors import (
     DTYPES,
@@ -71,8 +71,10 @@ def _copy(source: Tensor | float, target: Tensor, non_blocking: bool = False) ->
         return target
     if not is_ours(target):
         return target.copy_(to_host(source))
-    if source.device == target.device and all(each.dtype in DTYPES and not each.is_neg() for each in (source, target)):
-        array = as_array(source)
+    stays = source.device == target.device
+    is_relayed = not stays and is_ours(source) and is_capturing(device_at(source.get_device()))
+    if (stays or is_relayed) and all(each.dtype in DTYPES and not each.is_neg() for each in (source, target)):
+        array = as_array(source) if stays else hand_over(as_array(source), device_at(target.get_device()))
         as_array(target).copy_from(converted(array, target.dtype) if target.itemsize == 1 else array)
     else:
         write_from_host(target, to_host(source) if is_ours(source) else source)

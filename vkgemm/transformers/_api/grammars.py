@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from llguidance import LLMatcher, LLTokenizer
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from vkgemm.transformers._generation.reasoning import Markup
 from vkgemm.transformers._generation.tool_calls import Schema, Syntax, Tools, is_bare, properties_of
 
+MASK_THREADS = 4
 _TEXT = r"/(.|\n)*/"
 # With no bound on white space, a model that is unsure can write it for ever.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,32}"}}
@@ -36,6 +40,16 @@ class Vocabulary:
 
     def matcher_for(self, grammar: str) -> LLMatcher:
         return LLMatcher(self.guided, grammar, log_level=0)
+
+    def masks_of(self, matchers: Sequence[object]) -> NDArray[np.uint8]:
+        masks = allocate_token_bitmask(len(matchers), self.guided.vocab_size)
+        places = [(cast(LLMatcher, each), row) for row, each in enumerate(matchers)]
+        fill_next_token_bitmask_par(self._executor, places, masks)
+        return masks.view(np.uint8)
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(MASK_THREADS)
 
 
 class Wanted(NamedTuple):

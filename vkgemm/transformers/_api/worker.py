@@ -58,7 +58,7 @@ def work(inbox: Connection, reports: Connection) -> None:
         loading, sizes = cast(tuple[Loading, Sizes], inbox.recv())
         model, codec = load(**loading._asdict())
         tokenizer = tokenizer_in(codec)
-        engine = Engine(model, sizes, Vocabulary(tokenizer, end_tokens(model.generation_config, tokenizer)).matcher_for)
+        engine = Engine(model, sizes, Vocabulary(tokenizer, end_tokens(model.generation_config, tokenizer)))
         engine.warm_up(when_idle=True)
         for each in (signal.SIGINT, signal.SIGTERM):  # the server says when to stop, once its requests have ended
             signal.signal(each, signal.SIG_IGN)

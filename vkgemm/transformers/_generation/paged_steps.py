@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import cast
 
@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 import vkgemm as vg
 from vkgemm._backend import CachedGraph, GraphCache, ceil_div, next_power_of_two
-from vkgemm.torch._device.errors import require, with_torch_errors
+from vkgemm.torch._device.devices import device_at, index_of
+from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.torch._device.faults import flag_of
 from vkgemm.torch._device.tensors import as_array, as_tensor
 from vkgemm.transformers._generation.forward import Forward, forward_of
@@ -23,7 +24,7 @@ FITTED_BUDGET = 3  # the graphs fitted to a size hold the temporaries of so many
 GRAPH_BUDGET = FITTED_BUDGET + 3  # with the general ones
 PATIENCE = 128  # steps of one size before it gets a graph of its own, which costs the host as long as some 40 take
 
-_Inputs = StepInputs[vg.Array]
+_Inputs = dict[vg.Device, StepInputs[vg.Array]]
 _Graph = CachedGraph[_Inputs, vg.Array]
 
 
@@ -34,13 +35,15 @@ def drawn_in_row(row: int) -> int:
 
 class PagedSteps:
     def __init__(self, model: PreTrainedModel, store: PagedStore, most_tokens: int) -> None:
-        self.store, self._model, self.most_tokens, self.device = store, model, most_tokens, store.device
+        self.store, self._model, self.most_tokens = store, model, most_tokens
+        self.device = device_at(index_of(model.device))  # which has the tokens and the logits
+        self._others = [each for each in devices_of(model) if each is not self.device]
         self.drawn = vg.zeros(max(next_power_of_two(most_tokens), store.rows), vg.int32, device=self.device)  # by row
         self._fitted = GraphCache[_Inputs, vg.Array](FITTED_BUDGET * most_tokens)  # by size
         self._general = GraphCache[_Inputs, vg.Array]()  # by tokens
         self._waits = Counter[StepSize]()
         self._forward = cast(Forward, forward_of(model))
-        require(len(self._forward.runner().devices) < 2, "it is on several devices, and pages are on one")
+        self.may_have_changed = True  # the model. To compare it takes the host longer than the rest of a step
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -58,7 +61,7 @@ class PagedSteps:
         counts = padded_counts(self.most_tokens)
         rows = next_power_of_two(most_rows)
         sizes = [StepSize(tokens, self.store.rows or min(tokens, rows), most_width, True) for tokens in counts]
-        graphs = [self._general.add(size.tokens, self.device, self._new_inputs(size)) for size in sizes]
+        graphs = [self._add(self._general, size.tokens, size) for size in sizes]
         return [partial(self._run, graph, [Chunk([0], 0, [0])]) for graph in graphs]
 
     @with_torch_errors
@@ -67,9 +70,11 @@ class PagedSteps:
 
         Further rows are padding. The next step overwrites both.
         """
-        if not self._snapshot.is_current(self._model):
-            self._start_anew()
-        self._folds.refresh()
+        if self.may_have_changed:
+            if not self._snapshot.is_current(self._model):
+                self._start_anew()
+            self._folds.refresh()
+            self.may_have_changed = False
         size = self._size_of(chunks)
         return self._run(self._general_graph(size, chunks) or self._fitted_graph(size), chunks)
 
@@ -85,7 +90,7 @@ class PagedSteps:
             return None
         self._waits[size] += 1
         is_early = self._waits[size] <= PATIENCE or (fitted and self.device.compiling)  # a capture would wait
-        room = general.inputs.size
+        room = general.inputs[self.device].size
         return (
             general
             if is_early and len(chunks) <= room.rows and max(len(each.pages) for each in chunks) <= room.width
@@ -93,16 +98,20 @@ class PagedSteps:
         )
 
     def _fitted_graph(self, size: StepSize) -> _Graph:
-        return self._fitted.get(size) or self._fitted.add(size, self.device, self._new_inputs(size), size.tokens)
+        return self._fitted.get(size) or self._add(self._fitted, size, size)
 
-    def _new_inputs(self, size: StepSize) -> _Inputs:
-        return StepInputs(size, vg.zeros(size.words, vg.int32, device=self.device))
+    def _add(self, graphs: GraphCache[_Inputs, vg.Array], key: Hashable, size: StepSize) -> _Graph:
+        devices = self.device, *self._others
+        inputs = {each: StepInputs(size, vg.zeros(size.words, vg.int32, device=each)) for each in devices}
+        return graphs.add(key, self.device, inputs, size.tokens, self._others)
 
     def _run(self, graph: _Graph, chunks: Sequence[Chunk]) -> tuple[vg.Array, vg.Array]:
-        inputs = graph.inputs
-        inputs.packed.copy_from(packed(inputs.size, chunks, self.store.page_size))
+        inputs = graph.inputs[self.device]
+        words = packed(inputs.size, chunks, self.store.page_size)
+        for each in graph.inputs.values():
+            each.packed.copy_from(words)
         if self._snapshot.obstacle:  # its Python must run at each step
-            return self._logits(inputs), inputs.lengths
+            return self._logits(graph.inputs), inputs.lengths
         with flag_of(self.device):
             return graph.run(self._logits), inputs.lengths
 
@@ -118,8 +127,8 @@ class PagedSteps:
         return StepSize(padded, min(_power_of_four(len(chunks)), self.store.rows or padded), width, True)
 
     @torch.no_grad()
-    def _logits(self, inputs: _Inputs) -> vg.Array:
-        self.store.inputs = inputs
+    def _logits(self, on_each: _Inputs) -> vg.Array:
+        self.store.inputs, inputs = on_each, on_each[self.device]
         carried = self.drawn[vg.maximum(-1 - inputs.ids, 0)]
         known = vg.where(inputs.ids < 0, vg.maximum(carried, 0), inputs.ids)  # a row with NaN drew -1
         ids, positions, lasts = (as_tensor(each.astype(vg.int64)) for each in (known, inputs.positions, inputs.lasts))
@@ -127,6 +136,11 @@ class PagedSteps:
         if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
             return as_array(self._model(**given, logits_to_keep=lasts).logits[0])
         return as_array(self._model(**given).logits[0, lasts])
+
+
+def devices_of(model: PreTrainedModel) -> list[vg.Device]:
+    places = dict.fromkeys(each.device for each in model.parameters() if each.device.type == model.device.type)
+    return [device_at(index_of(each)) for each in places]
 
 
 def padded_counts(most: int) -> list[int]:

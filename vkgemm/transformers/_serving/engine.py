@@ -14,8 +14,8 @@ from vkgemm.torch._device.errors import with_torch_errors
 from vkgemm.transformers._generation.forward import NOT_FINITE
 from vkgemm.transformers._serving.lanes import Alone, Batched
 from vkgemm.transformers._serving.requests import Cancel, Finish, Load, Output, Report, Request, Sizes
-from vkgemm.transformers._serving.sampling import Drawn
-from vkgemm.transformers._serving.sequence import Matcher, Sequence
+from vkgemm.transformers._serving.sampling import Drawn, Sampler
+from vkgemm.transformers._serving.sequence import Grammars, Sequence
 
 Message = Request | Cancel | None  # the last asks the engine to finish what it has, and return
 
@@ -30,16 +30,14 @@ def context_of(config: PreTrainedConfig) -> int:
 
 class Engine:
     @with_torch_errors
-    def __init__(
-        self, model: PreTrainedModel, sizes: Sizes, matcher_for: Callable[[str], Matcher] | None = None
-    ) -> None:
-        self._matcher_for, self._alone = matcher_for, Alone(model, self)
+    def __init__(self, model: PreTrainedModel, sizes: Sizes, grammars: Grammars | None = None) -> None:
+        self._grammars, self._alone = grammars, Alone(model, self, Sampler(grammars))
         self._sequences: dict[str, Sequence] = {}
         self._outputs: list[Output] = []
         self._batched: Batched | None = None
         self._warm_ups = deque[Callable[[], object]]()
         try:
-            self._batched = Batched(model, sizes, sizes.longest or context_of(model.config), self)
+            self._batched = Batched(model, sizes, sizes.longest or context_of(model.config), self, Sampler(grammars))
         except vg.UnsupportedError as error:
             logging.getLogger("vkgemm").warning("This model takes one request at a time, since %s", error)
         self._lanes = [each for each in (self._batched, self._alone) if each]
@@ -75,7 +73,7 @@ class Engine:
             if sequence := self._sequences.get(message.id):
                 self._end(sequence)
             return
-        matcher = self._matcher_for(message.grammar) if self._matcher_for and message.grammar else None
+        matcher = self._grammars.matcher_for(message.grammar) if self._grammars and message.grammar else None
         sequence = self._sequences[message.id] = Sequence(message, list(message.tokens), matcher)
         (self._alone if message.image_inputs else self._lanes[0]).add(sequence)
 

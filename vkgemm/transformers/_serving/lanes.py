@@ -42,26 +42,29 @@ class Results(Protocol):
 class Batched:
     """A step is queued before the last one's tokens are read, and its draw after, so that grammars can see them."""
 
-    def __init__(self, model: PreTrainedModel, sizes: Sizes, longest: int, results: Results) -> None:
+    def __init__(self, model: PreTrainedModel, sizes: Sizes, longest: int, results: Results, sampler: Sampler) -> None:
         """It raises `UnsupportedError` for a model whose steps cannot be batched."""
         forward = forward_of(model)
         require(forward, "it has no recorded steps")
         assert forward
         runner, tokens = forward.runner(), sizes.step_tokens or MOST_TOKENS
-        require(len(runner.devices) < 2, "it is on several GPUs")
         require(not runner.refusal, runner.refusal or "")
         requests = min(sizes.requests or MOST_REQUESTS, tokens)
-        store = store_for(model, runner.recurs, sizes, tokens, requests, longest)
+        store = store_for(model, runner, sizes, tokens, requests, longest)
         self._steps, self._longest = PagedSteps(model, store, tokens), longest
         self._most = min(store.rows or requests, requests)
         try_step(self._steps, 1, 1)  # so that a model that cannot be batched says so now
         self._scheduler = Scheduler(store, tokens, self._most, sizes.shares_prefixes, results.fail)
-        self._results, self._sampler = results, Sampler()
+        self._results, self._sampler = results, sampler
         self._drawing: tuple[Rows, Callable[[], dict[int, Drawn]]] | None = None
         # A recurrent state could not drop the drafts that are refused.
         drafts = getattr(vars(model).get("generate"), "drafts", None) and not runner.recurs
-        self._guesses = Guesses(is_timed=not store.device.repeatable) if drafts else None
-        self.add, self.remove = self._scheduler.add, self._scheduler.remove
+        self._guesses = Guesses(is_timed=not self._steps.device.repeatable) if drafts else None
+        self.remove = self._scheduler.remove
+
+    def add(self, sequence: Sequence) -> None:
+        self._steps.may_have_changed = True
+        self._scheduler.add(sequence)
 
     def warm_ups(self) -> list[Callable[[], object]]:
         """Trial runs, which record and compile what would otherwise hold up requests. None may run beside those."""
@@ -140,8 +143,8 @@ class Batched:
 class Alone:
     """For a prompt with images, and for a model that cannot be batched. It keeps the last text's cache."""
 
-    def __init__(self, model: PreTrainedModel, results: Results) -> None:
-        self._model, self._results, self._sampler = model, results, Sampler()
+    def __init__(self, model: PreTrainedModel, results: Results, sampler: Sampler) -> None:
+        self._model, self._results, self._sampler = model, results, sampler
         self._queue = deque[Sequence]()
         self._cache: DynamicCache | None = None
         self._held: list[int] = []  # the tokens in the cache, if they are only text

@@ -1,12 +1,12 @@
-"""Shares the device's free memory among a step's temporaries, the recurrent states and the pages."""
+"""Shares each device's free memory among a step's temporaries, the recurrent states and the pages."""
 
 import torch
 from transformers import PreTrainedModel
 
-import vkgemm as vg
 from vkgemm._backend import ceil_div, most_in_use, next_power_of_two, trim_pool
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.transformers._generation.paged_steps import GRAPH_BUDGET, PagedSteps
+from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._loading.memory_budget import ceiling_of
 from vkgemm.transformers._serving.prefixes import FIRST_PAGE
 from vkgemm.transformers._serving.requests import Sizes
@@ -20,44 +20,57 @@ SAVED_FOR_EACH = 3  # request in a step: where its prompt leaves others, where i
 
 
 def store_for(
-    model: PreTrainedModel, recurs: bool, sizes: Sizes, tokens: int, requests: int, longest: int
+    model: PreTrainedModel, runner: Runner, sizes: Sizes, tokens: int, requests: int, longest: int
 ) -> PagedStore:
     """For steps of so many tokens and requests. It may have rows for fewer requests."""
-    device, page = device_at(index_of(model.device)), sizes.page_size
-    share = sizes.share_of_memory or SHARES_OF_MEMORY.get(device.caps.kind, OTHER_SHARE)
-    probe, rows, saved = PagedStore(device, 1, page, int(recurs)), 0, 0
-    if recurs or not sizes.pages:
+    by_layer, page = [device_at(index_of(each)) for each in runner.layer_devices], sizes.page_size
+    probe, rows, saved = PagedStore(by_layer, 1, page, int(runner.recurs)), 0, 0
+    if runner.recurs or not sizes.pages:
         try_step(PagedSteps(model, probe, tokens), tokens, 1)  # which joins weights, for a while in two copies
-    state_bytes = [each.nbytes for each in probe.states.values()]
-    if recurs:
-        fitting = int(SHARE_OF_STATES * share * _free_bytes(model, device)) // sum(state_bytes)
-        fitting = min(fitting, device.caps.max_array_size // max(state_bytes))
+    rooms = [_Room(model, place, probe, sizes.share_of_memory) for place in runner.devices]
+    if runner.recurs:
+        fitting = min(each.fitting_states() for each in rooms if each.row_bytes)
         requests = min(requests, next_power_of_two(2 * fitting // 3 + 1) // 2) or 1
         rows = next_power_of_two(requests)  # as a step is padded
         saved = max(min(fitting - rows, SAVED_FOR_EACH * rows), 0)
     pages = sizes.pages or requests * ceil_div(longest, page)
     if probe.layers and not sizes.pages:
-        steps = PagedSteps(model, PagedStore(device, 1, page, rows), tokens)
-        before = most_in_use(device, from_now=True) + rows * sum(state_bytes)
-        try_step(steps, tokens, requests)
-        working = 2 * GRAPH_BUDGET * (most_in_use(device) - before)  # a graph reuses a block only for its own size
-        del steps
-        free = _free_bytes(model, device)
-        fitting = (int(share * (free - working)) - (rows + saved) * sum(state_bytes)) // probe.page_bytes()
-        largest = max(max(each.k.nbytes, each.v.nbytes) for each in probe.layers.values())
-        pages = min(pages, min(fitting, device.caps.max_array_size // (2 * largest)) - FIRST_PAGE)
-        if pages < 1:
-            raise torch.OutOfMemoryError(
-                f"no room for a KV cache: {free:,} bytes are free, and steps of {tokens} tokens need "
-                f"{working:,}. Use fewer tokens in a step, or a smaller format"
-            )
-    return PagedStore(device, pages + FIRST_PAGE, page, rows, saved)
+        before = [most_in_use(each.device, from_now=True) + rows * sum(each.row_bytes) for each in rooms]
+        try_step(PagedSteps(model, PagedStore(by_layer, 1, page, rows), tokens), tokens, requests)
+        for room, held in zip(rooms, before, strict=True):
+            # A graph reuses a block only for its own size.
+            working = 2 * GRAPH_BUDGET * (most_in_use(room.device) - held)
+            pages = min(pages, room.fitting_pages(working, rows + saved)) if room.page_bytes else pages
+            if pages < 1:
+                raise torch.OutOfMemoryError(
+                    f"no room for a KV cache: {room.free_bytes():,} bytes are free, and steps of {tokens} tokens need "
+                    f"{working:,}. Use fewer tokens in a step, or a smaller format"
+                )
+    return PagedStore(by_layer, pages + FIRST_PAGE, page, rows, saved)
 
 
-def _free_bytes(model: PreTrainedModel, device: vg.Device) -> int:
-    trim_pool(device)
-    limit, ceiling = device.memory().limit, ceiling_of(model, model.device)
-    return min(limit, ceiling or limit) - device.memory().in_use
+class _Room:
+    """What one device can hold. The probe has one page and one row of states."""
+
+    def __init__(self, model: PreTrainedModel, place: torch.device, probe: PagedStore, share: float | None) -> None:
+        self.device, self._ceiling = device_at(index_of(place)), ceiling_of(model, place)
+        self._share = share or SHARES_OF_MEMORY.get(self.device.caps.kind, OTHER_SHARE)
+        self.row_bytes = [each.nbytes for each in probe.states_on(self.device)]
+        self.page_bytes = [each.nbytes for each in probe.pages_on(self.device)]
+
+    def free_bytes(self) -> int:
+        trim_pool(self.device)
+        memory = self.device.memory()
+        return min(memory.limit, self._ceiling or memory.limit) - memory.in_use
+
+    def fitting_states(self) -> int:
+        fitting = int(SHARE_OF_STATES * self._share * self.free_bytes()) // sum(self.row_bytes)
+        return min(fitting, self.device.caps.max_array_size // max(self.row_bytes))
+
+    def fitting_pages(self, working: int, rows: int) -> int:
+        room = int(self._share * (self.free_bytes() - working)) - rows * sum(self.row_bytes)
+        most = self.device.caps.max_array_size // (2 * max(self.page_bytes))
+        return min(room // sum(self.page_bytes), most) - FIRST_PAGE
 
 
 def try_step(steps: PagedSteps, tokens: int, rows: int) -> None:

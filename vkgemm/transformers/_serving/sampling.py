@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import vkgemm as vg
 from vkgemm._backend import ceil_div, checked_option, next_power_of_two, read_later
-from vkgemm.transformers._serving.sequence import Sequence
+from vkgemm.transformers._serving.sequence import Grammars, Sequence
 
 MOST_LOGPROBS = 20
 _DRAWING: dict[str, float] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -45,7 +45,8 @@ def depends_on_answer(sequence: Sequence) -> bool:
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, grammars: Grammars | None = None) -> None:
+        self._grammars = grammars
         self._last: tuple[Rows, int] | None = None
         self._options: dict[str, vg.Array] = {}
 
@@ -53,7 +54,7 @@ class Sampler:
         self, rows: Rows, logits: vg.Array, lengths: vg.Array, out: vg.Array | None = None
     ) -> Callable[[], dict[int, Drawn]]:
         """Gives what waits for the tokens. A draw depends on a seed and a length, and so not on the other rows."""
-        scores = _masked(rows, _biased(rows, logits))
+        scores = _masked(rows, _biased(rows, logits), self._grammars)
         options = self._options_of(rows, logits)
         history = _history(rows, len(logits)) if "repetition_penalty" in options else None
         tokens: vg.Array = vg.sample(scores, step=lengths, history=history, out=out, **options)
@@ -109,16 +110,15 @@ def _biased(rows: Rows, logits: vg.Array) -> vg.Array:
     return scores.reshape(logits.shape)
 
 
-def _masked(rows: Rows, scores: vg.Array) -> vg.Array:
+def _masked(rows: Rows, scores: vg.Array, grammars: Grammars | None) -> vg.Array:
     """A grammar's mask crosses the bus as one bit for each token."""
     matchers = {row: each.matcher for row, each in rows.items() if each.matcher}
-    if not matchers:
+    if not (matchers and grammars):
         return scores
     count, words = scores.shape
     masks = np.full((count, ceil_div(words, 8)), 0xFF, np.uint8)
-    for row, matcher in matchers.items():
-        allowed = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: masks.shape[1]]
-        masks[row, : len(allowed)], masks[row, len(allowed) :] = allowed, 0
+    allowed = grammars.masks_of(list(matchers.values()))[:, : masks.shape[1]]
+    masks[list(matchers), : allowed.shape[1]], masks[list(matchers), allowed.shape[1] :] = allowed, 0
     biases = vg.asarray(_BIASES, device=scores.device)[vg.asarray(masks, device=scores.device)]
     masked: vg.Array = scores + biases.reshape(count, -1)[:, :words]
     return masked

@@ -4,19 +4,27 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vkgemm.transformers._serving.requests import Request
 
 
 class Matcher(Protocol):
     """What the engine needs of llguidance's."""
 
-    def compute_bitmask(self) -> bytes: ...
-
     def consume_token(self, token: int, /) -> bool: ...
 
     def is_error(self) -> bool: ...
 
     def get_error(self) -> str: ...
+
+
+class Grammars(Protocol):
+    def matcher_for(self, grammar: str, /) -> Matcher: ...
+
+    def masks_of(self, matchers: list[Matcher], /) -> NDArray[np.uint8]:
+        """A row for each, with a bit for each token that may come next."""
 
 
 @dataclass(eq=False)

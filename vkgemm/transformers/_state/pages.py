@@ -1,13 +1,14 @@
 """The state of many sequences, on pages and in rows, and the inputs of a step that say whose each token is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import GraphCache, HeadSteps, Pages, Shape, ceil_div
+from vkgemm._backend import GraphCache, HeadSteps, Pages, Shape
+from vkgemm.torch._device.errors import require
 from vkgemm.transformers._state.store import AttentionOptions, Bounds, Store
 
 Words = TypeVar("Words", vg.Array, NDArray[np.int32])
@@ -76,18 +77,29 @@ def _as_rows(tokens: object) -> vg.Array:
 
 class PagedStore(Store):
     capacity = 1 << 29
-    inputs: StepInputs[vg.Array]  # of the step in hand
+    inputs: Mapping[vg.Device, StepInputs[vg.Array]]  # of the step in hand
 
-    def __init__(self, device: vg.Device, pages: int, page_size: int, rows: int = 0, saved_rows: int = 0) -> None:
-        """A step's first chunk has the first of `rows` recurrent states, and so on. No step touches the saved ones."""
-        self.device, self.pages, self.page_size, self.rows, self.saved_rows = device, pages, page_size, rows, saved_rows
+    def __init__(
+        self, devices: Sequence[vg.Device], pages: int, page_size: int, rows: int = 0, saved_rows: int = 0
+    ) -> None:
+        """A step's first chunk has the first of `rows` recurrent states, and so on. No step touches the saved ones.
+
+        `devices` has that of each layer.
+        """
+        self.devices, self.pages, self.page_size, self.rows, self.saved_rows = (
+            devices,
+            pages,
+            page_size,
+            rows,
+            saved_rows,
+        )
         self.layers: dict[int, Pages] = {}
         self.states: dict[tuple[int, str], vg.Array] = {}
-        self._copying = GraphCache[vg.Array, None]().add(None, device, vg.zeros((2, 1), vg.int32, device=device))
+        self._copying = GraphCache[vg.Array, None]()  # by device
 
     @property
     def has_token_rows(self) -> bool:
-        return not self.inputs.size.is_ragged
+        return not self.inputs[self.devices[0]].size.is_ragged
 
     def attend(
         self,
@@ -103,7 +115,7 @@ class PagedStore(Store):
         if layer not in self.layers:
             shape = (self.pages, k.shape[1], self.page_size, k.shape[3])
             self.layers[layer] = Pages(k.device, shape, format, format, out.shape[3] if v is None else None)
-        pages, inputs = self.layers[layer], self.inputs
+        pages, inputs = self.layers[layer], self.inputs[k.device]
         if self.has_token_rows:
             new = _as_rows(q), _as_rows(k), None if v is None else _as_rows(v)
             by_row = steps if steps.cos is None else steps._replace(cos=_as_rows(steps.cos), sin=_as_rows(steps.sin))
@@ -114,7 +126,8 @@ class PagedStore(Store):
         self.attend_again(layer, steps.on_queries(q), out, options)
 
     def attend_again(self, layer: int, q: vg.Array, out: vg.Array, options: AttentionOptions) -> None:
-        pages, inputs = self.layers[layer], self.inputs
+        pages, inputs = self.layers[layer], self.inputs[q.device]
+        require(q.device is pages.k.device, "it shares keys between layers that are on different devices")
         if self.has_token_rows:  # which needs no schedule
             q, out = _as_rows(q), _as_rows(out)
         vg.attention(
@@ -130,12 +143,14 @@ class PagedStore(Store):
         )
 
     def state(self, layer: int, name: str, shape: Shape) -> vg.Array:
+        device = self.devices[layer]
         if (layer, name) not in self.states:
-            self.states[layer, name] = vg.zeros((self.rows + self.saved_rows, *shape), np.float32, device=self.device)
-        return self.states[layer, name][: self.inputs.size.rows]
+            self.states[layer, name] = vg.zeros((self.rows + self.saved_rows, *shape), np.float32, device=device)
+        return self.states[layer, name][: self.inputs[device].size.rows]
 
     def bounds_for(self, layer: int, tokens: int) -> Bounds:
-        bounds = self.inputs.lengths if self.has_token_rows else self.inputs.offsets  # the kernels clamp a length
+        inputs = self.inputs[self.devices[layer]]
+        bounds = inputs.lengths if self.has_token_rows else inputs.offsets  # the kernels clamp a length
         bounds = bounds * 0 if self.is_rehearsal else bounds
         return {"lengths": bounds} if self.has_token_rows else {"offsets": bounds}
 
@@ -143,15 +158,20 @@ class PagedStore(Store):
         """From one row to another. None gives a new sequence's zeros."""
 
         def copy(rows: vg.Array) -> None:
-            for each in self.states.values():
+            for each in self.states_on(rows.device):
                 each[rows[1]] = each[rows[0]]
 
         past_the_end = self.rows + self.saved_rows  # which reads as zeros
-        self._copying.inputs.copy_from(np.array([[past_the_end if source is None else source], [target]], np.int32))
-        self._copying.run(copy)
+        for device in {each.device for each in self.states.values()}:
+            if not (graph := self._copying.get(device)):
+                graph = self._copying.add(device, device, vg.zeros((2, 1), vg.int32, device=device))
+            graph.inputs.copy_from(np.array([[past_the_end if source is None else source], [target]], np.int32))
+            graph.run(copy)
 
-    def page_bytes(self) -> int:
-        """The size of a page over all layers, once a step has run."""
-        return ceil_div(
-            sum(each.k.nbytes + each.v.nbytes * (not each.is_latent) for each in self.layers.values()), self.pages
-        )
+    def states_on(self, device: vg.Device) -> list[vg.Array]:
+        return [each for each in self.states.values() if each.device is device]
+
+    def pages_on(self, device: vg.Device) -> list[vg.Array]:
+        """The arrays of keys and of values, once a step has run."""
+        layers = (each for each in self.layers.values() if each.k.device is device)
+        return [array for each in layers for array in (each.k, each.v)[: 1 if each.is_latent else 2]]
