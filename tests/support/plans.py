@@ -196,6 +196,8 @@ def general_operations(caps, rows, width, type="F32"):
     yield plan_chain(caps, x, floats(width), None, False, tuple(steps))
     steps += [Step(signature(name, (type,)), (8 + i,)) for i, name in enumerate(("sin", "gelu", "log", "tanh") * 3)]
     yield plan_chain(caps, x, x, None, False, tuple(steps))
+    for count in (1, 16):  # the simple modules
+        yield plan_chain(caps, x, x, None, False, (Step(signature("divide", (type, type)), (0, 1)),) * count)
     yield plan_gather(caps, x, integers(7), None, False, Indexing((0,), 0))
     for axis in (0, 1):
         yield plan_reduce(caps, x, None, False, Total("mean", (axis,)))

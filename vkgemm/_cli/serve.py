@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -59,6 +60,8 @@ def run(options: argparse.Namespace) -> int:
         print_message("note", "starting PyTorch and transformers")
         _serve(options, key, process, inbox, reports)
     finally:
+        inbox.close()  # which ends its wait. A process that is killed leaves a warning behind
+        process.join(5)
         process.kill()
     return 0
 
@@ -75,6 +78,7 @@ def _importing() -> Iterator[None]:
 
 
 def _work(inbox: Connection, reports: Connection) -> None:
+    warnings.showwarning = lambda message, *_, **__: print_message("warning", message)
     with suppress(ImportError, KeyboardInterrupt):  # the server meets these too, and speaks for both
         with _importing():
             from vkgemm.transformers._api.worker import work
