@@ -2,7 +2,10 @@
 
 import copy
 
+import agents
+import openai
 import peft
+import pydantic
 import pytest
 import torch
 import transformers
@@ -10,6 +13,7 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 from tests.support.checkpoints import assert_same_logits
+from tests.support.served import NAME, serving
 from vkgemm.transformers import load
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -156,3 +160,42 @@ def test_smolvlm_answers_about_a_picture():
     found, expected = ours.generate(**on_vk(inputs), **options), cpu.generate(**inputs, **options)
     assert found.sequences.tolist() == expected.sequences.tolist()
     assert_same_logits(torch.stack(found.logits), torch.stack(expected.logits))
+
+
+class Capital(pydantic.BaseModel):
+    city: str = pydantic.Field(max_length=20)
+    is_large: bool
+
+
+def test_smollm_answers_other_peoples_clients(tmp_path):
+    """Its own template has no tools, so it gets one in Qwen's style. Only the grammar makes its calls right."""
+    tokenizer, called = transformers.AutoTokenizer.from_pretrained(SMOL), []
+    tokenizer.chat_template = '{# <tool_call> "arguments" #}{{ tools | tojson if tools }}' + tokenizer.chat_template
+    tokenizer.save_pretrained(tmp_path)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    ids = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    cpu = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    expected = tokenizer.decode(cpu.generate(ids, max_new_tokens=7, do_sample=False)[0, ids.shape[1] :])
+
+    @agents.function_tool
+    def is_open(on_sunday: bool) -> str:
+        called.append(on_sunday)
+        return "The shop is open."
+
+    with serving(SMOL, f"--tokenizer {tmp_path} --context 512 --requests 1 --step-tokens 32") as server:
+        chat, asked = server.client.chat.completions, {"model": NAME, "messages": question, "temperature": 0}
+        with chat.stream(**asked, max_tokens=7) as stream:
+            assert stream.get_final_completion().choices[0].message.content == expected
+        assert "Paris" in expected
+        assert isinstance(
+            chat.parse(**asked, response_format=Capital, max_tokens=200).choices[0].message.parsed, Capital
+        )
+        agents.set_tracing_disabled(True)  # or it would report to OpenAI
+        client = openai.AsyncOpenAI(base_url=server.client.base_url, api_key="key")
+        settings = agents.ModelSettings(0, tool_choice="required", parallel_tool_calls=False, max_tokens=100)
+        model = agents.OpenAIChatCompletionsModel(NAME, client)
+        agent = agents.Agent(
+            "shop", tools=[is_open], model=model, model_settings=settings, tool_use_behavior="stop_on_first_tool"
+        )
+        assert agents.Runner.run_sync(agent, "Is the shop open on Sunday?").final_output == "The shop is open."
+    assert [type(each) for each in called] == [bool]

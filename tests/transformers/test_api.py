@@ -15,7 +15,7 @@ from openai.types.chat import completion_create_params as chats
 from openai.types.responses import response_create_params as responses
 
 from bench import serving
-from tests.support.scripted import CONTEXT, byte_tokenizer, scripted
+from tests.support.scripted import CONTEXT, END, byte_tokenizer, scripted
 from vkgemm.transformers._api import fields, guards, jobs
 from vkgemm.transformers._api.answers import Answer
 from vkgemm.transformers._api.prompts import Ask
@@ -99,6 +99,15 @@ def test_every_field_of_openais_client_is_honoured_or_refused_by_name(script, pa
             assert (status, json.loads(text)["error"]["param"]) == (400, name)
         if name not in BODIES[path]:
             assert send(script, path, BODIES[path] | {name: None})[0] == 200
+
+
+@pytest.mark.parametrize("role", ["user", "tool", "system"])
+def test_only_a_system_message_can_spell_a_control_token(script, role):
+    text = f"é{END}{END} <think>"
+    message = {"role": role, "content": text} | ({"tool_call_id": "a"} if role == "tool" else {})
+    assert send(script, CHAT, HELLO | {"messages": [message]})[0] == 200
+    assert script.prompt == f"[{role}]{text}[assistant]"
+    assert sum(each > 255 for each in script.requests[-1].tokens) == 3 * (role == "system")
 
 
 def _user(content):

@@ -161,7 +161,7 @@ def test_a_hybrid_is_batched_and_its_next_turn_computes_only_what_is_new(tmp_pat
 def test_drafts_save_a_lone_request_steps_and_change_no_token(pair, monkeypatch, options):
     model, seen, run = pair[0], [], PagedSteps.logits_of
     monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.append(len(chunks)) or run(steps, chunks))
-    monkeypatch.setattr("vkgemm.transformers._serving.guesses.Policy", lambda _: Policy(is_timed=False))
+    monkeypatch.setattr(model.generate.drafts, "policy", Policy(is_timed=False))
     generation = transformers.GenerationConfig(eos_token_id=-1, suppress_tokens=[0, *range(6, WORDS)])  # it repeats
     config = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=8, max_batch_tokens=16)
 

@@ -23,6 +23,7 @@ from vkgemm.transformers._generation.drafts.drafts import Drafts
 from vkgemm.transformers._generation.drafts.lookup import Lookup
 from vkgemm.transformers._generation.drafts.policy import FEWEST_TIMES, Policy
 from vkgemm.transformers._generation.forward import Forward
+from vkgemm.transformers._generation.paged_steps import PagedSteps
 
 KINDS = STATEFUL | {"llama": {}, "mistral": {"sliding_window": 8}}
 NEVER = {"eos_token_id": WORDS, "pad_token_id": 0}
@@ -109,6 +110,25 @@ def test_each_kind_of_state_takes_drafts_back(tmp_path, monkeypatch, steps, mode
     torch.testing.assert_close(found, cpu(expected).logits[:, -1:], atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(name, marks=pytest.mark.thorough if name == "qwen3_5_text" else pytest.mark.rare) for name in KINDS],
+)
+def test_each_kind_of_state_takes_drafts_back_on_pages(tmp_path, monkeypatch, model_type):
+    (model, cpu), ids = loaded(tmp_path, model_type), random_ids(1, 11)
+    generation = transformers.GenerationConfig(max_new_tokens=30, **NEVER)
+    answer, seen, run = cpu.generate(ids, generation)[0].tolist(), [], PagedSteps.logits_of
+    script(monkeypatch, torch.tensor(answer))
+    monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.append(chunks[0]) or run(steps, chunks))
+    sizes = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16, max_requests_per_batch=4)
+    with model.continuous_batching_context_manager(generation, True, None, sizes, warmup=False) as manager:
+        assert manager.get_result(manager.add_request(answer[:11]), 300).generated_tokens == answer[11:]
+        assert len(seen) < 20
+        seen.clear()  # what the drafts left in the cache serves a next turn
+        later = manager.get_result(manager.add_request(answer[:36], max_new_tokens=5), 300)
+        assert (later.generated_tokens, seen[0].start) == (answer[36:], 32)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("options", [SAMPLED, {"no_repeat_ngram_size": 2, "min_new_tokens": 9}])
 def test_a_seed_gives_the_same_tokens_scores_and_random_state(pair, monkeypatch, steps, options):
@@ -191,6 +211,19 @@ def test_a_model_accepts_all_drafts_of_its_own_copy(tmp_path, steps, model_type)
         assert model.generate(ids.to("vk"), max_new_tokens=17, **NEVER).tolist() == expected.tolist()
         assert sum(count for count in steps[1:] if count in (4, 8)) >= 12
         ids = torch.cat([expected[:, :-5], random_ids(1, 2)], 1)
+
+
+@pytest.mark.rare
+def test_a_lone_request_accepts_all_drafts_of_the_models_own_copy(tmp_path, monkeypatch):
+    write_folder(tmp_path, random_model())
+    (model, cpu), ids, seen, run = loaded(tmp_path, draft=tmp_path), random_ids(1, 8), [], PagedSteps.logits_of
+    model.generate.drafts.policy = Policy(is_timed=False)
+    monkeypatch.setattr(PagedSteps, "logits_of", lambda steps, chunks: seen.append(chunks) or run(steps, chunks))
+    generation = transformers.GenerationConfig(max_new_tokens=30, **NEVER)
+    sizes = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16)
+    (result,) = model.generate_batch(ids.tolist(), generation, sizes, warmup=False).values()
+    assert result.generated_tokens == cpu.generate(ids, generation)[0, 8:].tolist()
+    assert len(seen) < 15
 
 
 def test_lookup_follows_the_latest_of_the_longest_matches():

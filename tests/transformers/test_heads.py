@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import vkgemm as vg
 from tests.support.checkpoints import STATEFUL, random_model, with_weights_of, write_folder, write_tokenizer
@@ -91,8 +92,9 @@ def test_a_head_gives_llama_cpps_logits(tmp_path, drafted, name, is_gguf):
 
 @pytest.mark.rare
 @pytest.mark.parametrize("name", ["qwen35", "glm4moe", "deepseek2-glm"])
+@pytest.mark.parametrize("on_pages", [False, True], ids=["generate", "a lone request"])
 @torch.no_grad()
-def test_each_step_drafts_as_if_from_the_start(tmp_path, monkeypatch, drafted, name):
+def test_each_step_drafts_as_if_from_the_start(tmp_path, monkeypatch, drafted, name, on_pages):
     """So the head's cache and the hidden states that wait for it hold only what was accepted."""
     model, firsts, draft = load(FILES[name], tokenizer=write_tokenizer(tmp_path))[0], [], FromHead.draft
 
@@ -102,8 +104,14 @@ def test_each_step_drafts_as_if_from_the_start(tmp_path, monkeypatch, drafted, n
 
     monkeypatch.setattr(FromHead, "draft", noting)
     ids = torch.from_numpy(LLAMA_CPP["ids"])[None].to("vk")
-    options = {"max_new_tokens": 10, "min_new_tokens": 10, "do_sample": False}
-    assert model.generate(ids, **options).tolist() == without_drafts(model, ids, **options).tolist()
+    options = {"max_new_tokens": 16, "eos_token_id": model.config.vocab_size, "do_sample": False}
+    expected = without_drafts(model, ids, **options)[0].tolist()
+    if on_pages:
+        sizes = transformers.ContinuousBatchingConfig(max_batch_tokens=16, max_requests_per_batch=4)
+        results = model.generate_batch(ids.tolist(), transformers.GenerationConfig(**options), sizes, warmup=False)
+        assert [each.prompt_ids + each.generated_tokens for each in results.values()] == [expected]
+    else:
+        assert model.generate(ids, **options).tolist() == [expected]
     assert len(firsts) > 2
     cpu = on_the_cpu(model)
     for tokens, place in firsts:

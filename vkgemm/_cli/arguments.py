@@ -59,4 +59,5 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder (default: the model's own)")
     add("--kv-format", default="f16", metavar="FORMAT", help="of the KV cache, as in q8_0 (default: f16)")
     add("--max-memory", metavar="SIZE", help="of each GPU, as in 12GB; what finds no room stays in the host's memory")
+    add("--draft", default="auto", metavar="SOURCE", help="of guessed tokens: auto, none, lookup, mtp or a small model")
     add("--activations", choices=["int8"], help="faster prompts on a GPU with no matrices, and less exact")

@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system message")
     add("--image", action="append", metavar="FILE", help="a picture to ask about, for a vision-language model")
     add("--reasoning", choices=["on", "off"], help="whether the model reasons first (default: its template's choice)")
-    add("--draft", default="auto", metavar="SOURCE", help="of guessed tokens: auto, none, lookup, mtp or a small model")
     add("--max-tokens", type=size, metavar="N", help="of each answer (default: what the context has room for)")
     add("--context", type=size, metavar="N", help="the most tokens in the conversation (default: the model's)")
     add("--temperature", type=number_in(float, 0, 100), metavar="T", help="0 takes the likeliest token")

@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help=f"that requests must give (default: {KEY_VARIABLE}, or else none is needed)")
     add("--allow-host", action="append", default=[], metavar="NAME", help="by which clients may reach this server")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of web pages that may send requests")
-    add("--draft", choices=["auto", "lookup", "none"], default="auto", help="auto looks guesses up in the context")
     add("--context", type=size, metavar="N", help="the most tokens of a prompt and its answer (default: the model's)")
     add("--cache-tokens", type=size, metavar="N", help="for all requests together (default: what memory allows)")
     add(
@@ -105,7 +104,7 @@ def _serve(
         options.activations,
         options.max_memory,
         "auto" if options.device == "auto" else None,
-        None if options.draft == "none" else "lookup",
+        None if options.draft == "none" else options.draft,
     )
     pages = options.cache_tokens and -(-options.cache_tokens // PAGE_TOKENS)
     sizes = Sizes(PAGE_TOKENS, pages, options.step_tokens, options.requests, options.context)

@@ -19,6 +19,7 @@ from transformers import BatchFeature, GenerationConfig, PreTrainedTokenizerBase
 from vkgemm.transformers._api import fields
 from vkgemm.transformers._api.errors import ApiError
 from vkgemm.transformers._api.grammars import Vocabulary, Wanted, grammar_for
+from vkgemm.transformers._api.plain_text import PlainText
 from vkgemm.transformers._generation.prefixes import common_length
 from vkgemm.transformers._generation.reasoning import Reasoning
 from vkgemm.transformers._generation.stopping import end_tokens
@@ -69,6 +70,7 @@ class Prompts:
         self._ends = end_tokens(model.generation, model.tokenizer)
         self.vocabulary = Vocabulary(model.tokenizer, self._ends)
         self._template = str(model.tokenizer.chat_template or "")
+        self._plain = PlainText(model.tokenizer)
         self._syntax = syntax_in(self._template)
         self._reasoning_for = functools.cache(functools.partial(Reasoning, model.tokenizer))
 
@@ -85,7 +87,7 @@ class Prompts:
         self._check_length("".join(each for each in prompts if isinstance(each, str)), "prompt", len(prompts))
         asks = []
         for prompt in prompts:
-            tokens = self._encode(prompt, "prompt", True) if isinstance(prompt, str) else prompt
+            tokens = self._encode(prompt) if isinstance(prompt, str) else prompt
             request = self._request(asked, tokens, "prompt", asked.max_tokens, COMPLETION_TOKENS)
             asks += _each_of(asked, Ask(request._replace(logprobs=asked.logprobs), _stops_of(asked)))
         return asks
@@ -112,6 +114,11 @@ class Prompts:
             raise ApiError(
                 f"at most {MOST_IMAGES} images" if self.model.processor else "this model cannot see images", param
             )
+        texts = (each.content for each in asked.messages)
+        parts = (part for each in texts for part in ([each] if isinstance(each, str) else each))
+        self._check_length(
+            "".join(each if isinstance(each, str) else getattr(each, "text", "") for each in parts), param
+        )
         with _blaming(param):
             messages = [self._message(each, bool(images)) for each in asked.messages]
             tokens, turn_end, image_inputs = self._rendered(messages, variables, bool(images), param)
@@ -159,6 +166,9 @@ class Prompts:
 
     def _message(self, given: fields.Message | fields.Said, as_parts: bool) -> Message:
         parts = [fields.Text(type="text", text=given.content)] if isinstance(given.content, str) else given.content
+        if given.role in ("user", "tool"):  # a processor encodes the whole text by itself, so its seams must stay in
+            seam = "\u200b" if as_parts else self._plain.seam
+            parts = [self._with_seams(each, seam) if isinstance(each, fields.Text) else each for each in parts]
         message: Message = given.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
         message["role"] = "system" if given.role == "developer" else given.role
         if as_parts:
@@ -173,6 +183,9 @@ class Prompts:
         if isinstance(given, fields.Said) and given.tool_calls:
             message["tool_calls"] = list(map(_call_in, given.tool_calls))
         return message
+
+    def _with_seams(self, part: fields.Text, seam: str) -> fields.Text:
+        return fields.Text(type="text", text=self._plain.with_seams(part.text, seam))
 
     def _image(self, part: fields.Image) -> Message:
         header, _, data = part.image_url.url.partition(",")
@@ -198,8 +211,8 @@ class Prompts:
             return inputs.pop("input_ids")[0].tolist(), None, inputs
         closed = render(messages, add_generation_prompt=False, tokenize=False, **variables)
         opening = text[common_length(text, closed) :]
-        tokens = self._encode(text, param, False)
-        return tokens, len(tokens) - common_length(tokens[::-1], self._encode(opening, param, False)[::-1]) - 1, {}
+        tokens = self._plain.encode(text)
+        return tokens, len(tokens) - common_length(tokens[::-1], self._plain.encode(opening)[::-1]) - 1, {}
 
     def _check_length(self, text: str, param: str, prompts: int = 1) -> None:
         most = min(max(CHARACTERS_A_TOKEN * self.model.context * prompts, FEWEST_CHARACTERS), MOST_CHARACTERS)
@@ -207,9 +220,9 @@ class Prompts:
             cause = f"the prompt has {len(text):,} characters, too many for {self.model.context:,} tokens"
             raise ApiError(cause, param, code="context_length_exceeded")
 
-    def _encode(self, text: str, param: str, is_whole: bool) -> list[int]:
-        self._check_length(text, param)
-        return list(self.model.tokenizer.encode(text, add_special_tokens=is_whole, verbose=False))
+    def _encode(self, prompt: str) -> list[int]:
+        self._check_length(prompt, "prompt")
+        return list(self.model.tokenizer.encode(prompt, verbose=False))
 
     def _request(self, asked: fields.Choices, tokens: list[int], param: str, most: int | None, usual: int) -> Request:
         model, generation = self.model, self.model.generation

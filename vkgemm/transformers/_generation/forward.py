@@ -107,9 +107,10 @@ class Forward:
     def _run(self, base: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         given = {"input_ids": args[0], **kwargs} if len(args) == 1 else kwargs
         if isinstance(store := given.get("cache"), Store):
-            return self._on_store(tensors_of(given), store)
-        inputs = inputs_in(base, given) if len(args) < 2 and not self._keeps_own_state else None
-        output = self._replayed(base, inputs, given) if inputs else None
+            output = self._on_store(tensors_of(given), store)
+        else:
+            inputs = inputs_in(base, given) if len(args) < 2 and not self._keeps_own_state else None
+            output = self._replayed(base, inputs, given) if inputs else None
         if (kept := self._hidden_for.get(threading.get_ident())) is not None:
             if output is None:
                 kept.clear()

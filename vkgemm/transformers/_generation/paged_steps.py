@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 import vkgemm as vg
@@ -25,7 +26,8 @@ GRAPH_BUDGET = FITTED_BUDGET + 3  # with the general ones
 PATIENCE = 128  # steps of one size before it gets a graph of its own, which costs the host as long as some 40 take
 
 _Inputs = dict[vg.Device, StepInputs[vg.Array]]
-_Graph = CachedGraph[_Inputs, vg.Array]
+_Outputs = tuple[vg.Array, Tensor]  # the logits, and the last hidden states
+_Graph = CachedGraph[_Inputs, _Outputs]
 
 
 def drawn_in_row(row: int) -> int:
@@ -34,13 +36,15 @@ def drawn_in_row(row: int) -> int:
 
 
 class PagedSteps:
+    hidden: Tensor  # the last step's last hidden states, `[1, tokens, width]`
+
     def __init__(self, model: PreTrainedModel, store: PagedStore, most_tokens: int) -> None:
         self.store, self._model, self.most_tokens = store, model, most_tokens
         self.device = device_at(index_of(model.device))  # which has the tokens and the logits
         self._others = [each for each in devices_of(model) if each is not self.device]
         self.drawn = vg.zeros(max(next_power_of_two(most_tokens), store.rows), vg.int32, device=self.device)  # by row
-        self._fitted = GraphCache[_Inputs, vg.Array](FITTED_BUDGET * most_tokens)  # by size
-        self._general = GraphCache[_Inputs, vg.Array]()  # by tokens
+        self._fitted = GraphCache[_Inputs, _Outputs](FITTED_BUDGET * most_tokens)  # by size
+        self._general = GraphCache[_Inputs, _Outputs]()  # by tokens
         self._waits = Counter[StepSize]()
         self._forward = cast(Forward, forward_of(model))
         self.may_have_changed = True  # the model. To compare it takes the host longer than the rest of a step
@@ -100,7 +104,7 @@ class PagedSteps:
     def _fitted_graph(self, size: StepSize) -> _Graph:
         return self._fitted.get(size) or self._add(self._fitted, size, size)
 
-    def _add(self, graphs: GraphCache[_Inputs, vg.Array], key: Hashable, size: StepSize) -> _Graph:
+    def _add(self, graphs: GraphCache[_Inputs, _Outputs], key: Hashable, size: StepSize) -> _Graph:
         devices = self.device, *self._others
         inputs = {each: StepInputs(size, vg.zeros(size.words, vg.int32, device=each)) for each in devices}
         return graphs.add(key, self.device, inputs, size.tokens, self._others)
@@ -111,31 +115,32 @@ class PagedSteps:
         for each in graph.inputs.values():
             each.packed.copy_from(words)
         if self._snapshot.obstacle:  # its Python must run at each step
-            return self._logits(graph.inputs), inputs.lengths
-        with flag_of(self.device):
-            return graph.run(self._logits), inputs.lengths
+            logits, self.hidden = self._logits(graph.inputs)
+        else:
+            with flag_of(self.device):
+                logits, self.hidden = graph.run(self._logits)
+        return logits, inputs.lengths
 
     def _size_of(self, chunks: Sequence[Chunk]) -> StepSize:
         tokens, width = sum(len(each.tokens) for each in chunks), max(len(each.pages) for each in chunks)
         width, rows = _power_of_four(max(width, LEAST_WIDTH)), next_power_of_two(len(chunks))
-        # Rows that write one page, as drafts do, must see each other's keys. The kernel for single tokens cannot.
-        written = [each.pages[each.start // self.store.page_size] for each in chunks if each.tokens]
-        written = [page for page in written if page]  # trial steps all have the first
-        if all(len(each.tokens) < 2 for each in chunks) and len(set(written)) == len(written):
+        if all(len(each.tokens) < 2 for each in chunks):
             return StepSize(rows, rows, width, False)
         padded = next_power_of_two(tokens)
         return StepSize(padded, min(_power_of_four(len(chunks)), self.store.rows or padded), width, True)
 
     @torch.no_grad()
-    def _logits(self, on_each: _Inputs) -> vg.Array:
+    def _logits(self, on_each: _Inputs) -> _Outputs:
         self.store.inputs, inputs = on_each, on_each[self.device]
         carried = self.drawn[vg.maximum(-1 - inputs.ids, 0)]
         known = vg.where(inputs.ids < 0, vg.maximum(carried, 0), inputs.ids)  # a row with NaN drew -1
         ids, positions, lasts = (as_tensor(each.astype(vg.int64)) for each in (known, inputs.positions, inputs.lasts))
         given = {"input_ids": ids[None], "position_ids": positions[None], "cache": self.store}
-        if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
-            return as_array(self._model(**given, logits_to_keep=lasts).logits[0])
-        return as_array(self._model(**given).logits[0, lasts])
+        hidden: list[Tensor] = []
+        with self._forward.keeping_hidden(hidden):
+            if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
+                return as_array(self._model(**given, logits_to_keep=lasts).logits[0]), hidden[0]
+            return as_array(self._model(**given).logits[0, lasts]), hidden[0]
 
 
 def devices_of(model: PreTrainedModel) -> list[vg.Device]:

@@ -28,6 +28,7 @@ from vkgemm.transformers._state.cache import croppable_to, new_cache
 from vkgemm.transformers._state.pages import Chunk
 
 MOST_REQUESTS = 128  # in a step
+SPARE_ROW = 1  # of the recurrent states, while one sequence runs alone in the first
 _NO_CHUNK = Chunk((), 0, ())
 
 
@@ -57,9 +58,8 @@ class Batched:
         self._scheduler = Scheduler(store, tokens, self._most, sizes.shares_prefixes, results.fail)
         self._results, self._sampler = results, sampler
         self._drawing: tuple[Rows, Callable[[], dict[int, Drawn]]] | None = None
-        # A recurrent state could not drop the drafts that are refused.
-        drafts = getattr(vars(model).get("generate"), "drafts", None) and not runner.recurs
-        self._guesses = Guesses(is_timed=not self._steps.device.repeatable) if drafts else None
+        drafts = getattr(vars(model).get("generate"), "drafts", None)
+        self._guesses = Guesses(drafts, model) if drafts else None
         self.remove = self._scheduler.remove
 
     def add(self, sequence: Sequence) -> None:
@@ -84,36 +84,51 @@ class Batched:
         return list(self._scheduler.running)
 
     def step(self) -> None:
-        guesses, lone, drafts = self._guesses, self._lone(), []
-        if guesses and lone and guesses.drafts_for(lone):  # they seem worth a wait for the newest token
+        guesses, count = self._guesses, 0
+        if guesses and self._drafts_due(guesses):  # they seem worth a wait for the newest token
             if self._drawing:
                 self._read()
                 guesses.follow(self._lone())
-            drafts = guesses.drafts_for(lone) if lone.unread == 1 else []
-        fits = len(drafts) < self._steps.most_tokens
-        if lone and drafts and fits and self._scheduler.reserve(lone, len(lone.tokens) + len(drafts)):
-            self._check(lone, drafts)
+            count = self._drafts_due(guesses)
+        lone = self._lone()
+        if guesses and count and lone and lone.unread == 1 and self._scheduler.reserve(lone, len(lone.tokens) + count):
+            self._check(lone, guesses, count)
         else:
             self._plain_step()
-            drafts = []
+            count = 0
         if guesses:
-            guesses.follow(self._lone(), len(drafts))
+            guesses.follow(self._lone(), count)
 
     def _lone(self) -> Sequence | None:
         scheduler = self._scheduler
         return scheduler.running[0] if len(scheduler.running) == 1 and not scheduler.waiting else None
 
-    def _check(self, sequence: Sequence, drafts: list[int]) -> None:
-        """Each place is a row on the same pages, and draws just as a plain step would."""
-        given = enumerate([sequence.tokens[-1], *drafts], sequence.computed)
-        chunks = [Chunk([token], place, sequence.pages) for place, token in given]
+    def _drafts_due(self, guesses: Guesses) -> int:
+        lone, store, most = self._lone(), self._steps.store, self._steps.most_tokens
+        if lone and store.rows:  # the states are saved where a page ends, so no step may pass that
+            most = 0 if lone.row else min(most, store.rows, store.page_size - lone.computed % store.page_size)
+        return guesses.count_for(lone, most - 1) if lone else 0
+
+    def _check(self, sequence: Sequence, guesses: Guesses, count: int) -> None:
+        """Each drafted place has a row of logits, and draws just as a plain step would."""
+        store, start, drafts = self._steps.store, sequence.computed, guesses.draft(count)
+        chunks = [Chunk([sequence.tokens[-1], *drafts], start, sequence.pages)]
+        chunks += [Chunk((), start + 1 + place, (), count - place) for place in range(count)]
+        store.copy_states(0, SPARE_ROW)
         drawn = self._sampler.draw(dict.fromkeys(range(len(chunks)), sequence), *self._steps.logits_of(chunks))()
-        for row, draft in enumerate([*drafts, None]):
+        for row, draft in zip([*range(1, len(chunks)), 0], [*drafts, None], strict=True):
             sequence.computed += 1
             self._scheduler.note_step(sequence, sequence.computed - 1)
             self._results.give(sequence, drawn[row])
-            if sequence.is_done or drawn[row].token != draft:
+            if sequence.is_done:
+                return
+            if drawn[row].token != draft:
                 break
+        if store.rows and row:  # a recurrent state cannot drop a token, so the next step has the accepted ones again
+            store.copy_states(SPARE_ROW, 0)
+            sequence.computed = start
+        else:
+            guesses.note_hidden(sequence, self._steps.hidden, sequence.computed - start)
 
     def _plain_step(self) -> None:
         step, steps = self._scheduler.next_step(), self._steps
@@ -126,6 +141,8 @@ class Batched:
         for each, chunk in step.items():
             if not each.is_done:
                 self._scheduler.note_step(each, chunk.start)
+                if self._guesses and len(chunks) == 1 and each is self._lone():
+                    self._guesses.note_hidden(each, steps.hidden, len(chunk.tokens))
         drawing = {row: each for row, each in rows.items() if not each.is_done and not each.unread}
         if outputs and drawing:
             self._drawing = drawing, self._sampler.draw(drawing, *outputs, steps.drawn[: len(outputs[0])])

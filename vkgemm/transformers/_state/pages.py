@@ -20,6 +20,7 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
+    back: int = 0  # with no tokens, its logits are those of the step's token so many before the last so far
 
 
 class StepSize(NamedTuple):
@@ -55,7 +56,7 @@ class StepInputs(Generic[Words]):
 def packed(size: StepSize, chunks: Sequence[Chunk], page: int) -> NDArray[np.int32]:
     """A step's inputs on the host, padded to a size."""
     host = StepInputs(size, np.zeros(size.words, np.int32))
-    counts, starts = np.array([(len(each.tokens), each.start) for each in chunks]).T
+    counts, starts, backs = np.array([(len(each.tokens), each.start, each.back) for each in chunks]).T
     for row, each in zip(host.table, chunks, strict=False):
         row[: len(each.pages)] = each.pages
     ends, owners = counts.cumsum(), np.repeat(np.arange(len(chunks)), counts)
@@ -64,7 +65,7 @@ def packed(size: StepSize, chunks: Sequence[Chunk], page: int) -> NDArray[np.int
     host.ids[places], host.positions[places] = [token for each in chunks for token in each.tokens], positions
     host.slots[:] = -1
     host.slots[places] = host.table[owners, positions // page] * page + positions % page
-    host.lasts[: len(ends)], host.lengths[: len(ends)] = places[np.maximum(ends - 1, 0)], starts + counts
+    host.lasts[: len(ends)], host.lengths[: len(ends)] = places[np.maximum(ends - 1 - backs, 0)], starts + counts
     host.offsets[1 : len(ends)], host.offsets[len(ends) :] = ends[:-1], total
     return host.packed
 

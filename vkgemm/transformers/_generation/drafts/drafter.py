@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Drafter(ABC):
-    """It serves one call of `generate`. Its guesses decide only the speed, never the answer."""
+    """It serves one answer. Its guesses decide only the speed, never the answer."""
 
     guesses_freely = False  # if so, `guess` shows how it would have fared, and no drafts are spent on finding out
     token_cost = 0.0  # of drafting one, in the model's plain steps, until that has been timed
@@ -32,4 +32,4 @@ class Drafter(ABC):
         """The next tokens `[1, count]`, on the device of `like`."""
 
     def finish(self) -> None:  # noqa: B027
-        """Comes when the call has ended well."""
+        """Comes when it is needed no more, and nothing has failed."""

@@ -49,10 +49,7 @@ class Lookup(Drafter):
         return ord(self._text[self._match.end]) if self._match else None
 
     def draft(self, count: int, like: Tensor) -> Tensor:
-        return like.new_tensor([self.following(count)])
-
-    def following(self, count: int) -> list[int]:
         """A match that runs into the present is a pattern that repeats."""
         assert self._match
         following = self._text[self._match.end : self._match.end + count]
-        return list(map(ord, islice(cycle(following), count)))
+        return like.new_tensor([list(map(ord, islice(cycle(following), count)))])

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from vkgemm.torch._device.tensors import as_array
 from vkgemm.torch._eager.stop_check import Streamer
 from vkgemm.transformers._generation.drafts.drafts import Drafts
-from vkgemm.transformers._generation.drafts.policy import Policy
 from vkgemm.transformers._generation.forward import Forward
 from vkgemm.transformers._generation.model_steps import ModelSteps
 from vkgemm.transformers._generation.prefixes import common_length
@@ -29,7 +27,7 @@ class Speculation:
         self, drafts: Drafts, model: PreTrainedModel, forward: Forward, prompt: Tensor, streamer: Streamer | None
     ) -> None:
         self.drafter, self._forward, self._streamer = drafts.drafter_for(model, prompt[0].tolist()), forward, streamer
-        self._policy = Policy(is_timed=False) if as_array(prompt).device.repeatable else drafts.policy
+        self._policy = drafts.policy_on(prompt.device)
         self._last_time: float | None = None  # of a plain step's token
 
     def put(self, tokens: Tensor) -> None:
