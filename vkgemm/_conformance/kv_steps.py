@@ -191,8 +191,8 @@ def _on_pages() -> Iterator[_Steps]:
     yield replace(usual, name="long", starts=(1023, -1), heads=2, kv_heads=1, spare=100)
     yield replace(usual, name="latent", d=40, latent_dim=32, kv_heads=1, heads=5, table=None, style=None, rare=True)
     for batch, kv_heads, d in ((1, 8, 128), (8, 8, 128), (16, 4, 128), (4, 2, 256), (16, 2, 256)):
-        starts, sizes = tuple(range(250, -2, -16))[:batch], {"heads": 4096 // d, "kv_heads": kv_heads, "d": d}
-        yield replace(usual, name=f"{batch}x{kv_heads}x{d}", starts=starts, has_norms=True, rare=True, **sizes)
+        sized = replace(usual, starts=tuple(range(250, -2, -16))[:batch], heads=4096 // d, kv_heads=kv_heads, d=d)
+        yield replace(sized, name=f"{batch}x{kv_heads}x{d}", has_norms=True, rare=True)
 
 
 def cases() -> Iterator[Case]:

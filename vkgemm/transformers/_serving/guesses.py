@@ -34,7 +34,7 @@ class Guesses:
             if drafter:
                 drafter.finish()
             self._sequence = sequence
-            self._drafter = sequence and self._drafts.drafter_for(self._model, sequence.tokens.copy())
+            self._drafter = self._drafts.drafter_for(self._model, sequence.tokens.copy()) if sequence else None
         elif sequence and drafter and (new := sequence.tokens[len(drafter.tokens) :]):
             if drafted or (guess := drafter.guess()) is not None:
                 accepted = len(new) - 1 if drafted else int(guess == new[0])
