@@ -37,6 +37,7 @@ WANTED = (
     r"merge_attention/F32/with-float16/",
     r"KVCache/(Q8_0/append|F32/append-rope-neox|F16/attend-step(-long)?)/",
     r"KVCache/F16/attend-(step-(norms|window-sinks|ring|mask|latent)|prompt-ring)/|attention/F16/latent-decoding/.*direct",
+    r"PagedKVCache/F16/attend-step-(norms|window-sinks)/",
     r"moe_route/F32/(softmax|softmax-expert-scales|sigmoid-groups)/",
     r"rotate/F32/odd-pieces/|rms_norm/F32/residual/|sample/F32/best-of-a-long-row/",
     r"moe_linear/Q4_0/few-scores/(.*direct|matvec)|linear/BF16/w-(nan-row|outlier-meets-zeros)-m1/.*direct",

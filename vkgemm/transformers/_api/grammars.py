@@ -18,8 +18,8 @@ from vkgemm.transformers._generation.tool_calls import Schema, Syntax, Tools, is
 
 MASK_THREADS = 4
 _TEXT = r"/(.|\n)*/"
-# With no bound on white space, a model that is unsure can write it for ever.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,32}"}}
+# With no bound on white space, a model that is unsure can write it for ever. This allows for indentation.
+_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"( |\n[ \t]{0,32})"}}
 
 
 class Vocabulary:
