@@ -175,7 +175,7 @@ def test_smollm_answers_other_peoples_clients(tmp_path):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     ids = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     cpu = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    expected = tokenizer.decode(cpu.generate(ids, max_new_tokens=7, do_sample=False)[0, ids.shape[1] :])
+    expected = tokenizer.decode(cpu.generate(ids, max_new_tokens=99, do_sample=False)[0, ids.shape[1] : -1])
 
     @agents.function_tool
     def is_open(on_sunday: bool) -> str:
@@ -184,12 +184,10 @@ def test_smollm_answers_other_peoples_clients(tmp_path):
 
     with serving(SMOL, f"--tokenizer {tmp_path} --context 512 --requests 1 --step-tokens 32") as server:
         chat, asked = server.client.chat.completions, {"model": NAME, "messages": question, "temperature": 0}
-        with chat.stream(**asked, max_tokens=7) as stream:
+        with chat.stream(**asked) as stream:
             assert stream.get_final_completion().choices[0].message.content == expected
         assert "Paris" in expected
-        assert isinstance(
-            chat.parse(**asked, response_format=Capital, max_tokens=200).choices[0].message.parsed, Capital
-        )
+        assert chat.parse(**asked, response_format=Capital).choices[0].message.parsed.city == "Paris"
         agents.set_tracing_disabled(True)  # or it would report to OpenAI
         client = openai.AsyncOpenAI(base_url=server.client.base_url, api_key="key")
         settings = agents.ModelSettings(0, tool_choice="required", parallel_tool_calls=False, max_tokens=100)
