@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from vkgemm.transformers import load
 from vkgemm.transformers._generation.drafts.drafter import Drafter
 from vkgemm.transformers._generation.drafts.drafts import Drafts
 from vkgemm.transformers._generation.drafts.lookup import Lookup
+from vkgemm.transformers._generation.drafts.models import FromSmallModel
 from vkgemm.transformers._generation.drafts.policy import FEWEST_TIMES, Policy
 from vkgemm.transformers._generation.forward import Forward
 from vkgemm.transformers._generation.paged_steps import PagedSteps
@@ -214,7 +216,10 @@ def test_a_model_accepts_all_drafts_of_its_own_copy(tmp_path, steps, model_type)
 
 
 @pytest.mark.rare
-def test_a_lone_request_accepts_all_drafts_of_the_models_own_copy(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_lone_request_takes_the_drafts_of_the_models_own_copy_if_that_has_room(tmp_path, monkeypatch, has_room):
+    if not has_room:
+        monkeypatch.setattr(FromSmallModel, "_step", mock.Mock(side_effect=torch.OutOfMemoryError))
     write_folder(tmp_path, random_model())
     (model, cpu), ids, seen, run = loaded(tmp_path, draft=tmp_path), random_ids(1, 8), [], PagedSteps.logits_of
     model.generate.drafts.policy = Policy(is_timed=False)
@@ -223,7 +228,7 @@ def test_a_lone_request_accepts_all_drafts_of_the_models_own_copy(tmp_path, monk
     sizes = transformers.ContinuousBatchingConfig(page_size=16, max_batch_tokens=16)
     (result,) = model.generate_batch(ids.tolist(), generation, sizes, warmup=False).values()
     assert result.generated_tokens == cpu.generate(ids, generation)[0, 8:].tolist()
-    assert len(seen) < 15
+    assert (len(seen) < 15) == has_room
 
 
 def test_lookup_follows_the_latest_of_the_longest_matches():

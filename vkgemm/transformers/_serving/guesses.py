@@ -62,5 +62,10 @@ class Guesses:
 
     @torch.no_grad()
     def draft(self, count: int) -> list[int]:
+        """No tokens if the pages have left a drafting model's own cache no room. The answer goes on without."""
         self._policy.note_start()
-        return cast(list[int], cast(Drafter, self._drafter).draft(count, self._like)[0].tolist())
+        try:
+            return cast(list[int], cast(Drafter, self._drafter).draft(count, self._like)[0].tolist())
+        except torch.OutOfMemoryError:
+            self._drafter = None
+            return []

@@ -84,7 +84,7 @@ class Batched:
         return list(self._scheduler.running)
 
     def step(self) -> None:
-        guesses, count = self._guesses, 0
+        guesses, count, drafts = self._guesses, 0, []
         if guesses and self._drafts_due(guesses):  # they seem worth a wait for the newest token
             if self._drawing:
                 self._read()
@@ -92,12 +92,13 @@ class Batched:
             count = self._drafts_due(guesses)
         lone = self._lone()
         if guesses and count and lone and lone.unread == 1 and self._scheduler.reserve(lone, len(lone.tokens) + count):
-            self._check(lone, guesses, count)
+            drafts = guesses.draft(count)
+        if lone and drafts:
+            self._check(lone, drafts)
         else:
             self._plain_step()
-            count = 0
         if guesses:
-            guesses.follow(self._lone(), count)
+            guesses.follow(self._lone(), len(drafts))
 
     def _lone(self) -> Sequence | None:
         scheduler = self._scheduler
@@ -109,9 +110,9 @@ class Batched:
             most = 0 if lone.row else min(most, store.rows, store.page_size - lone.computed % store.page_size)
         return guesses.count_for(lone, most - 1) if lone else 0
 
-    def _check(self, sequence: Sequence, guesses: Guesses, count: int) -> None:
+    def _check(self, sequence: Sequence, drafts: list[int]) -> None:
         """Each drafted place has a row of logits, and draws just as a plain step would."""
-        store, start, drafts = self._steps.store, sequence.computed, guesses.draft(count)
+        store, start, count = self._steps.store, sequence.computed, len(drafts)
         chunks = [Chunk([sequence.tokens[-1], *drafts], start, sequence.pages)]
         chunks += [Chunk((), start + 1 + place, (), count - place) for place in range(count)]
         store.copy_states(0, SPARE_ROW)
@@ -127,8 +128,8 @@ class Batched:
         if store.rows and row:  # a recurrent state cannot drop a token, so the next step has the accepted ones again
             store.copy_states(SPARE_ROW, 0)
             sequence.computed = start
-        else:
-            guesses.note_hidden(sequence, self._steps.hidden, sequence.computed - start)
+        elif self._guesses:
+            self._guesses.note_hidden(sequence, self._steps.hidden, sequence.computed - start)
 
     def _plain_step(self) -> None:
         step, steps = self._scheduler.next_step(), self._steps

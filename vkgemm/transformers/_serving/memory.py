@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 from vkgemm._backend import ceil_div, most_in_use, next_power_of_two, trim_pool
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.transformers._generation.paged_steps import GRAPH_BUDGET, PagedSteps
+from vkgemm.transformers._generation.parts import is_multimodal
 from vkgemm.transformers._generation.runner import Runner
 from vkgemm.transformers._loading.memory_budget import ceiling_of
 from vkgemm.transformers._serving.prefixes import FIRST_PAGE
@@ -15,6 +16,7 @@ from vkgemm.transformers._state.pages import Chunk, PagedStore
 
 SHARES_OF_MEMORY = {"discrete": 0.9}  # of what is free. Other devices share theirs with the host
 OTHER_SHARE = 0.25
+SHARE_BESIDE_IMAGES = 0.6  # of that. A prompt with images needs the rest, for its tower and a cache of its own
 SHARE_OF_STATES = 0.4  # of that, at most
 SAVED_FOR_EACH = 3  # request in a step: where its prompt leaves others, where its turn ends, and its answer
 
@@ -54,7 +56,8 @@ class _Room:
 
     def __init__(self, model: PreTrainedModel, place: torch.device, probe: PagedStore, share: float | None) -> None:
         self.device, self._ceiling = device_at(index_of(place)), ceiling_of(model, place)
-        self._share = share or SHARES_OF_MEMORY.get(self.device.caps.kind, OTHER_SHARE)
+        usual = SHARES_OF_MEMORY.get(self.device.caps.kind, OTHER_SHARE)
+        self._share = share or usual * (SHARE_BESIDE_IMAGES if is_multimodal(model.config) else 1)
         self.row_bytes = [each.nbytes for each in probe.states_on(self.device)]
         self.page_bytes = [each.nbytes for each in probe.pages_on(self.device)]
 
