@@ -24,7 +24,7 @@ from bench.torch_models import seconds_of, warm_up
 from vkgemm.transformers import load
 
 FORMAT_VERSION = 1
-PARTS = ("generation", "sampled", "prompt", "padded")
+PARTS = ("generation", "sampled", "prompt", "late", "padded")
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1}
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, FEWEST_TOKENS, PADDED_ROWS = 16, 8192, 128, 4, 4
 REPEATS, ENOUGH_S = 3, 3.0  # a slow model gets fewer tokens and fewer repeats
@@ -89,6 +89,12 @@ class Workloads:
         call()
         rate = self._long_prompt / median_seconds(call)
         return {"prompt": rate, "prompt_extra_gb": (VK.max_memory_allocated() - held) / 1e9}
+
+    def late(self) -> Figures:
+        """Other attention kernels serve a cache that holds thousands of tokens."""
+        generate, counts = partial(self._generate, **random_prompts(self._long_prompt // 4)), (1, 4 * self._new_tokens)
+        first, last = (median_seconds(partial(generate, max_new_tokens=count)) for count in counts)
+        return {"late_generation": (counts[1] - 1) / (last - first)}
 
     def padded(self) -> Figures:
         lengths = [SHORT_PROMPT - 3 * row for row in range(PADDED_ROWS)]

@@ -28,7 +28,9 @@ def test_a_model_that_fails_costs_only_its_own_row(tmp_path):
     assert whole_models.main([*arguments, "--only", "llama3-8b", "qwen3-0.6b"]) == 1
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert row.pop("model") == "qwen3-0.6b"
-    assert {"generation", "sampled_generation", "prompt", "padded_generation", "dispatches"} <= set(row)
+    assert {"generation", "sampled_generation", "prompt", "late_generation", "padded_generation", "dispatches"} <= set(
+        row
+    )
     assert min(row.values()) > 0
 
 
