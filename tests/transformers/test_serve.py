@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import transformers
 pytest.importorskip("openai", reason="the serve extra is not installed")
 import jsonschema
 
+from bench.serving import Client
 from tests.support.checkpoints import STATEFUL, random_ids, random_model, write_folder
 from tests.support.scripted import END, byte_tokenizer
 from tests.support.served import free_port, listening, serving
@@ -128,6 +130,8 @@ def test_memory_is_flat_over_5000_requests(tmp_path):
         return sum(each.memory_info().rss for each in (server, *server.children()))
 
     with serving(write_endless(tmp_path, random_model()), FLAGS) as served:
+        while Client(f"http://127.0.0.1:{served.port}/v1").is_warming():  # which compiles kernels, once
+            time.sleep(0.2)
         before = resident_after(1000)
         assert resident_after(5000) - before < 8 << 20
 
