@@ -165,6 +165,7 @@ def test_what_is_too_large_is_refused_in_little_memory(script, monkeypatch):
     body = json.dumps(HELLO | _user("a b " * 2_500_000)).encode()
     assert send(script, CHAT, HELLO)[0] == 200  # the first chat encodes the marks of reasoning
     monkeypatch.setattr(script.tokenizer, "encode", None)  # whose memory Python cannot count
+    monkeypatch.setattr(script.prompts, "_plain", None)  # through which a chat reaches the tokenizers
     tracemalloc.start()
     try:
         assert "too many for 4,096 tokens" in send(script, CHAT, body)[1]

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import vkgemm as vg
 from vkgemm._cli import bench, chat, check, info, report, serve, tune
-from vkgemm._cli.output import print_message, write
+from vkgemm._cli.output import print_message, show_warning, write
 from vkgemm._core.version import __version__
 
 _ON_MODELS = {"chat": chat, "serve": serve}
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print_message("warning", message)
+            warnings.showwarning = show_warning
             status = _run(argv)
         write("")  # meet a closed pipe here, not at exit
     except argparse.ArgumentError as error:

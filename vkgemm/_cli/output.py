@@ -41,6 +41,11 @@ def print_message(kind: str, message: object) -> None:
     print(f"vkgemm: {kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
+def show_warning(message: object, *_: object, **__: object) -> None:
+    """For `warnings.showwarning`."""
+    print_message("warning", message)
+
+
 def missing_extra(command: str, extra: str, error: ImportError) -> VkgemmError:
     """It names a folder to install from, because the package `vkgemm` on PyPI is not ours."""
     return VkgemmError(

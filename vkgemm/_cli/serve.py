@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 
 import vkgemm as vg
 from vkgemm._cli.arguments import add_model_arguments, number_in, size
-from vkgemm._cli.output import explained, missing_extra, print_message
+from vkgemm._cli.output import explained, missing_extra, print_message, show_warning
 
 PAGE_TOKENS = 64
 KEY_VARIABLE = "VKGEMM_API_KEY"
@@ -77,7 +77,7 @@ def _importing() -> Iterator[None]:
 
 
 def _work(inbox: Connection, reports: Connection) -> None:
-    warnings.showwarning = lambda message, *_, **__: print_message("warning", message)
+    warnings.showwarning = show_warning
     with suppress(ImportError, KeyboardInterrupt):  # the server meets these too, and speaks for both
         with _importing():
             from vkgemm.transformers._api.worker import work

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,10 +77,7 @@ class _Steps:
             )
             steps = self._head_steps(rng)
             out = Output(device, (*q.shape[:3], self.latent_dim or self.d), self.dtype, self.layout)
-            given: dict[str, Any] = {
-                name: vg.asarray(each, device=device) if isinstance(each, np.ndarray) else each
-                for name, each in (steps | options).items()
-            }
+            given = _moved(device, steps | options)
             new = (upload(device, each, self.layout) for each in ((q, k) if self.latent_dim else (q, k, v)))
             cache.attend(*new, out=out.view, **given)
             keys, values = (each.numpy()[:, :, places % shape[2]] for each in (cache.k, cache.v))
@@ -109,16 +107,13 @@ class _Steps:
         pages.writing(self.name, keys, None if self.latent_dim else values, slots).run()
         q, k, v = (normal(rng, (batch, heads, 1, self.d)) for heads in (self.heads, self.kv_heads, self.kv_heads))
         steps, options = self._head_steps(rng), self._options(rng, 0)
-
-        def moved(each: object) -> Any:
-            return vg.asarray(each, device=device) if isinstance(each, np.ndarray) else each
-
+        moved = partial(vg.asarray, device=device)
         result = pages.attend_at_once(
             (moved(q), moved(k), None if self.latent_dim else moved(v)),
             moved(table),
             moved(starts + 1),
-            HeadSteps(**{name: moved(each) for name, each in steps.items()}),
-            {name: moved(each) for name, each in options.items()},
+            HeadSteps(**_moved(device, steps)),
+            _moved(device, options),
         )
         if result is None:
             raise vg.UnsupportedError(_APART)
@@ -159,6 +154,13 @@ class _Steps:
             return small.rotate(x, steps["cos"], steps["sin"], rotary_dim=self.table[0])
         positions, factors = lengths[:, None] + np.arange(self.tokens), steps.get("rope_factors")
         return small.rope(x, positions, base=_BASE, style=self.style, factors=factors) if self.style else x
+
+
+def _moved(device: vg.Device, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: vg.asarray(each, device=device) if isinstance(each, np.ndarray) else each
+        for name, each in arguments.items()
+    }
 
 
 def _of_models() -> Iterator[_Steps]:

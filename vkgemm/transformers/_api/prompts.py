@@ -8,7 +8,7 @@ import json
 import re
 import secrets
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import NamedTuple, cast
@@ -104,21 +104,13 @@ class Prompts:
         variables |= reasoning.variables
         if tools:  # with none to call, the model had better not hear of any
             variables["tools"] = [each.model_dump(exclude={"function": {"strict"}}) for each in asked.tools]
-        images = sum(
-            isinstance(part, fields.Image)
-            for each in asked.messages
-            for part in each.content
-            if not isinstance(each.content, str)
-        )
+        parts = [part for each in asked.messages for part in _parts_of(each)]
+        images = sum(isinstance(each, fields.Image) for each in parts)
         if images and not (self.model.processor and images <= MOST_IMAGES):
             raise ApiError(
                 f"at most {MOST_IMAGES} images" if self.model.processor else "this model cannot see images", param
             )
-        texts = (each.content for each in asked.messages)
-        parts = (part for each in texts for part in ([each] if isinstance(each, str) else each))
-        self._check_length(
-            "".join(each if isinstance(each, str) else getattr(each, "text", "") for each in parts), param
-        )
+        self._check_length("".join(each.text for each in parts if isinstance(each, fields.Text)), param)
         with _blaming(param):
             messages = [self._message(each, bool(images)) for each in asked.messages]
             tokens, turn_end, image_inputs = self._rendered(messages, variables, bool(images), param)
@@ -165,7 +157,7 @@ class Prompts:
         return True, variables
 
     def _message(self, given: fields.Message | fields.Said, as_parts: bool) -> Message:
-        parts = [fields.Text(type="text", text=given.content)] if isinstance(given.content, str) else given.content
+        parts = _parts_of(given)
         if given.role in ("user", "tool"):  # a processor encodes the whole text by itself, so its seams must stay in
             seam = "\u200b" if as_parts else self._plain.seam
             parts = [self._with_seams(each, seam) if isinstance(each, fields.Text) else each for each in parts]
@@ -261,6 +253,10 @@ class Prompts:
             if not self._ends:
                 raise ValueError("this model has no token that ends an answer")
             return grammar_for(self.vocabulary, wanted, reasoning.ahead_of(tokens), reasoning.syntax)
+
+
+def _parts_of(given: fields.Message | fields.Said) -> Sequence[fields.Text | fields.Image]:
+    return [fields.Text(type="text", text=given.content)] if isinstance(given.content, str) else given.content
 
 
 def _call_in(call: fields.ToolCall) -> Message:

@@ -47,6 +47,7 @@ def depends_on_answer(sequence: Sequence) -> bool:
 class Sampler:
     def __init__(self, grammars: Grammars | None = None) -> None:
         self._grammars = grammars
+        self._biases: vg.Array | None = None  # `_BIASES` on the device, from the first grammar on
         self._last: tuple[Rows, int] | None = None
         self._options: dict[str, vg.Array] = {}
 
@@ -54,7 +55,7 @@ class Sampler:
         self, rows: Rows, logits: vg.Array, lengths: vg.Array, out: vg.Array | None = None
     ) -> Callable[[], dict[int, Drawn]]:
         """Gives what waits for the tokens. A draw depends on a seed and a length, and so not on the other rows."""
-        scores = _masked(rows, _biased(rows, logits), self._grammars)
+        scores = self._masked(rows, _biased(rows, logits))
         options = self._options_of(rows, logits)
         history = _history(rows, len(logits)) if "repetition_penalty" in options else None
         tokens: vg.Array = vg.sample(scores, step=lengths, history=history, out=out, **options)
@@ -70,6 +71,20 @@ class Sampler:
             return {row: Drawn(drawn[row], odds.get(row)) for row in rows}
 
         return read
+
+    def _masked(self, rows: Rows, scores: vg.Array) -> vg.Array:
+        """A grammar's mask crosses the bus as one bit for each token."""
+        matchers = {row: each.matcher for row, each in rows.items() if each.matcher}
+        if not (matchers and self._grammars):
+            return scores
+        if self._biases is None:
+            self._biases = vg.asarray(_BIASES, device=scores.device)
+        count, words = scores.shape
+        masks = np.full((count, ceil_div(words, 8)), 0xFF, np.uint8)
+        allowed = self._grammars.masks_of(list(matchers.values()))[:, : masks.shape[1]]
+        masks[list(matchers), : allowed.shape[1]], masks[list(matchers), allowed.shape[1] :] = allowed, 0
+        masked: vg.Array = scores + self._biases[vg.asarray(masks, device=scores.device)].reshape(count, -1)[:, :words]
+        return masked
 
     def _options_of(self, rows: Rows, logits: vg.Array) -> dict[str, vg.Array]:
         if self._last != (rows, len(logits)):
@@ -108,20 +123,6 @@ def _biased(rows: Rows, logits: vg.Array) -> vg.Array:
     scores, at = logits.astype(np.float32).reshape(-1), vg.asarray(places, device=logits.device)
     scores[at] = scores[at] + vg.asarray(amounts, device=logits.device)
     return scores.reshape(logits.shape)
-
-
-def _masked(rows: Rows, scores: vg.Array, grammars: Grammars | None) -> vg.Array:
-    """A grammar's mask crosses the bus as one bit for each token."""
-    matchers = {row: each.matcher for row, each in rows.items() if each.matcher}
-    if not (matchers and grammars):
-        return scores
-    count, words = scores.shape
-    masks = np.full((count, ceil_div(words, 8)), 0xFF, np.uint8)
-    allowed = grammars.masks_of(list(matchers.values()))[:, : masks.shape[1]]
-    masks[list(matchers), : allowed.shape[1]], masks[list(matchers), allowed.shape[1] :] = allowed, 0
-    biases = vg.asarray(_BIASES, device=scores.device)[vg.asarray(masks, device=scores.device)]
-    masked: vg.Array = scores + biases.reshape(count, -1)[:, :words]
-    return masked
 
 
 def _history(rows: Rows, count: int) -> NDArray[np.int32]:
