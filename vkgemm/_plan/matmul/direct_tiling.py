@@ -29,6 +29,7 @@ TILES = (
     (8, 2, 4, 1, 8),
 )
 DENSE_TILES = (*TILES, (8, 2, 8, 1, 8))
+EXPERT_TILES = (*TILES, (1, 2, 1, 2, 4))  # an expert's k is short, so fewer slices save much of their summing
 CPU_TILES = ((1, 1, 1, 2, 0), (2, 2, 2, 1, 2))  # there, each unrolled product costs the compiler a tenth of a second
 # Fragments of w, slices, the fewest elements of x that pay for the workgroup's start, and the longest k that it
 # streams well.
@@ -76,8 +77,8 @@ class Direct(Tiling):
         if caps.vendor == "Intel":
             yield from (cls(*tile) for tile in intel_tiles(cls.kernel))
             return
-        tiles = CPU_TILES if caps.kind == "cpu" else DENSE_TILES if problem.dense else TILES
-        for fragments_m, fragments_n, side_by_side, slices, x_ahead in tiles:
+        tiles = DENSE_TILES if problem.dense else EXPERT_TILES if problem.gathered else TILES
+        for fragments_m, fragments_n, side_by_side, slices, x_ahead in CPU_TILES if caps.kind == "cpu" else tiles:
             sums = fragments_m * fragments_n * atom.sums.length
             # Dense weights take four registers a piece, so large parts hold fewer pieces at a time.
             pieces = 2 if problem.dense and sums > 16 else 4

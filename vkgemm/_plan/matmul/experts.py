@@ -22,6 +22,7 @@ from vkgemm._plan.rowwise.router import MOST_EXPERTS
 from vkgemm._plan.selection import least_estimate_us
 
 WEIGHING_US = 1.5 * LAUNCH_US
+MOST_WEIGHED_TOKENS = 4  # each workgroup gates all of a token's rows, which soon costs more than the second pass
 SORTING_US = 4 * LAUNCH_US  # the routing pass, and the narrowing pass that it makes necessary
 
 
@@ -145,7 +146,7 @@ def _shared_problem(by_pair: Problem, experts: int, caps: Caps) -> Problem | Non
 
 def _weighed_problem(builder: Builder, by_pair: Problem, top: int, path: str | None) -> Problem | None:
     """The problem in which the product itself adds up each token's pairs, if that is quicker than a second pass."""
-    if builder.for_any_size or not by_pair.k:
+    if builder.for_any_size or not by_pair.k or by_pair.batches > MOST_WEIGHED_TOKENS * top:
         return None
     weighed = by_pair._replace(m=top, batches=by_pair.batches // top, weighed=True)
     joined_us, apart_us = (least_estimate_us(PRODUCTS, each, builder.caps, path) for each in (weighed, by_pair))

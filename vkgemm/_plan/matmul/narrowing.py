@@ -129,7 +129,8 @@ def _dispatch(
 ) -> None:
     caps, rates, rows = builder.caps, rates_of(builder.caps), source.batches * source.height
     # A few rows are a matter of latency, much of it in fetching the code. So they get many threads and no spare code.
-    is_few, pieces = rows <= rates.units and not builder.for_any_size, ceil_div(max(source.k, target.stride), 8)
+    is_few = rows <= rates.units * (4 if places else 1) and not builder.for_any_size
+    pieces = ceil_div(max(source.k, target.stride), 8)
     most = 64 if caps.kind == "cpu" else min(caps.max_threads, 1 << 10)
     if source.prologue and not (is_few and pieces <= MOST_HELD_OPERANDS):
         most = min(most, MOST_HELD_OPERANDS // MOST_HELD)

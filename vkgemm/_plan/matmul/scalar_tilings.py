@@ -33,6 +33,8 @@ class Matvec(Tiling):
             yield from (cls(tile_m, tile_n, slices) for tile_n in (2, 4)[: 1 + (tile_m > 2)])
             if problem.batches * problem.n <= rates_of(caps).units:  # as a router's
                 yield cls(tile_m, 1, slices)
+            if problem.batches * problem.n <= 2 * rates_of(caps).units and problem.m > 8:  # and for a batch of tokens
+                yield cls(2, 4, 4)
 
     def threads(self, caps: Caps) -> int:
         return 32 * self.slices
