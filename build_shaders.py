@@ -23,7 +23,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -102,10 +102,11 @@ WEIGHTS = {row.source: format_weights(row) for row in FORMATS.values()} | {
 }
 FLOATS, INTEGERS = ("dense", *QUANTIZED), ("bytes", "codes")
 
-KERNELS = (
+KERNELS: tuple[Kernel, ...] = (
     Kernel("copy", ("FLOAT8",)),
     Kernel("transpose"),
     Kernel("sum_splits"),
+    Kernel("sum_splits", ("PATCHES",), suffix="patches"),
     Kernel("route_experts"),
     Kernel("weigh_experts"),
     Kernel("narrow_rows", ("SUBGROUPS", "FLOAT8"), twin="half"),
@@ -186,7 +187,17 @@ KERNELS = (
     Kernel("scan"),
     Kernel("softmax"),
     Kernel("layer_norm"),
+    Kernel("group_norm"),
     Kernel("sort"),
+    Kernel("slide"),
+    Kernel("unpool"),
+    Kernel("resize"),
+)
+CONVOLVING = ("matmul_plain", "matmul_packed", "matmul_strided", "matmul_bfloat", "matmul_split", "matmul_workgroup")
+KERNELS += tuple(
+    replace(kernel, defines=(*kernel.defines, "PATCHES"), sources=("dense",), twin=None, suffix="patches")
+    for kernel in KERNELS
+    if kernel.name in CONVOLVING and "dense" in kernel.sources
 )
 
 

@@ -121,6 +121,7 @@ from vkgemm._ops.recurrent import causal_conv, gated_delta_layer, gated_delta_ru
 from vkgemm._ops.rowwise import add, embedding, rms_norm, rope, swiglu, topk_softmax
 from vkgemm._ops.sampling import sample
 from vkgemm._ops.training import adamw_step
+from vkgemm._ops.windows import avg_pool, conv, conv_backward, group_norm, max_pool, resize
 from vkgemm._plan.plan import Plan
 from vkgemm._tuning.tune import tune
 from vkgemm._weights.gguf import load_gguf
@@ -166,6 +167,7 @@ __all__ = [
     "atanh",
     "attention",
     "attention_backward",
+    "avg_pool",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -178,6 +180,8 @@ __all__ = [
     "clip",
     "concat",
     "concatenate",
+    "conv",
+    "conv_backward",
     "cos",
     "cosh",
     "cumprod",
@@ -210,6 +214,7 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "group_norm",
     "int8",
     "int32",
     "int64",
@@ -232,6 +237,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "matmul",
+    "max_pool",
     "maximum",
     "mean",
     "merge_attention",
@@ -249,6 +255,7 @@ __all__ = [
     "reciprocal",
     "relu",
     "remainder",
+    "resize",
     "rms_norm",
     "rope",
     "rotate",

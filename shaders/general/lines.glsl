@@ -11,6 +11,10 @@ layout(constant_id = 10) const uint TURNS = 1;
 
 layout(push_constant) uniform Arguments {
     Address x, y, first, second;  // each kernel says what the last two are
+#ifdef IN_GROUPS
+    Address parts, means, scales;
+    uint groupSize, groupParts;
+#endif
     ivec4 xStrides, yStrides;     // along a line, then of the inner and outer axes
     uint lineLength, inner, outer, segments, segmentLength;
     float number;

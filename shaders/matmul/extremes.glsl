@@ -25,7 +25,7 @@ shared uint xExponents[TILE_M], wExponents[TILE_N];
 bool rescaled = false;
 
 #ifndef TAKES_PROLOGUE
-Eight givenPiece(uint i, uint piece) { return loadEight(givenRow(i, X_TYPE), piece, X_TYPE) * givenScale(i, piece * 8); }
+Eight givenPiece(uint i, uint piece) { return LOAD_GIVEN(i, piece, X_TYPE) * givenScale(i, piece * 8); }
 #endif
 
 // A barrier goes between this and `noteSize`.

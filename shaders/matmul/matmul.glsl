@@ -6,6 +6,10 @@ layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer T
     uint xBatchRows, wBatchRows;  // rows from one batch to the next; 0 broadcasts
     uint wBatches;                // w starts over after this many batches
     uint pairsPerRow;             // the (token, expert) pairs that share a row of x
+#ifdef PATCHES
+    uvec4 imageSize;  // and the pieces of a pixel
+    uvec4 counts, taps, stride, padding, dilation;
+#endif
 };
 
 layout(push_constant) uniform Arguments {
@@ -61,8 +65,13 @@ struct Tile {
 Tile tile;
 
 // Each expert has a bias of its own. The first split adds it, since the pass that sums the splits knows no experts.
-#define BIASES (ROUTING == UNROUTED ? p.bias : rowAddress(p.bias, tile.expert, p.n, BIAS_TYPE))
-#define TAKES_BIAS (ROUTING == UNROUTED || (!tile.blank && tile.kFirst == 0))
+#ifdef PATCHES
+#define HAS_ONE_BIAS !BATCHED  // and so has each group of a convolution
+#else
+#define HAS_ONE_BIAS ROUTING == UNROUTED
+#endif
+#define BIASES (HAS_ONE_BIAS ? p.bias : rowAddress(p.bias, tile.expert, p.n, BIAS_TYPE))
+#define TAKES_BIAS (HAS_ONE_BIAS || (!tile.blank && tile.kFirst == 0))
 #include "matmul/epilogue.glsl"
 
 struct Batches { uint xRows, wRows, wCount, pairsPerRow; };
@@ -125,6 +134,21 @@ Address givenRow(uint i, uint type) {
     uint row = ROUTING == SORTED ? pairOf(i) / batches.pairsPerRow * batches.xRows : tile.xRow + i;
     return rowAddress(p.x, row, p.xStride, type);
 }
+
+// For kernels that also have a variant for convolution.
+#ifdef PATCHES
+#include "matmul/patches.glsl"
+#define FETCH_GIVEN(i, piece, type) fetchPatch(i, piece)
+#define LOAD_GIVEN(i, piece, type) widenEight(fetchPatch(i, piece), type)
+#define NARROWED_X(i, bits) narrowedPatch(i, bits)
+#define X_EXPONENT(i) (SCALES_PATCHES ? patchExponents[i] : UNSCALED)
+#else
+#define FETCH_GIVEN(i, piece, type) fetchDense(givenRow(i, type), piece, type)
+#define LOAD_GIVEN(i, piece, type) loadEight(givenRow(i, type), piece, type)
+#define NARROWED_X(i, bits) (bits)
+#define X_EXPONENT(i) uint(Bytes(p.xExponents).at[tile.xRow + i])
+#define findPatches()
+#endif
 
 uint yRowOf(uint i) { return tile.yRow + (ROUTING == SORTED ? pairOf(i) : i); }
 

@@ -45,8 +45,7 @@ bool loadExists(uint load, uint count) {
 void fetchTiles(uint k) {
     UNROLL for (uint load = 0; load < X_LOADS; load++) {
         uint index = loadIndex(load, X_PIECES), piece = k / 8 + index / TILE_M;
-        Address row = givenRow(index % TILE_M, X_TYPE);
-        nextX[load] = K % TILE_K == 0 || piece * 8 < K ? fetchDense(row, piece, X_TYPE) : ZERO_PIECE;
+        nextX[load] = K % TILE_K == 0 || piece * 8 < K ? FETCH_GIVEN(index % TILE_M, piece, X_TYPE) : ZERO_PIECE;
     }
     UNROLL for (uint load = 0; load < W_LOADS; load++) {
         uint index = loadIndex(load, W_PIECES);
@@ -119,6 +118,7 @@ void finishPart() {
 
 void main() {
     if (!findTile()) return;
+    findPatches();
     // An invocation's groups of four are spread over the tile, so that neighbours read neighbouring banks.
     myM = placeInGrid(THREADS_N).x;
     myN = placeInGrid(THREADS_N).y;

@@ -45,6 +45,12 @@ uint rowInTile(uint load) { return min(loadPlace(load).x, load < X_LOADS ? tile.
 
 void fetch(uint k, uint load) {
     bool isX = load < X_LOADS;
+#ifdef PATCHES
+    if (isX) {
+        next[load] = fetchPatch(rowInTile(load), k / 8 + loadPlace(load).y);
+        return;
+    }
+#endif
     Address first = isX ? rowAddress(p.x, tile.xRow, p.xStride, F32) : rowAddress(p.w, tile.wRow, p.wStride, F32);
     uint before = isX ? rowInTile(load) * (p.xStride / 8) : (wRowOf(rowInTile(load)) - tile.wRow) * (p.wStride / 8);
     uint piece = loadPlace(load).y;
@@ -54,7 +60,7 @@ void fetch(uint k, uint load) {
 void startLoad(uint load) {
     fetch(tile.kFirst, load);
     uint row = rowInTile(load);
-    gains[load] = gainOf(load < X_LOADS ? uint(Bytes(p.xExponents).at[tile.xRow + row]) : weightExponent(row));
+    gains[load] = gainOf(load < X_LOADS ? X_EXPONENT(row) : weightExponent(row));
     faintest[load] = ~0u;
 }
 
@@ -112,7 +118,7 @@ bool isDoubtful(vec4 four, int xShift, ivec4 shifts) {
 vec4 plainSums(uint i, uint j) {
     vec4 four = vec4(0);
     [[dont_unroll]] for (uint piece = tile.kFirst / 8; piece * 8 < tile.kEnd; piece++) {
-        Eight x = amplified(loadEight(givenRow(i, F32), piece, F32), powerOfTwo(-xShifts[i]));
+        Eight x = amplified(LOAD_GIVEN(i, piece, F32), powerOfTwo(-xShifts[i]));
         UNROLL for (uint c = 0; c < 4; c++) {
             Eight w = amplified(loadEight(tileWeightRow(j + c).start, piece, F32), powerOfTwo(-wShifts[j + c]));
             four[c] += addProducts(x[0], w[0], dot(x[1], w[1]));
@@ -129,6 +135,7 @@ void finishSums(uint i, uint j, vec4 four) {
 
 void main() {
     if (!findTile()) return;
+    findPatches();
     EACH_OF_8(load, X_LOADS + W_LOADS, startLoad(load))
     if (gl_LocalInvocationIndex == 0) metFaint = false;
     loadWeightShifts();

@@ -21,7 +21,7 @@ layout(constant_id = 8) const uint SHAPE_K = 16;
 layout(constant_id = 9) const bool WHOLE_K = false;  // no tile reaches past the end of k
 layout(constant_id = 14) const bool X_ACROSS = false;
 layout(constant_id = 15) const bool W_ACROSS = false;
-layout(constant_id = 16) const bool NARROWED = false;  // x comes from narrow_rows.comp or narrow_weighed.comp
+layout(constant_id = 16) const bool NARROWED = false;  // x is scaled: by a pass before this, or as a patch
 layout(constant_id = 17) const bool OVERLAPS = false;  // the matrices wait in registers while the next tile is staged
 
 #ifdef QUANTIZED
@@ -63,6 +63,9 @@ bool isBeforeEnd(uint k) { return WHOLE_K || k < tile.kEnd; }
 
 // Rows and columns past the last repeat it. Past the end of k there are zeros.
 uvec4 fetchX(uint k, uvec2 place) {
+#ifdef PATCHES
+    return fetchPatch(place.x, k / 8 + place.y).front;
+#endif
     place.x = X_LINES * X_WIDTH % THREADS == 0 ? place.x : min(place.x, X_LINES - 1);
     if (!isBeforeEnd(k + (X_ACROSS ? place.x : 8 * place.y))) return uvec4(0);
     if (X_ACROSS) {
@@ -113,7 +116,7 @@ void stageTiles() {
     EACH_OF_8(load, W_LOADS, stageWeights(load))
     UNROLL for (uint load = 0; load < X_LOADS; load++) {
         uvec2 place = placeOf(load, X_WIDTH);
-        if (isInside(place, X_LINES, X_WIDTH)) tiles[place.x * X_PITCH + place.y] = nextX[load];
+        if (isInside(place, X_LINES, X_WIDTH)) tiles[place.x * X_PITCH + place.y] = NARROWED_X(place.x, nextX[load]);
     }
 }
 
@@ -192,6 +195,7 @@ void finishSums(uint i, uint j, vec4 four) {
 
 void main() {
     if (!findTile()) return;
+    findPatches();
     UNROLL for (uint load = 0; load < W_LOADS; load++)
         exponents[load] = W_ACROSS ? UNSCALED : weightExponent(min(wPlace(load).x, TILE_N - 1));
     fetchTiles(tile.kFirst);

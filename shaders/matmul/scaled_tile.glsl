@@ -19,7 +19,7 @@ void loadWeightShifts() {
 
 void loadActivationShifts() {
     [[dont_unroll]] for (uint i = gl_LocalInvocationIndex; i < tile.rows; i += THREADS)
-        xShifts[i] = shiftOf(uint(Bytes(p.xExponents).at[tile.xRow + i]));
+        xShifts[i] = shiftOf(X_EXPONENT(i));
 }
 
 void finishScaledFour(uint i, uint j, vec4 sums) {

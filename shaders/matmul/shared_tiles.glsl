@@ -1,5 +1,6 @@
 // Tiles of x and w in shared memory, as rows of float16 pieces. The next ones wait in registers while these are used.
-// A kernel defines TILE_K, LEAST_PIECES and W_PLACE before it includes this file. x comes from narrow_rows.comp.
+// A kernel defines TILE_K, LEAST_PIECES and W_PLACE before it includes this file. x comes from narrow_rows.comp,
+// or is an image's patches.
 
 #ifndef W_WORDS
 #define W_WORDS(words) (words)
@@ -61,9 +62,13 @@ uvec4 decodeWeights(WeightLoad bits, uint piece, float gain) {
 void fetchTiles(uint k) {
     UNROLL for (uint load = 0; load < W_LOADS; load++)
         nextW[load] = fetchWeights(tileWeightRow(wRowInTile(load)), k / (8 * LOAD_PIECES) + wPlace(load).y);
+#ifdef PATCHES
+    UNROLL for (uint load = 0; load < X_LOADS; load++) nextX[load] = fetchPatch(xPlace(load).x, k / 8 + xPlace(load).y).front;
+#else
     Address x = rowAddress(p.x, tile.xRow, p.xStride, F16) + 2 * k;
     UNROLL for (uint load = 0; load < X_LOADS; load++)
         nextX[load] = Words4(x).at[min(xPlace(load).x, tile.rows - 1) * (p.xStride / 8) + xPlace(load).y];
+#endif
 }
 
 void stageWeights(uint start, uint k, uint load) {
@@ -75,6 +80,7 @@ void stageWeights(uint start, uint k, uint load) {
 }
 
 void startTiles() {
+    findPatches();
     fetchTiles(tile.kFirst);
     UNROLL for (uint load = 0; load < W_LOADS; load++) gains[load] = gainOf(weightExponent(wRowInTile(load)));
     loadTable();
@@ -89,7 +95,7 @@ uint readyTiles(uint k) {
     EACH_OF_8(load, W_LOADS, stageWeights(start, k, load))
     UNROLL for (uint load = 0; load < X_LOADS; load++)
         if (TILE_M * ROW_PIECES % THREADS == 0 || xPlace(load).x < TILE_M)
-            tiles[start + xPlace(load).x * PITCH + xPlace(load).y] = nextX[load];
+            tiles[start + xPlace(load).x * PITCH + xPlace(load).y] = NARROWED_X(xPlace(load).x, nextX[load]);
     fetchTiles(k + TILE_K < tile.kEnd ? k + TILE_K : k);
     barrier();
     return start;

@@ -45,6 +45,12 @@ void finishPart() {
         uint first = slice * gl_SubgroupSize + gl_SubgroupInvocationID;
         for (uint four = first; four < SHAPE_M * PART_N / 4; four += SLICES * gl_SubgroupSize) {
             uint row = four / (PART_N / 4), column = four % (PART_N / 4);
+#ifdef PATCHES
+            if (Y_ACROSS) {  // so that neighbours write neighbouring pixels
+                row = four % SHAPE_M;
+                column = four / SHAPE_M;
+            }
+#endif
             uint at = gl_SubgroupID % PARTS * STRIP_PIECES + row * STRIP_PITCH + column;
             vec4 total = uintBitsToFloat(tiles[at]);
             UNROLL for (uint s = 1; s < SLICES; s++) total += uintBitsToFloat(tiles[at + s * PARTS * STRIP_PIECES]);

@@ -8,6 +8,7 @@ from vkgemm._conformance import (
     attention_hidden,
     attention_options,
     attention_ranges,
+    conv,
     elementwise,
     embedding,
     experts,
@@ -30,6 +31,7 @@ from vkgemm._conformance import (
     sampling,
     scaled_mm,
     selection,
+    windows,
 )
 from vkgemm._conformance.case import Case, Result
 from vkgemm._conformance.general import chains, indexing, lines
@@ -37,7 +39,7 @@ from vkgemm._conformance.runner import default_jobs, run_cases
 
 __all__ = ["Case", "Result", "all_cases", "default_jobs", "run_cases"]
 
-_PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm)
+_PRODUCTS = (linear, linear_ranges, linear_arguments, groups, matmul, experts, scaled_mm, conv)
 _ATTENTION = (
     attention,
     attention_options,
@@ -48,7 +50,7 @@ _ATTENTION = (
     kv_steps,
     paged,
 )
-_SMALL = (rms_norm, gated_norm, rope, rotate, elementwise, embedding, selection, routers, sampling, adamw)
+_SMALL = (rms_norm, gated_norm, rope, rotate, elementwise, embedding, selection, routers, sampling, adamw, windows)
 _FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, recurrent, *_SMALL, chains, lines, indexing, arrays)
 
 

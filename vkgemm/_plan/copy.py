@@ -52,12 +52,14 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
     whole_runs = source_length == run[0] and run[0] % PIECE == 0 and set(types) <= set(FLOAT_TYPES)
     if whole_runs and _transpose(builder, source, target, outer, run):
         return
-    aligned = whole_runs and run[1:] == [1, 1]
-    for side, layout in enumerate((source.layout, target.layout), 1):
-        aligned &= is_aligned(layout, [axis[side] for axis in outer])
+    packs = run[0] % PIECE == 0 and run[2] == 1 and types[1] in FLOAT_TYPES
+    packs &= is_aligned(target.layout, [axis[2] for axis in outer])
+    aligned = packs and whole_runs and run[1] == 1 and is_aligned(source.layout, [axis[1] for axis in outer])
+    is_scattered = types[1] != "F32" and run[0] > PIECE and any(0 < abs(axis[1]) < abs(run[1]) for axis in outer)
+    pieces = 0 if aligned or not packs else 1 + is_scattered
 
     looped, inner = outer[: 1 - KERNEL_AXES], outer[1 - KERNEL_AXES :]
-    runs = [ceil_div(run[0], PIECE), *run[1:]]
+    runs = [ceil_div(run[0], PIECE * max(pieces, 1)), *run[1:]]
     axes = sorted([runs, *inner], key=lambda axis: abs(axis[1]) or math.inf)
     run_axis = next(at for at, axis in enumerate(axes) if axis is runs)
     counts, source_strides, target_strides = zip(*axes, *[[1, 0, 0]] * (KERNEL_AXES - len(axes)), strict=True)
@@ -66,6 +68,7 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
         "TARGET_TYPE": SHADER_TYPES[target.layout.type],
         "RUN_AXIS": run_axis,
         "ALIGNED": aligned,
+        "PACKED_PIECES": pieces,
     }
     for index in itertools.product(*(range(axis[0]) for axis in looped)):
         source_at, target_at = (
@@ -109,6 +112,13 @@ def _transpose(builder: Builder, source: Operand, target: Operand, outer: list[l
     estimate = LAUNCH_US + (source.layout.nbytes + target.layout.nbytes) / rates_of(builder.caps).memory_bytes
     builder.dispatch("transpose", THREADS, groups, constants, arguments, estimate)
     return True
+
+
+def fill_zeros(builder: Builder, target: Operand) -> None:
+    """For floats. It is a copy that is all padding."""
+    layout = target.layout
+    layout = layout.permuted(tuple(sorted(range(len(layout.shape)), key=lambda axis: -abs(layout.strides[axis]))))
+    copy(builder, target.viewed(layout._replace(shape=(*layout.shape[:-1], 0))), target.viewed(layout))
 
 
 def deliver(builder: Builder, staged: Operand | None, result: Operand) -> None:

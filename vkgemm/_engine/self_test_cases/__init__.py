@@ -1,6 +1,6 @@
 """The small calls with which the engine finds out whether a kernel is right on this driver, and how fast it is."""
 
-from vkgemm._engine.self_test_cases import attention, general, products, recurrent, rowwise
+from vkgemm._engine.self_test_cases import attention, general, products, recurrent, rowwise, windows
 from vkgemm._engine.self_test_cases.question import Question
 from vkgemm._plan.attention import backward
 from vkgemm._plan.recurrent import delta_rule
@@ -11,6 +11,7 @@ PREPARING = frozenset({"narrow_rows", "delta_split", "delta_solve"})
 PROBING = frozenset({"ceiling_read", "ceiling_float", "ceiling_matrix", "find_lanes"})
 # The kernels that a planner does not choose among others.
 QUESTIONS = products.QUESTIONS | attention.QUESTIONS | recurrent.QUESTIONS | rowwise.QUESTIONS | general.QUESTIONS
+QUESTIONS |= windows.QUESTIONS
 
 
 def question_for(kernel: str, scale: int = 1) -> Question:

@@ -32,7 +32,7 @@ def as_lines(builder: Builder, x: Operand, shape: Shape) -> Operand:
 class Lines:
     """How invocations share the lines of x, which is [outer, length, inner]."""
 
-    def __init__(self, caps: Caps, x: Operand, in_segments: bool) -> None:
+    def __init__(self, caps: Caps, x: Operand, in_segments: bool, least_segment: int = 0) -> None:
         self.x, (outer, self._length, inner) = x, x.layout.shape
         self._threads = 64 if caps.kind == "cpu" else 128
         neighbours, distance = (inner, x.layout.strides[2]) if inner > 1 else (outer, x.layout.strides[0])
@@ -49,14 +49,15 @@ class Lines:
         self.holds_line = turns <= self._batch
         if in_segments:
             busy = outer * inner * self._along * turns // (rates_of(caps).units * BUSY_THREADS)
-            turns = min(turns, round_up(max(busy, FEWEST_TURNS), self._batch), MOST_TURNS)
+            least = ceil_div(least_segment, 4 * self._along)
+            turns = min(turns, round_up(max(min(busy, MOST_TURNS), FEWEST_TURNS, least), self._batch))
         self._turns, self._segment_length = turns, turns * 4 * self._along
         self.segments = max(ceil_div(self._length, self._segment_length), 1)
 
     def dispatch(
         self, builder: Builder, module: str, y: Operand, constants: Mapping[str, int], **arguments: Any
     ) -> None:
-        """`arguments` are any of the kernel's `first`, `second` and `number`."""
+        """`arguments` are any of the kernel's `first`, `second` and `number`, and all those of its own."""
         outer, length, inner = self.x.layout.shape
         check_strides(builder.operation, [length])
         check_turns(builder, 3 * self._turns, f"a line of {length:,} elements")

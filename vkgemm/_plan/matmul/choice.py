@@ -27,6 +27,7 @@ TILINGS = (Tensor, Workgroup, Direct, Resident, Staged, Strided, Bfloat, Split, 
 INTEGER_TILINGS = (IntegerTensor, IntegerStaged, IntegerPlain, IntegerMatvec)
 SPLITS = (2, 4, 8, 16, 32)
 SHORTEST_SPLIT = 256
+FEWEST_PACKED_CHANNELS = 16
 MOST_PARTIAL_BYTES = 256 << 20
 
 
@@ -53,6 +54,7 @@ def fewest_splits(problem: Problem, caps: Caps) -> int:
 
 def _kinds(problem: Problem, path: str) -> list[type[Tiling]]:
     kinds = [kind for kind in (INTEGER_TILINGS if problem.integer else TILINGS) if kind.path == path]
+    kinds = [kind for kind in kinds if kind.convolves or not problem.taps]
     if problem.weighed:
         return [Direct] if Direct in kinds and not problem.is_float32 else []
     if path == "coopmat" and (problem.is_float32 or problem.w_transposed):
@@ -67,6 +69,10 @@ def rejection(problem: Problem, caps: Caps, path: str) -> str | None:
         return "it has no kernel for float8 or int8 operands"
     if path.startswith("coopmat") and problem.integer and largest_matrix_shape(caps, "I32") is None:
         return "the device has no int8 matrices"
+    if problem.taps and path == "matvec":
+        return "it has no kernel for convolution"
+    if problem.taps and path == "packed" and problem.n < FEWEST_PACKED_CHANNELS:
+        return f"its float16 sums are too rough for a pixel of under {FEWEST_PACKED_CHANNELS} channels"
     if problem.w_transposed and path != "plain" and (path != "coopmat" or problem.batches > 1):
         return "only the plain path sums across the rows of quantized weights, and the coopmat path for one batch"
     return None

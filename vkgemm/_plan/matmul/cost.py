@@ -92,8 +92,8 @@ def terms_of(problem: Problem, caps: Caps, candidate: Candidate) -> Terms:
     rows, x_bytes = min(tiling.tile_m, problem.m), ITEM_SIZES[problem.x_type]
     weight_bytes, depth = problem.bytes_per_weight, problem.batches * problem.k
     y_bytes, summed = 4 * problem.batches * problem.m * problem.n, layers * (layers > 1)
-    narrowed_bytes = tiling.is_narrowed * problem.batches * problem.m * problem.k * (x_bytes + 2)
-    x_size, w_size = problem.m * x_bytes * depth, problem.n * weight_bytes * depth
+    x_size, w_size = problem.m * x_bytes * depth / max(problem.taps, 1), problem.n * weight_bytes * depth
+    narrowed_bytes = tiling.is_narrowed * x_size * (x_bytes + 2) / x_bytes
     reads_x, reads_w = tiling.reads_across(problem)
     copied = [2 * x_size] * (problem.x_across and not reads_x) + [2 * w_size] * (problem.w_across and not reads_w)
     is_split = problem.is_float32 and tiling.uses_matrices  # which needs the exponents of x

@@ -32,13 +32,14 @@ FIXED_K_WEIGHTS = 1 << 18
 class Epilogue(NamedTuple):
     """y = activation(sums + bias) + residual. All three are [rows, n] with neighbouring columns.
 
-    With experts, the bias is a contiguous [experts, n].
+    With experts, or a convolution's groups, the bias is contiguous and has n elements for each.
     """
 
     y: Operand
     bias: Operand | None = None
     residual: Operand | None = None
     activation: str | None = None
+    is_across: bool = False  # y is images with their channels first, and its stride is their pixels
 
     def constants(self) -> dict[str, int]:
         present = [operand for operand in (self.y, self.bias, self.residual) if operand]
@@ -48,6 +49,7 @@ class Epilogue(NamedTuple):
             "RESIDUAL_TYPE": SHADER_TYPES[self.residual.layout.type] if self.residual else ABSENT,
             "ACTIVATION": ACTIVATIONS.index(self.activation),
             "Y_ALIGNED": all(rows_are_aligned(operand.layout, 4) for operand in present),
+            **({"Y_ACROSS": True} if self.is_across else {}),
         }
 
     def arguments(self) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def multiply(
     routing: Routing = UNROUTED,
 ) -> None:
     caps = builder.caps
-    candidate, problem, x = _settle_kernel(builder, problem, x, w, epilogue.y, path)
+    candidate, problem, x = _settle_kernel(builder, problem, x, w, epilogue, path)
     if problem.k == 0:
         sum_splits(builder, epilogue.y, 0, epilogue)
         return
@@ -83,7 +85,7 @@ def multiply(
     if problem.w_across and not reads_w:
         w, problem = transposed_copy(builder, w), problem._replace(w_across=False)
     m, batches, groups = problem.m, problem.batches, candidate.groups(problem)
-    form = tiling.narrowed(problem, caps)
+    form = None if x.patches else tiling.narrowed(problem, caps)
     if routing.scores and not (tiling.ranks_experts and can_rank(routing, tiling.least_lanes(problem, caps))):
         routing = choose_experts(builder, routing)
     if routing.mode == Mode.SORTED:
@@ -92,14 +94,16 @@ def multiply(
         groups = candidate.groups(problem._replace(m=1, batches=batches))
     x, arguments = _prepare_operands(builder, problem, tiling, x, w, routing, form)
     target = epilogue if layers == 1 else _partial_sums(builder, problem, layers, epilogue)
-    if routing.mode and layers > 1:  # only the product knows each row's expert
+    if (routing.mode or (x.patches and batches > 1)) and layers > 1:  # only the product knows each row's bias
         target, epilogue = target._replace(bias=epilogue.bias), epilogue._replace(bias=None)
     arguments |= {"m": m, "n": problem.n, "k": problem.k, "batches": batches}
     arguments["splitLength"] = candidate.split_length(problem)
-    table = _batch_table(x, w, routing) if batches > 1 or routing.mode else None
-    constants = (
-        _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants() | {"BATCHED": bool(table)}
-    )
+    constants = _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants()
+    constants["BATCHED"] = batches > 1 or bool(routing.mode)
+    table = _batch_table(problem, x, w, routing) if constants["BATCHED"] or x.patches else None
+    if x.patches:
+        constants |= x.patches.constants(builder.for_any_size) | {"IMAGE_TYPE": SHADER_TYPES[x.type]}
+        constants["SCALES_PATCHES"] = bool(arguments["xExponents"])
     if builder.for_any_size:
         constants |= dict.fromkeys(constants.keys() & {"WHOLE_K"}, False)
     elif caps.kind != "cpu":  # there, a pipeline for each shape costs more than it saves
@@ -119,15 +123,15 @@ def multiply(
 
 
 def _settle_kernel(
-    builder: Builder, problem: Problem, x: Rows, w: Rows, y: Operand, path: str | None
+    builder: Builder, problem: Problem, x: Rows, w: Rows, epilogue: Epilogue, path: str | None
 ) -> tuple[Candidate, Problem, Rows]:
     """The kernel, with the problem and the x that it gets. A prologue that no pass of its can take is run here."""
     has_half_sums = any(shape.sums == "F16" for shape in builder.caps.matrix_shapes)
     problem = problem._replace(half_sums=problem.half_sums and has_half_sums)
     problem = problem._replace(prologue=x.prologue.kind) if x.prologue else problem
-    check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, y.layout)
+    check_row_lengths(builder.operation, x.operand.layout, w.operand.layout, epilogue.y.layout)
     candidate = _choose(builder, problem, path)
-    if _tile_span(candidate, x, w, y) >= 2 * INDEXED_BYTES:
+    if _tile_span(candidate, x, w, epilogue) >= 2 * INDEXED_BYTES:
         if path:
             raise UnsupportedError(f"{builder.operation}: these rows are too far apart for the {path} path")
         path = "plain"
@@ -159,13 +163,12 @@ def _choose(builder: Builder, problem: Problem, path: str | None) -> Candidate:
     return candidate._replace(splits=splits)
 
 
-def _tile_span(candidate: Candidate, x: Rows, w: Rows, y: Operand) -> int:
+def _tile_span(candidate: Candidate, x: Rows, w: Rows, epilogue: Epilogue) -> int:
     """At most how many bytes a matrix kernel indexes from a tile's first row. The others address each row."""
     tiling = candidate.tiling
     if candidate.path == "coopmat2" or not tiling.gains_from_fixed_k:
-        return (
-            4 * max(tiling.tile_m, tiling.tile_n, tiling.k_multiple) * max(x.k, x.stride, w.stride, y.layout.strides[0])
-        )
+        y_stride = 0 if epilogue.is_across else epilogue.y.layout.strides[0]
+        return 4 * max(tiling.tile_m, tiling.tile_n, tiling.k_multiple) * max(x.k, x.stride, w.stride, y_stride)
     return 2 * tiling.tile_m * round_up(x.k, tiling.k_multiple) if tiling.uses_matrices or tiling.is_narrowed else 0
 
 
@@ -176,7 +179,7 @@ def _prepare_operands(
     suffix = tiling.narrowing_suffix(problem)
     arguments: dict[str, Any] = dict.fromkeys(("table", "xExponents", "wExponents", "totals"), 0)
     arguments["xSums"] = _row_sums(builder, x).read() if problem.integer and problem.quantized else 0
-    if not problem.integer and (tiling.uses_matrices or form or problem.quantized):
+    if not problem.integer and (tiling.uses_matrices or tiling.is_narrowed or problem.quantized):
         arguments["wExponents"] = _weight_exponents(builder, w, problem, tiling.path == "packed")
     if form and (problem.w_transposed or problem.w_across) and problem.w_type != "F16":
         x, exponents = narrowing.narrow_weighed(
@@ -190,7 +193,7 @@ def _prepare_operands(
             narrowing.narrow_sorted(builder, x, routing, *how) if is_sorted else narrowing.narrow(builder, x, *how)
         )
         arguments["xExponents"] = exponents.read()
-    elif problem.is_float32 and tiling.uses_matrices:
+    elif (problem.is_float32 and tiling.uses_matrices) or (x.patches and _scales_patches(problem, tiling)):
         arguments["xExponents"] = narrowing.find_exponents(builder, x).read()
     elif routing.weights:
         arguments["xExponents"] = routing.weights.read()
@@ -207,9 +210,13 @@ def _prepare_operands(
     }
 
 
-def _batch_table(x: Rows, w: Rows, routing: Routing) -> dict[str, int]:
-    rows = {"xBatchRows": x.batch_rows, "wBatchRows": w.batch_rows}
-    return rows | {"wBatches": w.batches, "pairsPerRow": routing.pairs_per_row}
+def _scales_patches(problem: Problem, tiling: Tiling) -> bool:
+    return tiling.path == "packed" or (tiling.uses_matrices and problem.x_type != "F16")
+
+
+def _batch_table(problem: Problem, x: Rows, w: Rows, routing: Routing) -> dict[str, object]:
+    rows = {"xBatchRows": x.batch_rows, "wBatchRows": w.batch_rows, "wBatches": w.batches}
+    return {**rows, "pairsPerRow": routing.pairs_per_row, **(x.patches.table(problem.k) if x.patches else {})}
 
 
 def _declared_by(module: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -229,6 +236,7 @@ def _module(caps: Caps, problem: Problem, tiling: Tiling) -> str:
         f"{tiling.kernel}.{problem.module_suffix}{tiling.module_suffix(problem, caps)}"
         + ".half" * tiling.sums_in_half(problem)
         + ".dot" * has_dots
+        + ".patches" * bool(problem.taps)
     )
 
 
@@ -294,4 +302,6 @@ def sum_splits(builder: Builder, partials: Operand, splits: int, epilogue: Epilo
     rows, n = epilogue.y.layout.shape
     arguments = epilogue.arguments() | {"partials": partials.read(), "rows": rows, "n": n, "splits": splits}
     groups = ceil_div(rows * ceil_div(n, 4), SUM_THREADS)
-    builder.dispatch("sum_splits", SUM_THREADS, groups, epilogue.constants(), arguments)
+    builder.dispatch(
+        "sum_splits" + ".patches" * epilogue.is_across, SUM_THREADS, groups, epilogue.constants(), arguments
+    )

@@ -72,6 +72,7 @@ def _suits_a_workgroup(tiling: "Workgroup | Tensor", problem: Problem, caps: Cap
 @dataclass(frozen=True)
 class Workgroup(Tiling):
     kernel = "matmul_workgroup"
+    convolves = True
     path = "coopmat2"
 
     tile_k: int

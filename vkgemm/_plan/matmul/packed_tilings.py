@@ -12,6 +12,7 @@ from vkgemm._plan.matmul.tiling import PartedTiling, SharedTiling, Tiling, Work
 @dataclass(frozen=True)
 class Packed(SharedTiling):
     kernel = "matmul_packed"
+    convolves = True
     path = "packed"
     uses_matrices = False
 

@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     w_across: bool = False  # dense, and stored as [k, n]
     weighed: bool = False  # each row has an expert of its own, and a batch's result is the weighted sum of its rows
     prologue: int = 0  # its `Kind`, which stored tuning keys do not name
+    taps: int = 0  # x is the patches of an image, each of so many pixels
 
     @property
     def tuning_key(self) -> str:
@@ -51,6 +52,7 @@ class Problem(NamedTuple):
             + ", x_across=True" * self.x_across
             + ", w_across=True" * self.w_across
             + ", weighed=True" * self.weighed
+            + f", taps={self.taps}" * bool(self.taps)
             + ")"
         )
 

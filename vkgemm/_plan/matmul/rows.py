@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from vkgemm._plan.copy import padded_copy
 from vkgemm._plan.layout import Layout, reshaped_strides
+from vkgemm._plan.matmul.patches import Patches
 from vkgemm._plan.matmul.problem import Scaling
 from vkgemm._plan.matmul.prologue import Prologue
 from vkgemm._plan.plan import Builder, Operand
@@ -29,6 +30,7 @@ class Rows(NamedTuple):
     batch_rows: int = 0  # rows from one batch to the next
     scales: Scales | None = None
     prologue: Prologue | None = None
+    patches: Patches | None = None  # the rows are an image's pixels, and the product takes its patches
 
     @property
     def type(self) -> str:

@@ -93,6 +93,7 @@ class Matvec(Tiling):
 class Plain(PartedTiling):
     kernel = "matmul_plain"
     path = "plain"
+    convolves = True
     uses_matrices = False
 
     buffers: int = 1

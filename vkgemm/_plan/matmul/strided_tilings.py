@@ -49,6 +49,7 @@ class _Sliced(Tiling):
 
     path = "coopmat"
     gains_from_fixed_k = False
+    convolves = True
 
     part_m: int
     part_n: int

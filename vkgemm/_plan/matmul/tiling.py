@@ -33,6 +33,7 @@ class Tiling(ABC):
     path: ClassVar[str]
     uses_matrices: ClassVar[bool] = True
     gains_from_fixed_k: ClassVar[bool] = True
+    convolves: ClassVar[bool] = False  # it has a variant on shaders/matmul/patches.glsl
     caution: ClassVar[float] = 1  # multiplies the estimate, for what the model cannot see
 
     tile_m: int

@@ -1,0 +1,204 @@
+"""Turns a convolution, its transpose and its weights' gradient into products whose kernels gather their own patches."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vkgemm._core.errors import UnsupportedError
+from vkgemm._plan.copy import PIECE, aligned_rows, as_rows, copy, fill_zeros, padded_copy, rows_are_aligned
+from vkgemm._plan.layout import Layout, Shape, contiguous
+from vkgemm._plan.matmul.calls import epilogue_rows
+from vkgemm._plan.matmul.lowering import Epilogue, multiply
+from vkgemm._plan.matmul.patches import Patches, Window
+from vkgemm._plan.matmul.problem import Problem
+from vkgemm._plan.matmul.rows import Rows, view_as_rows
+from vkgemm._plan.plan import Builder, Operand, next_power_of_two, round_up
+from vkgemm._plan.windows.images import MOST_PIXELS, has_channels_last, scratch_image
+from vkgemm._plan.windows.sliding import convolve_depthwise
+
+MOST_PHASES = 4096
+LEAST_FOLDED = 1 << 16  # elements of dy; with fewer, the copies cost more than the zeros that they save
+
+
+class _Phase(NamedTuple):
+    """Along one axis, every stride'th result of a transposed convolution is a plain one with some of the taps."""
+
+    results: slice
+    taps: slice
+    padding: int
+    dilation: int
+
+
+class Convolver:
+    """Images are [batch, channels, *sizes], with any strides."""
+
+    def __init__(self, builder: Builder, groups: int, path: str | None) -> None:
+        self._builder, self._groups, self._path = builder, groups, path
+        self._pixels: dict[Operand, Rows] = {}  # the phases share one copy of their image
+
+    def gather(self, x: Operand, w: Operand, bias: Operand | None, y: Operand, window: Window) -> None:
+        """w is [y's channels, x's / groups, *taps]."""
+        self._convolve(x, self._by_groups(w, 0), bias, y, window)
+
+    def spread(self, x: Operand, w: Operand, bias: Operand | None, y: Operand, window: Window) -> None:
+        """The transpose of `gather`, with w as [x's channels, y's / groups, *taps]."""
+        builder, w, sizes = self._builder, _swapped(self._by_groups(w, 0), 1, 2), y.layout.shape[2:]
+        count = math.prod(map(min, window.stride, sizes))
+        if count > MOST_PHASES:
+            raise UnsupportedError(f"{builder.operation}: the strides {window.stride} multiply to over {MOST_PHASES}")
+        # With the channels last, a phase's pixels are whole vectors.
+        is_staged = count > 1 and not (has_channels_last(y.layout) or self._is_depthwise(w))
+        target = scratch_image(builder, y.layout.type, y.layout.shape, True) if is_staged else y
+        for phases in itertools.product(*map(_phases, sizes, *window)):
+            results, taps, padding, dilation = zip(*phases, strict=True)
+            part = w.indexed((..., *taps))
+            plain = Window(part.layout.shape[3:], (1,) * len(sizes), padding, dilation)
+            self._convolve(x, part, bias, target.indexed((..., *results)), plain)
+        if is_staged:
+            copy(builder, target, y)
+
+    def correlate(self, x: Operand, dy: Operand, dw: Operand, window: Window) -> None:
+        """The gradient of `gather`'s weights: a convolution of x by dy, in which batch and channels change places."""
+        if not (x.layout.size and dw.layout.size):
+            fill_zeros(self._builder, dw)
+            return
+        x, dy, window = _with_more_images(self._builder, x, dy, window)
+        swapped = Window(dy.layout.shape[2:], window.dilation, window.padding, window.stride)
+        w = _moved(self._by_groups(dy, 1), 0, 2)
+        self._multiply(_moved(self._by_groups(x, 1), 0, -1), w, None, _swapped(dw, 0, 1), swapped)
+
+    def _by_groups(self, operand: Operand, axis: int) -> Operand:
+        shape = operand.layout.shape
+        return _reshaped(operand, (*shape[:axis], self._groups, shape[axis] // self._groups, *shape[axis + 1 :]))
+
+    def _is_depthwise(self, w: Operand) -> bool:
+        return w.layout.shape[2] == 1 and self._groups > 1 and self._path is None
+
+    def _convolve(self, x: Operand, w: Operand, bias: Operand | None, y: Operand, window: Window) -> None:
+        """w is [groups, y's channels in each, x's, *taps]."""
+        if not y.layout.size:
+            return
+        if not w.layout.size and bias:
+            copy(self._builder, _swapped(bias.viewed(bias.layout.broadcast(_swapped(y, 1, -1).layout.shape)), 1, -1), y)
+        elif not w.layout.size:
+            fill_zeros(self._builder, y)
+        elif self._is_depthwise(w):
+            convolve_depthwise(self._builder, x, w, bias, y, window)
+        else:
+            self._multiply(_swapped(_moved(self._by_groups(x, 1), 2, -1), 0, 1), w, bias, y, window)
+
+    def _multiply(self, x: Operand, w: Operand, bias: Operand | None, y: Operand, window: Window) -> None:
+        """x is [groups, batch, *sizes, channels]."""
+        builder, (groups, n), counts = self._builder, w.layout.shape[:2], y.layout.shape[2:]
+        m, taps = y.layout.size // (groups * n), math.prod(window.taps)
+        if max(groups * m, math.prod(x.layout.shape[:-1]), y.layout.shape[0] * n) > MOST_PIXELS:
+            raise UnsupportedError(f"{builder.operation}: the batch is past the kernels' 32 bits; split it")
+        if x not in self._pixels:
+            self._pixels[x] = _pixel_rows(builder, x)
+        # A kernel narrows only 16-bit pixels, so float32 ones get float32 weights.
+        w_rows = _weight_rows(builder, _moved(w, 2, -1), "F32" if x.layout.type == "F32" else w.layout.type)
+        x_rows = self._pixels[x]._replace(patches=Patches(window, x.layout.shape[2:-1], counts))
+        problem = Problem(m, n, w_rows.k, x_rows.type, w_rows.type, groups, taps=taps)
+        epilogue = _in_place(y, m, n) if groups == 1 else None
+        target = epilogue or Epilogue(builder.scratch(y.layout.type, (groups * m, n)))
+        if bias:
+            bias = aligned_rows(builder, bias, 4) if target.is_across else epilogue_rows(builder, bias, 1, groups * n)
+        multiply(builder, problem, x_rows, w_rows, target._replace(bias=bias), self._path)
+        if not epilogue:
+            staged = _reshaped(target.y, (groups, y.layout.shape[0], *counts, n))
+            copy(builder, _moved(_swapped(staged, 0, 1), -1, 2), self._by_groups(y, 1))
+
+
+def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> Iterator[_Phase]:
+    """The taps go backwards, so that they meet x in its order."""
+    common = math.gcd(stride, dilation)
+    step = stride // common
+    for first in range(min(stride, size)):
+        tried = range(taps - 1, max(taps - 1 - step, -1), -1)
+        last = next((tap for tap in tried if (first + padding - tap * dilation) % stride == 0), None)
+        kept = slice(0) if last is None else slice(last, None, -step)
+        before = ((last or 0) * dilation - first - padding) // stride
+        yield _Phase(slice(first, None, stride), kept, before, dilation // common)
+
+
+def _with_more_images(builder: Builder, x: Operand, dy: Operand, window: Window) -> tuple[Operand, Operand, Window]:
+    """A batch under one piece would be padded with zeros. So its images are cut into bands, which overlap in x."""
+    batch, _, height = dy.layout.shape[:3]
+    bands = math.gcd(max(PIECE // next_power_of_two(batch), 1), height)
+    advance = height // bands * window.stride[0]
+    length = advance - window.stride[0] + window.spans[0]
+    if bands == 1 or dy.layout.size < LEAST_FOLDED or length > 2 * advance:
+        return x, dy, window
+
+    def cut(image: Operand, length: int, advance: int, padding: int) -> Operand:
+        _, channels, size, *rest = image.layout.shape
+        whole = scratch_image(builder, image.layout.type, (bands * batch, channels, length, *rest), False)
+        for band in range(bands):
+            first, target = band * advance - padding, whole.indexed(slice(band * batch, (band + 1) * batch))
+            start, end = (min(max(each - first, 0), length) for each in (0, size))
+            for margin in (slice(start), slice(end, None)):
+                fill_zeros(builder, _along_height(target, margin))
+            if start < end:
+                inside = _along_height(image, slice(first + start, first + end))
+                copy(builder, inside, _along_height(target, slice(start, end)))
+        return whole
+
+    banded = cut(x, length, advance, window.padding[0]), cut(dy, height // bands, height // bands, 0)
+    return *banded, window._replace(padding=(0, *window.padding[1:]))
+
+
+def _along_height(image: Operand, part: slice) -> Operand:
+    return image.indexed((slice(None), slice(None), part))
+
+
+def _pixel_rows(builder: Builder, x: Operand) -> Rows:
+    groups, channels, pixels = x.layout.shape[0], x.layout.shape[-1], math.prod(x.layout.shape[1:-1])
+    # The exponents of rows have a place for every row between two groups, so these must lie one after another.
+    rows = view_as_rows(x, groups, pixels) if rows_are_aligned(x.layout) else None
+    if not (rows and rows.batches == groups and rows.batch_rows == pixels * (groups > 1)):
+        rows = view_as_rows(padded_copy(builder, x), groups, pixels)
+    assert rows
+    return rows._replace(k=round_up(channels, PIECE))
+
+
+def _weight_rows(builder: Builder, w: Operand, type: str) -> Rows:
+    """Of w [groups, n, *taps, channels], with the channels padded as a pixel's are."""
+    groups, n, *taps, channels = w.layout.shape
+    padded = round_up(channels, PIECE)
+    shape = (groups, n, math.prod(taps) * padded)
+    lying = w.layout.reshaped(shape) if (channels, w.layout.type) == (padded, type) else None
+    if lying and rows_are_aligned(lying) and (rows := view_as_rows(w.viewed(lying), groups, n)):
+        return rows
+    ordered = builder.scratch(type, (groups, n, *taps, padded))
+    copy(builder, w, ordered)
+    return Rows(ordered.viewed(contiguous(type, shape)), n, shape[2], shape[2], groups, n * (groups > 1))
+
+
+def _in_place(y: Operand, m: int, n: int) -> Epilogue | None:
+    """If a kernel can write this image itself."""
+    if rows := as_rows(_moved(y, 1, -1).layout, (m, n)):
+        return Epilogue(y.viewed(rows))
+    for image, pixels in ((y, m // y.layout.shape[0]), (_swapped(y, 0, 1), m)):
+        if image.layout.is_contiguous:
+            return Epilogue(y.viewed(Layout(y.layout.type, (m, n), (pixels, 1))), is_across=True)
+    return None
+
+
+def _reshaped(operand: Operand, shape: Shape) -> Operand:
+    """For a shape that needs no copy."""
+    layout = operand.layout.reshaped(shape)
+    assert layout
+    return operand.viewed(layout)
+
+
+def _moved(operand: Operand, axis: int, place: int) -> Operand:
+    axes = list(range(len(operand.layout.shape)))
+    axes.insert(axes[place], axes.pop(axis))
+    return operand.viewed(operand.layout.permuted(tuple(axes)))
+
+
+def _swapped(operand: Operand, one: int, other: int) -> Operand:
+    axes = list(range(len(operand.layout.shape)))
+    axes[one], axes[other] = axes[other], axes[one]
+    return operand.viewed(operand.layout.permuted(tuple(axes)))
