@@ -184,6 +184,7 @@ KERNELS: tuple[Kernel, ...] = (
     *(Kernel("chain", ("SIMPLE", f"MOST_STEPS={steps}"), suffix=f"simple{steps}") for steps in (1, 4, 16)),
     Kernel("indexed"),
     Kernel("reduce"),
+    Kernel("reduce", ("PRODUCTS",), suffix="products"),
     Kernel("scan"),
     Kernel("softmax"),
     Kernel("layer_norm"),

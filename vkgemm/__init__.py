@@ -108,6 +108,7 @@ from vkgemm._ops.general.reductions import (
     prod,
     std,
     var,
+    vecdot,
 )
 from vkgemm._ops.general.reductions import max as max
 from vkgemm._ops.general.reductions import min as min
@@ -286,6 +287,7 @@ __all__ = [
     "tune",
     "uint8",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

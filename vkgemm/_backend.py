@@ -14,7 +14,9 @@ from vkgemm._engine.relay import hand_over
 from vkgemm._engine.routine import ForeignBufferError, Routine, Start
 from vkgemm._engine.services import Changes, free_bytes, is_capturing, may_replace, most_in_use, read_later, trim_pool
 from vkgemm._engine.split_array import SplitArray
+from vkgemm._engine.stowed import Stowed
 from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
+from vkgemm._ops.call import describe
 from vkgemm._ops.general.creation import filled, positions
 from vkgemm._ops.general.expression import Deferred, defer
 from vkgemm._ops.heads import HeadSteps
@@ -23,6 +25,7 @@ from vkgemm._ops.kv_cache import KVCache, kv_type
 from vkgemm._ops.pages import Pages
 from vkgemm._ops.quantize import quantize_array
 from vkgemm._ops.sampling import checked_option
+from vkgemm._ops.windows import batch_norm, gradient_of
 from vkgemm._plan.attention.batch import LEAST_PAGE, is_page_size
 from vkgemm._plan.checks import broadcasts_to
 from vkgemm._plan.column_order import order_offset
@@ -32,6 +35,7 @@ from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
 from vkgemm._plan.rowwise.rotate import can_rotate
 from vkgemm._plan.rowwise.router import MOST_EXPERTS
+from vkgemm._plan.windows.resize import LONGEST_AXIS
 from vkgemm._weights.gguf.messages import quote
 from vkgemm._weights.gguf.model import GGUFModel
 from vkgemm._weights.gguf.shards import shard_names
@@ -40,6 +44,7 @@ from vkgemm._weights.quantized import regrouped_rows, share_order
 __all__ = [
     "LARGEST_EPS",
     "LEAST_PAGE",
+    "LONGEST_AXIS",
     "MOST_EXPERTS",
     "VECTOR_BYTES",
     "CachedGraph",
@@ -54,9 +59,12 @@ __all__ = [
     "Shape",
     "SplitArray",
     "Start",
+    "Stowed",
     "Trace",
     "allocate_bytes",
     "as_stored",
+    "batch_norm",
+    "blank_like",
     "broadcasts_to",
     "byte_products_obstacle",
     "can_rotate",
@@ -65,9 +73,11 @@ __all__ = [
     "column_order",
     "contiguous_strides",
     "defer",
+    "describe",
     "filled",
     "forbid_repeats",
     "free_bytes",
+    "gradient_of",
     "hand_over",
     "host_room",
     "is_capturing",
@@ -141,6 +151,11 @@ def as_stored(weights: Array) -> Array:
 def allocate_bytes(device: Device, count: int) -> Array:
     """Unset memory. Unlike `empty`'s, it belongs to the graph that this thread is capturing."""
     return allocate(device, contiguous("U8", (count,)))
+
+
+def blank_like(array: Array) -> Array:
+    """A contiguous array of its shape and type, in such memory."""
+    return allocate(array._device, contiguous(array.format, array.shape))
 
 
 def keep_lengths_in(cache: KVCache, lengths: Array) -> None:

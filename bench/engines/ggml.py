@@ -18,6 +18,7 @@ from bench.engines.peer import Case, measure_cases
 from bench.jobs import Job, Message, Ready, Setup
 from vkgemm import UnsupportedError
 from vkgemm._bench import AUTOMATIC
+from vkgemm._core.caps import Caps
 from vkgemm._plan.paths import path_rejection
 from vkgemm._weights.gguf_types import gguf_types
 
@@ -47,6 +48,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "mul_mat_id": (c_void_p, *[c_void_p] * 4),
     "flash_attn_ext": (c_void_p, *[c_void_p] * 5, *[c_float] * 3),
+    "conv_2d_direct": (c_void_p, *[c_void_p] * 3, *[c_int] * 6),
+    "conv_2d_dw_direct": (c_void_p, *[c_void_p] * 3, *[c_int] * 6),
     "prec_set_acc": (c_bool, c_void_p, c_int),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "build_forward_expand": (None, c_void_p, c_void_p),
@@ -67,23 +70,23 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 class Ggml:
     """One for each process, which frees everything when it ends."""
 
-    def __init__(self, setup: Setup, path: str) -> None:
-        if path != AUTOMATIC and (reason := path_rejection(path, setup.caps)):
+    def __init__(self, caps: Caps, folder: str | Path | None, path: str) -> None:
+        if path != AUTOMATIC and (reason := path_rejection(path, caps)):
             raise UnsupportedError(reason)
         for name in _SWITCHES:
             os.environ.pop(name, None)
         os.environ.update(dict.fromkeys(_SWITCHES_FOR_PATH[path], "1"))
-        if setup.caps.kind == "cpu":
+        if caps.kind == "cpu":
             os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")  # it passes over CPU devices unless told
-        assert setup.ggml_folder
+        assert folder
         pattern = {"win32": "ggml-{}.dll", "darwin": "libggml-{}.dylib"}.get(sys.platform, "libggml-{}.so")
-        base, vulkan = (ctypes.CDLL(str(Path(setup.ggml_folder, pattern.format(part)))) for part in ("base", "vulkan"))
+        base, vulkan = (ctypes.CDLL(str(Path(folder, pattern.format(part)))) for part in ("base", "vulkan"))
         self._functions = {}
         for name, (result, *arguments) in _SIGNATURES.items():
             function = self._functions[name] = getattr(vulkan if "_vk_" in name else base, f"ggml_{name}")
             function.restype, function.argtypes = result, arguments
         self.version = f"{self.call('version').decode()} ({self.call('commit').decode()})"
-        self._backend = self.make("backend_vk_init", self._find_device(setup.caps.name))
+        self._backend = self.make("backend_vk_init", self._find_device(caps.name))
 
     def call(self, name: str, *arguments: object) -> Any:
         return self._functions[name](*arguments)
@@ -182,7 +185,7 @@ class Ggml:
 
 def measure_sweeps(job: Job, setup: Setup, prepare: Callable[..., list[Case]]) -> Iterator[Message]:
     """`prepare` gives the cases of one format and shape."""
-    ggml = Ggml(setup, job.paths[0])
+    ggml = Ggml(setup.caps, setup.ggml_folder, job.paths[0])
     cases = [
         case
         for sweep in job.sweeps

@@ -21,7 +21,7 @@ from vkgemm._weights.samples import random_weights
 
 
 def linear(job: Job, setup: Setup) -> Iterator[Message]:
-    ggml = Ggml(setup, job.paths[0])
+    ggml = Ggml(setup.caps, setup.ggml_folder, job.paths[0])
     cases: list[Case] = []
     lacking: list[Row] = []
     for sweep in job.sweeps:

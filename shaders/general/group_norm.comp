@@ -11,6 +11,8 @@ layout(constant_id = 7) const uint WEIGHT_TYPE = ABSENT;
 layout(constant_id = 8) const uint BIAS_TYPE = ABSENT;
 layout(constant_id = 9) const bool SCALES = false;
 layout(constant_id = 12) const bool GIVES_STATISTICS = false;
+// For a batch norm with the channels first, a group is one channel of every image.
+layout(constant_id = 13) const bool ACROSS_BATCH = false;
 
 #define Shared vec3
 
@@ -49,8 +51,8 @@ void scaleSegment() {
         storeOne(p.means, group, F32, mean);
         storeOne(p.scales, group, F32, scale);
     }
-    if (WEIGHT_TYPE != ABSENT) scale *= loadOne(p.first, line.x, WEIGHT_TYPE);
-    float bias = BIAS_TYPE == ABSENT ? 0 : loadOne(p.second, line.x, BIAS_TYPE);
+    if (WEIGHT_TYPE != ABSENT) scale *= loadOne(p.first, line[int(ACROSS_BATCH)], WEIGHT_TYPE);
+    float bias = BIAS_TYPE == ABSENT ? 0 : loadOne(p.second, line[int(ACROSS_BATCH)], BIAS_TYPE);
     FOR_EACH_BATCH(first) {
         readReals(first);
         FOR_EACH_TURN(turn) {

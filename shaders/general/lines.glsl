@@ -11,6 +11,9 @@ layout(constant_id = 10) const uint TURNS = 1;
 
 layout(push_constant) uniform Arguments {
     Address x, y, first, second;  // each kernel says what the last two are
+#ifdef PRODUCTS
+    ivec4 firstStrides;
+#endif
 #ifdef IN_GROUPS
     Address parts, means, scales;
     uint groupSize, groupParts;

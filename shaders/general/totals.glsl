@@ -30,7 +30,13 @@ Shared join(Shared a, Shared b) {
 
 #include "general/lines.glsl"
 
+#ifdef PRODUCTS
+#define TERM_TYPE F32
+#else
+#define TERM_TYPE X_TYPE
+#endif
+
 // Element i of the four at a place in the line.
 Shared termOf(Four four, uint at, uint i) {
-    return isInLine(at, i) ? totalOf(valueOf(bitsAt(four, i), X_TYPE)) : NOTHING;
+    return isInLine(at, i) ? totalOf(valueOf(bitsAt(four, i), TERM_TYPE)) : NOTHING;
 }

@@ -29,5 +29,5 @@ uint indexOf(uvec3 at, uvec3 size) { return at.x + size.x * (at.y + size.y * at.
 float divisorOf(uvec3 window, uvec3 size) {
     ivec3 corner = ivec3(cornerOf(window)), margin = COUNTS_PADDING ? ivec3(PADDING) : ivec3(0);
     vec3 lengths = min(corner + ivec3(TAPS), ivec3(size) + margin) - max(corner, -margin);
-    return p.numbers.w != 0 ? p.numbers.w : lengths.x * lengths.y * lengths.z;
+    return p.numbers.w != 0 ? int(p.numbers.w) : lengths.x * lengths.y * lengths.z;
 }

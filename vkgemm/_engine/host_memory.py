@@ -20,7 +20,7 @@ def moved_to_host(weights: Array) -> Array:
     """A copy of the whole buffer behind them, with the same view of it."""
     layout, device = weights._layout._replace(in_host=True), weights.device
     if isinstance(weights, SplitArray):
-        return weights.with_parts(layout, {first: moved_to_host(part) for first, part in weights.parts.items()})
+        return SplitArray.of(device, layout, {first: moved_to_host(part) for first, part in weights.parts.items()})
     with device._lock:
         context, source = device._ready("moving weights to the host").context, weights._buffer.block
         buffer = context.host_pool.take(source.size, context.host_pool.arena, is_lasting=True)

@@ -24,9 +24,10 @@ class SplitArray(Array):
         firsts = range(0, len(self), part_length)
         self.parts = {first: upload(device, host.part(first, first + part_length)) for first in firsts}
 
-    def with_parts(self, layout: Layout, parts: dict[int, Array]) -> "SplitArray":
+    @staticmethod
+    def of(device: Device, layout: Layout, parts: dict[int, Array]) -> "SplitArray":
         other = object.__new__(SplitArray)
-        other._device, other._layout, other._offset, other.parts = self._device, layout, 0, parts
+        other._device, other._layout, other._offset, other.parts = device, layout, 0, parts
         return other
 
     def refuse(self, action: str = "this") -> NoReturn:

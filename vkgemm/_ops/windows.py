@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from vkgemm._ops.call import Call, GeneralCall, operation, require
 from vkgemm._plan.checks import real_number, whole_number
-from vkgemm._plan.general.group_norm import Grouping, plan_group_norm
+from vkgemm._plan.general.group_norm import Grouping, plan_batch_norm, plan_group_norm
 from vkgemm._plan.layout import Shape
 from vkgemm._plan.matmul.patches import Window
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
@@ -118,9 +118,14 @@ def avg_pool(
     """The mean of each window, as in PyTorch, or its sum over `divisor`."""
     require("avg_pool", x=x)
     pooling = _pooling("avg_pool", Mode.AVERAGES, size, stride, padding, 1, ceil_mode)
-    divisor = 0 if divisor is None else whole_number("avg_pool", "divisor", divisor, 1, 2**31 - 1)
+    if divisor is not None and not whole_number("avg_pool", "divisor", divisor, -(2**31), 2**31 - 1):
+        raise ValueError("avg_pool: divisor must not be 0")
     return Call(
-        "avg_pool", plan_pool, (x,), None, pooling._replace(counts_padding=bool(count_padding), divisor=divisor)
+        "avg_pool",
+        plan_pool,
+        (x,),
+        None,
+        pooling._replace(counts_padding=bool(count_padding), divisor=int(divisor or 0)),
     )
 
 
@@ -169,3 +174,8 @@ def group_norm(
     return Call(
         "group_norm", plan_group_norm, (x, weight, bias), None, Grouping(*numbers, activation, bool(return_statistics))
     )
+
+
+def batch_norm(x: ArrayLike, weight: ArrayLike | None, bias: ArrayLike | None, eps: float) -> Call:
+    """As `group_norm` with its statistics, where a group is one channel of all of x `[batch, channels, pixels]`."""
+    return Call("batch_norm", plan_batch_norm, (x, weight, bias), None, eps)

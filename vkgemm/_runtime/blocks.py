@@ -58,7 +58,7 @@ class Watch:
 class Buffer:
     """Owns a block until the last array that views it is gone."""
 
-    __slots__ = ("_version", "arena", "block", "derived", "serial", "volatile", "watch")
+    __slots__ = ("__weakref__", "_version", "arena", "block", "derived", "serial", "volatile", "watch")
 
     def __init__(self, block: Block, arena: Arena) -> None:
         self.block, self.arena, self.serial = block, arena, next(serials)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from vkgemm._core.dtypes import FLOAT_TYPES, INTEGER_TYPES, named_type
 from vkgemm._engine.array import Array
@@ -17,7 +18,7 @@ from vkgemm._ops.general.host_operands import takes_host_arrays, with_rank
 from vkgemm._ops.general.joining import concat
 from vkgemm._plan.checks import axes_of, axis_of, real_number
 from vkgemm._plan.general.operations import check_computable
-from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan
+from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan, plan_vecdot
 from vkgemm._plan.rowwise.largest import plan_argmax
 
 
@@ -31,6 +32,17 @@ def _total(name: str, x: Any, axis: Any, keepdims: bool, dtype: Any = None) -> C
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Call:
     """Floats are added in float32, and keep their type. Integers and bool give int64."""
     return _total("sum", x, axis, keepdims, dtype)
+
+
+@operation
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1, dtype: DTypeLike | None = None) -> Call:
+    """The sum of two arrays' products along an axis, for floats. The products are float32, and are never stored."""
+    operands, ranks = zip(*(with_rank("vecdot", each) for each in (x1, x2)), strict=True)
+    rank = builtins.min(ranks)
+    total = Total(
+        "vecdot", (axis_of("vecdot", axis, rank) - rank,), None if dtype is None else named_type("vecdot", dtype)
+    )
+    return GeneralCall("vecdot", plan_vecdot, operands, None, total)
 
 
 @operation

@@ -1,4 +1,4 @@
-"""`group_norm`: one pass measures segments of each group, and a second joins those and scales each channel."""
+"""Group norm and batch norm: one pass measures segments, and a second joins each group's and scales its channels."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import contiguous_as, copy
 from vkgemm._plan.general.lines import Lines
-from vkgemm._plan.layout import Layout, contiguous
+from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.problem import ACTIVATIONS
 from vkgemm._plan.plan import Builder, Operand, Plan
@@ -29,49 +29,79 @@ def plan_group_norm(
     (batch, channels), pixels, groups = x.shape[:2], math.prod(x.shape[2:]), grouping.groups
     builder, group_size = Builder("group_norm", caps, inputs=3), channels // groups
     result = builder.output(image_layout(x.type, x.shape, has_channels_last(x)))
-    statistics = [
-        builder.output(contiguous("F32", (batch, groups))).write() for _ in range(2 * grouping.gives_statistics)
-    ]
+    statistics = [builder.output(contiguous("F32", (batch, groups))) for _ in range(2 * grouping.gives_statistics)]
     if not x.size:
         return builder.plan
-
     # With the channels last, each is measured by itself. Then each joins all of its group, so they must be few.
     is_last = has_channels_last(x) and group_size <= pixels
-    source, y = Operand(0, x), result
-    if is_last != has_channels_last(x):
-        y = scratch_image(builder, x.type, x.shape, is_last)
-    measured_shape = (batch, channels, pixels) if is_last else (batch, groups, group_size * pixels)
-    if not x.reshaped(measured_shape):
-        source = scratch_image(builder, x.type, x.shape, is_last)
-        copy(builder, Operand(0, x), source)
-    least_segment = 2 * math.isqrt(group_size * pixels) * is_last
-    measured = Lines(caps, _lines(source, measured_shape), True, least_segment)
-    parts = builder.scratch("F32", (*measured_shape[:2], measured.segments, 4))
-    group_parts = measured_shape[1] // groups * measured.segments
-    check_turns(builder, 2 * group_parts, f"a group of {group_size * pixels:,} elements")
-    shared = {"groupSize": group_size, "groupParts": group_parts, "number": grouping.eps}
-    # The first pass writes no y, but a kernel's arguments name one.
-    measured.dispatch(
-        builder, "group_norm", parts.indexed((..., 0)), {}, parts=parts.write(), means=0, scales=0, **shared
-    )
-
-    constants = {
-        "SCALES": True,
-        "GIVES_STATISTICS": bool(statistics),
-        "ACTIVATION": ACTIVATIONS.index(grouping.activation),
-    }
-    pointers = dict(zip(("means", "scales"), statistics or (0, 0), strict=True)) | {"parts": parts.read()}
-    for slot, (name, constant, layout) in enumerate(
-        (("first", "WEIGHT_TYPE", weight), ("second", "BIAS_TYPE", bias)), 1
-    ):
-        constants[constant] = SHADER_TYPES[layout.type] if layout else ABSENT
-        pointers[name] = contiguous_as(builder, Operand(slot, layout), layout.type).read() if layout else 0
+    y = result if is_last == has_channels_last(x) else scratch_image(builder, x.type, x.shape, is_last)
     by_channel = (batch, channels, pixels)
-    scaled = Lines(caps, _lines(source, by_channel), True, max(least_segment, 4 * group_parts))
-    scaled.dispatch(builder, "group_norm", _lines(y, by_channel), constants, **pointers, **shared)
+    measured = by_channel if is_last else (batch, groups, group_size * pixels)
+    source = _viewable(builder, x, measured, is_last)
+    lines = _lines(source, measured), _lines(source, by_channel), _lines(y, by_channel)
+    _normalize(builder, *lines, (weight, bias), statistics, grouping)
     if y is not result:
         copy(builder, y, result)
     return builder.plan
+
+
+def plan_batch_norm(
+    caps: Caps, x: Layout, weight: Layout | None, bias: Layout | None, out: None, overlapping: bool, eps: float
+) -> Plan:
+    """For x [batch, channels, pixels] that has elements. It gives the result, and both statistics of each channel."""
+    (batch, channels, pixels), builder = x.shape, Builder("batch_norm", caps, inputs=3)
+    is_last = has_channels_last(x) or pixels == 1
+    y = builder.output(image_layout(x.type, x.shape, is_last))
+    statistics = [builder.output(contiguous("F32", (channels,))) for _ in range(2)]
+    shape = (channels, 1, batch * pixels) if is_last else (channels, batch, pixels)
+    source = _viewable(builder, x, x.shape, is_last, must_be_packed=is_last)
+    source, y = (_lines(each.viewed(each.layout.permuted((1, 0, 2))), shape) for each in (source, y))
+    if is_last:  # then it is one long image, with a group for each channel
+        source, y = (each.viewed(each.layout.permuted((2, 1, 0))) for each in (source, y))
+    grouping = Grouping(channels if is_last else 1, eps)
+    _normalize(builder, source, source, y, (weight, bias), statistics, grouping, across_batch=not is_last)
+    return builder.plan
+
+
+def _normalize(
+    builder: Builder,
+    measured: Operand,
+    x: Operand,
+    y: Operand,
+    factors: tuple[Layout | None, Layout | None],
+    statistics: list[Operand],
+    grouping: Grouping,
+    across_batch: bool = False,
+) -> None:
+    """The operands are [outer, length, lines]. `measured` is x, or has a line for each group."""
+    (outer, length, count), caps = measured.layout.shape, builder.caps
+    group_lines = count // grouping.groups
+    least_segment = 2 * math.isqrt(group_lines * length)  # so that joining the parts costs less than reading x
+    first = Lines(caps, measured, True, least_segment)
+    parts, group_parts = builder.scratch("F32", (outer, count, first.segments, 4)), group_lines * first.segments
+    check_turns(builder, 2 * group_parts, f"a group of {group_lines * length:,} elements")
+    shared = {"groupSize": x.layout.shape[2] // grouping.groups, "groupParts": group_parts, "number": grouping.eps}
+    unused_y = parts.indexed((..., 0))
+    first.dispatch(builder, "group_norm", unused_y, {}, parts=parts.write(), means=0, scales=0, **shared)
+
+    constants = {"SCALES": True, "GIVES_STATISTICS": bool(statistics), "ACROSS_BATCH": across_batch}
+    constants = constants | {"ACTIVATION": ACTIVATIONS.index(grouping.activation)}
+    pointers = dict(zip(("means", "scales"), [each.write() for each in statistics] or (0, 0), strict=True))
+    for slot, name, constant, layout in zip((1, 2), ("first", "second"), ("WEIGHT", "BIAS"), factors, strict=True):
+        constants[f"{constant}_TYPE"] = SHADER_TYPES[layout.type] if layout else ABSENT
+        pointers[name] = contiguous_as(builder, Operand(slot, layout), layout.type).read() if layout else 0
+    second = Lines(caps, x, True, 4 * group_parts)
+    second.dispatch(builder, "group_norm", y, constants, parts=parts.read(), **pointers, **shared)
+
+
+def _viewable(builder: Builder, x: Layout, shape: Shape, is_last: bool, must_be_packed: bool = False) -> Operand:
+    """x, or a copy if it cannot be viewed in that shape."""
+    packed = image_layout(x.type, x.shape, is_last)
+    if x.reshaped(shape) and not (must_be_packed and Operand(0, x).strides != Operand(0, packed).strides):
+        return Operand(0, x)
+    source = scratch_image(builder, x.type, x.shape, is_last)
+    copy(builder, Operand(0, x), source)
+    return source
 
 
 def _check(x: Layout, weight: Layout | None, bias: Layout | None, grouping: Grouping) -> None:
@@ -84,7 +114,7 @@ def _check(x: Layout, weight: Layout | None, bias: Layout | None, grouping: Grou
         raise ValueError(f'group_norm: activation must be None, "relu", "gelu" or "silu", not {grouping.activation!r}')
 
 
-def _lines(image: Operand, shape: tuple[int, int, int]) -> Operand:
+def _lines(image: Operand, shape: Shape) -> Operand:
     """Of an image that can be viewed as [batch, lines, length]."""
     layout = image.layout.reshaped(shape)
     assert layout

@@ -32,7 +32,11 @@ def as_lines(builder: Builder, x: Operand, shape: Shape) -> Operand:
 class Lines:
     """How invocations share the lines of x, which is [outer, length, inner]."""
 
-    def __init__(self, caps: Caps, x: Operand, in_segments: bool, least_segment: int = 0) -> None:
+    def __init__(
+        self, caps: Caps, x: Operand, in_segments: bool, least_segment: int = 0, factors: Operand | None = None
+    ) -> None:
+        """`factors` has x's shape, and makes each term of a sum a product."""
+        self._factors = factors
         self.x, (outer, self._length, inner) = x, x.layout.shape
         self._threads = 64 if caps.kind == "cpu" else 128
         neighbours, distance = (inner, x.layout.strides[2]) if inner > 1 else (outer, x.layout.strides[0])
@@ -63,7 +67,10 @@ class Lines:
         check_turns(builder, 3 * self._turns, f"a line of {length:,} elements")
         kinds = {"ALONG": self._along, "ALONG_FIRST": self._along_first, "TURNS": self._batch}
         placed: dict[str, Any] = {"x": self.x.read(), "y": y.write(), "first": 0, "second": 0, "number": 0.0}
-        for name, layout in (("x", self.x.layout), ("y", y.layout)):
+        layouts = {"x": self.x.layout, "y": y.layout}
+        if self._factors:
+            module, placed["first"], layouts["first"] = f"{module}.products", self._factors.read(), self._factors.layout
+        for name, layout in layouts.items():
             step, *others = _strides(layout)
             placed[f"{name}Strides"] = (step, *others, 0)
             kinds[f"{name.upper()}_TYPE"] = TYPE_NUMBERS[layout.type]

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import FLOAT_TYPES, type_name
+from vkgemm._plan.checks import broadcast_shapes, check_floats
 from vkgemm._plan.general.lines import Lines, as_lines, three_axes
 from vkgemm._plan.general.operations import OPERATIONS, check_computable
 from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.plan import Builder, Operand, Plan
 
 JOINED_BY = {
-    **{"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"},
+    **{"vecdot": "add", "sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"},
     **{"all": "logical_and", "any": "logical_or", "cumulative_sum": "add", "cumulative_prod": "multiply"},
 }
 
@@ -53,11 +54,32 @@ def plan_reduce(caps: Caps, x: Layout, out: None, overlapping: bool, total: Tota
     x = x.permuted((*kept[:first], *sorted(axes, key=lambda axis: -abs(x.strides[axis])), *kept[first:]))
     outer, length, inner = three_axes(x.shape, first, first + len(axes))
     lines = Lines(caps, as_lines(builder, Operand(0, x), (outer, length, inner)), in_segments=True)
-    while lines.segments > 1:
-        lines = Lines(caps, _segment_totals(builder, lines, total.constants(x.type)), in_segments=True)
-    constants = total.constants(x.type) | {"DIVIDES": total.name == "mean"}
-    lines.dispatch(builder, "reduce", as_lines(builder, result, (outer, 1, inner)), constants, number=float(length))
+    _reduce(builder, lines, result, total.constants(x.type), total.name == "mean")
     return builder.plan
+
+
+def plan_vecdot(caps: Caps, a: Layout, b: Layout, out: None, overlapping: bool, total: Total) -> Plan:
+    """The total's one axis counts from the end."""
+    check_floats("vecdot", x1=a, x2=b)
+    (axis,), shape = total.axes, broadcast_shapes(a.shape, b.shape)
+    if shape is None or a.shape[axis] != b.shape[axis]:
+        raise ValueError(f"vecdot: {a.shape} and {b.shape} must broadcast, and have one length along axis {axis}")
+    builder, axis = Builder("vecdot", caps, inputs=2), axis % len(shape)
+    type = total.result_type(a.type if a.type == b.type else "F32")
+    result = builder.output(contiguous(type, shape[:axis] + shape[axis + 1 :]))
+    if result.layout.size:
+        operands = (Operand(slot, each.broadcast(shape)) for slot, each in enumerate((a, b)))
+        x, factors = (as_lines(builder, each, three_axes(shape, axis, axis + 1)) for each in operands)
+        _reduce(builder, Lines(caps, x, in_segments=True, factors=factors), result, total.constants(type), False)
+    return builder.plan
+
+
+def _reduce(builder: Builder, lines: Lines, result: Operand, constants: dict[str, int], divides: bool) -> None:
+    outer, length, inner = lines.x.layout.shape
+    while lines.segments > 1:
+        lines = Lines(builder.caps, _segment_totals(builder, lines, constants), in_segments=True)
+    y = as_lines(builder, result, (outer, 1, inner))
+    lines.dispatch(builder, "reduce", y, constants | {"DIVIDES": divides}, number=float(length))
 
 
 def plan_scan(caps: Caps, x: Layout, out: None, overlapping: bool, total: Total) -> Plan:

@@ -33,7 +33,8 @@ class Candidate(NamedTuple):
         return tiles * problem.batches * self.layers(problem)
 
     def shared_bytes(self, problem: Problem, caps: Caps) -> int:
-        return self.tiling.shared_bytes(problem, caps, self.split_length(problem)) + problem.table_bytes
+        corners = 20 * self.tiling.tile_m * bool(problem.taps)  # of the patches, and their exponents
+        return self.tiling.shared_bytes(problem, caps, self.split_length(problem)) + problem.table_bytes + corners
 
     def fits(self, problem: Problem, caps: Caps) -> bool:
         threads = self.tiling.threads(caps)

@@ -65,7 +65,7 @@ def plan_pool(caps: Caps, x: Layout, out: None, overlapping: bool, pooling: Pool
     y = builder.output(image_layout(x.type, shape, has_channels_last(x)))
     indices = builder.output(y.layout._replace(type="I64")).write() if pooling.gives_indices else 0
     constants = pooling.constants() | {"FIRST_TYPE": 0 if indices else ABSENT}
-    _slide(builder, Operand(0, x), y, window, constants, pooling.divisor, (indices, 0))
+    _slide(builder, Operand(0, x), y, window, constants, pooling.divisor % 2**32, (indices, 0))
     return builder.plan
 
 
@@ -85,7 +85,7 @@ def plan_pool_backward(
         source, chosen = (_in_order(builder, each, is_last) for each in (source, chosen))
     reads = math.prod(map(ceil_div, window.spans, window.stride))
     check_turns(builder, 3 * RUN * reads, f"a window of {window.taps}")
-    numbers = (*innermost_first(window.padding, 0), pooling.divisor)
+    numbers = (*innermost_first(window.padding, 0), pooling.divisor % 2**32)
     constants = pooling.constants() | _window_constants(window)
     dispatch_grid(builder, "unpool", source, dx, constants, numbers, 4 * reads, (chosen.read() if chosen else 0, 0))
     return builder.plan

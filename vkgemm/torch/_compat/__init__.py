@@ -19,6 +19,7 @@ from vkgemm.torch._compat.compiler import (
     traced_by_autograd,
     written_inputs,
 )
+from vkgemm.torch._compat.diffusers import decline_float64
 from vkgemm.torch._compat.distributed import Receive, serve_receives, work_of
 from vkgemm.torch._compat.modes import (
     DispatchMode,
@@ -85,6 +86,7 @@ __all__ = [
     "claim_backend",
     "composite",
     "core_decompositions",
+    "decline_float64",
     "decomposition_of",
     "forward_hooks_of",
     "has_function_modes",

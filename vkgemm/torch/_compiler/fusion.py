@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import Graph, GraphModule
 
-from vkgemm.torch._compiler import chains, in_place, layers, products, random_state, residuals, routers
+from vkgemm.torch._compiler import chains, images, in_place, layers, products, random_state, residuals, routers
 
 Rewrite = Callable[[Graph], None]
 
@@ -18,6 +18,7 @@ def fuse(module: GraphModule, own_rewrites: Sequence[Rewrite] = ()) -> None:
         routers.skip_routers,
         *products.REWRITES,
         *residuals.REWRITES,
+        *images.REWRITES,
         chains.join_chains,
     ):
         rewrite(module.graph)

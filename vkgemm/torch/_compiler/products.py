@@ -32,7 +32,7 @@ from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.torch._quantization.joined import joined_linear
 
 MOST_JOINED = 4  # so that a joined result is never many times the size of those that the model asked for
-_ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}
+ACTIVATIONS: dict[object, str] = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}
 _GATES: dict[tuple[object, ...], str] = {
     (aten.silu.default,): "silu",
     (aten.gelu.default, "tanh"): "gelu_tanh",
@@ -133,8 +133,8 @@ def _join_activations(graph: Graph) -> None:
     for product in calls_of(graph, linear.op):
         last = after_reshapes(product)
         is_free = not {"activation", "residual"} & product.kwargs.keys()
-        if is_free and (user := only_user(last)) and user.target in _ACTIVATIONS and not user.kwargs:
-            product.update_kwarg("activation", _ACTIVATIONS[user.target])
+        if is_free and (user := only_user(last)) and user.target in ACTIVATIONS and not user.kwargs:
+            product.update_kwarg("activation", ACTIVATIONS[user.target])
             user.replace_all_uses_with(last)
             graph.erase_node(user)
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._backend import SplitArray, as_stored, column_order, layout_key
+from vkgemm._backend import SplitArray, Stowed, as_stored, column_order, layout_key
 from vkgemm.torch._compat import storage_at
 from vkgemm.torch._device.devices import index_holding
 from vkgemm.torch._device.storages import storage_over
@@ -20,6 +20,22 @@ def handle_of(weights: vg.Array, accumulate: str = "float32") -> torch.Tensor:
     vars(storage)["accumulate"] = accumulate
     place_weights(storage, weights)
     return tensor_over(storage, torch.uint8)
+
+
+def stowed_handle(handle: torch.Tensor) -> torch.Tensor:
+    """One on the CPU, which holds the weights' bytes in the host's memory."""
+    stowed = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    vars(stowed.untyped_storage()).update(stowed=Stowed(weights_of(handle)), accumulate=accumulate_of(handle))
+    return stowed
+
+
+def stowed_of(handle: torch.Tensor) -> Stowed | None:
+    return vars(handle.untyped_storage()).get("stowed")
+
+
+def handle_on(device: vg.Device, handle: torch.Tensor) -> torch.Tensor:
+    stowed = stowed_of(handle)
+    return handle_of(stowed.on(device) if stowed else weights_of(handle).to_device(device), accumulate_of(handle))
 
 
 def place_weights(storage: torch.UntypedStorage, weights: vg.Array) -> None:

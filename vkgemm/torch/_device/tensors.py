@@ -117,7 +117,8 @@ def as_tensor(array: vg.Array) -> Tensor:
     return set_storage(blank_tensor(dtype, index), storage, 0, shape, strides)
 
 
-def _words_of(tensor: Tensor) -> vg.Array:
+def words_of(tensor: Tensor) -> vg.Array:
+    """The bits of a tensor of any dtype, with one more axis for the words of an element."""
     word = _WORDS[tensor.itemsize]
     count = tensor.itemsize // word.itemsize
     return array_from(tensor, (*tensor.shape, count), (*(step * count for step in tensor.stride()), 1), word)
@@ -134,7 +135,7 @@ def to_host(tensor: Tensor) -> Tensor:
     """A contiguous copy on the CPU."""
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    words = torch.from_numpy(_words_of(tensor).numpy().reshape(-1))
+    words = torch.from_numpy(words_of(tensor).numpy().reshape(-1))
     raise_faults(device_at(tensor.get_device()))
     return _as_stored(words.view(tensor.dtype).reshape(tensor.shape), tensor)
 
@@ -143,7 +144,7 @@ def write_from_host(tensor: Tensor, host: Tensor) -> None:
     if tensor.numel():
         same = torch.empty(math.prod(tensor.shape), dtype=tensor.dtype, device="cpu")
         same.view(tensor.shape).copy_(host.detach())
-        target = _words_of(tensor)
+        target = words_of(tensor)
         target.copy_from(_as_stored(same, tensor).view(_WORDS[tensor.itemsize]).numpy().reshape(target.shape))
 
 

@@ -28,11 +28,11 @@ def register_kernel(name: str, kernel: Kernel, *keys: str) -> None:
         _library.impl(name, kernel, key)
 
 
-def register_way(signature: Signature, way: Way | None, is_repeatable: bool) -> None:
+def register_way(signature: Signature, way: Way | None, is_repeatable: bool, complex_steps: Kernel | None) -> None:
     """For a way that leaves some calls to the CPU. With none, the operator's decomposition serves, if it has one."""
     if way is None and (steps := decomposition_of(signature.op)):
         way = partial(run_steps, steps)
-    kernel = partial(_dispatch, signature, way)
+    kernel = partial(_dispatch, signature, way, complex_steps)
     draws = torch.Tag.nondeterministic_seeded in signature.op.tags
     register_kernel(signature.name, partial(run_cached, kernel) if way and is_repeatable and not draws else kernel)
 
@@ -62,10 +62,14 @@ def _require_computable(value: object) -> None:
 
 
 @with_torch_errors
-def _dispatch(signature: Signature, way: Way | None, /, *args: object, **kwargs: object) -> object:
+def _dispatch(
+    signature: Signature, way: Way | None, complex_steps: Kernel | None, /, *args: object, **kwargs: object
+) -> object:
     reason = NO_KERNEL
     if way:
         try:
+            if complex_steps and any(torch.is_tensor(each) and each.is_complex() for each in flattened(args, kwargs)):
+                return run_steps(complex_steps, signature, args, kwargs)
             for value in flattened(args, kwargs):
                 _require_computable(value)
             return way(signature, args, kwargs)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import vkgemm as vg
-from vkgemm._backend import share_buffer, strides_of
+from vkgemm._backend import share_buffer, strided_view, strides_of
 from vkgemm.torch._compat import NAME, Kernel
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import as_array, as_tensor, check_writable, converted, is_ours
@@ -73,8 +73,9 @@ def _result(
     if spec is None or array is None:
         return None
     array = converted(array, spec.dtype).reshape(spec.shape)
-    if target is None and strides_of(array) == spec.stride and not any(share_buffer(array, each) for each in given):
-        return as_tensor(array)
+    lies_so = all(size == 1 or a == b for size, a, b in zip(spec.shape, strides_of(array), spec.stride, strict=True))
+    if target is None and lies_so and not any(share_buffer(array, each) for each in given):
+        return as_tensor(strided_view(array, 0, array.format, spec.shape, spec.stride))
     target = spec.new() if target is None else target
     as_array(target).copy_from(array)
     return target

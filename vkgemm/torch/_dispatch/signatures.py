@@ -46,7 +46,8 @@ class Signature:
             if each.alias_info and each.alias_info.is_write
         ]
         self.is_in_place = bool(self._written) and not self.outs
-        self.family = self.short_name.removesuffix("_" * self.is_in_place)  # of all its overloads and forms
+        has_mark = self.is_in_place and not self.short_name.startswith("__")
+        self.family = self.short_name.removesuffix("_" * has_mark)  # of all its overloads and forms
         self._tensor_places = [place for place, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
 
     def call(self, args: Args, kwargs: Kwargs) -> object:

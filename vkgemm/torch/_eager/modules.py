@@ -18,6 +18,7 @@ from vkgemm.torch._compat import (
     after_moves,
     call_in_full,
     call_override,
+    decline_float64,
     has_function_modes,
     kernel_functions_of,
     override_call,
@@ -75,6 +76,7 @@ def _review(module: Module, is_here: bool = False) -> None:
             override_call(each, None)
     if is_here:
         serve_stop_checks(LateStopCheck, LateStopCheck.is_supported)
+        decline_float64()
 
 
 def _on_new_child(parent: Module, name: str, child: Module | None) -> None:

@@ -8,9 +8,10 @@ from torch import Tensor
 import vkgemm as vg
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array, require_computable, require_uniform
+from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd
 from vkgemm.torch._fused.operator import FusedOperator
 
-MOST_HEAD_SIZE = 256  # which every device's shared memory holds
+MOST_HEAD_SIZE = 256  # which every device's shared memory holds, in both passes
 
 
 def require_attention(
@@ -19,7 +20,8 @@ def require_attention(
     require_uniform(q, k, v)
     require_computable(q, mask)
     require(q.ndim == k.ndim == v.ndim == 4, "its operands do not have four axes")
-    require(max(q.shape[3], v.shape[3]) <= MOST_HEAD_SIZE, f"a head is over {MOST_HEAD_SIZE}")
+    may_refuse = can_bypass_autograd((q, k, v))  # it runs at once, so the kernel itself can say what is too wide
+    require(may_refuse or max(q.shape[3], v.shape[3]) <= MOST_HEAD_SIZE, f"a head is over {MOST_HEAD_SIZE}")
     has_groups = q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0)
     fit = has_groups and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3] and k.shape[:3] == v.shape[:3]
     require(fit, "its operands broadcast, or do not match")

@@ -1,4 +1,4 @@
-"""`vkgemm::rms_norm`, `vkgemm::gated_rms_norm` and `vkgemm::layer_norm`. None stores statistics."""
+"""`vkgemm::rms_norm`, `vkgemm::gated_rms_norm`, `vkgemm::layer_norm` and `vkgemm::group_norm`."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -13,7 +13,7 @@ from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
 from vkgemm.torch._fused.operator import Context, FusedOperator, Gradients
-from vkgemm.torch._ops import norms
+from vkgemm.torch._ops import channel_norms, norms
 
 
 def _rms_norm(
@@ -74,6 +74,13 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Te
     return as_tensor(normed.reshape(x.shape))
 
 
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, activation: str | None
+) -> Tensor:
+    factors = optional_array(weight), optional_array(bias)
+    return as_tensor(channel_norms.group_norm(as_array(x.contiguous()), *factors, groups, eps, activation))
+
+
 rms_norm = FusedOperator(
     "rms_norm(Tensor x, Tensor? weight, float eps, ScalarType? dtype=None, Tensor? residual=None) -> Tensor",
     _rms_norm,
@@ -93,5 +100,11 @@ gated_rms_norm = FusedOperator(
 layer_norm = FusedOperator(
     "layer_norm(Tensor x, SymInt[] shape, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     _layer_norm,
+    lambda x, *_: x.new_empty(x.shape),
+)
+# Only the compiler emits it, where the statistics have no use.
+group_norm = FusedOperator(
+    "group_norm(Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, str? activation) -> Tensor",
+    _group_norm,
     lambda x, *_: x.new_empty(x.shape),
 )

@@ -11,7 +11,10 @@ from vkgemm.torch._dispatch.pointwise import run_pointwise
 from vkgemm.torch._dispatch.registry import BOTH_SIDES_OF_AUTOGRAD, Way, register_kernel, register_way, run_steps
 from vkgemm.torch._dispatch.runners import run_function, run_mutator
 from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature
+from vkgemm.torch._ops.channel_norms import CHANNEL_NORMS
+from vkgemm.torch._ops.complex import COMPLEX
 from vkgemm.torch._ops.composed import COMPOSED
+from vkgemm.torch._ops.convolution import CONVOLUTION, CONVOLUTION_BACKWARD
 from vkgemm.torch._ops.functions import FUNCTIONS
 from vkgemm.torch._ops.indexing import MUTATORS, READERS, with_integer_indices
 from vkgemm.torch._ops.memory import MEMORY
@@ -31,9 +34,10 @@ def _ways(run: Callable[[Row, Signature, Args, Kwargs], object], table: Mapping[
 
 # A row by family serves every overload and form of an operator. One by name serves only that, and comes first.
 _BY_FAMILY = _ways(run_pointwise, POINTWISE) | _ways(run_function, FUNCTIONS | READERS | NORMS)
+_BY_FAMILY |= _ways(run_function, CHANNEL_NORMS | CONVOLUTION_BACKWARD | WINDOWED)
 _BY_FAMILY |= _ways(run_mutator, MUTATORS)
 _BY_FAMILY |= {name: partial(with_integer_indices, _BY_FAMILY[name]) for name in ("index", "_index_put_impl")}
-_BY_NAME = _ways(run_steps, COMPOSED | WINDOWED | OPTIMIZERS) | _ways(run_mutator, DRAWS)
+_BY_NAME = _ways(run_steps, COMPOSED | CONVOLUTION | OPTIMIZERS) | _ways(run_mutator, DRAWS)
 # PyTorch's kernels for these serve every device, and then refuse any that they do not know.
 _CHECK_THEIR_DEVICE = ("mode.values",)
 
@@ -49,11 +53,13 @@ def _way_of(signature: Signature) -> Way | None:
 def register_operators() -> None:
     for name, kernel in MEMORY.items():
         register_kernel(name, kernel)
-    for op in dict.fromkeys((*backend_operators(is_in_a_table), *map(operator, (*_BY_NAME, *_CHECK_THEIR_DEVICE)))):
+    for op in dict.fromkeys(
+        (*backend_operators(is_in_a_table), *map(operator, (*_BY_NAME, *CONVOLUTION_BACKWARD, *_CHECK_THEIR_DEVICE)))
+    ):
         signature = Signature(op)
         if signature.name not in MEMORY and not op.is_view:
             # No step of an optimizer is like an earlier one, until its rate is on the device.
-            register_way(signature, _way_of(signature), is_repeatable=signature.name not in OPTIMIZERS)
+            register_way(signature, _way_of(signature), signature.name not in OPTIMIZERS, COMPLEX.get(signature.name))
     for name, steps in CELLS.items():
         register_kernel(name, steps, *BOTH_SIDES_OF_AUTOGRAD)
     # Otherwise `Module.to` makes new parameters, which unties tied weights and leaves an optimizer the old ones.

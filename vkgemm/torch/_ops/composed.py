@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import vkgemm as vg
-from vkgemm._backend import positions
-from vkgemm.torch._compat import Kernel
+from vkgemm._backend import defer, positions
+from vkgemm.torch._compat import Kernel, decomposition_of
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.faults import flag_any
 from vkgemm.torch._device.tensors import as_array, as_tensor, converted
@@ -128,6 +128,24 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+def _vector_norm(
+    x: Tensor,
+    order: float = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> object:
+    """The Euclidean one along one axis needs no copy of the squares."""
+    if order == 2 and dim and len(dim) == 1 and not dtype and x.is_floating_point() and -x.ndim <= dim[0] < x.ndim:
+        squares = vg.vecdot(as_array(x), as_array(x), axis=dim[0], dtype=vg.float32)
+        lengths = as_tensor(converted(vg.sqrt(defer(squares)), x.dtype).evaluate())
+        return lengths.unsqueeze(dim[0]) if keepdim else lengths
+    steps = decomposition_of(torch.ops.aten.linalg_vector_norm.default)
+    assert steps
+    return steps(x, order, dim, keepdim, dtype=dtype)
+
+
 def _equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
@@ -147,5 +165,6 @@ COMPOSED: dict[str, Kernel] = {
     "multinomial": _multinomial,
     "native_dropout": _dropout,
     "_nested_tensor_from_mask_left_aligned": lambda x, mask: bool((mask[:, 1:] <= mask[:, :-1]).all()),
+    "linalg_vector_norm": _vector_norm,
     "equal": _equal,
 }

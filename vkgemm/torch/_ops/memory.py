@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from vkgemm._backend import broadcasts_to, contiguous_strides, filled, hand_over, is_capturing
+from vkgemm._backend import broadcasts_to, contiguous_strides, filled, forbid_repeats, hand_over, is_capturing
 from vkgemm.torch._compat import Kernel, composite, operator, without_data
 from vkgemm.torch._device.devices import DeviceLike, device_at
 from vkgemm.torch._device.storages import new_storage
@@ -22,6 +22,7 @@ from vkgemm.torch._device.tensors import (
     span_of,
     tensor_over,
     to_host,
+    words_of,
     write_from_host,
 )
 from vkgemm.torch._dispatch.dispatch_cache import run_cached
@@ -76,6 +77,11 @@ def _copy(source: Tensor | float, target: Tensor, non_blocking: bool = False) ->
     if (stays or is_relayed) and all(each.dtype in DTYPES and not each.is_neg() for each in (source, target)):
         array = as_array(source) if stays else hand_over(as_array(source), device_at(target.get_device()))
         as_array(target).copy_from(converted(array, target.dtype) if target.itemsize == 1 else array)
+    elif (
+        stays and source.dtype == target.dtype and not any(each.is_neg() or each.is_conj() for each in (source, target))
+    ):
+        forbid_repeats()  # the cache's key does not know conjugated tensors from others
+        words_of(target).copy_from(words_of(source))
     else:
         write_from_host(target, to_host(source) if is_ours(source) else source)
     return target

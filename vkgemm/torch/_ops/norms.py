@@ -8,13 +8,11 @@ import torch
 
 import vkgemm as vg
 from vkgemm import Array
-from vkgemm._backend import LARGEST_EPS
+from vkgemm._backend import LARGEST_EPS, defer
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._dispatch.runners import ArrayFunction
 from vkgemm.torch._ops.functions import require_floats, with_an_axis
 
-_squared_deviation = vg.fuse(lambda x, mean: vg.square(x - mean))
-_wide_product = vg.fuse(lambda a, b: a.astype(np.float32) * b)
 _weighed_product = vg.fuse(lambda a, b, c: a.astype(np.float32) * b * c)
 
 
@@ -39,9 +37,8 @@ def layer_norm(x: Array, shape: Sequence[int], weight: Array | None, bias: Array
 def _layer_norm_with_statistics(
     x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
-    normed, x = layer_norm(x, shape, weight, bias, eps), _rows(x, shape)
-    mean = vg.mean(x, 1, dtype=np.float32, keepdims=True)
-    return normed, mean, vg.fuse(lambda variance: vg.rsqrt(variance + eps))(_squared_deviation(x, mean).mean(1))
+    normed = layer_norm(x, shape, weight, bias, eps)
+    return normed, *vg.group_norm(_rows(x, shape)[:, None], 1, eps=eps, return_statistics=True)[1:]
 
 
 def _layer_norm_backward(
@@ -49,27 +46,32 @@ def _layer_norm_backward(
 ) -> tuple[Array | None, ...]:
     wants_x, wants_weight, wants_bias = wants
     dy, x, mean, rstd = _rows(dy, shape), _rows(x, shape), mean.reshape(-1, 1), rstd.reshape(-1, 1)
-    normed, dx = vg.fuse(lambda x, mean, rstd: (x.astype(np.float32) - mean) * rstd)(x, mean, rstd), None
+    normed, dx = (defer(x).astype(np.float32) - mean) * rstd, None
+    products = (normed * dy).evaluate()
     if wants_x:
-        scaled = _wide_product(dy, 1.0 if weight is None else weight.reshape(-1))
-        means = (each.mean(1, keepdims=True) for each in (scaled, scaled * normed))
-        combine = vg.fuse(lambda scaled, normed, rstd, a, b: ((scaled - a - normed * b) * rstd).astype(x.dtype))
-        dx = combine(scaled, normed, rstd, *means)
-    return dx, (dy * normed).sum(0) if wants_weight else None, dy.sum(0) if wants_bias else None
+        scale = vg.ones(x.shape[1], np.float32, device=x.device) if weight is None else weight.reshape(-1)
+        a, b = (vg.vecdot(each, scale, dtype=np.float32)[:, None] for each in (dy, products))
+        dx = ((defer(dy).astype(np.float32) * scale - (normed * b + a) / x.shape[1]) * rstd).astype(x.dtype).evaluate()
+    return dx, products.sum(0) if wants_weight else None, dy.sum(0) if wants_bias else None
 
 
 def rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float, wants_weight: bool) -> tuple[Array, Array | None]:
     """The gradients of x, as rows, and of the weight."""
     dy, x = _rows(dy, weight.shape), _rows(x, weight.shape)
-    scale = vg.fuse(lambda mean: vg.rsqrt(mean + eps))(_wide_product(x, x).mean(1, keepdims=True))
+    scale = vg.fuse(lambda sums: vg.rsqrt(sums / x.shape[1] + eps))(vg.vecdot(x, x, dtype=np.float32)[:, None])
     along = _weighed_product(dy, x, weight).mean(1, keepdims=True)
     across = vg.fuse(lambda dy, x, w, r, a: ((dy.astype(np.float32) * w - x * r * (a * r)) * r).astype(dy.dtype))
     dw = _weighed_product(dy, x, scale).sum(0).astype(dy.dtype) if wants_weight else None
     return across(dy, x, weight, scale, along), dw
 
 
+def _kept(totals: Array, axis: int) -> Array:
+    return totals.reshape(*totals.shape[:axis], 1, *totals.shape[axis:])
+
+
 def _softmax_backward(dy: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
-    total = with_an_axis(_wide_product(dy, y)).sum(dim, keepdims=True)
+    dy, y = with_an_axis(dy), with_an_axis(y)
+    total = _kept(vg.vecdot(dy, y, axis=dim, dtype=np.float32), dim % y.ndim)
     dx: Array = vg.fuse(lambda dy, y, total: ((dy - total) * y).astype(dy.dtype))(dy, y, total)
     return dx
 

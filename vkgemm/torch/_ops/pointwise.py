@@ -98,6 +98,7 @@ _EXACT = {name: name for name in ("abs", "floor", "ceil", "trunc", "relu", "isna
 _EXACT |= {"neg": "negative", "bitwise_not": "bitwise_invert"}
 _EXACT_PAIRS = {name: name for name in ("maximum", "minimum", "bitwise_left_shift", "bitwise_right_shift")}
 _EXACT_PAIRS |= {f"{kind}_{name}": f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
+_EXACT_PAIRS |= {f"__{i}{side[0]}shift__": f"bitwise_{side}_shift" for side in ("left", "right") for i in ("", "i")}
 _EXACT_PAIRS |= {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
 _EXACT_PAIRS |= {"ge": "greater_equal", "clamp_min": "maximum", "clamp_max": "minimum"}
 

@@ -10,6 +10,7 @@ from vkgemm._backend import quantize_array
 from vkgemm._checkpoints.formats import DENSE, checked_format, layer_format
 from vkgemm.torch._compat import NAME
 from vkgemm.torch._device.errors import with_torch_errors
+from vkgemm.torch._device.handles import stowed_handle
 from vkgemm.torch._device.tensors import as_array, is_ours
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
@@ -67,7 +68,13 @@ def quantize_(model: Model, format: str) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"quantize_ takes a torch.nn.Module, not {type(model).__name__}")
-    format, uses = checked_format(format), dict[int, list[tuple[str, Matrix]]]()
+    device = encode_matrices(model, checked_format(format))
+    return model if all(map(is_ours, model.parameters())) and all(map(is_ours, model.buffers())) else model.to(device)
+
+
+def encode_matrices(model: torch.nn.Module, format: str, stows: bool = False) -> torch.device:
+    """Gives the device that encoded them. They stay there, or with `stows` each goes to the CPU as it is done."""
+    uses = dict[int, list[tuple[str, Matrix]]]()
     for name, matrix in matrices_of(model):
         weight = getattr(matrix.module, matrix.name)
         if torch.nn.parameter.is_lazy(weight) or weight.is_meta or weight.dtype == torch.float64:
@@ -85,7 +92,12 @@ def quantize_(model: Model, format: str) -> Model:
                 )
             except ValueError as error:
                 raise ValueError(f"quantize_: {name}: {error}") from None
-            parameter = torch.nn.Parameter(new, requires_grad=False)
+            parameter = as_parameter(new, stows)
             for _, each in tied:
                 setattr(each.module, each.name, parameter)
-    return model if all(map(is_ours, model.parameters())) and all(map(is_ours, model.buffers())) else model.to(device)
+    return device
+
+
+def as_parameter(weights: QuantizedTensor, stows: bool) -> torch.nn.Parameter:
+    held = weights.with_handle(stowed_handle(weights.handle), weights.dtype) if stows else weights
+    return torch.nn.Parameter(held, requires_grad=False)

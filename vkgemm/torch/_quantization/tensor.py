@@ -15,7 +15,7 @@ from vkgemm.torch._compat import NAME, Kernel, OpOverload, Wrapper, map_tree, op
 from vkgemm.torch._device.devices import device_at, index_of
 from vkgemm.torch._device.errors import require, with_torch_errors
 from vkgemm.torch._device.faults import checked
-from vkgemm.torch._device.handles import accumulate_of, handle_of, weights_of
+from vkgemm.torch._device.handles import accumulate_of, handle_of, handle_on, stowed_handle, stowed_of, weights_of
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, is_ours
 from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature
 from vkgemm.torch._fused.linear import linear, quantized_matmul
@@ -81,7 +81,16 @@ class QuantizedTensor(Wrapper):
         is_transposed = self.is_transposed != flips
         return self.wrapping(self.handle, self.format, self.stored_shape, is_transposed, dtype or self.dtype)
 
+    @property
+    def stored_bytes(self) -> int:
+        return (stowed_of(self.handle) or weights_of(self.handle)).nbytes
+
+    def with_handle(self, handle: Tensor, dtype: torch.dtype) -> "QuantizedTensor":
+        return self.wrapping(handle, self.format, self.stored_shape, self.is_transposed, dtype)
+
     def decoded(self) -> Tensor:
+        if self.is_cpu:
+            return self.with_handle(handle_on(device_at(0), self.handle), self.dtype).decoded().cpu()
         dense = _decode(self.handle, self.stored_shape, self.dtype)
         return dense.mT if self.is_transposed else dense
 
@@ -115,7 +124,7 @@ class QuantizedTensor(Wrapper):
         return torch.nn.Parameter(self, False) if isinstance(self, torch.nn.Parameter) else self.changed()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        reduced: tuple[object, ...] = self.cpu().__reduce_ex__(protocol)
+        reduced: tuple[object, ...] = self.decoded().cpu().__reduce_ex__(protocol)
         return reduced
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -161,11 +170,14 @@ def _addmm(bias: Tensor, x: Tensor, w: QuantizedTensor, beta: float = 1, alpha: 
 def _to_copy(
     w: QuantizedTensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> QuantizedTensor:
-    dtype = dtype or w.dtype
-    require((not device or device.type == NAME) and dtype in DTYPES and dtype.is_floating_point, "it leaves our floats")
-    if device is None or index_of(device) == w.device.index:
-        return w.changed(dtype)
-    return w.derived(weights_of(w.handle).to_device(device_at(index_of(device))), dtype)
+    """A parameter stays quantized on the CPU, where a model waits for its turn. Whoever detaches one wants its values."""
+    dtype, device = dtype or w.dtype, device or w.device
+    is_stowed = device.type == "cpu" and isinstance(w, torch.nn.Parameter)
+    require((device.type == NAME or is_stowed) and dtype in DTYPES and dtype.is_floating_point, "it leaves our floats")
+    if is_stowed:
+        return w.with_handle(w.handle if w.is_cpu else stowed_handle(w.handle), dtype)
+    stays = index_of(device) == w.device.index
+    return w.with_handle(w.handle if stays else handle_on(device_at(index_of(device)), w.handle), dtype)
 
 
 def _transposed(w: QuantizedTensor, one: int = 0, other: int = 1) -> QuantizedTensor:
@@ -176,12 +188,13 @@ def _transposed(w: QuantizedTensor, one: int = 0, other: int = 1) -> QuantizedTe
 def _selected(w: QuantizedTensor, axis: int, index: int) -> QuantizedTensor:
     """One of the experts."""
     require(w.ndim > 2 and not axis and type(w.handle) is Tensor, "it picks no whole matrix, or is being traced")
+    require(not w.is_cpu, "it is on the CPU")
     return w.derived(weights_of(w.handle)[index], w.dtype)
 
 
 def _embedding(w: QuantizedTensor, ids: Tensor, *_: object) -> Tensor:
     fits = w.ndim == 2 and not w.is_transposed and ids.device == w.device and ids.dtype in (torch.int32, torch.int64)
-    require(fits, "its ids do not pick stored rows")
+    require(fits and not w.is_cpu, "its ids do not pick stored rows")
     return _look_up(ids, w.handle, w.stored_shape[1], w.dtype)
 
 

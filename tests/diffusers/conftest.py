@@ -1,0 +1,1 @@
+from tests.torch.conftest import no_fallbacks  # noqa: F401

@@ -1,0 +1,54 @@
+"""The operators on complex64 that rotary embeddings need, as steps on the real and imaginary parts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vkgemm._backend import defer
+from vkgemm.torch._compat import Kernel, map_tree
+from vkgemm.torch._device.errors import require
+from vkgemm.torch._device.tensors import as_array, empty_strided, is_ours
+
+
+def _result_of(op: Kernel, operands: Sequence[object], *args: object) -> Tensor:
+    """A blank result of `op(*args)`, which PyTorch checks."""
+    are_ours = all(is_ours(each) and each.dtype == torch.complex64 and not each.is_conj() for each in operands)
+    devices = {each.device for each in operands if isinstance(each, Tensor)}
+    require(are_ours and len(devices) == 1, "its operands are not all complex64, on one device")
+    like = op(*map_tree(_on_meta, args))
+    assert isinstance(like, Tensor)
+    return empty_strided(like.shape, like.stride(), like.dtype, devices.pop())
+
+
+def _on_meta(value: object) -> object:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+
+def _multiply(x: Tensor, y: Tensor) -> Tensor:
+    result = _result_of(torch.mul, (x, y), x, y)
+    a, b, c, d = (defer(as_array(part)) for each in (x, y) for part in (each.real, each.imag))
+    (a * c - b * d).call(as_array(result.real)).run()
+    (a * d + b * c).call(as_array(result.imag)).run()
+    return result
+
+
+def _bits(x: Tensor) -> Tensor:
+    return x.view(torch.int64)
+
+
+def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
+    result = _result_of(torch.cat, parts, parts, dim)
+    torch.cat(list(map(_bits, parts)), dim, out=_bits(result))
+    return result
+
+
+def _index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    require(x.dtype == torch.complex64 and not x.is_conj(), "the indexed tensor is not complex64")
+    bits: Tensor = torch.ops.aten.index.Tensor(_bits(x), indices)
+    return bits.view(torch.complex64)
+
+
+COMPLEX: dict[str, Kernel] = {"mul.Tensor": _multiply, "cat": _cat, "index.Tensor": _index}
