@@ -188,6 +188,7 @@ KERNELS: tuple[Kernel, ...] = (
     Kernel("scan"),
     Kernel("softmax"),
     Kernel("layer_norm"),
+    Kernel("layer_norm", ("STATISTICS",), suffix="statistics"),
     Kernel("group_norm"),
     Kernel("sort"),
     Kernel("slide"),

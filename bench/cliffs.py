@@ -20,7 +20,8 @@ from bench.torch_models import seconds_of, warm_up
 
 FORMAT_VERSION = 1
 LEAST_SHARE, MOST_RATIO = 0.01, 3  # a cliff takes this much of its model's time, and over so many times CUDA's
-REPEATS = 3
+REPEATS = 2
+SLOWEST_CLOCK, MOST_WAITS = 1.1, 50
 # The shapes of a and b, and the target on an H100 in microseconds.
 PRODUCTS = {
     ((4096, 768), (768, 3072)): 60,
@@ -55,13 +56,28 @@ def calls_of(model: str) -> Iterator[tuple[bool, Recorded, int]]:
         yield from ((trains, call, recorder.counts[text]) for text, call in recorder.calls.items())
 
 
-def _us_on_vk(call: Call) -> float:
-    """The time of its dispatches, or the host's if any step runs on the CPU."""
-    fallbacks = importlib.import_module("vkgemm.torch").fallbacks
-    before = fallbacks()
-    with vg.default_device().profile() as profile:
-        seconds = seconds_of(call, torch.get_device_module("vk"))
-    return sum(event.duration_us for event in profile.events) if fallbacks() == before else seconds * 1e6
+class _VkTimer:
+    """A GPU that is mostly idle drops to a fifth of its clock, unless CUDA is using it. So a known product is timed too."""
+
+    def __init__(self, blocker: Call) -> None:
+        self._blocker, self._fallbacks = blocker, importlib.import_module("vkgemm.torch").fallbacks
+        warm_up(blocker, torch.get_device_module("vk"))
+        self._usual_us = self._us_of(blocker)
+
+    def __call__(self, call: Call) -> float:
+        """The time of its dispatches, or the host's if any step runs on the CPU."""
+        for _ in range(MOST_WAITS):
+            if self._us_of(self._blocker) < SLOWEST_CLOCK * self._usual_us:
+                break
+            for _ in range(10):
+                self._blocker()
+        return self._us_of(call)
+
+    def _us_of(self, call: Call) -> float:
+        before = self._fallbacks()
+        with vg.default_device().profile() as profile:
+            seconds = seconds_of(call, torch.get_device_module("vk"))
+        return sum(event.duration_us for event in profile.events) if self._fallbacks() == before else seconds * 1e6
 
 
 def _us_on_cuda(blocker: Call, call: Call) -> float:
@@ -78,12 +94,11 @@ def _us_on_cuda(blocker: Call, call: Call) -> float:
 def timings_on(device: str, models: Sequence[str]) -> list[Timing]:
     if device == "vk":  # the import would break CUDA's backward pass, so each device has a process
         importlib.import_module("vkgemm.torch")
-    square, module = torch.rand(6144, 6144, device=device).half(), torch.get_device_module(device)
+    square = torch.rand(6144, 6144, device=device).half()
     blocker = partial(torch.mm, square, square)
-    us_of: Callable[[Call], float] = _us_on_vk if device == "vk" else partial(_us_on_cuda, blocker)
+    us_of: Callable[[Call], float] = _VkTimer(blocker) if device == "vk" else partial(_us_on_cuda, blocker)
     timings = []
     for model in models:
-        warm_up(blocker, module)
         for trains, recorded, count in calls_of(model):
             for stage, call in recorded.passes_on(device).items():
                 us = min(us_of(call) for _ in range(1 + REPEATS))

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-POOL_ELEMENTS = 1 << 26  # more than any one weight has
+POOL_ELEMENTS = 1 << 27  # more than any one weight has
 
 
 class Ids(NamedTuple):
@@ -30,7 +30,7 @@ class Architecture(NamedTuple):
         pool = torch.randn(POOL_ELEMENTS, dtype=self.dtype, device=device)
         for each in (*model.state_dict().values(), *model.buffers()) if device != "meta" else ():
             if each.ndim > 1 and each.is_floating_point():
-                each.copy_(pool[: each.numel()].view(each.shape) * each[0].numel() ** -0.5)
+                torch.mul(pool[: each.numel()].view(each.shape), each[0].numel() ** -0.5, out=each)
             else:
                 each.fill_(0.3)
         return model
@@ -46,7 +46,7 @@ class Architecture(NamedTuple):
         return torch.randn(shape).to(device, self.dtype)
 
 
-def _sdxl() -> Module:
+def sdxl_unet(**options: object) -> Module:
     return diffusers.UNet2DConditionModel(
         block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
@@ -55,15 +55,17 @@ def _sdxl() -> Module:
         attention_head_dim=(5, 10, 20),
         cross_attention_dim=2048,
         use_linear_projection=True,
+        **options,
     )
 
 
-def _vae() -> Module:
+def vae(**options: object) -> Module:
     return diffusers.AutoencoderKL(
         block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         layers_per_block=2,
+        **options,
     )
 
 
@@ -89,11 +91,13 @@ ARCHITECTURES = {
         lambda: diffusers.UNet2DConditionModel(cross_attention_dim=768),
         {"sample": (2, 4, 64, 64), "timestep": (2,), "encoder_hidden_states": (2, 77, 768)},
     ),
-    "sdxl": Architecture(_sdxl, {"sample": (2, 4, 128, 128), "timestep": (2,), "encoder_hidden_states": (2, 77, 2048)}),
+    "sdxl": Architecture(
+        sdxl_unet, {"sample": (2, 4, 128, 128), "timestep": (2,), "encoder_hidden_states": (2, 77, 2048)}
+    ),
     "flux": Architecture(  # a fifth of its layers
         lambda: diffusers.FluxTransformer2DModel(num_layers=4, num_single_layers=8), _FLUX, dtype=torch.bfloat16
     ),
-    "vae": Architecture(_vae, {"z": (1, 4, 128, 128)}, "decode"),
+    "vae": Architecture(vae, {"z": (1, 4, 128, 128)}, "decode"),
     "video_vae": Architecture(diffusers.AutoencoderKLWan, {"z": (1, 16, 2, 60, 104)}, "decode"),
     "resnet": Architecture(_of_transformers("ResNet"), _PICTURES),
     "convnext": Architecture(_of_transformers("ConvNext"), _PICTURES),

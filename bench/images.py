@@ -99,15 +99,15 @@ WORKS = {
 
 
 def measure(call: Call, device: str) -> tuple[float, float]:
-    """The median milliseconds, each call waited for, and the most GB that it takes beside its weights and inputs."""
+    """The least milliseconds of the last five calls, each waited for, and the most GB that it takes beside its weights and inputs."""
     module = getattr(torch, device)
     warm_up(call, module)
     gc.collect()
     held = module.memory_allocated()
     module.reset_peak_memory_stats()
-    seconds = [seconds_of(call, module) for _ in range(3)]
+    seconds = [seconds_of(call, module) for _ in range(5)]
     seconds += [seconds_of(call, module) for _ in range(min(int(0.2 / min(seconds)), 100))]
-    return statistics.median(seconds) * 1e3, (module.max_memory_allocated() - held) / 1e9
+    return min(seconds[-5:]) * 1e3, (module.max_memory_allocated() - held) / 1e9
 
 
 def results_of(names: Sequence[str], ggml: Ggml | None) -> Iterator[Result]:

@@ -17,6 +17,8 @@ class Like:
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.stride, self.dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
+        if self.dtype == torch.float64:  # diffusers' rope tables, which are float32 on our device
+            self.dtype = torch.float32
         self.requires_grad, self.is_contiguous = tensor.requires_grad, tensor.is_contiguous()
 
     def __repr__(self) -> str:
@@ -48,7 +50,11 @@ class Recorded(NamedTuple):
 
         def placed(value: object) -> object:
             if not isinstance(value, Like):
-                return torch.device(device) if value == torch.device("meta") else value
+                return (
+                    {torch.device("meta"): torch.device(device), torch.float64: torch.float32}.get(value, value)
+                    if isinstance(value, torch.device | torch.dtype)
+                    else value
+                )
             tensor = value.on(device).requires_grad_(value.requires_grad and not writes)
             leaves.extend([tensor] * tensor.requires_grad)
             return tensor

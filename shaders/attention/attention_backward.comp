@@ -1,6 +1,6 @@
 #version 460
 // FlashAttention's backward pass, for operands of the matrices' own type. A subgroup owns some queries or some keys,
-// and goes through the rows of the other kind. Each gradient is a dispatch of its own, so nothing is added atomically.
+// and goes through the rows of the other kind. Each kind has dispatches of its own, so nothing is added atomically.
 // The first dispatch finds each query's softmax again: the forward pass's log-sum-exp is too coarse for large logits.
 #include "lib/common.glsl"
 #include "lib/matrix_arrays.glsl"
@@ -10,6 +10,8 @@
 #include "attention/softmax.glsl"
 
 const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3;  // as `Result` in vkgemm/_plan/attention/backward.py
+// Where the registers allow, the keys' dispatch gives the values' gradient too.
+layout(constant_id = 12) const bool WITH_VALUES = false;
 
 layout(constant_id = 1) const uint RESULT = SOFTMAXES;
 layout(constant_id = 2) const uint D = 64;  // both up to 128
@@ -26,11 +28,11 @@ layout(constant_id = 11) const uint PARTS = 1;
 
 // Strides are along batch, head, row and, for the mask, key.
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
-    uvec4 qStrides, kStrides, vStrides, dyStrides, yStrides, resultStrides, maskStrides;
+    uvec4 qStrides, kStrides, vStrides, dyStrides, yStrides, resultStrides, maskStrides, dvStrides;
 };
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, dy, y, mask, softmaxes, result, table;
+    Address q, k, v, dy, y, mask, softmaxes, result, dv, table;
     uint batches, heads, group, queries, keys;
     int before, after;  // own row i meets the others from i - before to i + after
     float scale;
@@ -48,6 +50,7 @@ const uint BLOCK_SUMS = BLOCK / SHAPE_N, BLOCK_DEPTHS = BLOCK / SHAPE_K;
 const uint D_BLOCKS = (D + BLOCK - 1) / BLOCK, DV_BLOCKS = (DV + BLOCK - 1) / BLOCK;
 const uint WIDTH = RESULT == VALUES ? DV : D, WIDTH_BLOCKS = RESULT == VALUES ? DV_BLOCKS : D_BLOCKS;
 const uint RESULT_BLOCKS = (WIDTH_BLOCKS + PARTS - 1) / PARTS;
+const uint DV_SUMS = WITH_VALUES ? DV_BLOCKS * BLOCK_SUMS : 1;
 // Each of the tile's BLOCK lines has a row of q or k, then one of dy or v, and then a query's softmax.
 const uint VALUES_AT = 2 * D_BLOCKS, LINE_PIECES = VALUES_AT + (RESULT == SOFTMAXES ? 0 : 2 * DV_BLOCKS);
 const uint PITCH = LINE_PIECES + 1, LOADS = (BLOCK * PITCH + THREADS - 1) / THREADS;
@@ -59,10 +62,10 @@ shared uvec4 ownLines[SPARES_REGISTERS ? OWN_ROWS * PITCH : 1];  // laid out as 
 
 uint batch, ownHead, firstOwn, firstBlock, ownCount, otherCount;
 MatrixX ownForScores[D_BLOCKS * BLOCK_DEPTHS], ownForValues[DV_BLOCKS * BLOCK_DEPTHS];
-MatrixSums gradient[RESULT_BLOCKS * BLOCK_SUMS];
+MatrixSums gradient[RESULT_BLOCKS * BLOCK_SUMS], valueGradient[DV_SUMS];
 uvec4 nextTile[LOADS];
 vec4 ownSoftmaxes[TURNS];  // the peak logit, 1 over the sum of exponentials, and dy . y
-uint peakExponent = 0;     // of the factors so far, which float16 matrices need scaled
+uvec2 peakExponents = uvec2(0);  // of each gradient's factors so far, which float16 matrices need scaled
 
 #include "attention/backward_blocks.glsl"
 
@@ -87,61 +90,77 @@ void addToSoftmax(inout vec4 softmax, Eight logits) {
     softmax.x = peak;
 }
 
+// Whether every own row of the subgroup sees all of a block, as most do.
+bool isAllSeen(uint firstOther) {
+    int ahead = int(firstOther - firstOwn);
+    bool exists = firstOwn + SHAPE_M <= ownCount && firstOther + BLOCK <= otherCount;
+    return MASK_TYPE == ABSENT && exists && ahead - int(SHAPE_M) >= -p.before && ahead + int(BLOCK) <= p.after;
+}
+
 // What multiplies the other rows: the weights for dv, and otherwise the gradients of the logits.
-Eight factorsOf(uint turn, uint firstOther, uint head) {
+Eight factorsOf(uint turn, uint firstOther, uint head, out Eight weights) {
     uvec2 place = placeInBlock(turn);
-    Eight factors = sumsAt(place, 0), gradients = NEEDS_VALUES ? sumsAt(place, 1) : Eight(0);
-    UNROLL for (uint i = 0; i < 8; i++) {
-        uint column = 8 * place.y + i;
-        float logit = logitOf(factors[i / 4][i % 4], firstOwn + place.x, firstOther + column, head);
-        vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[column * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
-        precise float belowPeak = logit - softmax.x;
-        float factor = exp(min(belowPeak, 0)) * softmax.y;
-        if (NEEDS_VALUES) factor *= gradients[i / 4][i % 4] - softmax.z;
-        // A hidden key gets nothing, even if its value or the query's softmax is NaN.
-        factors[i / 4][i % 4] = RESULT == SOFTMAXES ? logit : isMinusInfinity(logit) ? 0 : factor;
+    Eight scores = sumsAt(place, 0), gradients = NEEDS_VALUES ? sumsAt(place, 1) : Eight(0), factors;
+    precise Eight logits = scores * p.scale;
+    [[dont_flatten]] if (SPARES_REGISTERS || !isAllSeen(firstOther)) {
+        UNROLL for (uint i = 0; i < 8; i++)
+            logits[i / 4][i % 4] = logitOf(scores[i / 4][i % 4], firstOwn + place.x, firstOther + 8 * place.y + i, head);
     }
-    return factors;
+    UNROLL for (uint i = 0; i < 8; i++) {
+        vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[(8 * place.y + i) * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
+        precise float belowPeak = logits[i / 4][i % 4] - softmax.x;
+        float weight = exp(min(belowPeak, 0)) * softmax.y;
+        float factor = NEEDS_VALUES ? weight * (gradients[i / 4][i % 4] - softmax.z) : weight;
+        // A hidden key gets nothing, even if its value or the query's softmax is NaN.
+        bool isHidden = isMinusInfinity(logits[i / 4][i % 4]);
+        weights[i / 4][i % 4] = isHidden ? 0 : weight;
+        factors[i / 4][i % 4] = isHidden ? 0 : factor;
+    }
+    return RESULT == SOFTMAXES ? logits : factors;
 }
 
 // A piece that is not finite spoils its own row, and must not shrink the others.
-float gainFor(Eight factors[TURNS]) {
-    if (TYPE == BF16) return 1;
-    uint exponent = peakExponent;
+uint largerExponent(uint exponent, Eight factors[TURNS]) {
     UNROLL for (uint turn = 0; turn < TURNS; turn++) exponent = max(exponent, exponentOf(peakOf(factors[turn])) % 255);
-    exponent = subgroupMax(exponent);
-    [[dont_flatten]] if (exponent > peakExponent) {
-        float shrinking = powerOfTwo(shiftOf(peakExponent) - shiftOf(exponent));
-        UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = gradient[j] * shrinking;
-        peakExponent = exponent;
-    }
-    return gainOf(exponent);
+    return subgroupMax(exponent);
+}
+
+// Adds the factors times the tile's lines, from their piece `first` on, to `count` matrices of sums.
+#define ADD_PRODUCTS(sums, count, peakExponent, factors, first) { \
+    uint exponent = TYPE == BF16 ? peakExponent : largerExponent(peakExponent, factors); \
+    [[dont_flatten]] if (exponent > peakExponent) { \
+        float shrinking = powerOfTwo(shiftOf(peakExponent) - shiftOf(exponent)); \
+        UNROLL for (uint j = 0; j < count; j++) sums[j] = sums[j] * shrinking; \
+        peakExponent = exponent; \
+    } \
+    float gain = TYPE == BF16 ? 1 : gainOf(exponent); \
+    UNROLL for (uint turn = 0; turn < TURNS; turn++) sharePiece(turn, narrowed(factors[turn] * gain)); \
+    subgroupBarrier(); \
+    UNROLL for (uint depth = 0; depth < BLOCK_DEPTHS; depth++) { \
+        MatrixX shares = sharedMatrix(depth); \
+        UNROLL for (uint j = 0; j < count; j++) { \
+            MatrixW others; \
+            coopMatLoad(others, tile, depth * SHAPE_K * PITCH + (first) + j * SHAPE_N / 8, PITCH, BY_ROWS); \
+            sums[j] = coopMatMulAdd(shares, others, sums[j]); \
+        } \
+    } \
+    subgroupBarrier(); \
 }
 
 void addBlock(uint firstOther, uint head) {
     SHARE_PRODUCTS(ownForScores, D_BLOCKS, 0, 0)
     if (NEEDS_VALUES) SHARE_PRODUCTS(ownForValues, DV_BLOCKS, VALUES_AT, 1)
     subgroupBarrier();
-    Eight factors[TURNS];
-    EACH_OF_4(turn, TURNS, factors[turn] = factorsOf(turn, firstOther, head))
+    Eight factors[TURNS], weights[TURNS];
+    EACH_OF_4(turn, TURNS, factors[turn] = factorsOf(turn, firstOther, head, weights[turn]))
     subgroupBarrier();
     if (RESULT == SOFTMAXES) {
         UNROLL for (uint turn = 0; turn < TURNS; turn++) addToSoftmax(ownSoftmaxes[turn], factors[turn]);
         return;
     }
-    float gain = gainFor(factors);
-    UNROLL for (uint turn = 0; turn < TURNS; turn++) sharePiece(turn, narrowed(factors[turn] * gain));
-    subgroupBarrier();
-    UNROLL for (uint depth = 0; depth < BLOCK_DEPTHS; depth++) {
-        MatrixX shares = sharedMatrix(depth);
-        uint first = depth * SHAPE_K * PITCH + (RESULT == VALUES ? VALUES_AT : 0) + 2 * firstBlock;
-        UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) {
-            MatrixW others;
-            coopMatLoad(others, tile, first + j * SHAPE_N / 8, PITCH, BY_ROWS);
-            gradient[j] = coopMatMulAdd(shares, others, gradient[j]);
-        }
-    }
-    subgroupBarrier();
+    uint first = (RESULT == VALUES ? VALUES_AT : 0) + 2 * firstBlock;
+    ADD_PRODUCTS(gradient, RESULT_BLOCKS * BLOCK_SUMS, peakExponents.x, factors, first)
+    if (WITH_VALUES) ADD_PRODUCTS(valueGradient, DV_SUMS, peakExponents.y, weights, VALUES_AT)
 }
 
 // Neighbouring lanes have the two halves of a row.
@@ -166,16 +185,26 @@ void shareGradient(uint block) {
     UNROLL for (uint j = 0; j < BLOCK_SUMS; j++) shareSums(gradient[block * BLOCK_SUMS + j], j);
 }
 
-void finishGradient(uint block) {
-    EACH_OF_8(each, RESULT_BLOCKS, if (each == block) shareGradient(each))
+void shareValueGradient(uint block) {
+    UNROLL for (uint j = 0; j < BLOCK_SUMS; j++) shareSums(valueGradient[(block * BLOCK_SUMS + j) % DV_SUMS], j);
+}
+
+// `isSecond` is for the values' gradient beside the keys'.
+void finishGradient(uint block, bool isSecond) {
+    if (isSecond) {
+        EACH_OF_8(each, DV_BLOCKS, if (each == block) shareValueGradient(each))
+    } else {
+        EACH_OF_8(each, RESULT_BLOCKS, if (each == block) shareGradient(each))
+    }
     subgroupBarrier();
-    float loss = TYPE == BF16 ? 1 : powerOfTwo(shiftOf(peakExponent));
+    float loss = TYPE == BF16 ? 1 : powerOfTwo(shiftOf(peakExponents[int(isSecond)]));
+    uvec4 strides = isSecond ? Table(p.table).dvStrides : Table(p.table).resultStrides;
     for (uint turn = 0; turn < TURNS; turn++) {
         uvec2 place = placeInBlock(turn);
-        Address row = rowOf(p.result, Table(p.table).resultStrides, ownHead, firstOwn + place.x, TYPE);
+        Address row = rowOf(isSecond ? p.dv : p.result, strides, ownHead, firstOwn + place.x, TYPE);
         uint piece = 2 * (firstBlock + block) + place.y;
-        if (isOwnTurn(turn) && firstOwn + place.x < ownCount && piece < WIDTH / 8)
-            storeEight(row, piece, TYPE, sumsAt(place, 0) * (RESULT == VALUES ? loss : loss * p.scale));
+        if (isOwnTurn(turn) && firstOwn + place.x < ownCount && piece < (isSecond ? DV : WIDTH) / 8)
+            storeEight(row, piece, TYPE, sumsAt(place, 0) * (RESULT == VALUES || isSecond ? loss : loss * p.scale));
     }
     subgroupBarrier();
 }
@@ -200,6 +229,7 @@ void main() {
     if (!SPARES_REGISTERS) fetchTile(head, firstOther);
     loadOwnRows();
     UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = MatrixSums(0);
+    UNROLL for (uint j = 0; j < DV_SUMS; j++) valueGradient[j] = MatrixSums(0);
     [[dont_unroll]] while (head < endHead) {
         bool isLast = firstOther + BLOCK >= reach.y;
         uint nextHead = head + uint(isLast), nextFirst = isLast ? uint(reach.x) : firstOther + BLOCK;
@@ -215,6 +245,8 @@ void main() {
     if (RESULT == SOFTMAXES) {
         EACH_OF_4(turn, TURNS, finishSoftmax(turn))
     } else {
-        [[dont_unroll]] for (uint block = firstStored - firstBlock; block < RESULT_BLOCKS; block++) finishGradient(block);
+        [[dont_unroll]] for (uint block = firstStored - firstBlock; block < RESULT_BLOCKS; block++)
+            finishGradient(block, false);
+        [[dont_unroll]] for (uint block = 0; WITH_VALUES && block < DV_BLOCKS; block++) finishGradient(block, true);
     }
 }

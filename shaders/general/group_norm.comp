@@ -13,6 +13,8 @@ layout(constant_id = 9) const bool SCALES = false;
 layout(constant_id = 12) const bool GIVES_STATISTICS = false;
 // For a batch norm with the channels first, a group is one channel of every image.
 layout(constant_id = 13) const bool ACROSS_BATCH = false;
+// Or else there is no first pass: `means` and `scales` give each channel's mean and variance, in this type.
+layout(constant_id = 14) const uint GIVEN_TYPE = ABSENT;
 
 #define Shared vec3
 
@@ -40,12 +42,17 @@ void measureSegment() {
     if (exists && lane == 0) Words4Out(p.parts).at[part] = uvec4(floatBitsToUint(total), 0);
 }
 
-void scaleSegment() {
-    uint channel = line.y * p.inner + line.x, group = channel / p.groupSize;
+Shared totalOf(uint group) {
     Shared total = vec3(0);
     for (uint part = lane; part < p.groupParts; part += ALONG)
         total = join(total, uintBitsToFloat(Words4(p.parts).at[group * p.groupParts + part].xyz));
-    total = joinLanes(total);
+    return joinLanes(total);
+}
+
+void scaleSegment() {
+    uint channel = line.y * p.inner + line.x, group = channel / p.groupSize;
+    Shared total = GIVEN_TYPE == ABSENT ? totalOf(group)
+                                        : vec3(1, loadOne(p.means, line.x, GIVEN_TYPE), loadOne(p.scales, line.x, GIVEN_TYPE));
     float mean = total.y, scale = inversesqrt(total.z / total.x + p.number);
     if (GIVES_STATISTICS && exists && lane == 0 && segment == 0 && channel % p.groupSize == 0) {
         storeOne(p.means, group, F32, mean);

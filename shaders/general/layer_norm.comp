@@ -1,5 +1,6 @@
 #version 460
 // y = (x - mean) / sqrt(variance + number) * first + second, for each line. `first` and `second` are contiguous.
+// With STATISTICS it also gives each line's mean, and one over its root.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "general/values.glsl"
@@ -54,6 +55,12 @@ void main() {
     precise float mend = quotient(sums.x, count), variance = max(sums.y / count - mend * mend, 0);
     precise float spread = variance + p.number * gain * gain;
     float scale = isZero(spread) ? (isZero(p.number) ? NOT_A_NUMBER : 0) : inversesqrt(spread);
+#ifdef STATISTICS
+    if (exists && lane == 0) {
+        storeOne(p.means, line.y, F32, quotient(rough + mend, gain));
+        storeOne(p.scales, line.y, F32, isZero(spread) ? inversesqrt(p.number) : scale * gain);
+    }
+#endif
     FOR_EACH_BATCH(first) {
         readyReals(first);
         FOR_EACH_TURN(turn) {

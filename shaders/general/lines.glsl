@@ -14,8 +14,11 @@ layout(push_constant) uniform Arguments {
 #ifdef PRODUCTS
     ivec4 firstStrides;
 #endif
+#if defined(IN_GROUPS) || defined(STATISTICS)
+    Address means, scales;
+#endif
 #ifdef IN_GROUPS
-    Address parts, means, scales;
+    Address parts;
     uint groupSize, groupParts;
 #endif
     ivec4 xStrides, yStrides;     // along a line, then of the inner and outer axes

@@ -43,6 +43,10 @@ const bool WEIGHED = W_ACROSS && WEIGHTS_SCALED;
 
 #include "matmul/matmul.glsl"
 #include "matmul/scaled_tile.glsl"
+#ifdef PATCHES
+layout(constant_id = 18) const bool STORES_DOWN = false;  // y is across, and its pixels come in aligned fours
+#define FINISHES_DOWN
+#endif
 #include "matmul/subgroup_sums.glsl"
 
 uvec4 nextX[X_LOADS];
@@ -193,6 +197,17 @@ void finishSums(uint i, uint j, vec4 four) {
     finishTileFour(i, j, four, shifts);
 }
 
+#ifdef PATCHES
+void finishDown(uint i, uint j, vec4 four) {
+    uint column = tile.column + j;
+    if (column >= p.n) return;
+    UNROLL for (uint r = 0; (NARROWED || WEIGHTS_SCALED) && r < 4; r++)
+        four[r] = unscaleResult(four[r], (NARROWED ? xShifts[i + r] : 0) + (WEIGHTS_SCALED ? wShifts[j] : 0));
+    if (BIAS_TYPE != ABSENT) four += loadOne(p.bias, column, BIAS_TYPE);
+    storeFour(placeAcross(yRowOf(i), column), 0, Y_TYPE, four);
+}
+#endif
+
 void main() {
     if (!findTile()) return;
     findPatches();
@@ -205,5 +220,9 @@ void main() {
     if (OVERLAPS) sumWithOverlap();
     else sumInTurn();
     barrier();
+#ifdef PATCHES
+    if (STORES_DOWN) finishPartDown();
+    else
+#endif
     finishPart();
 }

@@ -37,6 +37,32 @@ void shareStrip(uint i) {
         coopMatStore(sums[i * COUNT_N + j], tiles, gl_SubgroupID * STRIP_PIECES + j * SHAPE_N / 4, STRIP_PITCH, BY_ROWS);
 }
 
+#ifdef FINISHES_DOWN
+void finishDown(uint i, uint j, vec4 four);
+
+void shareStripByColumns(uint i) {
+    UNROLL for (uint j = 0; j < COUNT_N; j++)
+        coopMatStore(sums[i * COUNT_N + j], tiles, gl_SubgroupID * STRIP_PIECES + j * SHAPE_N * SHAPE_M / 4, SHAPE_M / 4, BY_COLUMNS);
+}
+
+// As `finishPart`, with four rows of one column at a time.
+void finishPartDown() {
+    [[dont_unroll]] for (uint i = 0; i < COUNT_M; i++) {
+        EACH_OF_4(strip, COUNT_M, if (i == strip) shareStripByColumns(strip))
+        syncSlices();
+        uint first = slice * gl_SubgroupSize + gl_SubgroupInvocationID;
+        for (uint four = first; four < SHAPE_M * PART_N / 4; four += SLICES * gl_SubgroupSize) {
+            vec4 total = vec4(0);
+            UNROLL for (uint s = 0; s < SLICES; s++)
+                total += uintBitsToFloat(tiles[(gl_SubgroupID % PARTS + s * PARTS) * STRIP_PIECES + four]);
+            uint row = partM + i * SHAPE_M + 4 * (first % (SHAPE_M / 4));
+            if (row < tile.rows) finishDown(row, partN + four / (SHAPE_M / 4), total);
+        }
+        syncSlices();
+    }
+}
+#endif
+
 // Needs a barrier after the last use of the tiles.
 void finishPart() {
     [[dont_unroll]] for (uint i = 0; i < COUNT_M; i++) {

@@ -14,6 +14,11 @@ const uint LOADS_IN_FLIGHT = 4;
 
 void main() {
     uint fours = ceilDiv(p.n, 4), index = groupIndex() * THREADS + gl_LocalInvocationIndex;
+#ifdef PATCHES
+    // Thirty-two neighbours write as many neighbouring pixels.
+    uint row = takeDigit(index, 32), four = takeDigit(index, fours);
+    index = (32 * index + row) * fours + four;
+#endif
     if (index / fours >= p.rows) return;
     vec4 total = vec4(0);
     for (uint first = 0; first < p.splits; first += LOADS_IN_FLIGHT) {

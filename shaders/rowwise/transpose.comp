@@ -3,6 +3,7 @@
 // its registers, so that every access is a whole piece.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
+#include "rowwise/piece_bits.glsl"
 
 layout(constant_id = 1) const uint SOURCE_TYPE = F32;
 layout(constant_id = 2) const uint TARGET_TYPE = F32;
@@ -20,7 +21,7 @@ Address placeIn(Address array, ivec4 strides, uvec4 at, uint type) {
 }
 
 uint elementOf(DensePiece piece, uint i) {
-    uint bits = SOURCE_TYPE == F32 ? (i < 4 ? piece.front : piece.back)[i % 4] : bitsOf(piece.front[i / 2], i % 2 * 16, 16);
+    uint bits = bitsOfPiece(piece, i, SOURCE_TYPE);
     return SOURCE_TYPE == TARGET_TYPE ? bits : narrow(widen(bits, SOURCE_TYPE), TARGET_TYPE);
 }
 
@@ -37,13 +38,9 @@ void main() {
     UNROLL for (uint i = 0; i < 8; i++)
         pieces[i] = fetchDense(placeIn(source, p.sourceStrides, uvec4(0, i, 0, 0), SOURCE_TYPE), 0, SOURCE_TYPE);
     UNROLL for (uint j = 0; j < 8; j++) {
-        uvec4 front, back;
-        UNROLL for (uint i = 0; i < 4; i++) {
-            front[i] = elementOf(pieces[i], j);
-            back[i] = elementOf(pieces[4 + i], j);
-        }
-        Words4Out line = Words4Out(placeIn(target, p.targetStrides, uvec4(j, 0, 0, 0), TARGET_TYPE));
-        line.at[0] = TARGET_TYPE == F32 ? front : uvec4(front.xz, back.xz) | uvec4(front.yw, back.yw) << 16;
-        if (TARGET_TYPE == F32) line.at[1] = back;
+        uint bits[8];
+        UNROLL for (uint i = 0; i < 8; i++) bits[i] = elementOf(pieces[i], j);
+        Address line = placeIn(target, p.targetStrides, uvec4(j, 0, 0, 0), TARGET_TYPE);
+        storeDense(line, pieceOfBits(bits, TARGET_TYPE), TARGET_TYPE);
     }
 }

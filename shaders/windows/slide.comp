@@ -23,14 +23,14 @@ void keepLargest(uint r, float value, uint index) {
     indices[r] = index;
 }
 
-// `column` is the place in x of row 0, below which `corner` lies.
-void takeTap(int64_t column, uvec3 corner, uvec3 tap) {
+// `column` is the address in x of row 0, below which `corner` lies.
+void takeTap(Address column, uvec3 corner, uvec3 tap) {
     if (TAPS_Y % UNROLLED != 0 && tap.y >= TAPS_Y) return;
     Address weights = rowAddress(p.first, channel, TAPS_X * TAPS_Y * TAPS_Z, FIRST_TYPE);
     float weight = MODE == WEIGHS ? loadOne(weights, indexOf(tap, TAPS), FIRST_TYPE) : 1;
     UNROLL for (uint r = 0; r < RUN; r++) {
         uint row = corner.y + (r * STRIDE_Y + tap.y * DILATION_Y);
-        float value = loadX(column + int64_t(min(row, p.xSize.y - 1)) * p.xStrides.y);
+        float value = loadOne(moved(column, int(min(row, p.xSize.y - 1)) * p.xStrides.y, X_TYPE), 0, X_TYPE);
         if (MODE != LARGEST) results[r] = fma(row < p.xSize.y ? value : 0, weight, results[r]);
         else if (row < p.xSize.y) keepLargest(r, value, indexOf(uvec3(corner.x, row, corner.z), p.xSize.xyz));
     }
@@ -43,11 +43,11 @@ void main() {
         results[r] = start;
         indices[r] = ~0u;
     }
-    uint source = MODE == WEIGHS ? channel / p.numbers.w : channel;
+    Address plane = moved(p.x, placeInX(uvec3(0), MODE == WEIGHS ? channel / p.numbers.w : channel), X_TYPE);
     [[dont_unroll]] for (uint across = 0; across < TAPS_X * TAPS_Z; across++) {
         uvec3 tap = uvec3(across % TAPS_X, 0, across / TAPS_X), corner = cornerOf(place) + tap * DILATION;
         if (corner.x >= p.xSize.x || corner.z >= p.xSize.z) continue;
-        int64_t column = placeInX(uvec3(corner.x, 0, corner.z), source);
+        Address column = moved(plane, int(corner.x) * p.xStrides.x + int(corner.z) * p.xStrides.z, X_TYPE);
         [[dont_unroll]] for (uint first = 0; first < TAPS_Y; first += UNROLLED) {
             EACH_OF_8(i, UNROLLED, takeTap(column, corner, tap + uvec3(0, (TAPS_Y > UNROLLED ? first : 0) + i, 0)))
         }

@@ -25,7 +25,8 @@ NEED_MATRICES += ("_backward", "delta_solve", "delta_chunks")
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 SPILL_ON_INTEL = ("attention_coopmat", "delta_split", "delta_solve", "delta_chunks")  # so they run only if forced
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
-OWN_CODE = ("ranked", "weighed", "BF16 weights")  # variants that a tiling's first problem cannot stand for
+PATCHES = {f"{type} patches": type for type in ("F16", "BF16", "F32")}
+OWN_CODE = ("ranked", "weighed", "BF16 weights", *PATCHES)  # variants that a tiling's first problem cannot stand for
 
 
 def kernel_of(module):
@@ -55,11 +56,17 @@ def configurations(caps, every_format):
             )
             if dispatch.module.startswith("attention_backward"):
                 name += f" {variant} {dispatch.constants['RESULT'].name}"
+            elif variant in PATCHES and dispatch.module.startswith("matmul"):  # one plan may have several products
+                name += f" {[dispatch.constants[each] for each in ('TILE_M', 'TILE_N')]} {dispatch.threads} {variant}"
             elif chosen and chosen.kernel == kernel_of(dispatch.module):
                 name += f" {tuple(vars(chosen.tiling).values())}" + f" {variant}" * (
                     every_format or variant in OWN_CODE
                 )
-            elif dispatch.module in ("attention_step", "delta_step", "selective_scan") or (
+            elif kernel_of(dispatch.module) == "group_norm":
+                name += " scales" * ("SCALES" in dispatch.constants)
+            elif dispatch.module.endswith((".products", ".patches")):
+                name = dispatch.module
+            elif dispatch.module in ("attention_step", "delta_step", "selective_scan", "slide", "unpool", "resize") or (
                 every_format and dispatch.module == "kv_append"
             ):
                 name += f" {variant}"
@@ -130,6 +137,11 @@ def _plans(caps, every_format):
     if _takes_matrices(caps) and caps.vendor == "AMD":  # RDNA3 takes the chunks only when asked
         yield from (("", plan) for plan in plans.recurrent_layer(caps, 1, 512, 128, path="coopmat"))
     yield "decays each", plans.selective_scan(caps, 512, 1, 16)
+    for (variant, type), sizes in product(
+        PATCHES.items(), ((1, 96, 48, 3, 3), (2, 320, 128), (2, 1280, 16), (64, 64, 56))
+    ):
+        yield from ((variant, plan) for plan in plans.conv(caps, type, *sizes))
+    yield from ((str(place), plan) for place, plan in enumerate(plans.image_operations(caps, 256)))
     yield from (("", plan) for plan in plans.small_operations(caps, 512, 1024))
     yield from (("", plan) for plan in plans.general_operations(caps, 512, 1024))
 

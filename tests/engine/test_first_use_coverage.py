@@ -64,6 +64,7 @@ def typical_plans(caps):
     yield from plans.weight_passes(caps, "Q4_K", 64, 256)
     yield from plans.small_operations(caps, 8, 128)
     yield from plans.general_operations(caps, 8, 128)
+    yield from plans.image_operations(caps, 8)
 
 
 def test_the_lists_name_only_kernels_of_the_manifest():

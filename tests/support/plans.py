@@ -10,15 +10,18 @@ from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.merge import plan_merge
 from vkgemm._plan.attention.step import StepOperands, StepOptions, plan_step, stepping_for
 from vkgemm._plan.copy import plan_copy
-from vkgemm._plan.general.chain import Step, plan_chain
+from vkgemm._plan.general.chain import Step
+from vkgemm._plan.general.fused import plan_chain
+from vkgemm._plan.general.group_norm import Grouping, plan_group_norm
 from vkgemm._plan.general.indexed import Indexing, plan_gather
 from vkgemm._plan.general.normalize import plan_layer_norm, plan_softmax
 from vkgemm._plan.general.operations import signature
 from vkgemm._plan.general.sort import Sorting, plan_sort
-from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan
+from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan, plan_vecdot
 from vkgemm._plan.layout import IMMEDIATE, contiguous
 from vkgemm._plan.matmul.calls import Options, plan_linear, plan_matmul
 from vkgemm._plan.matmul.experts import plan_moe
+from vkgemm._plan.matmul.patches import Window
 from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.pack import plan_pack
 from vkgemm._plan.recurrent import delta_layer, delta_rule
@@ -31,6 +34,9 @@ from vkgemm._plan.rowwise.rope import Rotation, plan_rope
 from vkgemm._plan.rowwise.rotate import can_rotate, plan_rotate
 from vkgemm._plan.rowwise.router import Router, plan_route
 from vkgemm._plan.rowwise.sampling import plan_sample
+from vkgemm._plan.windows.conv import ConvOptions, plan_conv, plan_conv_backward
+from vkgemm._plan.windows.resize import Resizing, plan_resize
+from vkgemm._plan.windows.sliding import Mode, Pooling, plan_pool, plan_pool_backward
 
 DEFAULTS = Options(None, "float32", None)
 EXTRAS = (None, "norm", "gate", "epilogue")
@@ -203,8 +209,34 @@ def general_operations(caps, rows, width, type="F32"):
         yield plan_reduce(caps, x, None, False, Total("mean", (axis,)))
         yield plan_scan(caps, x, None, False, Total("cumulative_sum", (axis,)))
         yield plan_softmax(caps, x, None, False, ("softmax", axis))
-    yield plan_layer_norm(caps, x, floats(width), floats(width), None, False, 1e-5)
+    yield plan_layer_norm(caps, x, floats(width), floats(width), None, False, (1e-5, True))
+    yield plan_vecdot(caps, x, floats(width), None, False, Total("vecdot", (-1,)))
     yield plan_sort(caps, x, None, False, Sorting("sort", 1, False, width))
+
+
+def conv(caps, type, batch, channels, size, taps=3, rank=2, groups=1, path=None):
+    """The three sums of a convolution with its channels first."""
+    x, w = (
+        contiguous(type, (batch, channels, *[size] * rank)),
+        contiguous(type, (channels, channels // groups, *[taps] * rank)),
+    )
+    options = ConvOptions((1,), (taps // 2,), (1,), groups, False, path=path)
+    yield plan_conv(caps, x, w, contiguous(type, (channels,)), None, False, options)
+    yield plan_conv_backward(caps, x, x, w, None, False, options)
+
+
+def image_operations(caps, size, type="F32"):
+    x, window = contiguous(type, (2, 8, size, size)), Window((3,), (1,), (1,), (1,))
+    for mode in (Mode.LARGEST, Mode.AVERAGES):
+        pooling = Pooling("pool", mode, window, gives_indices=mode == Mode.LARGEST)
+        yield plan_pool(caps, x, None, False, pooling)
+        yield plan_pool_backward(
+            caps, x, x._replace(type="I64") if pooling.gives_indices else None, None, False, (pooling, x.shape)
+        )
+    for backward in (False, True):
+        yield plan_resize(caps, x, None, False, Resizing((2 * size,), "linear", False, backward=backward))
+    yield plan_group_norm(caps, x, floats(8), floats(8), None, False, Grouping(2, 1e-5, "silu", True))
+    yield next(conv(caps, type, 2, 8, size, 7, groups=8))
 
 
 def dispatches(plan):

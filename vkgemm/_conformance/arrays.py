@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,18 @@ def _values(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     values = rng.standard_normal(shape) * 10 ** rng.uniform(-8, 6, shape)
     values.reshape(-1)[: 2 * len(_AWKWARD)] = [sign * value for value in _AWKWARD for sign in (1, -1)]
     return _converted(values, dtype)
+
+
+def _turned(shape: Shape, dtype: np.dtype[np.generic], device: vg.Device) -> float:
+    values, out = _values(shape, dtype), Output(device, (shape[0], shape[2], shape[1]), dtype, CONTIGUOUS)
+    out.view.copy_from(upload(device, values, CONTIGUOUS).mT)
+    return expect_equal(out.read(), values.swapaxes(1, 2))
+
+
+def _sum_with_turned(device: vg.Device) -> float:
+    values = generator("turned").integers(-9, 9, (3, 1, 600, 600)).astype(F16)
+    x = upload(device, values, CONTIGUOUS)
+    return expect_equal((x + x.mT).numpy(), values + values.swapaxes(2, 3))
 
 
 def _astype(shape: Shape, source: np.dtype[Any], target: np.dtype[Any], layout: Layout, device: vg.Device) -> float:
@@ -97,6 +110,11 @@ def cases() -> Iterator[Case]:
     for format, source in FLOATS.items():
         for target in FLOATS.values():
             yield case("astype", format, f"turned-to-{target.name}", _astype, (3, 136, 72), source, target, TRANSPOSED)
+    for format, (shape, name) in product(
+        ("F16", "F32"), (((2, 49, 24), "pieces-read"), ((2, 24, 49), "pieces-written"), ((2, 37, 45), "no-pieces"))
+    ):
+        yield case("copy", format, f"turned-{name}", _turned, shape, FLOATS[format])
+    yield dataclasses.replace(case("add", "F16", "large-turned", _sum_with_turned), rare=True)
     for name, view in _VIEWS.items():
         yield case("copy", "F32", f"read-{name}", _read_view, view)
 

@@ -94,9 +94,10 @@ class _Conv:
         return max(error, expect_pixels(dx, wanted_dx, x.dtype, tolerance))
 
 
-_USUAL = _Conv("3x3", (2, 24, 9, 11), (36, 24, 3, 3), {"padding": 1})
+_USUAL = _Conv("3x3", (2, 24, 9, 12), (36, 24, 3, 3), {"padding": 1})
 _GEOMETRIES = (
     _Conv("1x1", (3, 40, 7, 7), (18, 40, 1, 1)),
+    _Conv("1x1-matrices", (3, 20, 16, 9), (22, 20, 1, 1), has_bias=False),
     _Conv("1x1-stride", (2, 16, 9, 8), (16, 16, 1, 1), {"stride": 2}),
     _Conv("three-channels", (2, 3, 21, 18), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
     _Conv("patches", (2, 12, 24, 20), (20, 12, 10, 10), {"stride": 10}),
@@ -162,6 +163,9 @@ def cases() -> Iterator[Case]:
     yield from _Conv("split-groups", (1, 128, 5, 6), (40, 64, 3, 3), {"groups": 2}, splits=2).cases("F16")
     banded = _Conv("banded", (1, 8, 64, 66), (64, 8, 3, 3), {"stride": 2, "padding": 1})
     yield from banded.cases("F16", every_route=False, backward=True)
+    bands_3d = _Conv("banded-3d", (2, 8, 3, 35, 32), (16, 8, 2, 3, 3), {"padding": (0, 0, 1)}, CHANNELS_LAST)
+    yield from bands_3d.cases("F32", every_route=False, backward=True)
+    yield from replace(_USUAL, name="odd-pixels", x=(2, 24, 9, 11)).cases()
     for name, x, w in (("no-images", (0, 8, 5), (8, 8, 3)), ("no-channels", (2, 0, 5), (8, 0, 3))):
         for backward in (False, True):
             yield from _Conv(name, x, w).cases("F32", every_route=False, rare=False, backward=backward)

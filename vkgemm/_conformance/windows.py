@@ -18,7 +18,7 @@ from vkgemm._conformance.images import ORDERS, VIEWS, expect_pixels
 from vkgemm._conformance.layouts import CONTIGUOUS, Layout, Shape, upload
 from vkgemm._conformance.small_call import placed
 from vkgemm._ops.call import describe
-from vkgemm._ops.windows import gradient_of
+from vkgemm._ops.windows import batch_norm, gradient_of
 from vkgemm._oracle import tolerances, windows
 
 TOLERANCE = tolerances.SMALL_OPERATION
@@ -96,6 +96,19 @@ def _group_norm(groups: int, activation: str | None, offset: float, image: _Imag
     return expect_close(y.numpy().reshape(rows), wanted.reshape(rows), image.dtype, TOLERANCE)
 
 
+def _batch_norm(image: _Image, device: vg.Device) -> float:
+    """With its own statistics, and then with those given. It is a group norm of all the images side by side."""
+    x, (weight, bias) = (image.noise() + 3).astype(image.dtype), image.noise((2, image.shape[1]))
+    joined = np.moveaxis(x, 0, 1)[None]
+    wanted, (mean,), (scale,) = windows.group_norm(joined, x.shape[1], weight, bias, 1e-3)
+    arrays = upload(device, x, image.layout), placed(device, weight, CONTIGUOUS), placed(device, bias, CONTIGUOUS)
+    y, *found = batch_norm(*arrays, 1e-3).run()
+    expect_close(np.stack([each.numpy() for each in found]), np.stack([mean, scale]), F32, TOLERANCE)
+    given = (placed(device, each.astype(np.float32), CONTIGUOUS) for each in (mean, scale**-2 - 1e-3))
+    results = y, batch_norm(*arrays, 1e-3, *given).run()
+    return max(expect_pixels(each.numpy(), np.moveaxis(wanted[0], 0, 1), image.dtype, TOLERANCE) for each in results)
+
+
 _SHAPE = (2, 12, 11, 14)
 _HALVING = {"stride": 2, "padding": 1}
 # The first of each operation runs in every type and view.
@@ -121,6 +134,11 @@ _CHECKS: dict[str, dict[str, tuple[Shape, _Check]]] = {
         "corners": (_SHAPE, partial(_resize, (1, 31), "linear", True)),
         "1d": ((2, 9, 70), partial(_resize, (211,), "linear", False)),
         "3d": ((1, 9, 1, 6, 7), partial(_resize, (3, 9, 4), "linear", True)),
+    },
+    "batch_norm": {
+        "rows": ((5, 12, 49), _batch_norm),
+        "segments": ((3, 9, 9000), _batch_norm),
+        "one-pixel": ((70, 12, 1), _batch_norm),
     },
     "group_norm": {
         "silu": (_SHAPE, partial(_group_norm, 3, "silu", 0)),

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from vkgemm._ops.call import Call, GeneralCall, operation, require
 from vkgemm._plan.checks import real_number, whole_number
-from vkgemm._plan.general.group_norm import Grouping, plan_batch_norm, plan_group_norm
+from vkgemm._plan.general.group_norm import Grouping, plan_batch_norm, plan_given_norm, plan_group_norm
 from vkgemm._plan.layout import Shape
 from vkgemm._plan.matmul.patches import Window
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
@@ -176,6 +176,9 @@ def group_norm(
     )
 
 
-def batch_norm(x: ArrayLike, weight: ArrayLike | None, bias: ArrayLike | None, eps: float) -> Call:
-    """As `group_norm` with its statistics, where a group is one channel of all of x `[batch, channels, pixels]`."""
-    return Call("batch_norm", plan_batch_norm, (x, weight, bias), None, eps)
+def batch_norm(x: ArrayLike, weight: ArrayLike | None, bias: ArrayLike | None, eps: float, *given: ArrayLike) -> Call:
+    """As `group_norm` with its statistics, where a group is one channel of all of x `[batch, channels, pixels]`.
+
+    If each channel's mean and variance are `given`, it gives only the result.
+    """
+    return Call("batch_norm", plan_given_norm if given else plan_batch_norm, (x, weight, bias, *given), None, eps)

@@ -15,6 +15,7 @@ from vkgemm._weights.formats import FORMATS
 THREADS = 128
 PIECE = 8
 KERNEL_AXES = 4
+BAND = 32  # as in shaders/rowwise/copy.comp
 
 
 def plan_copy(caps: Caps, source: Layout, target: Layout | None, overlapping: bool, type: str) -> Plan:
@@ -49,27 +50,38 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
     else:
         outer = merged_axes(shape[:-1], strides[0][:-1], strides[1][:-1])
         run, source_length = [shape[-1], strides[0][-1], strides[1][-1]], source.layout.shape[-1]
-    whole_runs = source_length == run[0] and run[0] % PIECE == 0 and set(types) <= set(FLOAT_TYPES)
-    if whole_runs and _transpose(builder, source, target, outer, run):
+    is_whole = source_length == run[0]
+    if (
+        is_whole
+        and run[0] % PIECE == 0
+        and set(types) <= set(FLOAT_TYPES)
+        and _transpose(builder, source, target, outer, run)
+    ):
         return
-    packs = run[0] % PIECE == 0 and run[2] == 1 and types[1] in FLOAT_TYPES
-    packs &= is_aligned(target.layout, [axis[2] for axis in outer])
-    aligned = packs and whole_runs and run[1] == 1 and is_aligned(source.layout, [axis[1] for axis in outer])
-    is_scattered = types[1] != "F32" and run[0] > PIECE and any(0 < abs(axis[1]) < abs(run[1]) for axis in outer)
-    pieces = 0 if aligned or not packs else 1 + is_scattered
+    stores, loads = _has_pieces(target.layout, run, outer, 2), is_whole and _has_pieces(source.layout, run, outer, 1)
+    # Where only the source has pieces, the runs go along those.
+    for place, axis in enumerate(outer if is_whole and not (stores or loads) else ()):
+        if _has_pieces(source.layout, axis, others := [*outer[:place], *outer[place + 1 :], run], 1):
+            outer, run, source_length, loads = others, axis, axis[0], True
+            break
 
     looped, inner = outer[: 1 - KERNEL_AXES], outer[1 - KERNEL_AXES :]
-    runs = [ceil_div(run[0], PIECE * max(pieces, 1)), *run[1:]]
-    axes = sorted([runs, *inner], key=lambda axis: abs(axis[1]) or math.inf)
+    runs, side = [ceil_div(run[0], PIECE), *run[1:]], 2 if loads and not stores else 1
+    axes = sorted([runs, *inner], key=lambda axis: abs(axis[side]) or math.inf)
+    is_banded = loads != stores and axes[0] is not runs and axes[0][0] >= BAND
+    if is_banded:
+        axes = [axes[0], runs, *(axis for axis in axes[1:] if axis is not runs)]
     run_axis = next(at for at, axis in enumerate(axes) if axis is runs)
     counts, source_strides, target_strides = zip(*axes, *[[1, 0, 0]] * (KERNEL_AXES - len(axes)), strict=True)
     constants = {
         "SOURCE_TYPE": SHADER_TYPES[source.layout.type],
         "TARGET_TYPE": SHADER_TYPES[target.layout.type],
         "RUN_AXIS": run_axis,
-        "ALIGNED": aligned,
-        "PACKED_PIECES": pieces,
+        "LOADS_PIECES": loads,
+        "STORES_PIECES": stores,
+        "BAND": BAND * is_banded,
     }
+    threads = round_up(counts[0], BAND if is_banded else 1) * math.prod(counts[1:])
     for index in itertools.product(*(range(axis[0]) for axis in looped)):
         source_at, target_at = (
             operand.offset
@@ -86,7 +98,13 @@ def copy(builder: Builder, source: Operand, target: Operand) -> None:
             "targetLength": run[0],
         }
         estimate = LAUNCH_US + math.prod(counts) * PIECE * 8 / rates_of(builder.caps).memory_bytes
-        builder.dispatch("copy", THREADS, ceil_div(math.prod(counts), THREADS), constants, arguments, estimate)
+        builder.dispatch("copy", THREADS, ceil_div(threads, THREADS), constants, arguments, estimate)
+
+
+def _has_pieces(layout: Layout, run: list[int], others: list[list[int]], side: int) -> bool:
+    """Whether an axis is whole pieces. Each axis is its size, the source's stride and the target's."""
+    is_contiguous = run[0] % PIECE == 0 and run[side] == 1 and layout.type in FLOAT_TYPES
+    return is_contiguous and is_aligned(layout, [axis[side] for axis in others])
 
 
 def _transpose(builder: Builder, source: Operand, target: Operand, outer: list[list[int]], run: list[int]) -> bool:

@@ -44,13 +44,14 @@ Check = Callable[[vg.Array, NDArray[Any], int], float]
 def cases() -> Iterator[Case]:
     families: dict[str, dict[str, Check]] = {
         "reduce": {name: functools.partial(_total, name) for name in ("sum", "max", "min", "mean", "any", "std")},
+        "vecdot": {"broadcast": _vecdot},
         "cumsum": {"sum": functools.partial(_total, "cumsum")},
         "softmax": {name: functools.partial(_softmax, name) for name in ("softmax", "log_softmax")},
-        "layer_norm": {"both": _layer_norm},
+        "layer_norm": {"both": _layer_norm, "statistics": _layer_norm_statistics},
         "sort": {"sort": _sort, "first": _first_extremes},
     }
     for operation, checks in families.items():
-        for format in FLOAT_TYPES if operation in ("softmax", "layer_norm") else DTYPES:
+        for format in FLOAT_TYPES if operation in ("vecdot", "softmax", "layer_norm") else DTYPES:
             for number, (kind, check) in enumerate(checks.items()):
                 for name, problem in _PROBLEMS.items():
                     is_usual = (format, name) in _QUICK and (number == 0 or name == "rows")
@@ -79,6 +80,26 @@ def _total(name: str, x: vg.Array, values: NDArray[Any], axis: int) -> float:
     if expected.dtype.kind != "f":
         return expect_equal(actual, expected.astype(np.int64) if name in ("sum", "cumsum") else expected)
     return expect_close(actual, expected, x.dtype if is_float else F32, tolerances.SMALL_OPERATION)
+
+
+def _vecdot(x: vg.Array, values: NDArray[np.floating], axis: int) -> float:
+    """By itself, and by one line. The error is measured against the terms' sizes, since their sum may cancel."""
+    wide, axis = values.astype(np.float64), axis - values.ndim
+    line = ordinary(generator("line"), "F32", (values.shape[axis], *[1] * (-1 - axis)))
+    error = expect_close(
+        vg.vecdot(x, x, axis=axis).numpy(), (wide * wide).sum(axis), x.dtype, tolerances.SMALL_OPERATION
+    )
+    found, terms = vg.vecdot(x, on_device(x.device, line), axis=axis, dtype=F32).numpy(), wide * line
+    sizes = abs(terms).sum(axis)
+    return max(
+        error, expect_close((found + sizes).astype(F32), terms.sum(axis) + sizes, F32, tolerances.SMALL_OPERATION)
+    )
+
+
+def _layer_norm_statistics(x: vg.Array, values: NDArray[np.floating], axis: int) -> float:
+    wide, (_, *found) = values.astype(np.float64), vg.layer_norm(x, return_statistics=True)
+    wanted = np.stack([wide.mean(-1), 1 / np.sqrt(wide.var(-1) + 1e-5)], -1)
+    return expect_close(np.stack([each.numpy() for each in found], -1), wanted, F32, tolerances.SMALL_OPERATION)
 
 
 def _softmax(name: str, x: vg.Array, values: NDArray[Any], axis: int) -> float:

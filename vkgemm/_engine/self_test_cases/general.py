@@ -4,7 +4,8 @@ import numpy as np
 
 from vkgemm._engine.self_test_cases.question import ROWS, Question, Questions, integers, shuffled, waves
 from vkgemm._oracle import general
-from vkgemm._plan.general.chain import Step, plan_chain
+from vkgemm._plan.general.chain import Step
+from vkgemm._plan.general.fused import plan_chain
 from vkgemm._plan.general.indexed import Indexing, plan_gather
 from vkgemm._plan.general.normalize import plan_layer_norm, plan_softmax
 from vkgemm._plan.general.operations import signature
@@ -49,7 +50,7 @@ def _softmax() -> Question:
 
 def _layer_norm() -> Question:
     x, (weight, bias) = waves(5, LINE) + 1, waves(2, LINE) + 2
-    return Question(plan_layer_norm, (x, weight, bias), 1e-5, lambda: [general.layer_norm(x, weight, bias)])
+    return Question(plan_layer_norm, (x, weight, bias), (1e-5, False), lambda: [general.layer_norm(x, weight, bias)])
 
 
 def _sort() -> Question:

@@ -28,11 +28,16 @@ def log_softmax(x: Any, axis: int = -1) -> Call:
 
 
 @operation
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Call:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the axes that the weight or bias has, or the last."""
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, return_statistics: bool = False
+) -> Call:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the axes that the weight or bias has, or the last.
+
+    `return_statistics` adds the means, and one over the roots, in float32.
+    """
     require("layer_norm", x=x)
     checked_eps = real_number("layer_norm", "eps", eps, 0, LARGEST_EPS)
-    return GeneralCall("layer_norm", plan_layer_norm, (x, weight, bias), None, checked_eps)
+    return GeneralCall("layer_norm", plan_layer_norm, (x, weight, bias), None, (checked_eps, bool(return_statistics)))
 
 
 def _sorted(op: str, x: Any, axis: int, descending: bool, k: Any = ...) -> tuple[Any, Any]:

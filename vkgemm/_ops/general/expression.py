@@ -14,7 +14,8 @@ from vkgemm._engine.host import HostData, as_ndarray
 from vkgemm._engine.operators import Operators
 from vkgemm._ops.call import GeneralCall, Immediate
 from vkgemm._plan.checks import broadcast_shapes
-from vkgemm._plan.general.chain import MOST_STEPS, Step, plan_chain
+from vkgemm._plan.general.chain import MOST_STEPS, Step
+from vkgemm._plan.general.fused import plan_chain
 from vkgemm._plan.general.operations import (
     ANY_FLOAT,
     ANY_INTEGER,

@@ -21,6 +21,7 @@ KERNELS = {"F16": "attention_backward", "BF16": "attention_backward_bfloat"}
 BLOCK, MOST_HEAD_SIZE, MOST_LOADS = 16, 128, 8  # the shader's
 SUBGROUPS = (8, 4, 16, 6)  # the first that fits
 MOST_THREADS = 256  # with more, RADV spills registers
+MOST_JOINED_SIZES = {"NVIDIA": 2 * MOST_HEAD_SIZE}  # of both heads, for one dispatch to hold both of their gradients
 MOST_INTEL_SUMS = 32  # of a gradient, in a lane; Intel's compiler finds about 75 other values live (scripts/anv)
 SHARE_OF_MATRIX_RATE = 0.2  # on an H100
 TURNS_FOR_A_BLOCK = 4  # for each column, should a driver unroll nothing
@@ -132,11 +133,13 @@ def add_dispatches(
     estimate = LAUNCH_US + products / (SHARE_OF_MATRIX_RATE * rates.matrix_products * rates.units)
     targets = dict(zip(Result, (softmaxes, *gradients), strict=True))
     # The keys' workgroups run the longest, so the queries' fill the units that they leave.
-    for result in (Result.SOFTMAXES, Result.KEYS, Result.VALUES, Result.QUERIES):
-        target = targets[result]
+    joins = not has_few_registers(caps) and d + dv <= MOST_JOINED_SIZES.get(caps.vendor, MOST_HEAD_SIZE)
+    for result in (Result.SOFTMAXES, Result.KEYS, *[Result.VALUES] * (not joins), Result.QUERIES):
+        target, with_values = targets[result], joins and result == Result.KEYS
         before, after = reach[::-1] if result >= Result.KEYS else reach
         tiles = ceil_div(target.layout.shape[2], candidate.subgroups * constants["SHAPE_M"])
         own = {"result": target.write(), "softmaxes": softmaxes.read(), "before": before, "after": after}
+        own["dv"] = gradients[2].write() if with_values else 0
         parts, sparing = 1, {}
         if has_few_registers(caps):
             sums = constants["SHAPE_M"] * target.layout.shape[3] // caps.subgroup_size
@@ -146,8 +149,8 @@ def add_dispatches(
             candidate.kernel,
             candidate.subgroups * caps.subgroup_size,
             batch * target.layout.shape[1] * tiles * parts,
-            constants | sparing | {"RESULT": result},
+            constants | sparing | {"RESULT": result, "WITH_VALUES": with_values},
             arguments | sizes_and_scale | own,
             estimate * parts,
-            table | {"resultStrides": target.strides},
+            table | {"resultStrides": target.strides, "dvStrides": gradients[2].strides},
         )

@@ -1,15 +1,12 @@
 """A chain of elementwise steps as one dispatch of shaders/general/chain.comp."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import FLOAT8_TYPES, FLOAT_TYPES
-from vkgemm._plan.checks import broadcast_shapes, broadcasts_to
-from vkgemm._plan.general.operations import OPERATIONS, Signature, check_assignable
+from vkgemm._plan.general.operations import OPERATIONS, Signature
 from vkgemm._plan.general.walk import MOST_INPUTS, TYPE_NUMBERS, Walk
-from vkgemm._plan.layout import contiguous
-from vkgemm._plan.plan import Builder, Operand, Plan
+from vkgemm._plan.plan import Builder, Operand
 
 MODULE_STEPS = (1, 4, 16)  # a module with room for more takes longer to compile
 MOST_STEPS = MODULE_STEPS[-1]
@@ -27,27 +24,6 @@ class Step(NamedTuple):
         return (
             OPERATIONS.index(operation) | a << 8 | b << 13 | c << 18 | TYPE_NUMBERS[result_type] << 23 | on_floats << 27
         )
-
-
-def plan_chain(caps: Caps, *arguments: Any) -> Plan:
-    """The arguments are each input's layout, `out`'s, whether that overlaps an input, and the steps."""
-    *inputs, out, overlapping, steps = arguments
-    op, _, type = steps[-1].signature
-    shape = broadcast_shapes(*(layout.shape for layout in inputs))
-    if shape is None:
-        shapes = " and ".join(str(layout.shape) for layout in inputs if layout.shape)
-        raise ValueError(f"{op}: the shapes {shapes} do not broadcast")
-    if out:
-        check_assignable(op, type, out.type)
-        if not broadcasts_to(shape, out.shape):
-            raise ValueError(f"{op}: out has shape {out.shape}, but the result has {shape}")
-    builder = Builder(op, caps, len(inputs))
-    result = builder.output(out or contiguous(type, shape))
-    target = builder.scratch(type, shape) if overlapping else result
-    run_chain(builder, steps, [Operand(slot, layout) for slot, layout in enumerate(inputs)], target)
-    if overlapping:
-        convert(builder, target, result)
-    return builder.plan
 
 
 def run_chain(builder: Builder, steps: Sequence[Step], inputs: Sequence[Operand], y: Operand) -> None:

@@ -11,7 +11,7 @@ from vkgemm._plan.general.lines import Lines
 from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.problem import ACTIVATIONS
-from vkgemm._plan.plan import Builder, Operand, Plan
+from vkgemm._plan.plan import Builder, Operand, Plan, Pointer
 from vkgemm._plan.windows.images import has_channels_last, image_layout, scratch_image
 
 
@@ -63,6 +63,40 @@ def plan_batch_norm(
     return builder.plan
 
 
+def plan_given_norm(
+    caps: Caps,
+    x: Layout,
+    weight: Layout | None,
+    bias: Layout | None,
+    mean: Layout,
+    variance: Layout,
+    out: None,
+    overlapping: bool,
+    eps: float,
+) -> Plan:
+    """A batch norm in inference, in one dispatch. x is as for `plan_batch_norm`."""
+    builder = Builder("batch_norm", caps, inputs=5)
+    y = builder.output(image_layout(x.type, x.shape, has_channels_last(x)))
+    means, variances = (contiguous_as(builder, Operand(*each), mean.type).read() for each in ((3, mean), (4, variance)))
+    constants, pointers = _factors(builder, (weight, bias))
+    constants |= {"SCALES": True, "GIVEN_TYPE": SHADER_TYPES[mean.type]}
+    given = {"means": means, "scales": variances, "parts": 0, "groupSize": 1, "groupParts": 0, "number": eps}
+    lines = Lines(caps, _lines(Operand(0, x), x.shape), in_segments=True)
+    lines.dispatch(builder, "group_norm", _lines(y, x.shape), constants, **pointers, **given)
+    return builder.plan
+
+
+def _factors(
+    builder: Builder, factors: tuple[Layout | None, Layout | None]
+) -> tuple[dict[str, int], dict[str, Pointer | int]]:
+    """The constants and the arguments for the weight and the bias, which are in slots 1 and 2."""
+    constants, pointers = dict[str, int](), dict[str, Pointer | int]()
+    for slot, name, constant, layout in zip((1, 2), ("first", "second"), ("WEIGHT", "BIAS"), factors, strict=True):
+        constants[f"{constant}_TYPE"] = SHADER_TYPES[layout.type] if layout else ABSENT
+        pointers[name] = contiguous_as(builder, Operand(slot, layout), layout.type).read() if layout else 0
+    return constants, pointers
+
+
 def _normalize(
     builder: Builder,
     measured: Operand,
@@ -84,12 +118,10 @@ def _normalize(
     unused_y = parts.indexed((..., 0))
     first.dispatch(builder, "group_norm", unused_y, {}, parts=parts.write(), means=0, scales=0, **shared)
 
-    constants = {"SCALES": True, "GIVES_STATISTICS": bool(statistics), "ACROSS_BATCH": across_batch}
-    constants = constants | {"ACTIVATION": ACTIVATIONS.index(grouping.activation)}
-    pointers = dict(zip(("means", "scales"), [each.write() for each in statistics] or (0, 0), strict=True))
-    for slot, name, constant, layout in zip((1, 2), ("first", "second"), ("WEIGHT", "BIAS"), factors, strict=True):
-        constants[f"{constant}_TYPE"] = SHADER_TYPES[layout.type] if layout else ABSENT
-        pointers[name] = contiguous_as(builder, Operand(slot, layout), layout.type).read() if layout else 0
+    constants, pointers = _factors(builder, factors)
+    constants |= {"SCALES": True, "GIVES_STATISTICS": bool(statistics), "ACROSS_BATCH": across_batch}
+    constants["ACTIVATION"] = ACTIVATIONS.index(grouping.activation)
+    pointers |= zip(("means", "scales"), [each.write() for each in statistics] or (0, 0), strict=True)
     second = Lines(caps, x, True, 4 * group_parts)
     second.dispatch(builder, "group_norm", y, constants, parts=parts.read(), **pointers, **shared)
 

@@ -48,6 +48,8 @@ class Lines:
         if in_segments and outer * inner * 32 >= rates_of(caps).units * BUSY_THREADS:
             sizes = sizes[:3]  # so many lines fill the device, and fewer invocations on each have less to join
         self._along = max(size for size in sizes if size == 1 or size * max(2 * self._batch, 4) <= self._length)
+        if in_segments and self._along_first and self._length >= 32:  # one invocation would read 32 cache lines at once
+            self._along = max(self._along, 8)
         turns = max(ceil_div(self._length, 4 * self._along), 1)
         self._batch = min(self._batch, next_power_of_two(turns))
         self.holds_line = turns <= self._batch

@@ -25,8 +25,15 @@ def plan_softmax(caps: Caps, x: Layout, out: None, overlapping: bool, options: t
 
 
 def plan_layer_norm(
-    caps: Caps, x: Layout, weight: Layout | None, bias: Layout | None, out: None, overlapping: bool, eps: float
+    caps: Caps,
+    x: Layout,
+    weight: Layout | None,
+    bias: Layout | None,
+    out: None,
+    overlapping: bool,
+    options: tuple[float, bool],
 ) -> Plan:
+    eps, gives_statistics = options
     check_floats("layer_norm", x=x, weight=weight, bias=bias)
     shapes = [layout.shape for layout in (weight, bias) if layout]
     first = len(x.shape) - (len(shapes[0]) if shapes else 1)
@@ -34,6 +41,8 @@ def plan_layer_norm(
         raise ValueError(f"layer_norm: x {x.shape} must have an axis, and weight and bias its last axes, not {shapes}")
     builder = Builder("layer_norm", caps, inputs=3)
     result = builder.output(contiguous(x.type, x.shape))
+    names = ("means", "scales") * gives_statistics
+    statistics = {name: builder.output(contiguous("F32", x.shape[:first])).write() for name in names}
     if not x.size:
         return builder.plan
     source, target = (
@@ -45,7 +54,8 @@ def plan_layer_norm(
     )
     lines = Lines(caps, source, in_segments=False)
     constants = {"WEIGHT_TYPE": types[0], "BIAS_TYPE": types[1], "HOLDS_LINE": lines.holds_line}
-    lines.dispatch(builder, "layer_norm", target, constants, first=scale, second=shift, number=eps)
+    module = "layer_norm" + ".statistics" * gives_statistics
+    lines.dispatch(builder, module, target, constants, first=scale, second=shift, number=eps, **statistics)
     return builder.plan
 
 

@@ -18,6 +18,7 @@ from vkgemm._plan.matmul.over_the_bus import brought_across, bus_us
 from vkgemm._plan.matmul.problem import ACTIVATIONS, Problem
 from vkgemm._plan.matmul.routing import Mode, Routing, can_rank, choose_experts, sort_pairs
 from vkgemm._plan.matmul.rows import Rows, transposed_copy, view_as_rows
+from vkgemm._plan.matmul.strided_tilings import Strided
 from vkgemm._plan.matmul.tiling import Tiling
 from vkgemm._plan.plan import INDEXED_BYTES, Builder, Operand, Pointer, bucket, ceil_div, round_up
 from vkgemm._weights.formats import BAND_ROWS, FORMATS
@@ -101,6 +102,10 @@ def multiply(
     constants = _kernel_constants(caps, problem, candidate, x, w, routing) | target.constants()
     constants["BATCHED"] = batches > 1 or bool(routing.mode)
     table = _batch_table(problem, x, w, routing) if constants["BATCHED"] or x.patches else None
+    if x.patches and isinstance(tiling, Strided):
+        constants["STORES_DOWN"] = (
+            target.is_across and target.y.layout.strides[0] % 4 == 0 and not target.y.layout.misalignment
+        )
     if x.patches:
         constants |= x.patches.constants(builder.for_any_size) | {"IMAGE_TYPE": SHADER_TYPES[x.type]}
         constants["SCALES_PATCHES"] = bool(arguments["xExponents"])
@@ -301,7 +306,7 @@ def _known_shape(problem: Problem, candidate: Candidate, w: Rows) -> dict[str, i
 def sum_splits(builder: Builder, partials: Operand, splits: int, epilogue: Epilogue) -> None:
     rows, n = epilogue.y.layout.shape
     arguments = epilogue.arguments() | {"partials": partials.read(), "rows": rows, "n": n, "splits": splits}
-    groups = ceil_div(rows * ceil_div(n, 4), SUM_THREADS)
+    groups = ceil_div(round_up(rows, 32 if epilogue.is_across else 1) * ceil_div(n, 4), SUM_THREADS)
     builder.dispatch(
         "sum_splits" + ".patches" * epilogue.is_across, SUM_THREADS, groups, epilogue.constants(), arguments
     )

@@ -24,6 +24,8 @@ STRIDED_TILES = (
     (128, 128, 64, 32, 1),
     (128, 128, 64, 64, 1),
 )
+# For widths such as 320 and 768, and for one wave where the others need two. They cannot read an operand across.
+ODD_TILES = ((128, 96, 64, 48, 1), (128, 160, 32, 80, 1), (128, 192, 64, 48, 1))
 SPLIT_TILES = (
     (32, 32, 16, 32, 4),
     (64, 64, 32, 32, 1),
@@ -63,7 +65,7 @@ class _Sliced(Tiling):
         for tile in CPU_TILES if caps.kind == "cpu" else tiles:
             part_m, part_n = tile[2:4]
             spills = caps.vendor == "AMD" and part_m * part_n > MOST_AMD_SUMS * 32
-            if shape and part_m <= 4 * shape.m and part_n <= 4 * shape.n and not spills:
+            if shape and part_m <= 4 * shape.m and part_n <= 5 * shape.n and not spills:
                 yield tile
 
     def threads(self, caps: Caps) -> int:
@@ -106,10 +108,12 @@ class Strided(_Sliced):
         if problem.half_sums and not (is_across or problem.x_across):
             return
         is_light = not is_weighed and problem.w_type != "F32"
-        for tile_m, tile_n, part_m, part_n, slices in cls._tiles(STRIDED_TILES, caps, is_light):
+        odd_tiles = () if is_across or problem.x_across else ODD_TILES
+        for tile in cls._tiles(STRIDED_TILES + odd_tiles, caps, is_light):
+            tile_m, tile_n, part_m, part_n, slices = tile
             tiling = cls(tile_m, tile_n, part_m, part_n, slices, narrows)
             pieces = max(tile_m, tile_n) * tiling._tile_k(caps) // 8
-            is_even = tiling.threads(caps) % (max(tile_m, tile_n, tiling._tile_k(caps)) // 8) == 0
+            is_even = tile in odd_tiles or tiling.threads(caps) % (max(tile_m, tile_n, tiling._tile_k(caps)) // 8) == 0
             if is_even and pieces <= MOST_LOADS * tiling.threads(caps) and (problem.dense or tile_n >= 32):
                 yield tiling
 
@@ -152,6 +156,7 @@ class Bfloat(Strided):
     """The same shader on bfloat16 matrices, which need neither operand scaled."""
 
     kernel = "matmul_bfloat"
+    caution = 1.1  # on large products the direct kernel is further ahead than the model has it
 
     @classmethod
     def options(cls, problem: Problem, caps: Caps) -> Iterator[Tiling]:

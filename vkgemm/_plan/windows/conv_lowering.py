@@ -9,7 +9,8 @@ from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.copy import PIECE, aligned_rows, as_rows, copy, fill_zeros, padded_copy, rows_are_aligned
 from vkgemm._plan.layout import Layout, Shape, contiguous
 from vkgemm._plan.matmul.calls import epilogue_rows
-from vkgemm._plan.matmul.lowering import Epilogue, multiply
+from vkgemm._plan.matmul.choice import FEWEST_PACKED_CHANNELS
+from vkgemm._plan.matmul.lowering import Epilogue, multiply, sum_splits
 from vkgemm._plan.matmul.patches import Patches, Window
 from vkgemm._plan.matmul.problem import Problem
 from vkgemm._plan.matmul.rows import Rows, view_as_rows
@@ -63,6 +64,11 @@ class Convolver:
         if not (x.layout.size and dw.layout.size):
             fill_zeros(self._builder, dw)
             return
+        partial_bytes = 4 * x.layout.shape[0] * dw.layout.size
+        is_small = dw.layout.is_contiguous and partial_bytes <= x.layout.nbytes + dy.layout.nbytes
+        if is_small and (rows := self._pointwise_rows(window, x, dy)):
+            _correlate_by_image(self._builder, rows[0], rows[1], dw)
+            return
         x, dy, window = _with_more_images(self._builder, x, dy, window)
         swapped = Window(dy.layout.shape[2:], window.dilation, window.padding, window.stride)
         w = _moved(self._by_groups(dy, 1), 0, 2)
@@ -75,6 +81,20 @@ class Convolver:
     def _is_depthwise(self, w: Operand) -> bool:
         return w.layout.shape[2] == 1 and self._groups > 1 and self._path is None
 
+    def _pointwise_rows(self, window: Window, *images: Operand) -> list[Rows] | None:
+        """With one tap and the channels first, each image is a matrix that a product of float16 reads where it lies."""
+        is_pointwise = {*window.taps, *window.stride, self._groups} == {1} and not any(window.padding)
+        if not is_pointwise or self._path or len({each.layout.shape[2:] for each in images}) > 1:
+            return None
+        found = []
+        for image in images:
+            batch, channels, *sizes = image.layout.shape
+            layout = image.layout.reshaped((batch, channels, math.prod(sizes)))
+            if not (layout and layout.type == "F16" and layout.is_contiguous and rows_are_aligned(layout)):
+                return None
+            found.append(Rows(image.viewed(layout), channels, layout.shape[2], layout.shape[2], batch, channels))
+        return found
+
     def _convolve(self, x: Operand, w: Operand, bias: Operand | None, y: Operand, window: Window) -> None:
         """w is [groups, y's channels in each, x's, *taps]."""
         if not y.layout.size:
@@ -85,6 +105,10 @@ class Convolver:
             fill_zeros(self._builder, y)
         elif self._is_depthwise(w):
             convolve_depthwise(self._builder, x, w, bias, y, window)
+        elif not bias and w.layout.shape[1] >= FEWEST_PACKED_CHANNELS and (rows := self._pointwise_rows(window, x, y)):
+            _convolve_by_image(
+                self._builder, rows[0], _weight_rows(self._builder, _moved(w, 2, -1), w.layout.type), rows[1]
+            )
         else:
             self._multiply(_swapped(_moved(self._by_groups(x, 1), 2, -1), 0, 1), w, bias, y, window)
 
@@ -110,6 +134,20 @@ class Convolver:
             copy(builder, _moved(_swapped(staged, 0, 1), -1, 2), self._by_groups(y, 1))
 
 
+def _convolve_by_image(builder: Builder, x: Rows, w: Rows, y: Rows) -> None:
+    """The weights take the place of a product's x, so that each image is its w, stored across."""
+    problem = Problem(w.height, x.k, x.height, w.type, x.type, x.batches, w_across=True)
+    target = Epilogue(_reshaped(y.operand, (y.batches * y.height, y.k)))
+    multiply(builder, problem, w._replace(k=x.height), x, target, None)
+
+
+def _correlate_by_image(builder: Builder, x: Rows, dy: Rows, dw: Operand) -> None:
+    by_image = builder.scratch("F32", (x.batches * dy.height, round_up(x.height, 4)))
+    target = Epilogue(by_image.indexed((slice(None), slice(x.height))))
+    multiply(builder, Problem(dy.height, x.height, x.k, dy.type, x.type, x.batches), dy, x, target, None)
+    sum_splits(builder, by_image, x.batches, Epilogue(_reshaped(dw, (dy.height, x.height))))
+
+
 def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> Iterator[_Phase]:
     """The taps go backwards, so that they meet x in its order."""
     common = math.gcd(stride, dilation)
@@ -124,32 +162,40 @@ def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> I
 
 def _with_more_images(builder: Builder, x: Operand, dy: Operand, window: Window) -> tuple[Operand, Operand, Window]:
     """A batch under one piece would be padded with zeros. So its images are cut into bands, which overlap in x."""
-    batch, _, height = dy.layout.shape[:3]
-    bands = math.gcd(max(PIECE // next_power_of_two(batch), 1), height)
-    advance = height // bands * window.stride[0]
-    length = advance - window.stride[0] + window.spans[0]
-    if bands == 1 or dy.layout.size < LEAST_FOLDED or length > 2 * advance:
+    batch, _, *counts = dy.layout.shape
+    axis = max(range(len(counts)), key=lambda axis: (math.gcd(PIECE, counts[axis]), -axis))
+    bands = math.gcd(max(PIECE // next_power_of_two(batch), 1), counts[axis])
+    height, stride = counts[axis] // bands, window.stride[axis]
+    length = (height - 1) * stride + window.spans[axis]
+    if bands == 1 or dy.layout.size < LEAST_FOLDED or length > 2 * height * stride:
         return x, dy, window
-
-    def cut(image: Operand, length: int, advance: int, padding: int) -> Operand:
-        _, channels, size, *rest = image.layout.shape
-        whole = scratch_image(builder, image.layout.type, (bands * batch, channels, length, *rest), False)
-        for band in range(bands):
-            first, target = band * advance - padding, whole.indexed(slice(band * batch, (band + 1) * batch))
-            start, end = (min(max(each - first, 0), length) for each in (0, size))
-            for margin in (slice(start), slice(end, None)):
-                fill_zeros(builder, _along_height(target, margin))
-            if start < end:
-                inside = _along_height(image, slice(first + start, first + end))
-                copy(builder, inside, _along_height(target, slice(start, end)))
-        return whole
-
-    banded = cut(x, length, advance, window.padding[0]), cut(dy, height // bands, height // bands, 0)
-    return *banded, window._replace(padding=(0, *window.padding[1:]))
+    x = _in_bands(builder, x, 2 + axis, bands, length, height * stride, window.padding[axis])
+    padding = (*window.padding[:axis], 0, *window.padding[axis + 1 :])
+    return x, _in_bands(builder, dy, 2 + axis, bands, height, height, 0), window._replace(padding=padding)
 
 
-def _along_height(image: Operand, part: slice) -> Operand:
-    return image.indexed((slice(None), slice(None), part))
+def _in_bands(
+    builder: Builder, image: Operand, axis: int, bands: int, length: int, advance: int, padding: int
+) -> Operand:
+    layout = image.layout
+    shape = (*layout.shape[:axis], length, *layout.shape[axis + 1 :])
+    whole = scratch_image(builder, layout.type, (bands * shape[0], *shape[1:]), has_channels_last(layout))
+    by_band = _moved(_reshaped(whole, (bands, *shape)), axis + 1, 1)
+
+    def inside(band: int) -> tuple[int, ...]:
+        return tuple(min(max(each + padding - band * advance, 0), length) for each in (0, layout.shape[axis]))
+
+    for (start, end), group in itertools.groupby(range(bands), inside):
+        alike = list(group)
+        target = by_band.indexed(slice(alike[0], alike[-1] + 1))
+        for margin in (slice(start), slice(end, None)):
+            fill_zeros(builder, target.indexed((slice(None), margin)))
+        if start < end:
+            first = _moved(image, axis, 0).indexed(slice(alike[0] * advance - padding + start, None))
+            target, strides = target.indexed((slice(None), slice(start, end))), first.layout.strides
+            overlapping = first.layout._replace(shape=target.layout.shape, strides=(advance * strides[0], *strides))
+            copy(builder, first.viewed(overlapping), target)
+    return whole
 
 
 def _pixel_rows(builder: Builder, x: Operand) -> Rows:

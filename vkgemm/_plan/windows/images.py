@@ -57,11 +57,21 @@ def dispatch_grid(
     numbers: Shape,
     reads: int,
     others: tuple[Pointer | int, Pointer | int] = (0, 0),
+    longest_run: int = RUN,
 ) -> None:
     """`reads` is how many elements of x go into one of y. `others` are the kernel's `first` and `second`."""
     (batch, channels, *sizes), rates = y.layout.shape, rates_of(builder.caps)
     check_strides(builder.operation, [*x.strides, *y.strides])
-    run = RUN if len(sizes) > 1 else 1
+    width, height, depth = innermost_first(tuple(sizes))
+    # Few lengths, because each is a pipeline. 7 is for the many sizes that come from 224.
+    run = (
+        1
+        if len(sizes) == 1
+        else min(
+            (RUN, *(each for each in (7, 8) if each <= longest_run)),
+            key=lambda each: ceil_div(height, each) * (each + 3),
+        )
+    )
     arguments: dict[str, object] = {"x": x.read(), "y": y.write(), "first": others[0], "second": others[1]}
     for name, image, count in (("x", x, batch), ("y", y, channels)):
         arguments[f"{name}Size"] = (*innermost_first(image.layout.shape[2:]), count)
@@ -69,7 +79,6 @@ def dispatch_grid(
         arguments[f"{name}BatchStride"] = image.strides[0]
     kinds = {"X_TYPE": SHADER_TYPES[x.layout.type], "Y_TYPE": SHADER_TYPES[y.layout.type]}
     kinds |= {"CHANNELS_LAST": has_channels_last(y.layout), "RUN": run, "RANK": len(sizes)}
-    width, height, depth = innermost_first(tuple(sizes))
     groups = ceil_div(batch * channels * depth * ceil_div(height, run) * width, THREADS)
     reading_us = y.layout.size * reads * READ_INSTRUCTIONS / (rates.units * rates.instructions)
     estimate = LAUNCH_US + reading_us + (x.layout.nbytes + y.layout.nbytes) / rates.memory_bytes

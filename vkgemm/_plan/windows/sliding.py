@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ABSENT, SHADER_TYPES
 from vkgemm._plan.copy import contiguous_as, copy
+from vkgemm._plan.general.walk import check_strides
 from vkgemm._plan.layout import Layout, Shape
 from vkgemm._plan.loops import check_turns
 from vkgemm._plan.matmul.patches import Window, innermost_first
@@ -112,9 +113,16 @@ def _slide(
 ) -> None:
     taps, height = math.prod(window.taps), innermost_first(window.taps)[1]
     check_turns(builder, 2 * taps, f"a window of {window.taps}")
+    check_strides(
+        builder.operation, [sum(abs(step) * size for step, size in zip(x.strides[2:], x.layout.shape[2:], strict=True))]
+    )
     unrolled = ceil_div(height, ceil_div(height, MOST_UNROLLED))
+    # Windows that overlap share their loads.
+    longest_run = 2 * RUN if innermost_first(window.spans)[1] > 2 * innermost_first(window.stride)[1] else RUN
     constants = constants | _window_constants(window) | {"UNROLLED": unrolled}
-    dispatch_grid(builder, "slide", x, y, constants, (*innermost_first(window.padding, 0), number), taps, others)
+    dispatch_grid(
+        builder, "slide", x, y, constants, (*innermost_first(window.padding, 0), number), taps, others, longest_run
+    )
 
 
 def _window_constants(window: Window) -> dict[str, int]:

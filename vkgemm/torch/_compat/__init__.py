@@ -19,7 +19,7 @@ from vkgemm.torch._compat.compiler import (
     traced_by_autograd,
     written_inputs,
 )
-from vkgemm.torch._compat.diffusers import decline_float64
+from vkgemm.torch._compat.diffusers import is_of_diffusers, serve_diffusers
 from vkgemm.torch._compat.distributed import Receive, serve_receives, work_of
 from vkgemm.torch._compat.modes import (
     DispatchMode,
@@ -86,7 +86,6 @@ __all__ = [
     "claim_backend",
     "composite",
     "core_decompositions",
-    "decline_float64",
     "decomposition_of",
     "forward_hooks_of",
     "has_function_modes",
@@ -95,6 +94,7 @@ __all__ = [
     "is_bare",
     "is_dense",
     "is_in_backward",
+    "is_of_diffusers",
     "is_same",
     "is_transformed",
     "kernel_functions_of",
@@ -108,6 +108,7 @@ __all__ = [
     "promoted_dtype",
     "schema_of",
     "serve_bare_storages",
+    "serve_diffusers",
     "serve_receives",
     "serve_safetensors",
     "serve_stop_checks",

@@ -3,7 +3,7 @@
 Each way here raises `UnsupportedError` for what the kernel does not take, and for mistakes, which PyTorch then names.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 import vkgemm as vg
 from vkgemm.torch._compat import Kernel, allows_fused_attention, composite, is_transformed, operator
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.tensors import require_computable, require_uniform
+from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array, require_computable, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched, run_cached
 from vkgemm.torch._dispatch.registry import BOTH_SIDES_OF_AUTOGRAD, register_kernel
 from vkgemm.torch._fused.attention import attention, require_attention
 from vkgemm.torch._fused.cross_entropy import cross_entropy
 from vkgemm.torch._fused.linear import linear
 from vkgemm.torch._fused.norms import layer_norm, rms_norm
+from vkgemm.torch._ops import channel_norms
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 NO_REDUCTION, MEAN = 0, 1  # and then the sum
@@ -88,6 +89,34 @@ def _layer_norm(
     return layer_norm(x, shape, weight, bias, eps)
 
 
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *_: bool
+) -> Tensor:
+    require(can_bypass_autograd((x, weight, bias)), WATCHED)
+    return run_cached(_normed, channel_norms.group_norm, x, (weight, bias), groups, eps)
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *_: bool,
+) -> Tensor:
+    require(not training and mean is not None and variance is not None, "it finds its own statistics")
+    require(can_bypass_autograd((x, weight, bias, mean, variance)), WATCHED)
+    return run_cached(_normed, channel_norms.given_norm, x, (weight, bias, mean, variance), eps)
+
+
+def _normed(norm: Callable[..., vg.Array], x: Tensor, by_channel: Sequence[Tensor | None], *numbers: float) -> Tensor:
+    require_uniform(x, *by_channel)
+    return as_tensor(norm(as_array(x), *map(optional_array, by_channel), *numbers))
+
+
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     if weight is None or eps is None or weight.shape != tuple(shape):
         raise vg.UnsupportedError("it needs a weight of its shape, and an epsilon")
@@ -120,6 +149,8 @@ _COMPOSITES: dict[str, Kernel] = {
     "scaled_dot_product_attention": _attention,
     "cross_entropy_loss": _cross_entropy,
     "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
     "rms_norm": _rms_norm,
     "linear": _linear,
 }

@@ -3,6 +3,7 @@
 Only the one instance changes. No class does, and so no model on another device.
 """
 
+import itertools
 import weakref
 
 import torch
@@ -18,13 +19,15 @@ from vkgemm.torch._compat import (
     after_moves,
     call_in_full,
     call_override,
-    decline_float64,
     has_function_modes,
+    is_of_diffusers,
     kernel_functions_of,
     override_call,
+    serve_diffusers,
     serve_stop_checks,
 )
 from vkgemm.torch._device.tensors import is_ours
+from vkgemm.torch._eager import diffusers
 from vkgemm.torch._eager.layers import is_as_written, way_of
 from vkgemm.torch._eager.stop_check import LateStopCheck
 
@@ -76,7 +79,8 @@ def _review(module: Module, is_here: bool = False) -> None:
             override_call(each, None)
     if is_here:
         serve_stop_checks(LateStopCheck, LateStopCheck.is_supported)
-        decline_float64()
+    if is_of_diffusers(module) and any(map(is_ours, itertools.islice(module.parameters(), 1))):
+        serve_diffusers(module, diffusers.rope)
 
 
 def _on_new_child(parent: Module, name: str, child: Module | None) -> None:

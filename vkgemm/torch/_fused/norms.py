@@ -70,7 +70,7 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Te
     require_uniform(x, weight, bias)
     shapes = {tuple(shape), x.shape[-len(shape) :], *(each.shape for each in (weight, bias) if each is not None)}
     require(shape and len(shapes) == 1, "its shape does not match the last axes")
-    normed = norms.layer_norm(as_array(x), shape, optional_array(weight), optional_array(bias), eps)
+    (normed,) = norms.layer_norm(as_array(x), shape, optional_array(weight), optional_array(bias), eps, False)
     return as_tensor(normed.reshape(x.shape))
 
 

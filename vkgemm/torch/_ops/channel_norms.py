@@ -33,6 +33,7 @@ def group_norm(
     x: Array, weight: Array | None, bias: Array | None, groups: int, eps: float, activation: str | None = None
 ) -> Array:
     require_epsilon(eps)
+    require(groups > 0 and x.ndim > 1 and x.shape[1] % groups == 0, "its groups do not divide its channels")
     y: Array = vg.group_norm(_lines(x, weight, bias), groups, weight, bias, eps, activation=activation)
     return y.reshape(x.shape)
 
@@ -96,6 +97,13 @@ def _rstd_of(variance: Array, eps: float) -> Array:
     return rstd
 
 
+def given_norm(x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, eps: float) -> Array:
+    """A batch norm in inference."""
+    require_epsilon(eps)
+    y: Array = batch_norm(_lines(x, weight, bias, mean, variance), weight, bias, eps, mean, variance).run()
+    return y.reshape(x.shape)
+
+
 def _batch_norm(
     x: Array,
     weight: Array | None,
@@ -118,9 +126,11 @@ def _batch_norm(
         return y, mean, rstd
     if running_mean is None or running_variance is None:
         raise vg.UnsupportedError("it has no statistics")
-    rstd = _rstd_of(running_variance, eps)
-    y = (defer(x).astype(vg.float32) - running_mean[:, None]) * (rstd if weight is None else rstd * weight)[:, None]
-    return _into_order_of(x, y if bias is None else y + bias[:, None]), running_mean, rstd
+    return (
+        given_norm(x, weight, bias, running_mean, running_variance, eps),
+        running_mean,
+        _rstd_of(running_variance, eps),
+    )
 
 
 def _batch_norm_backward(

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vkgemm import Array, float32
 from vkgemm._backend import defer
 from vkgemm.torch._compat import Kernel, map_tree
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import as_array, empty_strided, is_ours
+
+Pair = tuple[Array, Array]  # the real parts and the imaginary ones
 
 
 def _result_of(op: Kernel, operands: Sequence[object], *args: object) -> Tensor:
@@ -27,11 +30,17 @@ def _on_meta(value: object) -> object:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
 
+def turn_pairs(out: Pair, x: Pair, cos: Pair, sin: Pair) -> None:
+    """A complex product, in float32. Each part of the result has a cosine and a sine of its own."""
+    real, imaginary = (defer(each).astype(float32) for each in x)
+    (real * cos[0] - imaginary * sin[0]).astype(out[0].dtype).call(out[0]).run()
+    (imaginary * cos[1] + real * sin[1]).astype(out[1].dtype).call(out[1]).run()
+
+
 def _multiply(x: Tensor, y: Tensor) -> Tensor:
     result = _result_of(torch.mul, (x, y), x, y)
-    a, b, c, d = (defer(as_array(part)) for each in (x, y) for part in (each.real, each.imag))
-    (a * c - b * d).call(as_array(result.real)).run()
-    (a * d + b * c).call(as_array(result.imag)).run()
+    out, pairs, (cos, sin) = ((as_array(each.real), as_array(each.imag)) for each in (result, x, y))
+    turn_pairs(out, pairs, (cos, cos), (sin, sin))
     return result
 
 

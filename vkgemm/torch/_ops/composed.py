@@ -125,7 +125,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+    return torch.ops.aten.native_dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0), kept
 
 
 def _vector_norm(

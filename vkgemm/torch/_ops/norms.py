@@ -25,20 +25,15 @@ def _rows(x: Array, shape: Sequence[int]) -> Array:
     return x.reshape(-1, math.prod(shape))
 
 
-def layer_norm(x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float) -> Array:
+def layer_norm(
+    x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float, with_statistics: bool = True
+) -> tuple[Array, ...]:
     """x normed over its last axes, which have this shape, as rows."""
     require_floats(x, *(each for each in (weight, bias) if each is not None))
     require_epsilon(eps)
     weight, bias = (None if each is None else each.reshape(-1) for each in (weight, bias))
-    normed: Array = vg.layer_norm(_rows(x, shape), weight, bias, eps)
-    return normed
-
-
-def _layer_norm_with_statistics(
-    x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float
-) -> tuple[Array, Array, Array]:
-    normed = layer_norm(x, shape, weight, bias, eps)
-    return normed, *vg.group_norm(_rows(x, shape)[:, None], 1, eps=eps, return_statistics=True)[1:]
+    results = vg.layer_norm(_rows(x, shape), weight, bias, eps, return_statistics=with_statistics)
+    return tuple(results) if with_statistics else (results,)
 
 
 def _layer_norm_backward(
@@ -83,7 +78,7 @@ def _log_softmax_backward(dy: Array, y: Array, dim: int, input_dtype: torch.dtyp
 
 
 NORMS: dict[str, ArrayFunction] = {
-    "native_layer_norm": _layer_norm_with_statistics,
+    "native_layer_norm": layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "_softmax_backward_data": _softmax_backward,
     "_log_softmax_backward_data": _log_softmax_backward,

@@ -131,6 +131,7 @@ POINTWISE = {
     "addcdiv": Pointwise(lambda x, a, b, /, value=1: x + _scaled(a, value) / b),
     "where": Pointwise(lambda condition, a, b, /: _where(condition, a, b), widens=False, conditions=(0,)),
     "gelu": Pointwise(lambda x, /, approximate="none": vg.gelu(x, approximate=approximate), widens=False),
+    "native_dropout_backward": Pointwise(lambda gradient, kept, /, scale: gradient * kept * scale, takes="f"),
     "tanh_backward": Pointwise(lambda gradient, y, /: gradient * (1 - y * y)),
     "sigmoid_backward": Pointwise(lambda gradient, y, /: gradient * (1 - y) * y),
     "threshold_backward": Pointwise(lambda gradient, x, /, threshold: _where(x <= threshold, 0, gradient)),
