@@ -90,7 +90,7 @@ def _vecdot(x: vg.Array, values: NDArray[np.floating], axis: int) -> float:
         vg.vecdot(x, x, axis=axis).numpy(), (wide * wide).sum(axis), x.dtype, tolerances.SMALL_OPERATION
     )
     found, terms = vg.vecdot(x, on_device(x.device, line), axis=axis, dtype=F32).numpy(), wide * line
-    sizes = abs(terms).sum(axis)
+    sizes = 2 * abs(terms).sum(axis)  # added to both, and twice so that no total is 0
     return max(
         error, expect_close((found + sizes).astype(F32), terms.sum(axis) + sizes, F32, tolerances.SMALL_OPERATION)
     )
