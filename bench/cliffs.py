@@ -61,13 +61,16 @@ class _VkTimer:
 
     def __init__(self, blocker: Call) -> None:
         self._blocker, self._fallbacks = blocker, importlib.import_module("vkgemm.torch").fallbacks
-        warm_up(blocker, torch.get_device_module("vk"))
+        for _ in range(3):  # the clock can take over a second to rise
+            warm_up(blocker, torch.get_device_module("vk"))
         self._usual_us = self._us_of(blocker)
 
     def __call__(self, call: Call) -> float:
         """The time of its dispatches, or the host's if any step runs on the CPU."""
         for _ in range(MOST_WAITS):
-            if self._us_of(self._blocker) < SLOWEST_CLOCK * self._usual_us:
+            us = self._us_of(self._blocker)
+            self._usual_us = min(self._usual_us, us)
+            if us < SLOWEST_CLOCK * self._usual_us:
                 break
             for _ in range(10):
                 self._blocker()

@@ -16,6 +16,7 @@ from vkgemm._engine.services import Changes, free_bytes, is_capturing, may_repla
 from vkgemm._engine.split_array import SplitArray
 from vkgemm._engine.stowed import Stowed
 from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
+from vkgemm._ops.attention_backward import training_attention
 from vkgemm._ops.call import describe
 from vkgemm._ops.general.creation import filled, positions
 from vkgemm._ops.general.expression import Deferred, defer
@@ -40,6 +41,7 @@ from vkgemm._weights.gguf.messages import quote
 from vkgemm._weights.gguf.model import GGUFModel
 from vkgemm._weights.gguf.shards import shard_names
 from vkgemm._weights.quantized import regrouped_rows, share_order
+from vkgemm.random import Generator
 
 __all__ = [
     "LARGEST_EPS",
@@ -74,6 +76,7 @@ __all__ = [
     "contiguous_strides",
     "defer",
     "describe",
+    "fill_below",
     "filled",
     "forbid_repeats",
     "free_bytes",
@@ -107,6 +110,7 @@ __all__ = [
     "strided_view",
     "strides_of",
     "traced",
+    "training_attention",
     "trim_pool",
     "untraced",
     "warn",
@@ -156,6 +160,11 @@ def allocate_bytes(device: Device, count: int) -> Array:
 def blank_like(array: Array) -> Array:
     """A contiguous array of its shape and type, in such memory."""
     return allocate(array._device, contiguous(array.format, array.shape))
+
+
+def fill_below(stream: Generator, out: Array, p: Array | float) -> None:
+    """`out[...] = stream.random(out.shape) < p`, in one dispatch."""
+    stream._fill_below(out, p)
 
 
 def keep_lengths_in(cache: KVCache, lengths: Array) -> None:

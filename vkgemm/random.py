@@ -63,14 +63,21 @@ class Generator:
         high = whole_number("integers", "high", high, low + 1, min(limits.max + 1, low + _MOST_INTEGERS))
         return self._drawn((self._bits("integers", size) & 2**63 - 1) % (high - low) + low, type)
 
+    def _fill_below(self, out: Array, p: Array | float) -> None:
+        (_fraction(self._bits("random", out.shape), 24) < p).astype(out.dtype).call(out).run()
+        self._advance(out.size)
+
     def _bits(self, op: str, size: Any) -> Any:
         shape: Shape = new_layout(op, () if size is None else size, np.int64).shape
         return apply("scramble", (positions(shape) * _GOLDEN_STEP + self._state,))
 
     def _drawn(self, values: Deferred, type: str) -> Array:
         result: Array = values.astype(ELEMENT_TYPES[type]).evaluate()
-        self._state += (result.size * _GOLDEN_STEP + 2**63) % 2**64 - 2**63
+        self._advance(result.size)
         return result
+
+    def _advance(self, count: int) -> None:
+        self._state += (count * _GOLDEN_STEP + 2**63) % 2**64 - 2**63
 
 
 def default_rng(seed: int | None = None, *, device: Device | None = None) -> Generator:

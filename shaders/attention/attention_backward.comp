@@ -9,9 +9,7 @@
 #include "lib/exponents.glsl"
 #include "attention/softmax.glsl"
 
-const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3;  // as `Result` in vkgemm/_plan/attention/backward.py
-// Where the registers allow, the keys' dispatch gives the values' gradient too.
-layout(constant_id = 12) const bool WITH_VALUES = false;
+const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3, OUTPUTS = 4;  // as in _plan/attention/backward.py
 
 layout(constant_id = 1) const uint RESULT = SOFTMAXES;
 layout(constant_id = 2) const uint D = 64;  // both up to 128
@@ -25,17 +23,22 @@ layout(constant_id = 9) const uint MASK_TYPE = ABSENT;  // U8 is a boolean mask
 // each take a part of a gradient's columns.
 layout(constant_id = 10) const bool SPARES_REGISTERS = false;
 layout(constant_id = 11) const uint PARTS = 1;
+// The keys' dispatch may give the values' gradient too, and the queries' that of the logits, in float32.
+layout(constant_id = 12) const bool HAS_SECOND = false;
+layout(constant_id = 13) const bool DROPS = false;  // only the weights that `kept` names count, times `keptGain`
+layout(constant_id = 14) const bool IS_FORWARD = false;  // with dropout, whose y this kernel gives too
+const bool WITH_VALUES = HAS_SECOND && RESULT == KEYS;
 
 // Strides are along batch, head, row and, for the mask, key.
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
-    uvec4 qStrides, kStrides, vStrides, dyStrides, yStrides, resultStrides, maskStrides, dvStrides;
+    uvec4 qStrides, kStrides, vStrides, dyStrides, yStrides, resultStrides, maskStrides, secondStrides;
 };
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, dy, y, mask, softmaxes, result, dv, table;
+    Address q, k, v, dy, y, mask, kept, softmaxes, result, second, table;
     uint batches, heads, group, queries, keys;
     int before, after;  // own row i meets the others from i - before to i + after
-    float scale;
+    float scale, keptGain;
 } p;
 
 #ifdef BFLOAT
@@ -48,7 +51,8 @@ const bool OWNS_KEYS = RESULT == KEYS || RESULT == VALUES, NEEDS_VALUES = RESULT
 const uint BLOCK = 16, BLOCK_PIECES = 2 * SHAPE_M, TURNS = (BLOCK_PIECES + LANES - 1) / LANES;
 const uint BLOCK_SUMS = BLOCK / SHAPE_N, BLOCK_DEPTHS = BLOCK / SHAPE_K;
 const uint D_BLOCKS = (D + BLOCK - 1) / BLOCK, DV_BLOCKS = (DV + BLOCK - 1) / BLOCK;
-const uint WIDTH = RESULT == VALUES ? DV : D, WIDTH_BLOCKS = RESULT == VALUES ? DV_BLOCKS : D_BLOCKS;
+const bool WEIGHS = RESULT == VALUES || RESULT == OUTPUTS;  // the second part of each line, by the softmax's weights
+const uint WIDTH = WEIGHS ? DV : D, WIDTH_BLOCKS = WEIGHS ? DV_BLOCKS : D_BLOCKS;
 const uint RESULT_BLOCKS = (WIDTH_BLOCKS + PARTS - 1) / PARTS;
 const uint DV_SUMS = WITH_VALUES ? DV_BLOCKS * BLOCK_SUMS : 1;
 // Each of the tile's BLOCK lines has a row of q or k, then one of dy or v, and then a query's softmax.
@@ -97,6 +101,20 @@ bool isAllSeen(uint firstOther) {
     return MASK_TYPE == ABSENT && exists && ahead - int(SHAPE_M) >= -p.before && ahead + int(BLOCK) <= p.after;
 }
 
+float dropoutGain(uint own, uint other, uint head) {
+    uint query = min(OWNS_KEYS ? other : own, p.queries - 1), key = min(OWNS_KEYS ? own : other, p.keys - 1);
+    Address plane = p.kept + uint64_t(batch * p.heads + head) * p.queries * p.keys;
+    return uint(Bytes(rowAddress(plane, query, p.keys, U8)).at[key]) != 0 ? p.keptGain : 0;
+}
+
+void storeLogitGradients(uint query, uint firstKey, Eight gradients) {
+    if (query >= p.queries) return;
+    Address row = rowOf(p.second, Table(p.table).secondStrides, ownHead, query, F32);
+    if (p.keys % 8 == 0 && firstKey < p.keys) storeEight(row, firstKey / 8, F32, gradients);
+    UNROLL for (uint i = 0; i < 8; i++)
+        if (p.keys % 8 != 0 && firstKey + i < p.keys) storeOne(row, firstKey + i, F32, gradients[i / 4][i % 4]);
+}
+
 // What multiplies the other rows: the weights for dv, and otherwise the gradients of the logits.
 Eight factorsOf(uint turn, uint firstOther, uint head, out Eight weights) {
     uvec2 place = placeInBlock(turn);
@@ -110,12 +128,14 @@ Eight factorsOf(uint turn, uint firstOther, uint head, out Eight weights) {
         vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[(8 * place.y + i) * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
         precise float belowPeak = logits[i / 4][i % 4] - softmax.x;
         float weight = exp(min(belowPeak, 0)) * softmax.y;
-        float factor = NEEDS_VALUES ? weight * (gradients[i / 4][i % 4] - softmax.z) : weight;
+        float gain = DROPS && RESULT != SOFTMAXES ? dropoutGain(firstOwn + place.x, firstOther + 8 * place.y + i, head) : 1;
+        float factor = weight * (NEEDS_VALUES ? gradients[i / 4][i % 4] * gain - softmax.z : gain);
         // A hidden key gets nothing, even if its value or the query's softmax is NaN.
         bool isHidden = isMinusInfinity(logits[i / 4][i % 4]);
-        weights[i / 4][i % 4] = isHidden ? 0 : weight;
+        weights[i / 4][i % 4] = isHidden ? 0 : weight * gain;
         factors[i / 4][i % 4] = isHidden ? 0 : factor;
     }
+    if (HAS_SECOND && RESULT == QUERIES && isOwnTurn(turn)) storeLogitGradients(firstOwn + place.x, firstOther + 8 * place.y, factors);
     return RESULT == SOFTMAXES ? logits : factors;
 }
 
@@ -158,7 +178,7 @@ void addBlock(uint firstOther, uint head) {
         UNROLL for (uint turn = 0; turn < TURNS; turn++) addToSoftmax(ownSoftmaxes[turn], factors[turn]);
         return;
     }
-    uint first = (RESULT == VALUES ? VALUES_AT : 0) + 2 * firstBlock;
+    uint first = (WEIGHS ? VALUES_AT : 0) + 2 * firstBlock;
     ADD_PRODUCTS(gradient, RESULT_BLOCKS * BLOCK_SUMS, peakExponents.x, factors, first)
     if (WITH_VALUES) ADD_PRODUCTS(valueGradient, DV_SUMS, peakExponents.y, weights, VALUES_AT)
 }
@@ -170,7 +190,7 @@ void finishSoftmax(uint turn) {
     vec4 softmax = ownSoftmaxes[turn];
     Address dy = rowOf(p.dy, Table(p.table).dyStrides, ownHead, query, TYPE);
     Address y = rowOf(p.y, Table(p.table).yStrides, ownHead, query, TYPE);
-    for (uint piece = place.y; piece < DV / 8 && query < p.queries; piece += 2) {
+    for (uint piece = place.y; !IS_FORWARD && piece < DV / 8 && query < p.queries; piece += 2) {
         Eight a = loadEight(dy, piece, TYPE), b = loadEight(y, piece, TYPE);
         softmax.z = addProducts(a[1], b[1], addProducts(a[0], b[0], softmax.z));
     }
@@ -198,13 +218,13 @@ void finishGradient(uint block, bool isSecond) {
     }
     subgroupBarrier();
     float loss = TYPE == BF16 ? 1 : powerOfTwo(shiftOf(peakExponents[int(isSecond)]));
-    uvec4 strides = isSecond ? Table(p.table).dvStrides : Table(p.table).resultStrides;
+    uvec4 strides = isSecond ? Table(p.table).secondStrides : Table(p.table).resultStrides;
     for (uint turn = 0; turn < TURNS; turn++) {
         uvec2 place = placeInBlock(turn);
-        Address row = rowOf(isSecond ? p.dv : p.result, strides, ownHead, firstOwn + place.x, TYPE);
+        Address row = rowOf(isSecond ? p.second : p.result, strides, ownHead, firstOwn + place.x, TYPE);
         uint piece = 2 * (firstBlock + block) + place.y;
         if (isOwnTurn(turn) && firstOwn + place.x < ownCount && piece < (isSecond ? DV : WIDTH) / 8)
-            storeEight(row, piece, TYPE, sumsAt(place, 0) * (RESULT == VALUES || isSecond ? loss : loss * p.scale));
+            storeEight(row, piece, TYPE, sumsAt(place, 0) * (WEIGHS || isSecond ? loss : loss * p.scale));
     }
     subgroupBarrier();
 }
@@ -226,6 +246,7 @@ void main() {
     ivec2 reach = ivec2(max(int(first) - p.before, 0), min(int(first + OWN_ROWS) + p.after, int(otherCount)));
     uint firstOther = uint(reach.x), head = OWNS_KEYS ? ownHead * p.group : ownHead;
     uint endHead = reach.x >= reach.y ? head : head + (OWNS_KEYS ? p.group : 1);
+    if (!SPARES_REGISTERS) findSources();
     if (!SPARES_REGISTERS) fetchTile(head, firstOther);
     loadOwnRows();
     UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = MatrixSums(0);

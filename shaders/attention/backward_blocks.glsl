@@ -22,17 +22,34 @@ uvec4 fetchSoftmax(uint head, uint query) {
     return query < p.queries ? Words4(softmaxOf(head, query)).at[0] : uvec4(0);
 }
 
-uvec4 fetchForTile(uint head, uint first, uint at) {
-    uint row = first + at / PITCH, piece = at % PITCH;
-    if (at >= BLOCK * PITCH) return uvec4(0);
-    if (piece == LINE_PIECES) return OWNS_KEYS ? fetchSoftmax(head, row) : uvec4(0);
+// Where one of an invocation's pieces of a tile comes from. The strides count 16-bit elements.
+struct Source { Address first; uint headStride, rowStride; };  // `first` is 0 where the tile has zeros
+Source sources[LOADS];
+
+Source sourceOf(uint at) {
+    uint line = at / PITCH, piece = at % PITCH;
     bool isValue = piece >= VALUES_AT;
-    return fetchPiece(!OWNS_KEYS, isValue, OWNS_KEYS ? head : head / p.group, row, isValue ? piece - VALUES_AT : piece);
+    Table table = Table(p.table);
+    uvec4 strides = OWNS_KEYS ? (isValue ? table.dyStrides : table.qStrides) : (isValue ? table.vStrides : table.kStrides);
+    Address array = OWNS_KEYS ? (isValue ? p.dy : p.q) : (isValue ? p.v : p.k);
+    if (piece == LINE_PIECES) return Source(OWNS_KEYS && line < BLOCK ? softmaxOf(0, line) : 0, 8 * p.queries, 8);
+    piece -= isValue ? VALUES_AT : 0;
+    bool exists = line < BLOCK && piece < (isValue ? DV : D) / 8;
+    return Source(exists ? rowOf(array, strides, 0, line, TYPE) + 16 * piece : 0, strides.y, strides.z);
 }
 
-void fetchTile(uint head, uint first) {
-    EACH_OF_8(load, LOADS, nextTile[load] = fetchForTile(head, first, gl_LocalInvocationIndex + load * THREADS))
+// Once, so that no step of the loop waits for the table.
+void findSources() { EACH_OF_8(load, LOADS, sources[load] = sourceOf(gl_LocalInvocationIndex + load * THREADS)) }
+
+uvec4 fetchForTile(uint head, uint first, uint load) {
+    uint at = gl_LocalInvocationIndex + load * THREADS;
+    Source source = SPARES_REGISTERS ? sourceOf(at) : sources[load];
+    Address plane = rowAddress(source.first, OWNS_KEYS ? head : head / p.group, source.headStride, TYPE);
+    bool exists = source.first != 0 && first + at / PITCH < otherCount;
+    return exists ? Words4(rowAddress(plane, first, source.rowStride, TYPE)).at[0] : uvec4(0);
 }
+
+void fetchTile(uint head, uint first) { EACH_OF_8(load, LOADS, nextTile[load] = fetchForTile(head, first, load)) }
 
 // Turns infinities and NaN into large numbers, by clearing the last bit of an exponent that is all ones.
 uvec4 madeFinite(uvec4 words) {
@@ -138,6 +155,6 @@ void loadOwnRows() {
     }
     UNROLL for (uint turn = 0; turn < TURNS; turn++) {
         uint query = firstOwn + placeInBlock(turn).x;
-        ownSoftmaxes[turn] = RESULT == QUERIES ? uintBitsToFloat(fetchSoftmax(ownHead, query)) : vec4(LOWEST, 0, 0, 0);
+        ownSoftmaxes[turn] = !OWNS_KEYS && RESULT != SOFTMAXES ? uintBitsToFloat(fetchSoftmax(ownHead, query)) : vec4(LOWEST, 0, 0, 0);
     }
 }

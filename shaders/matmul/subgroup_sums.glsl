@@ -40,23 +40,29 @@ void shareStrip(uint i) {
 #ifdef FINISHES_DOWN
 void finishDown(uint i, uint j, vec4 four);
 
-void shareStripByColumns(uint i) {
-    UNROLL for (uint j = 0; j < COUNT_N; j++)
-        coopMatStore(sums[i * COUNT_N + j], tiles, gl_SubgroupID * STRIP_PIECES + j * SHAPE_N * SHAPE_M / 4, SHAPE_M / 4, BY_COLUMNS);
+// Here a strip is part of a column of matrices, as tall as fits, so that a subgroup writes long runs of pixels.
+const uint DOWN_COUNT = COUNT_N >= COUNT_M ? COUNT_M : 2 * COUNT_N >= COUNT_M ? COUNT_M / 2 : 1;  // COUNT_M is 1, 2 or 4
+const uint DOWN_FOURS = DOWN_COUNT * SHAPE_M / 4, DOWN_STRIPS = COUNT_M / DOWN_COUNT;
+
+void shareStripDown(uint j, uint strip) {
+    UNROLL for (uint i = 0; i < DOWN_COUNT; i++) {
+        uint at = gl_SubgroupID * STRIP_PIECES + i * SHAPE_M / 4;
+        coopMatStore(sums[(strip * DOWN_COUNT + i) * COUNT_N + j], tiles, at, DOWN_FOURS + 1, BY_COLUMNS);
+    }
 }
 
 // As `finishPart`, with four rows of one column at a time.
 void finishPartDown() {
-    [[dont_unroll]] for (uint i = 0; i < COUNT_M; i++) {
-        EACH_OF_4(strip, COUNT_M, if (i == strip) shareStripByColumns(strip))
+    [[dont_unroll]] for (uint turn = 0; turn < COUNT_N * DOWN_STRIPS; turn++) {
+        EACH_OF_16(each, COUNT_N * DOWN_STRIPS, if (turn == each) shareStripDown(each % COUNT_N, each / COUNT_N))
         syncSlices();
         uint first = slice * gl_SubgroupSize + gl_SubgroupInvocationID;
-        for (uint four = first; four < SHAPE_M * PART_N / 4; four += SLICES * gl_SubgroupSize) {
+        for (uint four = first; four < SHAPE_N * DOWN_FOURS; four += SLICES * gl_SubgroupSize) {
+            uint column = four / DOWN_FOURS, at = gl_SubgroupID % PARTS * STRIP_PIECES + four + column;
             vec4 total = vec4(0);
-            UNROLL for (uint s = 0; s < SLICES; s++)
-                total += uintBitsToFloat(tiles[(gl_SubgroupID % PARTS + s * PARTS) * STRIP_PIECES + four]);
-            uint row = partM + i * SHAPE_M + 4 * (first % (SHAPE_M / 4));
-            if (row < tile.rows) finishDown(row, partN + four / (SHAPE_M / 4), total);
+            UNROLL for (uint s = 0; s < SLICES; s++) total += uintBitsToFloat(tiles[at + s * PARTS * STRIP_PIECES]);
+            uint row = partM + 4 * (turn / COUNT_N * DOWN_FOURS + four % DOWN_FOURS);
+            if (row < tile.rows) finishDown(row, partN + turn % COUNT_N * SHAPE_N + column, total);
         }
         syncSlices();
     }

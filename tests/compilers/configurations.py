@@ -103,6 +103,10 @@ def _plans(caps, every_format):
         yield from (("BF16", plan) for plan in found)
     for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * _takes_matrices(caps), (64, 128)):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
+    for d in (64, 128) * _takes_matrices(caps):
+        yield from (
+            (f"dropout {place} d={d}", plan) for place, plan in enumerate(plans.attention_with_dropout(caps, 512, d))
+        )
     for d in (512, 256, 128):
         yield from ((f"d={d}", plan) for plan in plans.steps(caps, 1, 8, 2, 256, d))
     for d, batch in product((256, 128), (1, 64)):

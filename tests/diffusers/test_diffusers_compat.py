@@ -41,3 +41,19 @@ def test_its_rope_takes_two_dispatches_on_our_device_and_is_its_own_elsewhere(ax
     assert torch.equal(served(x, tables, sequence_dim=axis), expected)
     adjusted = diffusers.utils.torch_utils.maybe_adjust_dtype_for_device
     assert [adjusted(torch.float64, torch.device(each)) for each in ("vk", "cpu")] == [torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("activation", ["geglu", "gelu-approximate"])
+def test_its_feed_forward_layer_is_fused_only_as_it_was_written(activation):
+    layer, x = (
+        diffusers.models.attention.FeedForward(16, activation_fn=activation).requires_grad_(False),
+        torch.randn(5, 16),
+    )
+    expected, given = layer(x), moved(x)
+    layer.to("vk")
+    with vg.default_device().profile() as profile:
+        found = layer(given)
+    assert_close(found, expected)
+    assert sum(each.kernel.startswith("chain") for each in profile.events) == 1
+    layer.net[0].proj.register_forward_hook(lambda *call: call[2] * 0)
+    assert_close(layer(given), layer.net[2].bias.expand(5, 16))

@@ -30,8 +30,8 @@ def folder_of(tmp_path_factory):
     return saved
 
 
-def on_cpu(folder):
-    return diffusers.DiffusionPipeline.from_pretrained(folder)
+def on_cpu(folder, **options):
+    return diffusers.DiffusionPipeline.from_pretrained(folder, **options)
 
 
 def assert_alike(found, expected, bound):
@@ -71,10 +71,11 @@ def test_a_pipeline_gives_the_cpus_picture_with_no_step_on_the_cpu(folder_of, fa
     assert_alike(picture(pipeline, family), picture(on_cpu(folder_of(family)), family), 1e-3)
 
 
-def test_the_default_dtype_is_bfloat16(folder_of):
-    pipeline, reference = load(folder_of("flux")), on_cpu(folder_of("flux")).to(torch.bfloat16)
-    assert pipeline.dtype == torch.bfloat16
-    assert_alike(picture(pipeline, "flux"), picture(reference, "flux"), 0.1)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_it_does_in_bfloat16_which_is_the_default(folder_of, family):
+    pipeline, reference = load(folder_of(family)), on_cpu(folder_of(family), dtype=torch.bfloat16)
+    assert pipeline.vae.dtype == torch.bfloat16
+    assert_alike(picture(pipeline, family), picture(reference, family), 0.1)
 
 
 def test_a_format_encodes_the_blocks_and_the_text_encoders(folder_of):

@@ -9,6 +9,7 @@ from vkgemm._plan.attention.backward import plan_backward
 from vkgemm._plan.attention.calls import plan_attention
 from vkgemm._plan.attention.merge import plan_merge
 from vkgemm._plan.attention.step import StepOperands, StepOptions, plan_step, stepping_for
+from vkgemm._plan.attention.training import plan_training
 from vkgemm._plan.copy import plan_copy
 from vkgemm._plan.general.chain import Step
 from vkgemm._plan.general.fused import plan_chain
@@ -60,6 +61,13 @@ def linear(caps, format, m, n, k, x_type="F32", extra=None, accumulate="float32"
 def attention_backward(caps, type, length, d):
     q, k = (contiguous(type, (1, heads, length, d)) for heads in (8, 2))
     return plan_backward(caps, q, q, q, k, k, None, None, False, parse_options(None, None, True, None, False, None))
+
+
+def attention_with_dropout(caps, length, d):
+    q, scores = contiguous("F16", (1, 8, length, d)), contiguous("BOOL", (1, 8, length, length))
+    options = parse_options(None, None, False, None, False, None), 1.25, True
+    for first in (None, q):
+        yield plan_training(caps, first, first, q, q, q, scores._replace(type="F16"), scores, None, False, options)
 
 
 def matmul(caps, format, batches, m, n, k, across=False):

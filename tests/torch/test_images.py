@@ -106,6 +106,10 @@ def test_a_mistake_gets_pytorchs_kind_of_error(call):
         call(x.to("vk"))
 
 
+def test_cat_promotes_its_parts_on_the_device():
+    assert_like_cpu(lambda *parts: torch.cat(parts), torch.randn(3).bfloat16(), torch.arange(2), torch.randn(4).half())
+
+
 def test_complex_ropes_and_bit_shifts_stay_on_the_device():
     def steps(x, table, ids):
         rows = torch.cat([table[ids], table[:3].clone()], dim=-1)

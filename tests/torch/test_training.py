@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.beside_cpu import assert_close, assert_like_cpu, learnable, moved, with_gradients
 from vkgemm._oracle import tolerances
+from vkgemm._plan.paths import path_rejection
 
 
 def dispatches(device, function):
@@ -215,3 +216,21 @@ def test_checkpointing_draws_the_same_numbers_again(way):
     assert_close(
         gradients(lambda function, *args: checkpoint(function, *args, use_reentrant=way == "reentrant")), expected
     )
+
+
+@pytest.mark.parametrize("p", [0, 0.25])
+def test_attention_with_dropout_and_a_learned_bias_stores_no_scores(p, device):
+    if reason := path_rejection("coopmat", device.caps):
+        pytest.skip(reason)
+    q, k, bias = (torch.randn(shape).half().requires_grad_() for shape in ((2, 3, 40, 16), (2, 3, 24, 16), (3, 40, 24)))
+    identity = torch.eye(24).expand(2, 3, 24, 24).half().requires_grad_()  # so that y shows which weights were kept
+    with device.profile() as profile:
+        attend = with_gradients(lambda *given: functional.scaled_dot_product_attention(*given, dropout_p=p))
+        y, gradients = attend(*moved((q, k, identity, bias)))
+    assert not any(each.kernel == "softmax" for each in profile.events)
+    kept = y.cpu() != 0
+    assert abs(kept.float().mean() - (1 - p)) < 0.03
+    steps = with_gradients(lambda q, k, v, bias: ((q @ k.mT / 4 + bias).softmax(-1) * kept / (1 - p)) @ v)
+    expected, expected_gradients = steps(*(each.detach().float().requires_grad_() for each in (q, k, identity, bias)))
+    for found, exact in zip((y, *gradients), (expected, *expected_gradients), strict=True):
+        assert (found.cpu() - exact).norm() < 5e-3 * exact.norm()

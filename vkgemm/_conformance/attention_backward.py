@@ -15,6 +15,8 @@ from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import F32, FLOATS, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, TOKENS_FIRST, Layout, upload
 from vkgemm._conformance.products import normal
+from vkgemm._conformance.routes import BFLOAT_ROUTE, STRIDED_ROUTE
+from vkgemm._ops.attention_backward import training_attention
 from vkgemm._oracle import reference, tolerances
 
 ROUTES = (Route("plain"), AUTO)
@@ -108,6 +110,46 @@ def _problems() -> Iterator[_Backward]:
         yield _Backward(f"long-d{d}", {"causal": True}, 700, 700, d, d, (8, 2), TOKENS_FIRST, large=True)
 
 
+def _with_dropout(dtype: np.dtype[np.generic], keys: int, has_mask: bool, device: vg.Device) -> float:
+    """Both passes. With a mask that is added, the logits' gradients too, and with none it is causal."""
+    rng, gain, scale = generator("dropout"), 1.25, 0.3
+    dy, q, k, v = (
+        normal(rng, (2, 3, rows, size)).astype(dtype) for rows, size in ((75, 16), (75, 24), (keys, 24), (keys, 16))
+    )
+    mask, kept = normal(rng, (3, 75, keys)) if has_mask else None, rng.random((2, 3, 75, keys)) < 1 / gain
+    identity = np.broadcast_to(np.eye(keys), (2, 3, keys, keys))
+    weights, _ = reference.attention(q, k, identity, mask=mask, scale=scale, causal=not has_mask and "upper_left")
+    wide_dy, wide_q, wide_k, wide_v = (each.astype(np.float64) for each in (dy, q, k, v))
+    used, d_weights = weights * kept * gain, wide_dy @ wide_v.swapaxes(2, 3) * kept * gain
+    d_logits = weights * (d_weights - (weights * d_weights).sum(3, keepdims=True))
+    expected = (
+        used @ wide_v,
+        d_logits @ wide_k * scale,
+        d_logits.swapaxes(2, 3) @ wide_q * scale,
+        used.swapaxes(2, 3) @ wide_dy,
+    )
+
+    def run(*first: vg.Array | None) -> list[vg.Array]:
+        operands = *(upload(device, each) for each in (q, k, v)), None if mask is None else upload(device, mask)
+        options = not has_mask, scale, gain, has_mask
+        found = training_attention((*first, *operands, vg.asarray(kept, device=device)), *options).run()
+        return list(found) if isinstance(found, tuple) else [found]
+
+    (y,) = run(None, None)
+    found, tolerance = (y, *run(upload(device, dy), y)), tolerances.ATTENTION + tolerances.rounding(dtype)
+    return max(
+        expect_close(_by_heads(ours.numpy()), _by_heads(exact), ours.dtype, tolerance)
+        for ours, exact in zip(found, (*expected, *[d_logits] * has_mask), strict=True)
+    )
+
+
 def cases() -> Iterator[Case]:
+    for format, route in (("F16", STRIDED_ROUTE), ("BF16", BFLOAT_ROUTE)):  # for the matrices that it needs
+        for name, keys, has_mask in (("causal", 90, False), ("mask", 88, True), ("ragged-mask", 45, True)):
+            run, route = (
+                functools.partial(_with_dropout, FLOATS[format], keys, has_mask),
+                Route("coopmat", None, route.obstacle),
+            )
+            yield Case("attention_backward", format, f"dropout-{name}", run, route, rare=True)
     for problem in _problems():
         yield from problem.cases()

@@ -17,8 +17,9 @@ from vkgemm._ops.general.creation import arange
 from vkgemm._ops.general.elementwise import clip, exp, tanh, where
 from vkgemm._ops.general.expression import fuse
 from vkgemm._ops.matmul import matmul
-from vkgemm._plan.attention.arguments import NO_LIMIT, Options
+from vkgemm._plan.attention.arguments import NO_LIMIT, Options, parse_options
 from vkgemm._plan.attention.backward import OP, plan_backward
+from vkgemm._plan.attention.training import plan_training
 from vkgemm._plan.checks import check_floats
 
 MOST_SCORES = 1 << 24  # in a block, of which four float32 arrays are alive at once
@@ -221,3 +222,11 @@ def _d_scores(weights: Any, d_weights: Any, row_terms: Any, scores: Any, scale: 
         capped = tanh(scores * (scale / softcap))
         terms = terms * (1 - capped * capped)
     return _weighted(weights, terms)
+
+
+def training_attention(
+    operands: tuple[Array | None, ...], is_causal: bool, scale: float | None, gain: float, wants_logits: bool = False
+) -> Call:
+    """For PyTorch's attention, whose causal mask starts at the upper left. `plan_training` names the operands."""
+    options = parse_options(scale, None, is_causal and "upper_left", None, False, None)
+    return Call(OP, plan_training, operands, None, (options, gain, wants_logits))

@@ -53,7 +53,9 @@ def _plan_gradients_side_by_side(
     builder, (*rows, size) = Builder(backward.OP, caps, inputs=5), dy.shape
     joined = builder.output(contiguous(dy.type, (*rows, 3 * size)))
     gradients = [joined.indexed((..., slice(first, first + size))) for first in range(0, 3 * size, size)]
-    backward.add_dispatches(builder, (dy, y, q, k, v), None, gradients, options)
+    backward.add_dispatches(
+        builder, (dy, y, q, k, v), None, dict(zip(backward.GRADIENTS, gradients, strict=True)), options
+    )
     return builder.plan
 
 

@@ -32,6 +32,15 @@ class Result(IntEnum):
     QUERIES = 1
     KEYS = 2
     VALUES = 3
+    OUTPUTS = 4  # of the forward pass
+
+
+GRADIENTS = Result.QUERIES, Result.KEYS, Result.VALUES
+
+
+class Dropout(NamedTuple):
+    kept: Operand  # contiguous, with a bool for each logit
+    gain: float
 
 
 class Problem(NamedTuple):
@@ -91,12 +100,12 @@ def plan_backward(
 ) -> Plan:
     """The operands have been checked. Each gradient has tokens before heads in memory if its operand has."""
     builder = Builder(OP, caps, inputs=6)
-    gradients = [builder.output(_ordered_as(each)) for each in (q, k, v)]
-    add_dispatches(builder, (dy, y, q, k, v), mask, gradients, options)
+    gradients = [builder.output(ordered_as(each)) for each in (q, k, v)]
+    add_dispatches(builder, (dy, y, q, k, v), mask, dict(zip(GRADIENTS, gradients, strict=True)), options)
     return builder.plan
 
 
-def _ordered_as(operand: Layout) -> Layout:
+def ordered_as(operand: Layout) -> Layout:
     _, heads, rows, size = operand.shape
     layout = contiguous(operand.type, operand.shape)
     has_tokens_first = abs(operand.strides[1]) < abs(operand.strides[2])
@@ -104,11 +113,18 @@ def _ordered_as(operand: Layout) -> Layout:
 
 
 def add_dispatches(
-    builder: Builder, inputs: tuple[Layout, ...], mask: Layout | None, gradients: list[Operand], options: Options
+    builder: Builder,
+    inputs: tuple[Layout | None, Layout | None, Layout, Layout, Layout],
+    mask: Layout | None,
+    results: dict[Result, Operand],
+    options: Options,
+    dropout: Dropout | None = None,
+    d_logits: Operand | None = None,
 ) -> None:
+    """The inputs are dy, y, q, k and v, in the first slots. The forward pass lacks the first two."""
     caps, (_, _, q, k, v) = builder.caps, inputs
     (batch, heads, queries, d), (_, kv_heads, keys, dv) = q.shape, v.shape
-    if len({each.type for each in inputs}) > 1 or not (q.size and k.size) or options.softcap:
+    if len({each.type for each in inputs if each}) > 1 or not (q.size and k.size) or options.softcap:
         raise UnsupportedError(f"{OP}: the fused kernel needs operands of one type, some rows, and no soft cap")
     candidate = builder.choose(BACKWARD, Problem(q.type, d, dv), options.path)
     blocks = ceil_div(max(keys, queries * heads // kv_heads), BLOCK) + heads // kv_heads
@@ -117,29 +133,35 @@ def add_dispatches(
     operands = {
         name: aligned_rows(builder, Operand(slot, layout))
         for slot, (name, layout) in enumerate(zip(("dy", "y", "q", "k", "v"), inputs, strict=True))
+        if layout
     }
     masks = mask and broadcast_mask(builder, Operand(5, mask), (batch, heads, queries, keys))
     softmaxes = builder.scratch("F32", (batch, heads, queries, 4))
-    arguments = {name: each.read() for name, each in operands.items()} | {"mask": masks.read() if masks else 0}
+    arguments: dict[str, object] = {"dy": 0, "y": 0, "mask": masks.read() if masks else 0}
+    arguments |= {name: each.read() for name, each in operands.items()}
+    arguments |= {"kept": dropout.kept.read() if dropout else 0, "keptGain": dropout.gain if dropout else 1.0}
     sizes = {"batches": batch, "heads": heads, "group": heads // kv_heads, "queries": queries, "keys": keys}
     sizes_and_scale = sizes | {"scale": d**-0.5 if options.scale is None else options.scale}
     constants = shape_constants(caps, "F32") | {"D": d, "DV": dv, "LANES": caps.subgroup_size}
     constants["MASK_TYPE"] = SHADER_TYPES[mask.type] if mask else ABSENT
-    table = {f"{name}Strides": each.strides for name, each in (operands | {"mask": masks or softmaxes}).items()}
+    constants |= {"DROPS": bool(dropout), "IS_FORWARD": Result.OUTPUTS in results}
+    strided = dict.fromkeys(("dy", "y", "mask"), softmaxes) | operands | ({"mask": masks} if masks else {})
+    table = {f"{name}Strides": each.strides for name, each in strided.items()}
 
     shift, rates = 0 if options.upper_left else keys - queries, rates_of(caps)
     reach = options.reach_left - shift, options.reach_right + shift
     products = batch * heads * queries * min(keys, sum(reach) + BLOCK) * (d + dv)
     estimate = LAUNCH_US + products / (SHARE_OF_MATRIX_RATE * rates.matrix_products * rates.units)
-    targets = dict(zip(Result, (softmaxes, *gradients), strict=True))
-    # The keys' workgroups run the longest, so the queries' fill the units that they leave.
     joins = not has_few_registers(caps) and d + dv <= MOST_JOINED_SIZES.get(caps.vendor, MOST_HEAD_SIZE)
-    for result in (Result.SOFTMAXES, Result.KEYS, *[Result.VALUES] * (not joins), Result.QUERIES):
-        target, with_values = targets[result], joins and result == Result.KEYS
-        before, after = reach[::-1] if result >= Result.KEYS else reach
+    targets = {Result.SOFTMAXES: softmaxes} | results
+    seconds = {Result.KEYS: targets.pop(Result.VALUES, None) if joins else None, Result.QUERIES: d_logits}
+    # The keys' workgroups run the longest, so the queries' fill the units that they leave.
+    for result, target in sorted(targets.items(), key=lambda each: each[0] == Result.QUERIES):
+        second = seconds.get(result)
+        before, after = reach[::-1] if result in (Result.KEYS, Result.VALUES) else reach
         tiles = ceil_div(target.layout.shape[2], candidate.subgroups * constants["SHAPE_M"])
         own = {"result": target.write(), "softmaxes": softmaxes.read(), "before": before, "after": after}
-        own["dv"] = gradients[2].write() if with_values else 0
+        own["second"] = second.write() if second else 0
         parts, sparing = 1, {}
         if has_few_registers(caps):
             sums = constants["SHAPE_M"] * target.layout.shape[3] // caps.subgroup_size
@@ -149,8 +171,8 @@ def add_dispatches(
             candidate.kernel,
             candidate.subgroups * caps.subgroup_size,
             batch * target.layout.shape[1] * tiles * parts,
-            constants | sparing | {"RESULT": result, "WITH_VALUES": with_values},
+            constants | sparing | {"RESULT": result, "HAS_SECOND": bool(second)},
             arguments | sizes_and_scale | own,
             estimate * parts,
-            table | {"resultStrides": target.strides, "dvStrides": gradients[2].strides},
+            table | {"resultStrides": target.strides, "secondStrides": (second or target).strides},
         )

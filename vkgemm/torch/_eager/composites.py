@@ -15,6 +15,7 @@ from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import as_array, as_tensor, optional_array, require_computable, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched, run_cached
 from vkgemm.torch._dispatch.registry import BOTH_SIDES_OF_AUTOGRAD, register_kernel
+from vkgemm.torch._eager import training_attention
 from vkgemm.torch._fused.attention import attention, require_attention
 from vkgemm.torch._fused.cross_entropy import cross_entropy
 from vkgemm.torch._fused.linear import linear
@@ -36,7 +37,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    require(not dropout_p and allows_fused_attention() and not is_transformed(), "it must store its scores")
+    require(allows_fused_attention() and not is_transformed(), "it must store its scores")
+    if dropout_p or (mask is not None and mask.requires_grad and torch.is_grad_enabled()):
+        require(0 <= dropout_p < 1 and is_unwatched((q, k, v, mask)), WATCHED)
+        require_attention(q, k, v, mask, is_causal, scale, enable_gqa)
+        return training_attention.attention(q, k, v, mask, is_causal, scale, dropout_p)
     # `set_float32_matmul_precision` sets this too, but its own getter raises once this has been set directly.
     is_exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     args = (q, k, v, mask, is_causal, scale, enable_gqa, is_exact)

@@ -27,7 +27,7 @@ from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.torch._fused.rope import rope
 
 PRODUCTS, ACTIVATION = ("gate_proj", "up_proj", "down_proj"), "act_fn"
-_UNUSUAL = "its arguments are not the usual ones"
+UNUSUAL = "its arguments are not the usual ones"
 
 
 def is_as_written(module: Module) -> bool:
@@ -43,14 +43,14 @@ def way_of(module: Module) -> Kernel | None:
 
 def _rms_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
     weight, eps = cast("tuple[Tensor, float]", (getattr(layer, "weight", None), vars(layer).get("variance_epsilon")))
-    require(len(args) == 1 and not kwargs and is_ours(args[0]) and weight is not None and eps is not None, _UNUSUAL)
+    require(len(args) == 1 and not kwargs and is_ours(args[0]) and weight is not None and eps is not None, UNUSUAL)
     require(is_unwatched((args[0], weight)), WATCHED)
     require(args[0].dtype == torch.float32 or not torch.is_autocast_enabled(NAME), "autocast would widen its result")
     return rms_norm(args[0], weight, eps)
 
 
 def _rope(_: Module, /, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
-    require(len(args) == 4 and not kwargs and is_ours(args[0]), _UNUSUAL)
+    require(len(args) == 4 and not kwargs and is_ours(args[0]), UNUSUAL)
     if can_bypass_autograd(args):
         return run_cached(_turn_both, *args)
     require(is_unwatched(args) and can_bypass_autograd(args[2:]), WATCHED)
@@ -59,8 +59,8 @@ def _rope(_: Module, /, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor
 
 def _turn_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """q and k are `[b, heads, tokens, d]`, and cos and sin `[b or 1, tokens, d]`."""
-    require(q.ndim == k.ndim == 4 and cos.shape == sin.shape and q.shape[2:] == k.shape[2:] == cos.shape[1:], _UNUSUAL)
-    require(len(q) == len(k) and len(cos) in (1, len(q)) and q.shape[3] % 2 == 0, _UNUSUAL)
+    require(q.ndim == k.ndim == 4 and cos.shape == sin.shape and q.shape[2:] == k.shape[2:] == cos.shape[1:], UNUSUAL)
+    require(len(q) == len(k) and len(cos) in (1, len(q)) and q.shape[3] % 2 == 0, UNUSUAL)
     require_uniform(q, k, cos, sin)
     cos, sin = cos[:, None], sin[:, None]
     return rope(q, cos, sin, False), rope(k, cos, sin, False)
@@ -72,7 +72,7 @@ MARKED: dict[str | None, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rop
 
 def _gated_feed_forward(layer: Module, *args: Tensor, **kwargs: object) -> Tensor:
     """Llama's, as one cached call where it would be five."""
-    require(len(args) == 1 and not kwargs and is_ours(args[0]) and not torch.is_autocast_enabled(NAME), _UNUSUAL)
+    require(len(args) == 1 and not kwargs and is_ours(args[0]) and not torch.is_autocast_enabled(NAME), UNUSUAL)
     parts, operands = children_of(layer), list[Tensor | None](args)
     for part in map(parts.get, PRODUCTS):
         if type(part) is not torch.nn.Linear or not is_as_written(part):

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from torch.nn import Module
 
 # Their layers compute from their attributes and their arguments alone.
-_LIBRARIES = {"torch", "transformers", "kernels", "accelerate", "peft", "numpy", "vkgemm", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "transformers", "diffusers", "kernels", "accelerate", "peft", "numpy", "vkgemm"}
+_LIBRARIES |= sys.stdlib_module_names
 _LIBRARIES -= {"unittest"}  # which has mocks
 
 

@@ -27,7 +27,7 @@ def require_attention(
     require(fit, "its operands broadcast, or do not match")
     require(not isinstance(scale, float) or math.fabs(scale) < 1e38, "its scale is not finite")
     if mask is not None:
-        require(not is_causal and not (mask.requires_grad and torch.is_grad_enabled()), "its mask is no plain one")
+        require(not is_causal, "it has two masks")
         sizes = zip(reversed(mask.shape), (k.shape[2], *reversed(q.shape[:3])), strict=False)
         fits = 2 <= mask.ndim <= 4 and all(size == wanted or size == 1 for size, wanted in sizes)
         require(fits and mask.dtype in (torch.bool, torch.float32, q.dtype), "its mask does not match")

@@ -1,5 +1,6 @@
 """Reductions, sorting, joining and products. The parameters are those of PyTorch's schemas."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -9,7 +10,7 @@ import torch
 import vkgemm as vg
 from vkgemm import Array
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.tensors import DTYPES, converted
+from vkgemm.torch._device.tensors import DTYPES, TORCH_DTYPES, converted
 from vkgemm.torch._dispatch.runners import ArrayFunction
 
 Axes = int | Sequence[int] | None
@@ -83,8 +84,8 @@ def _sort(x: Array, stable: bool | None = None, dim: int = -1, descending: bool 
 
 def _cat(parts: list[Array], dim: int = 0) -> Array:
     filled = [part for part in parts if part.size]  # PyTorch lets an empty part have another rank
-    require(len({part.dtype for part in filled}) == 1, "its parts differ in dtype")  # NumPy promotes otherwise
-    whole: Array = vg.concat(filled, dim)
+    dtype = functools.reduce(torch.promote_types, (TORCH_DTYPES[part.dtype] for part in parts))  # not as NumPy does
+    whole: Array = vg.concat([converted(part, dtype) for part in filled], dim)
     return whole
 
 

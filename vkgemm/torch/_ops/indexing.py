@@ -2,7 +2,6 @@
 
 from typing import cast
 
-import numpy as np
 import torch
 
 import vkgemm as vg
@@ -11,14 +10,12 @@ from vkgemm._backend import defer, filled
 from vkgemm.torch._compat import Kernel
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.faults import checked
-from vkgemm.torch._device.tensors import DTYPES
+from vkgemm.torch._device.tensors import TORCH_DTYPES
 from vkgemm.torch._dispatch.registry import Way
 from vkgemm.torch._dispatch.runners import ArrayFunction
 from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature
 from vkgemm.torch._ops.accumulate import Key, add_at, require_fit
 from vkgemm.torch._ops.functions import with_an_axis
-
-_TORCH_DTYPES = {np.dtype(each): dtype for dtype, each in DTYPES.items()}
 
 
 def with_integer_indices(way: Way, signature: Signature, args: Args, kwargs: Kwargs) -> object:
@@ -121,7 +118,7 @@ def _mask(x: Array, mask: Array | bool) -> Array | bool:
 
 def _number(x: Array, value: float) -> float:
     """The number in x's dtype, by PyTorch's rules and with its errors."""
-    return torch.full((), value, dtype=_TORCH_DTYPES[x.dtype], device="cpu").item()
+    return torch.full((), value, dtype=TORCH_DTYPES[x.dtype], device="cpu").item()
 
 
 def _filling(x: Array, value: Array | float) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Generator
 
 import vkgemm as vg
+from vkgemm._backend import fill_below
 from vkgemm.torch._compat import Kernel
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.random import next_stream
@@ -30,7 +31,7 @@ def _normal(x: vg.Array, mean: float = 0, std: float = 1, generator: Generator |
 
 
 def _bernoulli(x: vg.Array, p: vg.Array | float = 0.5, generator: Generator | None = None) -> None:
-    x.copy_from(next_stream(x.device, generator).random(x.shape) < p)
+    fill_below(next_stream(x.device, generator), x, p)
 
 
 def _exponential(x: vg.Array, rate: float = 1, generator: Generator | None = None) -> None:
