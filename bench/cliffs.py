@@ -57,7 +57,7 @@ def calls_of(model: str) -> Iterator[tuple[bool, Recorded, int]]:
 
 
 class _VkTimer:
-    """A GPU that is mostly idle drops to a fifth of its clock, unless CUDA is using it. So a known product is timed too."""
+    """A mostly idle GPU drops to a fifth of its clock, unless CUDA uses it. So a known product is timed too."""
 
     def __init__(self, blocker: Call) -> None:
         self._blocker, self._fallbacks = blocker, importlib.import_module("vkgemm.torch").fallbacks

@@ -46,7 +46,7 @@ class Architecture(NamedTuple):
         return torch.randn(shape).to(device, self.dtype)
 
 
-def sdxl_unet(**options: object) -> Module:
+def sdxl_unet(**options: object) -> diffusers.UNet2DConditionModel:
     return diffusers.UNet2DConditionModel(
         block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
@@ -59,7 +59,7 @@ def sdxl_unet(**options: object) -> Module:
     )
 
 
-def vae(**options: object) -> Module:
+def vae(**options: object) -> diffusers.AutoencoderKL:
     return diffusers.AutoencoderKL(
         block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
@@ -74,7 +74,7 @@ def _of_transformers(family: str, **sizes: object) -> Callable[[], Module]:
 
 
 def _detr() -> Module:
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    backbone = transformers.AutoConfig.for_model("resnet", out_features=["stage4"])
     return _of_transformers("Detr", backbone_config=backbone)()
 
 

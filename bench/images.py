@@ -99,7 +99,7 @@ WORKS = {
 
 
 def measure(call: Call, device: str) -> tuple[float, float]:
-    """The least milliseconds of the last five calls, each waited for, and the most GB that it takes beside its weights and inputs."""
+    """The least milliseconds of five calls, each waited for, and the most GB taken beside weights and inputs."""
     module = getattr(torch, device)
     warm_up(call, module)
     gc.collect()

@@ -91,7 +91,7 @@ class Recorder(TorchFunctionMode):
         if func is Tensor.__bool__ and given[0].is_meta:
             return True  # transformers asks only whether a mask hides nothing
         versions = [each._version for each in given]
-        likes = tree_map(
+        like_args, like_kwargs = tree_map(
             lambda each: Like(each) if torch.is_tensor(each) and each.is_meta else each, (args, kwargs or {})
         )
         result = func(*args, **kwargs or {})
@@ -100,7 +100,7 @@ class Recorder(TorchFunctionMode):
         is_view = not has_written and all(each._is_view() for each in made)
         has_work = has_written or (made and not is_view) or any(each.requires_grad for each in made)
         if has_work and func.__name__ != "__get__" and all(each.is_meta or not each.ndim for each in given):
-            call = Recorded(func, *likes, is_view)
+            call = Recorded(func, like_args, like_kwargs, is_view)
             self.calls[str(call)] = call
             self.counts[str(call)] += 1
         return result

@@ -1,4 +1,4 @@
-"""Makes 1024² pictures with SDXL and Flux, with random weights, on a card held to 8 GB: `python -m bench.small_card`."""
+"""Makes 1024² pictures with random SDXL and Flux weights on a card held to 8 GB: `python -m bench.small_card`."""
 
 import argparse
 import gc
@@ -39,7 +39,8 @@ def _tokenizer() -> transformers.PreTrainedTokenizerBase:
 
 def _clip(kind: type[transformers.PreTrainedModel], width: int, layers: int) -> Module:
     sizes = {"intermediate_size": 4 * width, "num_attention_heads": width // 64, "projection_dim": width}
-    return _built(lambda: kind(transformers.CLIPTextConfig(hidden_size=width, num_hidden_layers=layers, **sizes)))
+    sizes |= {"hidden_size": width, "num_hidden_layers": layers}
+    return _built(lambda: kind(transformers.CLIPTextConfig.from_dict(sizes)))
 
 
 def write_sdxl(folder: Path) -> None:
@@ -58,7 +59,7 @@ def write_sdxl(folder: Path) -> None:
 def write_flux(folder: Path) -> None:
     """Its transformer is a GGUF file, and has no dense copy."""
     sizes = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
-    t5 = _built(lambda: transformers.T5EncoderModel(transformers.T5Config(**sizes)))
+    t5 = _built(lambda: transformers.T5EncoderModel(transformers.T5Config.from_dict(sizes)))
     encoders = _clip(transformers.CLIPTextModel, 768, 12), _tokenizer(), t5, _tokenizer()
     decoder = _built(lambda: vae(latent_channels=16, shift_factor=0.1))
     diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), decoder, *encoders, None).save_pretrained(

@@ -75,9 +75,9 @@ class _Conv:
             expected = windows.conv(x, w, bias=bias, **self.options)
         image, weights = (upload(device, each, self.layout) for each in (x, w))
         added = None if bias is None else placed(device, bias, self.layout if self.out else CONTIGUOUS)
-        out = self.out and Output(device, expected.shape, F32, self.out)
+        out = None if self.out is None else Output(device, expected.shape, F32, self.out)
         with following(route, self.splits):
-            y = vg.conv(image, weights, bias=added, **self.options, out=out and out.view, path=route.path)
+            y = vg.conv(image, weights, bias=added, **self.options, out=out.view if out else None, path=route.path)
         if not out and y.size and min(x.shape[1], y.shape[1], math.prod(y.shape[2:])) > 1:
             expect(has_channels_last(y._layout) == has_channels_last(image._layout), "the memory order changed")
         return expect_pixels(out.read() if out else y.numpy(), expected, F32 if out else x.dtype, tolerance)

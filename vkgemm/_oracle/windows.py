@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -33,15 +33,19 @@ class Windows:
     def wide_sizes(self, narrow: Sequence[int], more: Sizes) -> list[int]:
         return list((np.array(narrow) - 1) * self.stride + self._reach + more)
 
-    def joins(self, wide: Sequence[int], narrow: Sequence[int]) -> Iterator[tuple[tuple[int, ...], _Key, _Key]]:
-        """Each tap that meets the wide image, with the keys of both images."""
+    def joins(self, wide: Sequence[int], narrow: Sequence[int]) -> Iterator[tuple[_Key, _Key, _Key]]:
+        """For each tap that meets the wide image, the keys of the weights and of both images."""
         for tap in itertools.product(*map(range, self.taps)):
             offsets = tap * self.dilation - self.padding
             firsts = np.maximum(-(offsets // self.stride), 0)
             ends = np.minimum((wide - offsets - 1) // self.stride + 1, narrow)
             if (firsts < ends).all():
                 met = map(slice, firsts * self.stride + offsets, (ends - 1) * self.stride + offsets + 1, self.stride)
-                yield tap, (slice(None), slice(None), *met), (slice(None), slice(None), *map(slice, firsts, ends))
+                yield _key(slice(at, at + 1) for at in tap), _key(met), _key(map(slice, firsts, ends))
+
+
+def _key(axes: Iterable[slice]) -> _Key:
+    return (slice(None), slice(None), *axes)
 
 
 def _grouped(image: Floats, groups: int) -> Floats:
@@ -51,7 +55,7 @@ def _grouped(image: Floats, groups: int) -> Floats:
 def _convolved(x: Floats, w: Floats, windows: Windows, groups: int, sizes: Sequence[int], spreads: bool) -> Floats:
     y = np.zeros((len(x), w.shape[1] * groups if spreads else len(w), *sizes))
     for tap, wide, narrow in windows.joins(*(sizes, x.shape[2:])[:: 1 if spreads else -1]):
-        matrices = w[(slice(None), slice(None), *tap)].reshape(groups, len(w) // groups, w.shape[1])
+        matrices = w[tap].reshape(groups, len(w) // groups, w.shape[1])
         source, target = (x[narrow], y[wide]) if spreads else (x[wide], y[narrow])
         target += ((matrices.swapaxes(1, 2) if spreads else matrices) @ _grouped(source, groups)).reshape(target.shape)
     return y
@@ -89,7 +93,7 @@ def conv_backward(
     wide, narrow = (dy, x) if transposed else (x, dy)
     for tap, in_wide, in_narrow in windows.joins(wide.shape[2:], narrow.shape[2:]):
         products = _grouped(narrow[in_narrow], groups) @ _grouped(wide[in_wide], groups).swapaxes(2, 3)
-        dw[(slice(None), slice(None), *tap)] = products.sum(0).reshape(w.shape[:2])
+        dw[tap] = products.sum(0).reshape(dw[tap].shape)
     return _convolved(dy, w, windows, groups, x.shape[2:], not transposed), dw
 
 

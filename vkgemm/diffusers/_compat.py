@@ -1,6 +1,7 @@
 """Every name of diffusers that is not public. tests/diffusers/test_diffusers_compat.py holds each to what we assume."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import gguf
 import torch
@@ -18,7 +19,7 @@ from diffusers.quantizers.gguf.utils import GGUFParameter
 
 def as_bytes(blocks: torch.Tensor, format: str) -> torch.Tensor:
     """Rows of blocks, as a tensor that keeps its format when diffusers splits or joins it."""
-    return GGUFParameter(blocks, quant_type=gguf.GGMLQuantizationType[format])
+    return cast(torch.Tensor, GGUFParameter(blocks, quant_type=gguf.GGMLQuantizationType[format]))
 
 
 def as_weights(tensor: torch.Tensor) -> vg.Quantized | None:
@@ -31,7 +32,7 @@ def as_weights(tensor: torch.Tensor) -> vg.Quantized | None:
 def renamed(model: ModelMixin, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
     """From the names of a model's makers to diffusers' own. None if diffusers knows no others for this class."""
     row = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__)
-    return row and row["checkpoint_mapping_fn"](checkpoint=dict(tensors), config=model.config)
+    return dict(row["checkpoint_mapping_fn"](checkpoint=dict(tensors), config=model.config)) if row else None
 
 
 def stays_float32(model: ModelMixin, name: str) -> bool:

@@ -99,11 +99,11 @@ def _opened(file: str, name: str, hub: HubOptions) -> GGUFModel:
     for path in (Path(file), Path(name, file)):
         if path.is_file():
             return vg.load_gguf(path)
-    *repository, path = file.split("/", 2)
-    is_tagged = len(repository) == 1 and ":" in str(path)
+    *repository, inside = file.split("/", 2)
+    is_tagged = len(repository) == 1 and ":" in inside
     if Path(file).is_absolute() or Path(file).parent.is_dir() or not (is_tagged or len(repository) == 2):
         raise FileNotFoundError(f"load: there is no file {file!r}. On the hub, name it as owner/repository/FILE")
-    source = open_source(file, hub) if is_tagged else open_source("/".join(repository), hub, str(path))
+    source = open_source(file, hub) if is_tagged else open_source("/".join(repository), hub, inside)
     assert source.gguf is not None
     return source.gguf
 

@@ -21,7 +21,8 @@ def attention(
     numbers = is_causal, scale, 1 / (1 - p)
     training_attention(tuple(map(optional_array, (None, None, q, k, v, mask, None))), *numbers).plan()
     kept = q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.bool).bernoulli_(1 - p) if p else None
-    return cast(Tensor, _Attention.apply(q, k, v, mask, kept, numbers))
+    function: type[torch.autograd.Function] = _Attention
+    return cast(Tensor, function.apply(q, k, v, mask, kept, numbers))
 
 
 def _run(tensors: tuple[Tensor | None, ...], numbers: _Numbers, wants_logits: bool) -> tuple[Tensor, ...]:

@@ -88,13 +88,18 @@ def _backward(
     _require_fit(x.shape, weight.shape, stride, padding, dilation, transposed, extra, groups)
 
     def gradient(name: str) -> Array:
-        steps = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "output_padding": extra if transposed else 0,
-        }
-        found: Array = vg.conv_backward(dy, x, weight, **steps, groups=groups, transposed=transposed, only=name)
+        found: Array = vg.conv_backward(
+            dy,
+            x,
+            weight,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            transposed=transposed,
+            output_padding=extra if transposed else 0,
+            only=name,
+        )
         return found
 
     gradients = (gradient(name) if is_wanted else None for name, is_wanted in zip(("x", "weight"), wants, strict=False))

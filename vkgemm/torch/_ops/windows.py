@@ -1,8 +1,7 @@
 """Pooling and upsampling, and their gradients. The parameters are those of PyTorch's schemas."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
 
 import vkgemm as vg
 from vkgemm import Array
@@ -69,8 +68,8 @@ def _resizing(mode: str, x: Array, size: Sizes, *others: float | None) -> _Argum
     return (x, size), options
 
 
-def _run(operation: object, arguments: ArrayFunction, *given: object) -> Array | tuple[Array, Array]:
-    found: Array | tuple[Array, Array] = describe("", operation, *cast(_Arguments, arguments(*given))).run()
+def _run(operation: object, arguments: Callable[..., _Arguments], *given: object) -> Array | tuple[Array, Array]:
+    found: Array | tuple[Array, Array] = describe("", operation, *arguments(*given)).run()
     return found
 
 

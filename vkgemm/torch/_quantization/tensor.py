@@ -170,7 +170,7 @@ def _addmm(bias: Tensor, x: Tensor, w: QuantizedTensor, beta: float = 1, alpha: 
 def _to_copy(
     w: QuantizedTensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> QuantizedTensor:
-    """A parameter stays quantized on the CPU, where a model waits for its turn. Whoever detaches one wants its values."""
+    """A parameter stays quantized on the CPU, where a model waits its turn. Whoever detaches one wants values."""
     dtype, device = dtype or w.dtype, device or w.device
     is_stowed = device.type == "cpu" and isinstance(w, torch.nn.Parameter)
     require((device.type == NAME or is_stowed) and dtype in DTYPES and dtype.is_floating_point, "it leaves our floats")
