@@ -27,6 +27,7 @@ layout(constant_id = 11) const uint PARTS = 1;
 layout(constant_id = 12) const bool HAS_SECOND = false;
 layout(constant_id = 13) const bool DROPS = false;  // only the weights that `kept` names count, times `keptGain`
 layout(constant_id = 14) const bool IS_FORWARD = false;  // with dropout, whose y this kernel gives too
+layout(constant_id = 15) const bool KEEPS_SOURCES = true;  // the addresses of a tile, if registers are to spare
 const bool WITH_VALUES = HAS_SECOND && RESULT == KEYS;
 
 // Strides are along batch, head, row and, for the mask, key.
@@ -246,7 +247,7 @@ void main() {
     ivec2 reach = ivec2(max(int(first) - p.before, 0), min(int(first + OWN_ROWS) + p.after, int(otherCount)));
     uint firstOther = uint(reach.x), head = OWNS_KEYS ? ownHead * p.group : ownHead;
     uint endHead = reach.x >= reach.y ? head : head + (OWNS_KEYS ? p.group : 1);
-    if (!SPARES_REGISTERS) findSources();
+    if (KEEPS_SOURCES) findSources();
     if (!SPARES_REGISTERS) fetchTile(head, firstOther);
     loadOwnRows();
     UNROLL for (uint j = 0; j < RESULT_BLOCKS * BLOCK_SUMS; j++) gradient[j] = MatrixSums(0);

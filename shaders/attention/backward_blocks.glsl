@@ -43,7 +43,7 @@ void findSources() { EACH_OF_8(load, LOADS, sources[load] = sourceOf(gl_LocalInv
 
 uvec4 fetchForTile(uint head, uint first, uint load) {
     uint at = gl_LocalInvocationIndex + load * THREADS;
-    Source source = SPARES_REGISTERS ? sourceOf(at) : sources[load];
+    Source source = KEEPS_SOURCES ? sources[load] : sourceOf(at);
     Address plane = rowAddress(source.first, OWNS_KEYS ? head : head / p.group, source.headStride, TYPE);
     bool exists = source.first != 0 && first + at / PITCH < otherCount;
     return exists ? Words4(rowAddress(plane, first, source.rowStride, TYPE)).at[0] : uvec4(0);

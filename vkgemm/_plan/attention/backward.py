@@ -145,6 +145,8 @@ def add_dispatches(
     constants = shape_constants(caps, "F32") | {"D": d, "DV": dv, "LANES": caps.subgroup_size}
     constants["MASK_TYPE"] = SHADER_TYPES[mask.type] if mask else ABSENT
     constants |= {"DROPS": bool(dropout), "IS_FORWARD": Result.OUTPUTS in results}
+    is_narrow_amd = caps.vendor == "AMD" and caps.subgroup_size == 32
+    constants["KEEPS_SOURCES"] = not (has_few_registers(caps) or (is_narrow_amd and d + dv > MOST_HEAD_SIZE))
     strided = dict.fromkeys(("dy", "y", "mask"), softmaxes) | operands | ({"mask": masks} if masks else {})
     table = {f"{name}Strides": each.strides for name, each in strided.items()}
 
