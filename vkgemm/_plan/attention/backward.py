@@ -20,6 +20,7 @@ OP = "attention_backward"
 KERNELS = {"F16": "attention_backward", "BF16": "attention_backward_bfloat"}
 BLOCK, MOST_HEAD_SIZE, MOST_LOADS = 16, 128, 8  # the shader's
 SUBGROUPS = (8, 4, 16, 6)  # the first that fits
+NVIDIA_SUBGROUPS = (4, 8)  # 4 is up to a fifth faster on an H100
 MOST_THREADS = 256  # with more, RADV spills registers
 MOST_JOINED_SIZES = {"NVIDIA": 2 * MOST_HEAD_SIZE}  # of both heads, for one dispatch to hold both of their gradients
 MOST_INTEL_SUMS = 32  # of a gradient, in a lane; Intel's compiler finds about 75 other values live (scripts/anv)
@@ -77,7 +78,7 @@ def _candidates(problem: Problem, caps: Caps, path: str) -> list[Candidate]:
     tile_pieces, own_pieces = BLOCK * line_pieces, BLOCK // 2 + 1 + line_pieces * has_few_registers(caps)
     return [
         Candidate(KERNELS[problem.type], subgroups)
-        for subgroups in SUBGROUPS
+        for subgroups in (NVIDIA_SUBGROUPS if caps.vendor == "NVIDIA" else SUBGROUPS)
         if shape and 16 * (tile_pieces + subgroups * shape.m * own_pieces + 1) <= caps.max_shared_memory
         if tile_pieces / MOST_LOADS <= subgroups * caps.subgroup_size <= min(MOST_THREADS, caps.max_threads)
     ][:1]
