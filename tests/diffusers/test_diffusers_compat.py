@@ -1,5 +1,9 @@
 """What we assume of diffusers' insides."""
 
+import copy
+import cProfile
+import pstats
+
 import diffusers
 import gguf
 import pytest
@@ -57,3 +61,51 @@ def test_its_feed_forward_layer_is_fused_only_as_it_was_written(activation):
     assert sum(each.kernel.startswith("chain") for each in profile.events) == 1
     layer.net[0].proj.register_forward_hook(lambda *call: call[2] * 0)
     assert_close(layer(given), layer.net[2].bias.expand(5, 16))
+
+
+def _hooked(layer, patch):
+    layer.to_v.register_forward_hook(lambda *call: call[2] * 2)
+
+
+def _with_other_attention(layer, patch):
+    patch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
+
+
+def _with_other_processor(layer, patch):
+    patch.setattr(type(layer.processor), "__call__", lambda self, layer, x, **_: -x)
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({}, None),
+        ({"bias": True, "out_bias": False}, None),
+        ({"qk_norm": "layer_norm"}, None),
+        ({"norm_num_groups": 2, "residual_connection": True}, None),
+        ({"cross_attention_norm": "layer_norm"}, None),
+        ({"rescale_output_factor": 2}, None),
+        ({}, _hooked),
+        ({}, _with_other_attention),
+        ({}, _with_other_processor),
+    ],
+)
+@torch.no_grad()
+def test_its_attention_layer_gives_what_its_own_steps_give(options, change, monkeypatch):
+    layer = diffusers.models.attention_processor.Attention(16, heads=2, dim_head=8, **options)
+    ours, x, context = copy.deepcopy(layer).to("vk"), torch.randn(2, 5, 16), torch.randn(2, 3, 16)
+    ours(moved(x))
+    for each in (layer, ours) if change else ():
+        change(each, monkeypatch)
+    mask = torch.tensor([0, -1e4, 0]).repeat(2, 1, 1)
+    for given in ({}, {"encoder_hidden_states": context}, {"encoder_hidden_states": context, "attention_mask": mask}):
+        for scale in (1, 2):  # the second call is a cached one
+            found = ours(moved(scale * x), **{name: moved(each) for name, each in given.items()})
+            assert_close(found, layer(scale * x, **given))
+
+
+@torch.no_grad()
+def test_a_plain_attention_layer_skips_its_processor():
+    layer = diffusers.models.attention_processor.Attention(16, heads=2, dim_head=8).to("vk")
+    with cProfile.Profile() as profile:
+        layer(moved(torch.randn(2, 5, 16)), encoder_hidden_states=None, attention_mask=None)
+    assert not [file for file, *_ in pstats.Stats(profile).stats if file.endswith("attention_processor.py")]

@@ -42,13 +42,16 @@ def _attention(
         require(0 <= dropout_p < 1 and is_unwatched((q, k, v, mask)), WATCHED)
         require_attention(q, k, v, mask, is_causal, scale, enable_gqa)
         return training_attention.attention(q, k, v, mask, is_causal, scale, dropout_p)
+    args = (q, k, v, mask, is_causal, scale, enable_gqa, is_exact_attention(q))
+    return run_cached(checked_attention, *args) if can_bypass_autograd(args[:4]) else checked_attention(*args)
+
+
+def is_exact_attention(q: Tensor) -> bool:
     # `set_float32_matmul_precision` sets this too, but its own getter raises once this has been set directly.
-    is_exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    args = (q, k, v, mask, is_causal, scale, enable_gqa, is_exact)
-    return run_cached(_checked_attention, *args) if can_bypass_autograd(args[:4]) else _checked_attention(*args)
+    return q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
-def _checked_attention(
+def checked_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -89,14 +89,14 @@ class CodeSnapshot:
 
 
 _MODULE_METHODS = set(vars(Module)) - {"forward"}  # such as `to`, which in a `forward` is a tensor's
-_forwards: dict[type, CodeSnapshot] = {}
+_forwards: dict[tuple[type, str], CodeSnapshot] = {}
 
 
-def has_library_forward(kind: type[Module]) -> bool:
-    if not ((snapshot := _forwards.get(kind)) and snapshot.is_current()):
+def has_library_forward(kind: type, method: str = "forward") -> bool:
+    if not ((snapshot := _forwards.get((kind, method))) and snapshot.is_current()):
         snapshot = CodeSnapshot()
-        snapshot.watch_method(kind, "forward")
-        _forwards[kind] = snapshot
+        snapshot.watch_method(kind, method)
+        _forwards[kind, method] = snapshot
     return not snapshot.obstacle
 
 

@@ -63,8 +63,8 @@ def watch_modules() -> None:
 
 
 def _ways_in(module: Module) -> dict[Module, Kernel]:
-    if diffusers.is_gated_feed_forward(module):
-        return {module: diffusers.gated_feed_forward}
+    if own := diffusers.way_of(module):
+        return {module: own}
     return {each: way for each in (module, *kernel_functions_of(module)) if (way := way_of(each))}
 
 
