@@ -20,7 +20,7 @@ SHARED_CONSTANTS = {
     "attention/attention_backward.comp": {result.name: result.value for result in Result},
     "general/values.glsl": dict(list(TYPE_NUMBERS.items())[8:]),
     "general/combine.glsl": {name.upper(): number for number, name in enumerate(OPERATIONS)},
-    "matmul/epilogue.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
+    "lib/activation.glsl": {(name or "no_activation").upper(): number for number, name in enumerate(ACTIVATIONS)},
     "matmul/scales.glsl": {scaling.name: scaling.value for scaling in Scaling},
     "matmul/narrow_rows.comp": {order.name: order.value for order in Order},
 }
@@ -71,4 +71,4 @@ def test_check_sees_a_damaged_module_and_a_stray_one(check, monkeypatch, tmp_pat
     monkeypatch.setattr(build_shaders, "OUTPUT", output)
     (output / "matmul_split.tar.xz").write_bytes(b"cut off")
     (output / "stray.tar.xz").touch()
-    assert check() == (1, {"matmul_split.dense", "stray.tar.xz"})
+    assert check() == (1, {"matmul_split.dense", "matmul_split.dense.patches", "stray.tar.xz"})

@@ -82,10 +82,13 @@ OPERANDS = {
     },
     vg.gated_rms_norm: {"x": X, "gate": X, "weight": ROW, "out": X},
     vg.causal_conv: {"x": X[None], "weight": X.T, "state": X.T[None].copy(), "bias": ROW, "offsets": [0, 1]},
+    vg.conv: {"x": X[None], "weight": X[None], "bias": ROW[:1], "out": TOKEN[0, ..., :1]},
+    vg.conv_backward: {"dy": TOKEN[0, ..., :1], "x": X[None], "weight": X[None]},
+    vg.group_norm: {"x": X.T[None], "weight": ROW, "bias": ROW},
     vg.KVCache.append: {"k": HEADS, "v": HEADS, "rope_factors": ROW[:16]},
     vg.KVCache.attend: {"q": HEADS, "k": HEADS, "v": HEADS, "rope_factors": ROW[:16], "out": HEADS},
 }
-GENERAL_OPERANDS = dict.fromkeys(("x", "a", "b", "weight", "bias", "out"), IDS) | {"condition": IDS > 0}
+GENERAL_OPERANDS = dict.fromkeys(("x", "a", "b", "x1", "x2", "weight", "bias", "out"), IDS) | {"condition": IDS > 0}
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +103,8 @@ def call(op, device, **arrays):
         return op(arrays["logits"], 2, out=(arrays["weights"], arrays["ids"]))
     if op is vg.moe_route:
         return op(k=2, **arrays)
+    if op is vg.group_norm:
+        return op(groups=2, **arrays)
     if op in (vg.KVCache.append, vg.KVCache.attend):
         return op(vg.KVCache(1, 2, 8, 32, device=device), **arrays, rope_base=1e4)
     return op(**arrays, **({"lr": 0.1} if op is vg.adamw_step else {}))

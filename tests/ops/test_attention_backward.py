@@ -77,7 +77,7 @@ def test_the_fused_kernel_is_right_for_logits_that_the_log_sum_exp_cannot_resolv
     grad_out, q, k, v = (vg.asarray(each, device=device) for each in operands(np.float16))
     with device.profile() as profile:
         _, _, dv = gradients(grad_out, q, k, v, scale=1e7, path="coopmat")
-    assert [event.kernel for event in profile.events].count("attention_backward") == 4
+    assert [event.kernel for event in profile.events].count("attention_backward") == 3
     expected = reference.attention_backward(*operands(np.float16), scale=1e7)[2]
     assert_close([dv], [expected], tolerances.ATTENTION)
 
