@@ -97,7 +97,8 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         made = [each for each in _tensors(result) if each.is_meta and not any(each is one for one in given)]
         has_written = versions != [each._version for each in given]
-        is_view = not has_written and all(each._is_view() for each in made)
+        storages = {each.untyped_storage() for each in given}  # `linear` gives a view too, but of a new product
+        is_view = not has_written and all(each.untyped_storage() in storages for each in made)
         has_work = has_written or (made and not is_view) or any(each.requires_grad for each in made)
         if has_work and func.__name__ != "__get__" and all(each.is_meta or not each.ndim for each in given):
             call = Recorded(func, like_args, like_kwargs, is_view)

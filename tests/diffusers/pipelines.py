@@ -1,11 +1,14 @@
 """Tiny pipelines of each family, with random weights."""
 
 import diffusers as d
+import gguf
+import numpy as np
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = ["<pad>", "</s>", "<unk>", "a", "lighthouse", "at", "dusk"]
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 PROMPT = "a lighthouse at dusk"
 TEXT = {"vocab_size": len(WORDS), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
@@ -121,3 +124,24 @@ def picture(pipeline, family, steps=2):
     sizes = {"height": 16, "width": 16, "num_inference_steps": steps, **_CALLS.get(family, {})}
     result = pipeline(PROMPT, generator=torch.Generator().manual_seed(0), output_type="pt", **sizes)[0]
     return result.float().cpu()
+
+
+def write_gguf(path, tensors, rename=str, flattened=()):
+    """With gguf's own encoder. Gives what the file's tensors decode to."""
+    writer, decoded = gguf.GGUFWriter(path, "test"), {}
+    for name, tensor in tensors.items():
+        values = stored = tensor.numpy()
+        if name in flattened:
+            writer.add_array(f"comfy.gguf.orig_shape.{rename(name)}", list(values.shape))
+            stored = values.reshape(-1, 32)
+        if stored.ndim == 2 and stored.shape[1] % 32 == 0:
+            writer.add_tensor(rename(name), blocks := gguf.quantize(stored, Q8_0), raw_dtype=Q8_0)
+            values = gguf.dequantize(blocks, Q8_0).reshape(values.shape)
+        else:
+            writer.add_tensor(rename(name), values)
+        decoded[name] = torch.from_numpy(np.array(values))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return decoded

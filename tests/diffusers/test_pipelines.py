@@ -11,12 +11,11 @@ import torch
 
 import vkgemm as vg
 import vkgemm.torch
-from tests.diffusers.pipelines import FAMILIES, picture
+from tests.diffusers.pipelines import FAMILIES, picture, write_gguf
 from vkgemm.diffusers import load
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 FLOAT32 = {"dtype": torch.float32}
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 @pytest.fixture(scope="module")
@@ -41,27 +40,6 @@ def assert_alike(found, expected, bound):
 
 def quantized(module):
     return {name for name, each in module.named_parameters() if isinstance(each, QuantizedTensor)}
-
-
-def write_gguf(path, tensors, rename=str, flattened=()):
-    """With gguf's own encoder. Gives what the file's tensors decode to."""
-    writer, decoded = gguf.GGUFWriter(path, "test"), {}
-    for name, tensor in tensors.items():
-        values = stored = tensor.numpy()
-        if name in flattened:
-            writer.add_array(f"comfy.gguf.orig_shape.{rename(name)}", list(values.shape))
-            stored = values.reshape(-1, 32)
-        if stored.ndim == 2 and stored.shape[1] % 32 == 0:
-            writer.add_tensor(rename(name), blocks := gguf.quantize(stored, Q8_0), raw_dtype=Q8_0)
-            values = gguf.dequantize(blocks, Q8_0).reshape(values.shape)
-        else:
-            writer.add_tensor(rename(name), values)
-        decoded[name] = torch.from_numpy(np.array(values))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return decoded
 
 
 @pytest.mark.parametrize("family", FAMILIES)

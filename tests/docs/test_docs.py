@@ -137,7 +137,8 @@ def test_the_readmes_tables_repeat_measured_figures():
 
 
 @pytest.mark.parametrize(
-    "name", ["whole-models", "offloading", "drafts", "serving", "torch-models", "checkpoints", "paged", "adamw"]
+    "name",
+    ["whole-models", "offloading", "drafts", "serving", "images", "torch-models", "checkpoints", "paged", "adamw"],
 )
 def test_a_sections_tables_have_the_figures_of_its_transcribed_file(name):
     path = f"bench/results/h100-{name}.json"

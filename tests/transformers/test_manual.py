@@ -19,6 +19,7 @@ from tests.support.vision import random_image, write_vision_folder
 
 GGUF_NAME = "model-Q4_K_M.gguf"
 VISION_NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PIPELINE_NAME = "black-forest-labs/FLUX.1-schnell"
 TEMPLATE = "{{ messages[0].content }}"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 VARIABLES = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT)}
@@ -54,6 +55,14 @@ model, inputs = {ON_CPU}.to("vk"), dict(input_ids=torch.tensor([[5, 6, 7]], devi
     "generate_batch(": (
         f"{IMPORTS}texts, (model, tokenizer) = ['ab', 'cde'], load({GGUF_NAME!r})",
         "assert [len(each.generated_tokens) for each in answers.values()] == [100, 100]",
+    ),
+    PIPELINE_NAME: (
+        f"""
+from tests.diffusers.pipelines import flux, write_gguf
+(tiny := flux()).save_pretrained({PIPELINE_NAME!r})
+write_gguf("flux1-schnell-Q4_K_S.gguf", tiny.transformer.state_dict())
+""",
+        "from PIL import Image\nassert Image.open('out.png').entropy() > 3",
     ),
     "openai.OpenAI(": ("", "assert reply.usage.completion_tokens and reply.choices[0].message.content"),
     "init_process_group": (

@@ -62,7 +62,7 @@ def _operands_of(linears: Sequence[Module | None], dropout: Module, *inputs: Ten
 
 
 def _gated_feed_forward(layer: Module, *args: Tensor, **kwargs: object) -> Tensor:
-    parts = list(cast(torch.nn.ModuleList, children_of(layer)["net"]))
+    parts = list(cast(torch.nn.ModuleList, children_of(layer).get("net") or ()))
     require(len(args) == 1 and not kwargs and len(parts) == 3, UNUSUAL)
     gate, dropout, down = parts
     require(type(gate).__name__ == "GEGLU" and is_of_diffusers(gate) and is_as_written(gate), "it is not gated")

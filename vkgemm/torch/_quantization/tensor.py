@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import SupportsIndex
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import vkgemm as vg
@@ -99,6 +101,13 @@ class QuantizedTensor(Wrapper):
         if self.ndim == 2 and isinstance(other, Tensor) and other.ndim > 2 and other.shape[-2] == self.shape[1]:
             return torch.nn.functional.linear(other.mT, self).mT
         return super().__matmul__(other)
+
+    def numpy(self, *, force: bool = False) -> NDArray[np.generic]:
+        """This and `tolist` are no operators, so nothing else would decode for them."""
+        return self.decoded().numpy(force=force)
+
+    def tolist(self) -> list[object]:
+        return self.decoded().tolist()
 
     def data_ptr(self) -> int:
         """accelerate takes weights with one address for tied ones."""
