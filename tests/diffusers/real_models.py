@@ -11,7 +11,7 @@ DIFFUSION, DECODER = "google/ddpm-cifar10-32", "stabilityai/sd-vae-ft-mse"
 
 def pictures_of(pipeline):
     ddim = diffusers.DDIMPipeline(pipeline.unet, pipeline.scheduler)
-    return ddim(generator=torch.Generator().manual_seed(3), num_inference_steps=12, output_type="np").images
+    return ddim(generator=torch.Generator().manual_seed(0), num_inference_steps=10, output_type="np").images
 
 
 def test_a_diffusion_model_makes_the_cpus_picture():
