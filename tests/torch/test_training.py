@@ -79,6 +79,14 @@ def test_repeated_indices_all_add(seed):
     assert_like_cpu(lambda x, ids: x.T.scatter_add_(0, ids.T, x.T.clone()), whole, ids, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("count", [1, 2, 4, 5, 13, 16, 17, 64, 200])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_row_gets_each_of_its_addends_once_and_no_others(count, rows):
+    ids, addends = torch.arange(count) * 7 % rows, torch.arange(count * 4.0).view(count, 4)
+    addends[-1, 0] = torch.inf
+    assert_like_cpu(lambda x, *given: x.index_add(0, *given), torch.ones(rows, 4), ids, addends, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("convolve", [functional.conv2d, functional.conv_transpose2d])
 def test_convolution_with_groups_strides_and_gaps(convolve):
     def layer(x, w, bias):

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 import vkgemm as vg
-from vkgemm._backend import broadcasts_to, share_buffer
+from vkgemm._backend import broadcasts_to, defer, share_buffer
 from vkgemm.torch._device.errors import require
 
 Key = tuple[vg.Array | slice, ...]  # arrays of integers, and whole slices
+RADIX = 4  # one dispatch reads up to eight arrays
 
 _next_place = vg.fuse(lambda outer, index, size: outer * size + index.astype(np.int64) % size)
-_with_earlier = vg.fuse(lambda sums, earlier, is_same_row: vg.where(is_same_row, sums + earlier, sums))
 
 
 def add_at(x: vg.Array, key: Key, values: vg.Array) -> None:
@@ -26,7 +26,7 @@ def add_at(x: vg.Array, key: Key, values: vg.Array) -> None:
     require_fit(values, shape)
     if not math.prod(shape):
         return
-    addends = vg.zeros(shape, x.dtype if x.dtype.kind in "iub" else np.float32, device=x.device).copy_from(values)
+    addends = vg.empty(shape, x.dtype if x.dtype.kind in "iub" else np.float32, device=x.device).copy_from(values)
     table = x.reshape(math.prod(x.shape[:leading]), -1)
     _add_rows(table, rows.reshape(-1), addends.reshape(rows.size, -1))
     if not share_buffer(table, x):
@@ -41,10 +41,23 @@ def require_fit(values: vg.Array, shape: tuple[int, ...]) -> None:
 
 def _add_rows(table: vg.Array, rows: vg.Array, addends: vg.Array) -> None:
     rows, order = vg.topk(rows, len(rows), largest=False)
-    sums, reach = addends[order], 1
-    while reach < len(rows):  # each round doubles how many of its row's earlier addends a sum holds
-        sums[reach:] = _with_earlier(sums[reach:], sums[:-reach], (rows[reach:] == rows[:-reach])[:, None])
-        reach *= 2
+    sums = _running_sums(rows, addends[order])
     # Only a row's last sum is whole. The others are sent out of range, where nothing is written.
     rows[:-1] = vg.where(rows[:-1] == rows[1:], len(table), rows[:-1])
     table[rows] = table[rows] + sums
+
+
+def _running_sums(rows: vg.Array, addends: vg.Array) -> vg.Array:
+    """Each round multiplies how many of its row's earlier addends a sum holds. A margin of no row lies before them."""
+    count, reach = len(rows), 1
+    owners = vg.concat([vg.full((count,), -1, rows.dtype, device=rows.device), rows])[:, None]
+    sums, spare = (vg.empty((2 * count, addends.shape[1]), addends.dtype, device=rows.device) for _ in range(2))
+    sums[count:] = addends
+    while reach < count:
+        total, own = defer(sums[count:]), defer(owners[count:])
+        for back in range(reach, min(RADIX * reach, count), reach):
+            earlier = slice(count - back, -back)
+            total = vg.where(own == owners[earlier], total + sums[earlier], total)
+        total.call(spare[count:]).run()
+        sums, spare, reach = spare, sums, RADIX * reach
+    return sums[count:]
