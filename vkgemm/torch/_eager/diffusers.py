@@ -90,11 +90,11 @@ def _attention(layer: Module, *args: Tensor, encoder_hidden_states: Tensor | Non
 
 def _attended(heads: int, is_exact: bool, x: Tensor, context: Tensor, *layers: Tensor) -> Tensor:
     require(x.ndim == context.ndim == 3 and len(x) == len(context), UNUSUAL)
-    q, k, v = (linear(each, *layers[at : at + 2]) for at, each in ((0, x), (2, context), (4, context)))
+    q, k, v = (linear(each, layers[at], layers[at + 1]) for at, each in ((0, x), (2, context), (4, context)))
     require(q.shape[2] == k.shape[2] == v.shape[2] and q.shape[2] % heads == 0, "its heads differ")
     q, k, v = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
     y = checked_attention(q, k, v, None, False, None, False, is_exact)
-    return linear(y.transpose(1, 2).flatten(2), *layers[6:])
+    return linear(y.transpose(1, 2).flatten(2), layers[6], layers[7])
 
 
 _WAYS: dict[str, Kernel] = {"FeedForward": _gated_feed_forward, "Attention": _attention}
