@@ -58,9 +58,12 @@ model, inputs = {ON_CPU}.to("vk"), dict(input_ids=torch.tensor([[5, 6, 7]], devi
     ),
     PIPELINE_NAME: (
         f"""
+import functools
 from tests.diffusers.pipelines import flux, write_gguf
 (tiny := flux()).save_pretrained({PIPELINE_NAME!r})
 write_gguf("flux1-schnell-Q4_K_S.gguf", tiny.transformer.state_dict())
+small = dict(height=16, width=16, num_inference_steps=2, max_sequence_length=8)  # for a CPU driver
+type(tiny).__call__ = functools.partialmethod(type(tiny).__call__, **small)
 """,
         "from PIL import Image\nassert Image.open('out.png').entropy() > 3",
     ),
