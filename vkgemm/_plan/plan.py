@@ -43,6 +43,12 @@ class Operand(NamedTuple):
     def viewed(self, layout: Layout) -> "Operand":
         return Operand(self.slot, layout, self.offset)
 
+    def reshaped(self, shape: Shape) -> "Operand":
+        """For a shape that needs no copy."""
+        layout = self.layout.reshaped(shape)
+        assert layout
+        return self.viewed(layout)
+
     def indexed(self, key: Any) -> "Operand":
         layout, distance = self.layout.indexed(key)
         return Operand(self.slot, layout, self.offset + distance)

@@ -148,6 +148,4 @@ def _check(x: Layout, weight: Layout | None, bias: Layout | None, grouping: Grou
 
 def _lines(image: Operand, shape: Shape) -> Operand:
     """Of an image that can be viewed as [batch, lines, length]."""
-    layout = image.layout.reshaped(shape)
-    assert layout
-    return image.viewed(layout.swapped())
+    return image.viewed(image.reshaped(shape).layout.swapped())

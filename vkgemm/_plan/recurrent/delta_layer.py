@@ -6,7 +6,7 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.quirks import quirk_against
 from vkgemm._plan.checks import check_floats, result_layout
 from vkgemm._plan.copy import THREADS, deliver, packed_copy
-from vkgemm._plan.layout import Layout, Shape
+from vkgemm._plan.layout import Layout
 from vkgemm._plan.plan import LAUNCH_US, WRITTEN, Builder, Operand, Plan, ceil_div, next_power_of_two
 from vkgemm._plan.rates import lane_registers, lanes_for, rates_of
 from vkgemm._plan.recurrent.conv import check_convolution, convolve
@@ -173,15 +173,15 @@ def _add_parts(
     g, beta = _add_gates(builder, layer)
 
     def heads_of(first: int, count: int, size: int) -> Operand:
-        return _reshaped(mixed.indexed((..., slice(first, first + count * size))), (*outer, count, size))
+        return mixed.indexed((..., slice(first, first + count * size))).reshaped((*outer, count, size))
 
     q, k = heads_of(0, key_heads, dk), heads_of(key_heads * dk, key_heads, dk)
     rule = Rule(q, k, heads_of(2 * key_heads * dk, heads, dv), g, beta, layer.state, answers, dk**-0.5, True)
     add_delta_rule(builder, rule, bounds, options.path)
     gate = layer.z
     if options.transposes_heads:
-        answers, gate = (_reshaped(each, (*outer, key_heads, heads // key_heads, dv)) for each in (answers, gate))
-        y = _reshaped(y, (*outer, heads // key_heads, key_heads, dv))
+        answers, gate = (each.reshaped((*outer, key_heads, heads // key_heads, dv)) for each in (answers, gate))
+        y = y.reshaped((*outer, heads // key_heads, key_heads, dv))
         y = y.viewed(y.layout.permuted((0, 1, 3, 2, 4)))
     add_gated_norm(builder, answers, gate, layer.norm_weight, y, options.eps, keeps_zeros=bounds.counts is not None)
 
@@ -196,13 +196,6 @@ def _add_gates(builder: Builder, layer: Layer) -> tuple[Operand, Operand]:
     constants = type_constants(a=layer.a, b=layer.b, rate=layer.rate, dt_bias=layer.dt_bias)
     builder.dispatch("delta_gates", THREADS, ceil_div(g.layout.size, THREADS), constants, arguments)
     return g, beta
-
-
-def _reshaped(operand: Operand, shape: Shape) -> Operand:
-    """Only within each token, whose values lie together."""
-    layout = operand.layout.reshaped(shape)
-    assert layout
-    return operand.viewed(layout)
 
 
 def _check_operands(layer: Layer, sequences: int) -> None:

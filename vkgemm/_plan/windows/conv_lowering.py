@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vkgemm._core.errors import UnsupportedError
 from vkgemm._plan.copy import PIECE, aligned_rows, as_rows, copy, fill_zeros, padded_copy, rows_are_aligned
-from vkgemm._plan.layout import Layout, Shape, contiguous
+from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.matmul.calls import epilogue_rows
 from vkgemm._plan.matmul.choice import FEWEST_PACKED_CHANNELS
 from vkgemm._plan.matmul.lowering import Epilogue, multiply, sum_splits
@@ -76,7 +76,7 @@ class Convolver:
 
     def _by_groups(self, operand: Operand, axis: int) -> Operand:
         shape = operand.layout.shape
-        return _reshaped(operand, (*shape[:axis], self._groups, shape[axis] // self._groups, *shape[axis + 1 :]))
+        return operand.reshaped((*shape[:axis], self._groups, shape[axis] // self._groups, *shape[axis + 1 :]))
 
     def _is_depthwise(self, w: Operand) -> bool:
         return w.layout.shape[2] == 1 and self._groups > 1 and self._path is None
@@ -130,14 +130,14 @@ class Convolver:
             bias = aligned_rows(builder, bias, 4) if target.is_across else epilogue_rows(builder, bias, 1, groups * n)
         multiply(builder, problem, x_rows, w_rows, target._replace(bias=bias), self._path)
         if not epilogue:
-            staged = _reshaped(target.y, (groups, y.layout.shape[0], *counts, n))
+            staged = target.y.reshaped((groups, y.layout.shape[0], *counts, n))
             copy(builder, _moved(_swapped(staged, 0, 1), -1, 2), self._by_groups(y, 1))
 
 
 def _convolve_by_image(builder: Builder, x: Rows, w: Rows, y: Rows) -> None:
     """The weights take the place of a product's x, so that each image is its w, stored across."""
     problem = Problem(w.height, x.k, x.height, w.type, x.type, x.batches, w_across=True)
-    target = Epilogue(_reshaped(y.operand, (y.batches * y.height, y.k)))
+    target = Epilogue(y.operand.reshaped((y.batches * y.height, y.k)))
     multiply(builder, problem, w._replace(k=x.height), x, target, None)
 
 
@@ -145,7 +145,7 @@ def _correlate_by_image(builder: Builder, x: Rows, dy: Rows, dw: Operand) -> Non
     by_image = builder.scratch("F32", (x.batches * dy.height, round_up(x.height, 4)))
     target = Epilogue(by_image.indexed((slice(None), slice(x.height))))
     multiply(builder, Problem(dy.height, x.height, x.k, dy.type, x.type, x.batches), dy, x, target, None)
-    sum_splits(builder, by_image, x.batches, Epilogue(_reshaped(dw, (dy.height, x.height))))
+    sum_splits(builder, by_image, x.batches, Epilogue(dw.reshaped((dy.height, x.height))))
 
 
 def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> Iterator[_Phase]:
@@ -180,7 +180,7 @@ def _in_bands(
     layout = image.layout
     shape = (*layout.shape[:axis], length, *layout.shape[axis + 1 :])
     whole = scratch_image(builder, layout.type, (bands * shape[0], *shape[1:]), has_channels_last(layout))
-    by_band = _moved(_reshaped(whole, (bands, *shape)), axis + 1, 1)
+    by_band = _moved(whole.reshaped((bands, *shape)), axis + 1, 1)
 
     def inside(band: int) -> tuple[int, ...]:
         return tuple(min(max(each + padding - band * advance, 0), length) for each in (0, layout.shape[axis]))
@@ -229,13 +229,6 @@ def _in_place(y: Operand, m: int, n: int) -> Epilogue | None:
         if image.layout.is_contiguous:
             return Epilogue(y.viewed(Layout(y.layout.type, (m, n), (pixels, 1))), is_across=True)
     return None
-
-
-def _reshaped(operand: Operand, shape: Shape) -> Operand:
-    """For a shape that needs no copy."""
-    layout = operand.layout.reshaped(shape)
-    assert layout
-    return operand.viewed(layout)
 
 
 def _moved(operand: Operand, axis: int, place: int) -> Operand:

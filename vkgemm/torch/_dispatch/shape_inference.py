@@ -38,7 +38,7 @@ def infer_results(callee: Callee, args: Args, kwargs: Kwargs, sees_floats: bool 
         index = device_of(args, kwargs)
         meta = {"device": "meta"} if "device" in kwargs else {}
         try:
-            results = leaves(callee.call(map_tree(_on_meta, args), map_tree(_on_meta, {**kwargs, **meta})))
+            results = leaves(callee.call(map_tree(on_meta, args), map_tree(on_meta, {**kwargs, **meta})))
         except NotImplementedError as error:  # PyTorch's own word for a kernel that it lacks
             raise vg.UnsupportedError("PyTorch cannot tell its results' shapes beforehand") from error
         if len(_remembered) >= MOST_REMEMBERED:
@@ -63,7 +63,7 @@ def _key_of(value: object, sees_floats: bool) -> Hashable:
     return (type(value), value if matters else None)
 
 
-def _on_meta(value: object) -> object:
+def on_meta(value: object) -> object:
     if not isinstance(value, torch.Tensor):
         return None if isinstance(value, torch.Generator) else value
     if not is_ours(value) and value.ndim:

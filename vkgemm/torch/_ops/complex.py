@@ -10,6 +10,7 @@ from vkgemm._backend import defer
 from vkgemm.torch._compat import Kernel, map_tree
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import as_array, empty_strided, is_ours
+from vkgemm.torch._dispatch.shape_inference import on_meta
 
 Pair = tuple[Array, Array]  # the real parts and the imaginary ones
 
@@ -19,15 +20,9 @@ def _result_of(op: Kernel, operands: Sequence[object], *args: object) -> Tensor:
     are_ours = all(is_ours(each) and each.dtype == torch.complex64 and not each.is_conj() for each in operands)
     devices = {each.device for each in operands if isinstance(each, Tensor)}
     require(are_ours and len(devices) == 1, "its operands are not all complex64, on one device")
-    like = op(*map_tree(_on_meta, args))
+    like = op(*map_tree(on_meta, args))
     assert isinstance(like, Tensor)
     return empty_strided(like.shape, like.stride(), like.dtype, devices.pop())
-
-
-def _on_meta(value: object) -> object:
-    if not isinstance(value, Tensor):
-        return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
 
 def turn_pairs(out: Pair, x: Pair, cos: Pair, sin: Pair) -> None:
