@@ -189,6 +189,7 @@ KERNELS: tuple[Kernel, ...] = (
     Kernel("softmax"),
     Kernel("layer_norm"),
     Kernel("layer_norm", ("STATISTICS",), suffix="statistics"),
+    Kernel("norm_backward", ("STATISTICS", "BACKWARD")),
     Kernel("group_norm"),
     Kernel("sort"),
     Kernel("slide"),

@@ -18,6 +18,7 @@ from vkgemm._engine.stowed import Stowed
 from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
 from vkgemm._ops.attention_backward import training_attention
 from vkgemm._ops.call import describe
+from vkgemm._ops.general.along_lines import norm_backward
 from vkgemm._ops.general.creation import filled, positions
 from vkgemm._ops.general.expression import Deferred, defer
 from vkgemm._ops.heads import HeadSteps
@@ -95,6 +96,7 @@ __all__ = [
     "moved_to_host",
     "named_type",
     "next_power_of_two",
+    "norm_backward",
     "opened_default",
     "other_gpus",
     "positions",

@@ -17,12 +17,6 @@ Shared join(Shared a, Shared b) { return vec3(a.xy + b.xy, max(a.z, b.z)); }
 #include "general/lines.glsl"
 #include "general/reals.glsl"
 
-vec4 readBeside(Address array, uint at, uint type, float absent) {
-    if (type == ABSENT) return vec4(absent);
-    at = at < end ? at : 0;
-    return realsOf(readFour(moved(array, at, type), 1, end - at, type, X_ACCESS == WHOLE ? WHOLE : VECTOR), type);
-}
-
 void main() {
     findSegment();
     holdLine();

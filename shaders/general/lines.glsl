@@ -17,6 +17,9 @@ layout(push_constant) uniform Arguments {
 #if defined(IN_GROUPS) || defined(STATISTICS)
     Address means, scales;
 #endif
+#ifdef BACKWARD
+    Address normed;
+#endif
 #ifdef IN_GROUPS
     Address parts;
     uint groupSize, groupParts;

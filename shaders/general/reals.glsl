@@ -24,6 +24,13 @@ void writeReals(uint at, vec4 values) {
     writeY(at, Four(bits, uvec4(0)));
 }
 
+// Of a contiguous array as long as the line.
+vec4 readBeside(Address array, uint at, uint type, float absent) {
+    if (type == ABSENT) return vec4(absent);
+    at = at < end ? at : 0;
+    return realsOf(readFour(moved(array, at, type), 1, p.lineLength - at, type, X_ACCESS == WHOLE ? WHOLE : VECTOR), type);
+}
+
 // Of those that lie inside the line.
 float sumOf(vec4 terms, uint at) {
     if (X_ACCESS == WHOLE) return at < end ? (terms.x + terms.y) + (terms.z + terms.w) : 0;

@@ -48,7 +48,7 @@ WANTED = (
     r"astype/F32/turned-to-float16/|elementwise/(F32/(divide|gelu)|F16/exp|I64/multiply)/|index/F16/rows/",
     r"conv/(F16|BF16|F32)/3x3-first/(coopmat|packed|plain)|conv/F16/(3x3-last|depthwise-first)/auto",
     r"(max_pool/F16/3x3|resize/F16/doubled|group_norm/F16/silu)-first/|vecdot/F32/broadcast-rows/|copy/F16/turned-",
-    r"(reduce|cumsum)/F32/sum-(rows|columns)/|(sort|softmax)/F32/\w+-rows/|layer_norm/F32/both-rows/",
+    r"(reduce|cumsum)/F32/sum-(rows|columns)/|(sort|softmax)/F32/\w+-rows/|layer_norm/F32/both-rows/|norm_backward/F32/\w+-rows/",
 )
 
 

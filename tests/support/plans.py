@@ -15,7 +15,7 @@ from vkgemm._plan.general.chain import Step
 from vkgemm._plan.general.fused import plan_chain
 from vkgemm._plan.general.group_norm import Grouping, plan_group_norm
 from vkgemm._plan.general.indexed import Indexing, plan_gather
-from vkgemm._plan.general.normalize import plan_layer_norm, plan_softmax
+from vkgemm._plan.general.normalize import plan_layer_norm, plan_norm_backward, plan_softmax
 from vkgemm._plan.general.operations import signature
 from vkgemm._plan.general.sort import Sorting, plan_sort
 from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan, plan_vecdot
@@ -218,6 +218,7 @@ def general_operations(caps, rows, width, type="F32"):
         yield plan_scan(caps, x, None, False, Total("cumulative_sum", (axis,)))
         yield plan_softmax(caps, x, None, False, ("softmax", axis))
     yield plan_layer_norm(caps, x, floats(width), floats(width), None, False, (1e-5, True))
+    yield plan_norm_backward(caps, x, x, floats(width), floats(rows), floats(rows), None, False, (0.0, True))
     yield plan_vecdot(caps, x, floats(width), None, False, Total("vecdot", (-1,)))
     yield plan_sort(caps, x, None, False, Sorting("sort", 1, False, width))
 

@@ -59,6 +59,15 @@ def layer_norm(x: Floats, weight: Any = None, bias: Any = None, eps: float = 1e-
         return np.asarray((x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps) * weight + bias)
 
 
+def norm_backward(dy: Floats, x: Floats, weight: Floats, eps: float, is_centred: bool) -> tuple[Floats, Floats]:
+    """The gradient of x through a layer norm or an RMS norm of its rows, and the normed x."""
+    x, weighed = x.astype(np.float64), dy.astype(np.float64) * weight.astype(np.float64)
+    x = x - x.mean(-1, keepdims=True) * is_centred
+    scale = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+    dx = scale * weighed - scale**3 * x * (weighed * x).mean(-1, keepdims=True)
+    return dx - dx.mean(-1, keepdims=True) * is_centred, x * scale
+
+
 def split_mix(state: int, count: int) -> NDArray[np.uint64]:
     """The scrambled values of `state`, and of the states that follow it."""
     bits = np.uint64(state % 2**64) + np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)

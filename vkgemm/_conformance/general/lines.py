@@ -1,6 +1,7 @@
-"""Reductions, running totals, `softmax`, `layer_norm` and sorting, along each axis."""
+"""Reductions, running totals, `softmax`, norms and sorting, along each axis."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from vkgemm._conformance.expect import F32, expect_close, expect_equal
 from vkgemm._conformance.general.samples import DTYPES, SPECIAL_FLOATS, on_device, ordinary
 from vkgemm._conformance.layouts import LAYOUTS, Shape
 from vkgemm._core.dtypes import FLOAT_TYPES
+from vkgemm._ops.general.along_lines import norm_backward
 from vkgemm._oracle import general, tolerances
 
 
@@ -48,10 +50,11 @@ def cases() -> Iterator[Case]:
         "cumsum": {"sum": functools.partial(_total, "cumsum")},
         "softmax": {name: functools.partial(_softmax, name) for name in ("softmax", "log_softmax")},
         "layer_norm": {"both": _layer_norm, "statistics": _layer_norm_statistics},
+        "norm_backward": {name: functools.partial(_norm_backward, name == "layer") for name in ("rms", "layer")},
         "sort": {"sort": _sort, "first": _first_extremes},
     }
     for operation, checks in families.items():
-        for format in FLOAT_TYPES if operation in ("vecdot", "softmax", "layer_norm") else DTYPES:
+        for format in DTYPES if operation in ("reduce", "cumsum", "sort") else FLOAT_TYPES:
             for number, (kind, check) in enumerate(checks.items()):
                 for name, problem in _PROBLEMS.items():
                     is_usual = (format, name) in _QUICK and (number == 0 or name == "rows")
@@ -112,6 +115,26 @@ def _layer_norm(x: vg.Array, values: NDArray[Any], axis: int) -> float:
     actual = vg.layer_norm(x, on_device(x.device, weight), on_device(x.device, bias)).numpy()
     expected = general.layer_norm(values, weight, bias)
     return expect_close(actual, expected, x.dtype, tolerances.SMALL_OPERATION)
+
+
+def _norm_backward(is_centred: bool, x: vg.Array, values: NDArray[np.floating], axis: int) -> float:
+    """The axes before `axis` are rows. The error is measured against the terms' sizes, since they may cancel."""
+    values = values.reshape(math.prod(values.shape[:axis]), -1)
+    dy, weight = ordinary(generator("dy"), x.format, values.shape), ordinary(generator("w"), "F32", values.shape[1:])
+    x, (gradient, factors) = x.reshape(values.shape), (on_device(x.device, each) for each in (dy, weight))
+    _, means, scales = vg.layer_norm(x, return_statistics=True)
+    dx, normed = norm_backward(gradient, x, factors, (means, scales) if is_centred else 1e-5, True)
+    wanted, wanted_normed = general.norm_backward(dy, values, weight, 1e-5, is_centred)
+    sizes = abs(dy * weight).max(1, keepdims=True) * (scales.numpy()[:, None] if is_centred else 1 / values.max())
+    return max(
+        expect_close(
+            np.hstack([dx.numpy(), sizes.astype(x.dtype)]),
+            np.hstack([wanted, sizes]),
+            x.dtype,
+            tolerances.SMALL_OPERATION,
+        ),
+        expect_close(np.asarray(normed), wanted_normed, F32, tolerances.SMALL_OPERATION),
+    )
 
 
 def _sort(x: vg.Array, values: NDArray[Any], axis: int) -> float:

@@ -7,7 +7,7 @@ from vkgemm._oracle import general
 from vkgemm._plan.general.chain import Step
 from vkgemm._plan.general.fused import plan_chain
 from vkgemm._plan.general.indexed import Indexing, plan_gather
-from vkgemm._plan.general.normalize import plan_layer_norm, plan_softmax
+from vkgemm._plan.general.normalize import plan_layer_norm, plan_norm_backward, plan_softmax
 from vkgemm._plan.general.operations import signature
 from vkgemm._plan.general.sort import Sorting, plan_sort
 from vkgemm._plan.general.totals import Total, plan_reduce, plan_scan
@@ -53,6 +53,16 @@ def _layer_norm() -> Question:
     return Question(plan_layer_norm, (x, weight, bias), (1e-5, False), lambda: [general.layer_norm(x, weight, bias)])
 
 
+def _norm_backward() -> Question:
+    dy, x, weight = shuffled(5, LINE) / LINE, waves(5, LINE) + 1, waves(LINE) + 2
+    return Question(
+        plan_norm_backward,
+        (dy.astype(np.float32), x, weight, None, None),
+        (1e-5, True),
+        lambda: [*general.norm_backward(dy, x, weight, 1e-5, is_centred=False)],
+    )
+
+
 def _sort() -> Question:
     x = shuffled(5, ROWS) - 4
     return Question(plan_sort, (x,), Sorting("sort", 1, False, ROWS), lambda: [np.sort(x), np.argsort(x)])
@@ -65,5 +75,6 @@ QUESTIONS: Questions = {
     "scan": _running_sum,
     "softmax": _softmax,
     "layer_norm": _layer_norm,
+    "norm_backward": _norm_backward,
     "sort": _sort,
 }

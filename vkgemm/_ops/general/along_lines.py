@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from vkgemm._engine.array import Array
 from vkgemm._ops.call import Call, GeneralCall, operation, require, shape_of
 from vkgemm._ops.general.host_operands import with_rank
 from vkgemm._plan.checks import axis_of, real_number, whole_number
-from vkgemm._plan.general.normalize import plan_layer_norm, plan_softmax
+from vkgemm._plan.general.normalize import plan_layer_norm, plan_norm_backward, plan_softmax
 from vkgemm._plan.general.sort import Sorting, plan_sort
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
 
@@ -38,6 +39,19 @@ def layer_norm(
     require("layer_norm", x=x)
     checked_eps = real_number("layer_norm", "eps", eps, 0, LARGEST_EPS)
     return GeneralCall("layer_norm", plan_layer_norm, (x, weight, bias), None, (checked_eps, bool(return_statistics)))
+
+
+def norm_backward(
+    dy: Array, x: Array, weight: Array | None, known: float | tuple[Array, Array], gives_normed: bool
+) -> tuple[Array, Array | None]:
+    """The gradient of a matrix that was normed by rows and, if asked for, the normed matrix in float32.
+
+    `known` is an RMS norm's epsilon, or a layer norm's statistics in float32.
+    """
+    statistics, eps = (known, 0.0) if isinstance(known, tuple) else ((None, None), known)
+    inputs = (dy, x, weight, *statistics)
+    found = GeneralCall("norm_backward", plan_norm_backward, inputs, None, (eps, gives_normed)).run()
+    return (found[0], found[1]) if gives_normed else (found, None)
 
 
 def _sorted(op: str, x: Any, axis: int, descending: bool, k: Any = ...) -> tuple[Any, Any]:

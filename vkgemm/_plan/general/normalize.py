@@ -1,4 +1,4 @@
-"""`softmax` and `layer_norm`, in which one workgroup takes a whole line."""
+"""`softmax`, `layer_norm` and the gradient of a norm, in which one workgroup takes a whole line."""
 
 from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ABSENT
@@ -56,6 +56,34 @@ def plan_layer_norm(
     constants = {"WEIGHT_TYPE": types[0], "BIAS_TYPE": types[1], "HOLDS_LINE": lines.holds_line}
     module = "layer_norm" + ".statistics" * gives_statistics
     lines.dispatch(builder, module, target, constants, first=scale, second=shift, number=eps, **statistics)
+    return builder.plan
+
+
+def plan_norm_backward(
+    caps: Caps,
+    dy: Layout,
+    x: Layout,
+    weight: Layout | None,
+    means: Layout | None,
+    scales: Layout | None,
+    out: None,
+    overlapping: bool,
+    options: tuple[float, bool],
+) -> Plan:
+    eps, gives_normed = options
+    check_floats("norm_backward", dy=dy, x=x, weight=weight)
+    builder = Builder("norm_backward", caps, inputs=5)
+    result = builder.output(contiguous(x.type, x.shape))
+    normed = builder.output(contiguous("F32", x.shape)).write() if gives_normed else 0
+    source, target = (as_lines(builder, each, (*x.shape, 1)) for each in (Operand(1, x), result))
+    beside = {
+        name: _in_vectors(builder, Operand(slot, each)).read() if each else 0
+        for name, slot, each in (("first", 0, dy), ("second", 2, weight), ("means", 3, means), ("scales", 4, scales))
+    }
+    lines = Lines(caps, source, in_segments=False)
+    constants = {"WEIGHT_TYPE": TYPE_NUMBERS[weight.type] if weight else ABSENT, "HOLDS_LINE": lines.holds_line}
+    constants |= {"FIRST_TYPE": TYPE_NUMBERS[dy.type], "IS_CENTRED": means is not None, "GIVES_NORMED": gives_normed}
+    lines.dispatch(builder, "norm_backward", target, constants, number=eps, normed=normed, **beside)
     return builder.plan
 
 

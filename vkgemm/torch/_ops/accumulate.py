@@ -26,9 +26,10 @@ def add_at(x: vg.Array, key: Key, values: vg.Array) -> None:
     require_fit(values, shape)
     if not math.prod(shape):
         return
-    addends = vg.empty(shape, x.dtype if x.dtype.kind in "iub" else np.float32, device=x.device).copy_from(values)
+    addends = values if values.shape == shape else vg.empty(shape, values.dtype, device=x.device).copy_from(values)
     table = x.reshape(math.prod(x.shape[:leading]), -1)
-    _add_rows(table, rows.reshape(-1), addends.reshape(rows.size, -1))
+    rows, sums = _totals(rows.reshape(-1), addends.reshape(rows.size, -1), len(table))
+    table[rows] = table[rows] + sums
     if not share_buffer(table, x):
         x.copy_from(table.reshape(x.shape))
 
@@ -39,19 +40,28 @@ def require_fit(values: vg.Array, shape: tuple[int, ...]) -> None:
     require(fits, "its values do not broadcast to the indexed shape")
 
 
-def _add_rows(table: vg.Array, rows: vg.Array, addends: vg.Array) -> None:
+def summed_rows(rows: vg.Array, addends: vg.Array, count: int) -> vg.Array:
+    """A new table of `count` rows, each the sum of its addends. Those of row `count` are left out."""
+    table = vg.zeros((count, addends.shape[1]), addends.dtype, device=addends.device)
+    rows, sums = _totals(rows, addends, count)
+    table[rows] = sums
+    return table
+
+
+def _totals(rows: vg.Array, addends: vg.Array, count: int) -> tuple[vg.Array, vg.Array]:
     rows, order = vg.topk(rows, len(rows), largest=False)
     sums = _running_sums(rows, addends[order])
     # Only a row's last sum is whole. The others are sent out of range, where nothing is written.
-    rows[:-1] = vg.where(rows[:-1] == rows[1:], len(table), rows[:-1])
-    table[rows] = table[rows] + sums
+    rows[:-1] = vg.where(rows[:-1] == rows[1:], count, rows[:-1])
+    return rows, sums
 
 
 def _running_sums(rows: vg.Array, addends: vg.Array) -> vg.Array:
     """Each round multiplies how many of its row's earlier addends a sum holds. A margin of no row lies before them."""
     count, reach = len(rows), 1
     owners = vg.concat([vg.full((count,), -1, rows.dtype, device=rows.device), rows])[:, None]
-    sums, spare = (vg.empty((2 * count, addends.shape[1]), addends.dtype, device=rows.device) for _ in range(2))
+    dtype = addends.dtype if addends.dtype.kind in "iub" else np.float32
+    sums, spare = (vg.empty((2 * count, addends.shape[1]), dtype, device=rows.device) for _ in range(2))
     sums[count:] = addends
     while reach < count:
         total, own = defer(sums[count:]), defer(owners[count:])

@@ -56,11 +56,11 @@ def _sums(dy: Array, x: Array, mean: Array, rstd: Array) -> tuple[Array, Array]:
     return plain, ((defer(vg.vecdot(dy, x, dtype=vg.float32)) - defer(plain) * mean) * rstd).evaluate()
 
 
-def _gradient_of_x(dy: Array, x: Array, mean: Array, rstd: Array, weight: Array | float, *shares: Array) -> Array:
+def _gradient_of_x(dy: Array, x: Array, mean: Array, rstd: Array, weight: Array | float, *shares: Deferred) -> Array:
     """`shares` are the means of both `_sums`, with the weights, over all that a line shares its statistics with."""
     gain, offset, slope = (
         each.evaluate()[..., None]
-        for each in (defer(rstd).astype(vg.float32) * weight, defer(shares[0]) * rstd, defer(shares[1]) * rstd * rstd)
+        for each in (defer(rstd).astype(vg.float32) * weight, shares[0] * rstd, shares[1] * rstd * rstd)
     )
     return _into_order_of(x, defer(dy) * gain - offset - (defer(x).astype(vg.float32) - mean[..., None]) * slope)
 
@@ -87,8 +87,9 @@ def _group_norm_backward(
     mean, rstd, scale = by_channel(mean), by_channel(rstd), 1.0 if weight is None else weight
     plain, normed = _sums(dy, x, mean, rstd)
     if wants[0]:
-        weighed = ((defer(each) * scale / pixels).evaluate().reshape(batch, groups, size) for each in (plain, normed))
-        dx = _gradient_of_x(dy, x, mean, rstd, scale, *(by_channel(each.mean(2)) for each in weighed))
+        grouped = (each.reshape(batch, groups, size) for each in (plain, normed))
+        totals = (each.sum(2) if weight is None else vg.vecdot(each, weight.reshape(groups, size)) for each in grouped)
+        dx = _gradient_of_x(dy, x, mean, rstd, scale, *(defer(by_channel(each)) / (size * pixels) for each in totals))
     return dx, normed.sum(0) if wants[1] else None, plain.sum(0) if wants[2] else None
 
 
@@ -152,7 +153,7 @@ def _batch_norm_backward(
     dy, x, scale, dx = _lines(dy), _lines(x, weight, mean, rstd), 1.0 if weight is None else weight, None
     plain, normed = (each.sum(0) for each in _sums(dy, x, mean, rstd))
     if wants[0] and training:
-        shares = ((defer(each) * scale / (x.size // x.shape[1])).evaluate() for each in (plain, normed))
+        shares = (defer(each) * scale / (x.size // x.shape[1]) for each in (plain, normed))
         dx = _gradient_of_x(dy, x, mean, rstd, scale, *shares)
     elif wants[0]:
         dx = _into_order_of(x, defer(dy) * (rstd * scale)[:, None])

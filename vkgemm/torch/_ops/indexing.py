@@ -14,7 +14,7 @@ from vkgemm.torch._device.tensors import TORCH_DTYPES
 from vkgemm.torch._dispatch.registry import Way
 from vkgemm.torch._dispatch.runners import ArrayFunction
 from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature
-from vkgemm.torch._ops.accumulate import Key, add_at, require_fit
+from vkgemm.torch._ops.accumulate import Key, add_at, require_fit, summed_rows
 from vkgemm.torch._ops.functions import with_an_axis
 
 
@@ -61,6 +61,15 @@ def _select(x: Array, dim: int, index: Array) -> Array:
 
 def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     return with_an_axis(x)[_along(with_an_axis(x), dim, index)]
+
+
+def _embedding_backward(dy: Array, ids: Array, count: int, padding: int, by_frequency: bool) -> Array:
+    if not dy.size:
+        return vg.zeros((count, dy.shape[-1]), dy.dtype, device=dy.device)
+    ids, dy = _indices(ids, count).reshape(-1), dy.reshape(ids.size, -1)
+    if by_frequency:
+        dy = dy / summed_rows(ids, vg.ones((len(ids), 1), vg.float32, device=dy.device), count)[ids]
+    return summed_rows(vg.where(defer(ids) == padding, count, ids).evaluate() if padding >= 0 else ids, dy, count)
 
 
 def _put(x: Array, indices: list[Array | None], values: Array | float, accumulate: bool = False, *_: bool) -> None:
@@ -131,6 +140,7 @@ READERS: dict[str, ArrayFunction] = {
     "index": lambda x, indices: x[_key(x, indices)],
     "index_select": _select,
     "gather": _gather,
+    "embedding_dense_backward": _embedding_backward,
 }
 MUTATORS: dict[str, Kernel] = {
     "_index_put_impl": _put,

@@ -8,12 +8,10 @@ import torch
 
 import vkgemm as vg
 from vkgemm import Array
-from vkgemm._backend import LARGEST_EPS, defer
+from vkgemm._backend import LARGEST_EPS, norm_backward
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._dispatch.runners import ArrayFunction
 from vkgemm.torch._ops.functions import require_floats, with_an_axis
-
-_weighed_product = vg.fuse(lambda a, b, c: a.astype(np.float32) * b * c)
 
 
 def require_epsilon(eps: float) -> None:
@@ -40,24 +38,22 @@ def _layer_norm_backward(
     dy: Array, x: Array, shape: list[int], mean: Array, rstd: Array, weight: Array | None, _: object, wants: list[bool]
 ) -> tuple[Array | None, ...]:
     wants_x, wants_weight, wants_bias = wants
-    dy, x, mean, rstd = _rows(dy, shape), _rows(x, shape), mean.reshape(-1, 1), rstd.reshape(-1, 1)
-    normed, dx = (defer(x).astype(np.float32) - mean) * rstd, None
-    products = (normed * dy).evaluate()
-    if wants_x:
-        scale = vg.ones(x.shape[1], np.float32, device=x.device) if weight is None else weight.reshape(-1)
-        a, b = (vg.vecdot(each, scale, dtype=np.float32)[:, None] for each in (dy, products))
-        dx = ((defer(dy).astype(np.float32) * scale - (normed * b + a) / x.shape[1]) * rstd).astype(x.dtype).evaluate()
-    return dx, products.sum(0) if wants_weight else None, dy.sum(0) if wants_bias else None
+    means, scales = (vg.asarray(each, np.float32).reshape(-1) for each in (mean, rstd))
+    dy = _rows(dy, shape)
+    dx, dw = _gradients(dy, _rows(x, shape), weight, (means, scales), wants_weight)
+    return dx if wants_x else None, dw, dy.sum(0) if wants_bias else None
 
 
 def rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float, wants_weight: bool) -> tuple[Array, Array | None]:
     """The gradients of x, as rows, and of the weight."""
-    dy, x = _rows(dy, weight.shape), _rows(x, weight.shape)
-    scale = vg.fuse(lambda sums: vg.rsqrt(sums / x.shape[1] + eps))(vg.vecdot(x, x, dtype=np.float32)[:, None])
-    along = _weighed_product(dy, x, weight).mean(1, keepdims=True)
-    across = vg.fuse(lambda dy, x, w, r, a: ((dy.astype(np.float32) * w - x * r * (a * r)) * r).astype(dy.dtype))
-    dw = _weighed_product(dy, x, scale).sum(0).astype(dy.dtype) if wants_weight else None
-    return across(dy, x, weight, scale, along), dw
+    return _gradients(_rows(dy, weight.shape), _rows(x, weight.shape), weight, eps, wants_weight)
+
+
+def _gradients(
+    dy: Array, x: Array, weight: Array | None, known: float | tuple[Array, Array], wants_weight: bool
+) -> tuple[Array, Array | None]:
+    dx, normed = norm_backward(dy, x, None if weight is None else weight.reshape(-1), known, wants_weight)
+    return dx, None if normed is None else vg.vecdot(normed, dy, axis=0, dtype=(x if weight is None else weight).dtype)
 
 
 def _kept(totals: Array, axis: int) -> Array:
