@@ -97,7 +97,7 @@ set_up_torch_python() {
     local python
     choose_python 11  # for transformers
     use_venv torch "$python" --no-compile torch==2.13.0 diffusers==0.44.0 expecttest peft pillow prompt_toolkit psutil \
-        fastapi llguidance prometheus_client uvicorn openai openai-agents jsonschema
+        fastapi llguidance prometheus_client uvicorn openai openai-agents jsonschema trl
 }
 
 set_up_model_libraries() {
