@@ -21,7 +21,7 @@ from vkgemm._weights.formats import DENSE_FORMATS, TYPICAL_FORMATS
 
 NEED_COOPMAT2 = ("_coopmat2", "_workgroup")
 NEED_MATRICES = ("_coopmat", "_direct", "_strided", "_split", "_weighed", "_lanes", "scale_exponents", "ceiling_matrix")
-NEED_MATRICES += ("_backward", "delta_solve", "delta_chunks")
+NEED_MATRICES += ("attention_backward", "delta_solve", "delta_chunks")
 NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 SPILL_ON_INTEL = ("attention_coopmat", "delta_split", "delta_solve", "delta_chunks")  # so they run only if forced
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))

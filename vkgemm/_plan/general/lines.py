@@ -33,7 +33,13 @@ class Lines:
     """How invocations share the lines of x, which is [outer, length, inner]."""
 
     def __init__(
-        self, caps: Caps, x: Operand, in_segments: bool, least_segment: int = 0, factors: Operand | None = None
+        self,
+        caps: Caps,
+        x: Operand,
+        in_segments: bool,
+        least_segment: int = 0,
+        factors: Operand | None = None,
+        batch: int = BATCH,
     ) -> None:
         """`factors` has x's shape, and makes each term of a sum a product."""
         self._factors = factors
@@ -42,7 +48,7 @@ class Lines:
         neighbours, distance = (inner, x.layout.strides[2]) if inner > 1 else (outer, x.layout.strides[0])
         self._along_first = neighbours < 8 or abs(x.layout.strides[1]) <= abs(distance) or not distance
         self._is_large = x.layout.size >= LARGE
-        self._batch = (2 if caps.kind == "cpu" else BATCH) if self._is_large else 1
+        self._batch = (2 if caps.kind == "cpu" else batch) if self._is_large else 1
         # Few sizes, because each is a pipeline.
         sizes: Shape = (1, 8, 32, self._threads) if self._along_first else (1, self._threads // ACROSS)
         if in_segments and outer * inner * 32 >= rates_of(caps).units * BUSY_THREADS:

@@ -4,10 +4,11 @@ from vkgemm._core.caps import Caps
 from vkgemm._core.dtypes import ABSENT
 from vkgemm._plan.checks import check_floats
 from vkgemm._plan.copy import packed_copy
-from vkgemm._plan.general.lines import Lines, as_lines, three_axes
+from vkgemm._plan.general.lines import BATCH, Lines, as_lines, three_axes
 from vkgemm._plan.general.walk import TYPE_NUMBERS
 from vkgemm._plan.layout import Layout, contiguous
 from vkgemm._plan.plan import Builder, Operand, Plan
+from vkgemm._plan.rates import has_few_registers
 
 
 def plan_softmax(caps: Caps, x: Layout, out: None, overlapping: bool, options: tuple[str, int]) -> Plan:
@@ -80,7 +81,7 @@ def plan_norm_backward(
         name: _in_vectors(builder, Operand(slot, each)).read() if each else 0
         for name, slot, each in (("first", 0, dy), ("second", 2, weight), ("means", 3, means), ("scales", 4, scales))
     }
-    lines = Lines(caps, source, in_segments=False)
+    lines = Lines(caps, source, in_segments=False, batch=BATCH // 2 if has_few_registers(caps) else BATCH)
     constants = {"WEIGHT_TYPE": TYPE_NUMBERS[weight.type] if weight else ABSENT, "HOLDS_LINE": lines.holds_line}
     constants |= {"FIRST_TYPE": TYPE_NUMBERS[dy.type], "IS_CENTRED": means is not None, "GIVES_NORMED": gives_normed}
     lines.dispatch(builder, "norm_backward", target, constants, number=eps, normed=normed, **beside)
