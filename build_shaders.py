@@ -162,6 +162,7 @@ KERNELS: tuple[Kernel, ...] = (
     Kernel("kv_append"),
     Kernel("kv_advance"),
     Kernel("delta_rule"),
+    Kernel("delta_backward"),
     Kernel("delta_split", MATRIX_DEFINES),
     Kernel("delta_solve", MATRIX_DEFINES),
     Kernel("delta_chunks", MATRIX_DEFINES),

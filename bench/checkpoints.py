@@ -1,30 +1,27 @@
 """Times an 8B model with random Q4_K weights through `vkgemm.transformers.load`: `python -m bench.checkpoints`."""
 
 import argparse
-import gc
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import peft
 import tokenizers
 import torch
 import transformers
 
 import vkgemm.torch
 from bench import model as shapes
-from bench.torch_models import seconds_of, warm_up
+from bench.torch_models import seconds_of
 from vkgemm.transformers import load
 
 FORMAT_VERSION = 1
-PARTS = ("first_word", "lora", "encoding")
+PARTS = ("first_word", "encoding")
 VK = torch.get_device_module("vk")
 
 
@@ -35,17 +32,9 @@ class Row(NamedTuple):
     target: float  # on an H100
 
 
-def _median_seconds(call: Callable[[], Any]) -> float:
-    for _ in range(3):  # they record, plan and capture
-        call()
-    warm_up(call, VK)
-    return statistics.median(seconds_of(call, VK) for _ in range(3))
-
-
 class Workloads:
     def __init__(self, folder: Path, is_small: bool) -> None:
         self.folder, self.path = folder, folder / "model.gguf"
-        self.prompt = 8 if is_small else shapes.PROMPT_TOKENS
         sizes, words = (
             (shapes.SMALL, shapes.SMALL_VOCABULARY) if is_small else (shapes.LLAMA_3_8B, shapes.LLAMA_3_VOCABULARY)
         )
@@ -73,27 +62,6 @@ class Workloads:
                 raise RuntimeError("vkgemm chat failed")
         yield Row("First word", seconds, "s", 15)
         yield Row("Peak host memory past the file", (usage.ru_maxrss * 1024 - self.path.stat().st_size) / 1e9, "GB", 2)
-
-    def lora(self) -> Iterator[Row]:
-        for dtype in ("bfloat16", "float32"):
-            yield from self._lora(dtype)
-
-    def _lora(self, dtype: str) -> Iterator[Row]:
-        gc.collect()  # the last model
-        config = peft.LoraConfig(r=16, task_type="CAUSAL_LM")
-        model = peft.get_peft_model(self.model(dtype=getattr(torch, dtype)), config).train()
-        model.gradient_checkpointing_enable()
-        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
-        ids = torch.randint(1000, (4, self.prompt), device="vk")
-
-        def step() -> None:
-            model(ids, labels=ids, use_cache=False).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        VK.reset_peak_memory_stats()
-        yield Row(f"LoRA in {dtype}", ids.numel() / _median_seconds(step), "tokens/s", 4000)
-        yield Row(f"Its peak memory in {dtype}", VK.max_memory_allocated() / 1e9, "GB", 16)
 
     def encoding(self) -> Iterator[Row]:
         config = self.model().config

@@ -65,11 +65,12 @@ class Workloads:
         new_tokens: int,
         activations: str | None = None,
         max_memory: str | None = None,
+        adapter: Path | None = None,
     ) -> None:
         self._file_bytes, self._long_prompt, self._new_tokens = path.stat().st_size, long_prompt, new_tokens
         self._held_before = VK.memory_allocated()
         # With no drafts, since random weights repeat themselves.
-        model = load(path, draft=None, activations=activations, max_memory=max_memory)[0]
+        model = load(path, draft=None, activations=activations, max_memory=max_memory, adapter=adapter)[0]
         never = model.config.vocab_size  # an end that is checked for, and never comes
         self._generate = partial(cast(Callable[..., object], model.generate), eos_token_id=never, pad_token_id=0)
 

@@ -18,6 +18,8 @@ from vkgemm._engine.stowed import Stowed
 from vkgemm._engine.trace import Trace, forbid_repeats, traced, untraced
 from vkgemm._ops.attention_backward import training_attention
 from vkgemm._ops.call import describe
+from vkgemm._ops.delta_backward import Operands as DeltaOperands
+from vkgemm._ops.delta_backward import gated_delta_rule_backward
 from vkgemm._ops.general.along_lines import norm_backward
 from vkgemm._ops.general.creation import filled, positions
 from vkgemm._ops.general.expression import Deferred, defer
@@ -34,6 +36,7 @@ from vkgemm._plan.column_order import order_offset
 from vkgemm._plan.layout import VECTOR_BYTES, Layout, Shape, contiguous, contiguous_strides
 from vkgemm._plan.paths import byte_products_obstacle
 from vkgemm._plan.plan import ceil_div, next_power_of_two, round_up
+from vkgemm._plan.recurrent.scan import LONGEST_LINE
 from vkgemm._plan.rowwise.elementwise import LARGEST_EPS
 from vkgemm._plan.rowwise.rotate import can_rotate
 from vkgemm._plan.rowwise.router import MOST_EXPERTS
@@ -48,11 +51,13 @@ __all__ = [
     "LARGEST_EPS",
     "LEAST_PAGE",
     "LONGEST_AXIS",
+    "LONGEST_LINE",
     "MOST_EXPERTS",
     "VECTOR_BYTES",
     "CachedGraph",
     "Changes",
     "Deferred",
+    "DeltaOperands",
     "ForeignBufferError",
     "GGUFModel",
     "GraphCache",
@@ -81,6 +86,7 @@ __all__ = [
     "filled",
     "forbid_repeats",
     "free_bytes",
+    "gated_delta_rule_backward",
     "gradient_of",
     "hand_over",
     "host_room",

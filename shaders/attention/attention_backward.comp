@@ -12,34 +12,36 @@
 const uint SOFTMAXES = 0, QUERIES = 1, KEYS = 2, VALUES = 3, OUTPUTS = 4;  // as in _plan/attention/backward.py
 
 layout(constant_id = 1) const uint RESULT = SOFTMAXES;
-layout(constant_id = 2) const uint D = 64;  // both up to 128
+layout(constant_id = 2) const uint D = 64;  // both up to 256
 layout(constant_id = 3) const uint DV = 64;
 layout(constant_id = 5) const uint LANES = 32;
 layout(constant_id = 6) const uint SHAPE_M = 16;
 layout(constant_id = 7) const uint SHAPE_N = 16;
 layout(constant_id = 8) const uint SHAPE_K = 16;
 layout(constant_id = 9) const uint MASK_TYPE = ABSENT;  // U8 is a boolean mask
-// For Intel's few registers. No tile waits in them, the own rows stay in shared memory, and several workgroups may
-// each take a part of a gradient's columns.
+// For Intel's few registers, or a wide head. No tile waits in them, and the own rows stay in shared memory.
 layout(constant_id = 10) const bool SPARES_REGISTERS = false;
-layout(constant_id = 11) const uint PARTS = 1;
+layout(constant_id = 11) const uint PARTS = 1;  // workgroups that each take up to 128 of a gradient's columns
 // The keys' dispatch may give the values' gradient too, and the queries' that of the logits, in float32.
 layout(constant_id = 12) const bool HAS_SECOND = false;
 layout(constant_id = 13) const bool DROPS = false;  // only the weights that `kept` names count, times `keptGain`
 layout(constant_id = 14) const bool IS_FORWARD = false;  // with dropout, whose y this kernel gives too
 layout(constant_id = 15) const bool KEEPS_SOURCES = true;  // the addresses of a tile, if registers are to spare
+layout(constant_id = 16) const bool HAS_SOFTCAP = false;
+layout(constant_id = 17) const bool HAS_SINKS = false;
 const bool WITH_VALUES = HAS_SECOND && RESULT == KEYS;
 
 // Strides are along batch, head, row and, for the mask, key.
 layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Table {
     uvec4 qStrides, kStrides, vStrides, dyStrides, yStrides, resultStrides, maskStrides, secondStrides;
+    float softcap, keptGain;
 };
 
 layout(push_constant) uniform Arguments {
-    Address q, k, v, dy, y, mask, kept, softmaxes, result, second, table;
+    Address q, k, v, dy, y, mask, sinks, kept, softmaxes, result, second, table;
     uint batches, heads, group, queries, keys;
     int before, after;  // own row i meets the others from i - before to i + after
-    float scale, keptGain;
+    float scale;
 } p;
 
 #ifdef BFLOAT
@@ -70,14 +72,14 @@ MatrixX ownForScores[D_BLOCKS * BLOCK_DEPTHS], ownForValues[DV_BLOCKS * BLOCK_DE
 MatrixSums gradient[RESULT_BLOCKS * BLOCK_SUMS], valueGradient[DV_SUMS];
 uvec4 nextTile[LOADS];
 vec4 ownSoftmaxes[TURNS];  // the peak logit, 1 over the sum of exponentials, and dy . y
+float softcap = 1, keptGain = 1;
 uvec2 peakExponents = uvec2(0);  // of each gradient's factors so far, which float16 matrices need scaled
 
 #include "attention/backward_blocks.glsl"
 
-float logitOf(float score, uint own, uint other, uint head) {
+float maskedLogit(float logit, uint own, uint other, uint head) {
     int ahead = int(other - own);
     if (own >= ownCount || other >= otherCount || ahead < -p.before || ahead > p.after) return MINUS_INFINITY;
-    precise float logit = score * p.scale;  // the same bits in every dispatch
     if (MASK_TYPE == ABSENT) return logit;
     uvec4 strides = Table(p.table).maskStrides;
     Address row = rowOf(p.mask, strides, head, OWNS_KEYS ? other : own, MASK_TYPE);
@@ -105,7 +107,7 @@ bool isAllSeen(uint firstOther) {
 float dropoutGain(uint own, uint other, uint head) {
     uint query = min(OWNS_KEYS ? other : own, p.queries - 1), key = min(OWNS_KEYS ? own : other, p.keys - 1);
     Address plane = p.kept + uint64_t(batch * p.heads + head) * p.queries * p.keys;
-    return uint(Bytes(rowAddress(plane, query, p.keys, U8)).at[key]) != 0 ? p.keptGain : 0;
+    return uint(Bytes(rowAddress(plane, query, p.keys, U8)).at[key]) != 0 ? keptGain : 0;
 }
 
 void storeLogitGradients(uint query, uint firstKey, Eight gradients) {
@@ -120,10 +122,12 @@ void storeLogitGradients(uint query, uint firstKey, Eight gradients) {
 Eight factorsOf(uint turn, uint firstOther, uint head, out Eight weights) {
     uvec2 place = placeInBlock(turn);
     Eight scores = sumsAt(place, 0), gradients = NEEDS_VALUES ? sumsAt(place, 1) : Eight(0), factors;
-    precise Eight logits = scores * p.scale;
+    precise Eight logits = scores * p.scale;  // the same bits in every dispatch
+    UNROLL for (uint i = 0; HAS_SOFTCAP && i < 8; i++) logits[i / 4][i % 4] = capped(logits[i / 4][i % 4], softcap);
+    Eight tangents = logits / softcap;
     [[dont_flatten]] if (SPARES_REGISTERS || !isAllSeen(firstOther)) {
         UNROLL for (uint i = 0; i < 8; i++)
-            logits[i / 4][i % 4] = logitOf(scores[i / 4][i % 4], firstOwn + place.x, firstOther + 8 * place.y + i, head);
+            logits[i / 4][i % 4] = maskedLogit(logits[i / 4][i % 4], firstOwn + place.x, firstOther + 8 * place.y + i, head);
     }
     UNROLL for (uint i = 0; i < 8; i++) {
         vec4 softmax = OWNS_KEYS ? uintBitsToFloat(tile[(8 * place.y + i) * PITCH + LINE_PIECES]) : ownSoftmaxes[turn];
@@ -131,6 +135,7 @@ Eight factorsOf(uint turn, uint firstOther, uint head, out Eight weights) {
         float weight = exp(min(belowPeak, 0)) * softmax.y;
         float gain = DROPS && RESULT != SOFTMAXES ? dropoutGain(firstOwn + place.x, firstOther + 8 * place.y + i, head) : 1;
         float factor = weight * (NEEDS_VALUES ? gradients[i / 4][i % 4] * gain - softmax.z : gain);
+        if (HAS_SOFTCAP && NEEDS_VALUES) factor *= 1 - tangents[i / 4][i % 4] * tangents[i / 4][i % 4];
         // A hidden key gets nothing, even if its value or the query's softmax is NaN.
         bool isHidden = isMinusInfinity(logits[i / 4][i % 4]);
         weights[i / 4][i % 4] = isHidden ? 0 : weight * gain;
@@ -196,7 +201,8 @@ void finishSoftmax(uint turn) {
         softmax.z = addProducts(a[1], b[1], addProducts(a[0], b[0], softmax.z));
     }
     vec4 twin = subgroupShuffleXor(softmax, 1);
-    float peak = max(softmax.x, twin.x), sum = softmax.y * exp(softmax.x - peak) + twin.y * exp(twin.x - peak);
+    float sink = HAS_SINKS ? loadOne(p.sinks, ownHead, F32) : LOWEST, peak = max(max(softmax.x, twin.x), sink);
+    float sum = softmax.y * exp(softmax.x - peak) + twin.y * exp(twin.x - peak) + (HAS_SINKS ? exp(sink - peak) : 0);
     softmax = vec4(peak, sum == 0 ? 0 : 1 / sum, softmax.z + twin.z, 0);
     if (isOwnTurn(turn) && place.y == 0 && query < p.queries)
         Words4Out(softmaxOf(ownHead, query)).at[0] = floatBitsToUint(softmax);
@@ -247,6 +253,8 @@ void main() {
     ivec2 reach = ivec2(max(int(first) - p.before, 0), min(int(first + OWN_ROWS) + p.after, int(otherCount)));
     uint firstOther = uint(reach.x), head = OWNS_KEYS ? ownHead * p.group : ownHead;
     uint endHead = reach.x >= reach.y ? head : head + (OWNS_KEYS ? p.group : 1);
+    if (HAS_SOFTCAP) softcap = Table(p.table).softcap;
+    if (DROPS) keptGain = Table(p.table).keptGain;
     if (KEEPS_SOURCES) findSources();
     if (!SPARES_REGISTERS) fetchTile(head, firstOther);
     loadOwnRows();
@@ -255,9 +263,9 @@ void main() {
     [[dont_unroll]] while (head < endHead) {
         bool isLast = firstOther + BLOCK >= reach.y;
         uint nextHead = head + uint(isLast), nextFirst = isLast ? uint(reach.x) : firstOther + BLOCK;
-        if (SPARES_REGISTERS) fetchTile(head, firstOther);
         barrier();
-        stageTile();
+        if (SPARES_REGISTERS) copyTile(head, firstOther);
+        else stageTile();
         if (!SPARES_REGISTERS) fetchTile(min(nextHead, endHead - 1), nextFirst);
         barrier();
         addBlock(firstOther, head);

@@ -58,10 +58,19 @@ uvec4 madeFinite(uvec4 words) {
 }
 
 // dq multiplies hidden keys by 0, so they must be finite. A query that sees such a key has a softmax of NaN already.
-void stageTile() {
-    UNROLL for (uint load = 0; load < LOADS; load++) {
-        uint at = gl_LocalInvocationIndex + load * THREADS;
-        if (at < BLOCK * PITCH) tile[at] = RESULT == QUERIES ? madeFinite(nextTile[load]) : nextTile[load];
+void stagePiece(uint load, uvec4 piece) {
+    uint at = gl_LocalInvocationIndex + load * THREADS;
+    if (at < BLOCK * PITCH) tile[at] = RESULT == QUERIES ? madeFinite(piece) : piece;
+}
+
+void stageTile() { UNROLL for (uint load = 0; load < LOADS; load++) stagePiece(load, nextTile[load]); }
+
+// Both at once, four loads at a time.
+void copyTile(uint head, uint first) {
+    [[dont_unroll]] for (uint load = 0; load < LOADS; load += 4) {
+        uvec4 pieces[4];
+        UNROLL for (uint i = 0; i < 4; i++) pieces[i] = fetchForTile(head, first, load + i);
+        UNROLL for (uint i = 0; i < 4; i++) stagePiece(load + i, pieces[i]);
     }
 }
 
@@ -130,7 +139,7 @@ void shareOwnRows(bool isValue, uint first) {
 
 // A row of `blocks` has room for four blocks of elements.
 #define LOAD_OWN(own, count, isValue) \
-    EACH_OF_2(part, (count + 3) / 4, shareOwnRows(isValue, 8 * part); \
+    EACH_OF_4(part, (count + 3) / 4, shareOwnRows(isValue, 8 * part); \
               UNROLL for (uint i = 4 * part * BLOCK_DEPTHS; i < min(4 * part + 4, count) * BLOCK_DEPTHS; i++) \
                   own[i] = sharedMatrix(i % (4 * BLOCK_DEPTHS)))
 

@@ -6,26 +6,32 @@
 #include "lib/exponents.glsl"
 
 layout(constant_id = 1) const uint X_TYPE = F32;
+// Each row of the result is then a (token, expert) pair, which has its expert's exponents and goes to its sorted place.
+layout(constant_id = 2) const bool SORTED = false;
 const uint PEAK_ROWS = 1;
 const int SHIFT_BIAS = 512;  // makes every shift positive
 
 layout(push_constant) uniform Arguments {
-    Address x, wExponents, narrowed, shifts;
-    uint rows, k, paddedK, xStride, wFirstRow;
+    Address x, wExponents, narrowed, shifts, ids, rowOfPair;
+    uint rows, k, paddedK, xStride, wFirstRow, experts, expertRows, pairsPerRow;
 } p;
 
 #include "matmul/row_peaks.glsl"
 
+uint firstWeightRow = 0;
+
 // From 1 to 2, unless it is zero or not finite. Its power of two, with that of the weights' row, goes to `shift`.
 float weighed(Eight values, uint piece, uint i, out int shift) {
-    shift = shiftOf(uint(Bytes(p.wExponents).at[p.wFirstRow + min(piece * 8 + i, p.k - 1)]));
+    shift = shiftOf(uint(Bytes(p.wExponents).at[firstWeightRow + min(piece * 8 + i, p.k - 1)]));
     return takePower(values[i / 4][i % 4], shift);
 }
 
 void main() {
     uint row = groupIndex(), pieces = ceilDiv(p.k, 8);
     if (row >= p.rows) return;
-    Address source = rowAddress(p.x, row, p.xStride, X_TYPE);
+    Address source = rowAddress(p.x, SORTED ? row / p.pairsPerRow : row, p.xStride, X_TYPE);
+    firstWeightRow = p.wFirstRow + (SORTED ? Words(p.ids).at[row] % p.experts * p.expertRows : 0);
+    if (SORTED) row = Words(p.rowOfPair).at[row];
     int highest = 0, shift;
     [[dont_unroll]] for (uint piece = peakLane(); piece < pieces; piece += THREADS) {
         Eight values = loadEight(source, piece, X_TYPE);

@@ -26,7 +26,13 @@ NEED_FLOAT16 = ("narrow_rows", "_packed", "_bytes")
 SPILL_ON_INTEL = ("attention_coopmat", "delta_split", "delta_solve", "delta_chunks")  # so they run only if forced
 DENSE_SIZES = ((4096, 4096, 4096), (512, 768, 768), (16, 4096, 2048), (2048, 16, 4096))
 PATCHES = {f"{type} patches": type for type in ("F16", "BF16", "F32")}
-OWN_CODE = ("ranked", "weighed", "BF16 weights", *PATCHES)  # variants that a tiling's first problem cannot stand for
+OWN_CODE = (
+    "ranked",
+    "weighed",
+    "BF16 weights",
+    "transposed experts",
+    *PATCHES,
+)  # variants that a tiling's first problem cannot stand for
 
 
 def kernel_of(module):
@@ -66,9 +72,15 @@ def configurations(caps, every_format):
                 name += " scales" * ("SCALES" in dispatch.constants)
             elif dispatch.module.endswith((".products", ".patches")):
                 name = dispatch.module
-            elif dispatch.module in ("attention_step", "delta_step", "selective_scan", "slide", "unpool", "resize") or (
-                every_format and dispatch.module == "kv_append"
-            ):
+            elif dispatch.module in (
+                "attention_step",
+                "delta_step",
+                "delta_backward",
+                "selective_scan",
+                "slide",
+                "unpool",
+                "resize",
+            ) or (every_format and dispatch.module == "kv_append"):
                 name += f" {variant}"
             found.setdefault(name, dispatch)
     return found
@@ -103,6 +115,11 @@ def _plans(caps, every_format):
         yield from (("BF16", plan) for plan in found)
     for type, d in product(("F16", "BF16")[: 1 + has_bfloat_matrices(caps)] * _takes_matrices(caps), (64, 128)):
         yield f"{type} d={d}", plans.attention_backward(caps, type, 2048, d)
+    for d in (64, 128, 256) * _takes_matrices(caps):
+        yield f"every option d={d}", plans.attention_backward(caps, "F16", 2048, d, every_option=True)
+    for tokens in (512, 2048):
+        yield "transposed experts", plans.transposed_experts(caps, "Q4_K", tokens, 32, 4, 2048, 768)
+    yield from ((f"scan {place}", plan) for place, plan in enumerate(plans.delta_backward(caps, 512, 128)))
     for d in (64, 128) * _takes_matrices(caps):
         yield from (
             (f"dropout {place} d={d}", plan) for place, plan in enumerate(plans.attention_with_dropout(caps, 512, d))

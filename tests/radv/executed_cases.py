@@ -33,6 +33,8 @@ WANTED = (
     r"matmul/BF16/bfloats-(a-b.T|a.T-b)/.*bfloat|sample/F32/each-row-its-own/",
     r"(gated_delta_rule|causal_conv)/(F32/(ragged-with-margins|joined-128)|F16/plain)/",
     r"gated_delta_layer/F32/(token-128-by-128|token-with-bias|padded)/|gated_rms_norm/F16/ragged/",
+    r"gated_delta_rule_backward/F32/plain/|moe_linear/Q4_K/transposed/(plain|.*strided)",
+    r"attention_backward/F16/(d256-dv256|softcap-sinks-mask)/auto",
     r"selective_scan/F32/(ragged-with-margins|decays-each)/",
     r"merge_attention/F32/with-float16/",
     r"KVCache/(Q8_0/append|F32/append-rope-neox|F16/attend-step(-long)?)/",

@@ -27,6 +27,7 @@ from vkgemm._plan.matmul.scaled import plan_scaled
 from vkgemm._plan.pack import plan_pack
 from vkgemm._plan.recurrent import delta_layer, delta_rule
 from vkgemm._plan.recurrent.conv import plan_causal_conv
+from vkgemm._plan.recurrent.delta_backward import plan_delta_scan
 from vkgemm._plan.recurrent.selective_scan import plan_selective_scan
 from vkgemm._plan.rowwise.elementwise import plan_add, plan_rms_norm, plan_swiglu
 from vkgemm._plan.rowwise.embedding import plan_embedding
@@ -58,9 +59,12 @@ def linear(caps, format, m, n, k, x_type="F32", extra=None, accumulate="float32"
     return plan_linear(caps, x, w, bias, residual, norm, gate, None, False, Options(None, accumulate, path, activation))
 
 
-def attention_backward(caps, type, length, d):
+def attention_backward(caps, type, length, d, every_option=False):
     q, k = (contiguous(type, (1, heads, length, d)) for heads in (8, 2))
-    return plan_backward(caps, q, q, q, k, k, None, None, False, parse_options(None, None, True, None, False, None))
+    mask, sinks, cap = (contiguous("BOOL", (length, length)), floats(8), 30.0) if every_option else (None,) * 3
+    return plan_backward(
+        caps, q, q, q, k, k, mask, sinks, None, False, parse_options(None, cap, True, None, False, None)
+    )
 
 
 def attention_with_dropout(caps, length, d):
@@ -87,6 +91,11 @@ def moe_linear(caps, format, tokens, experts, top, n, k, weighted=True):
     w, weights = contiguous(format, (experts, n, k)), floats(tokens, top) if weighted else None
     steps = (floats(experts, n), floats(tokens, n), floats(k), None) if weighted and k else (None,) * 4
     return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), weights, *steps, None, False, DEFAULTS)
+
+
+def transposed_experts(caps, format, tokens, experts, top, n, k):
+    w = contiguous(format, (experts, k, n)).swapped()
+    return plan_moe(caps, floats(tokens, k), w, integers(tokens, top), *[None] * 6, False, DEFAULTS)
 
 
 def token_experts(caps, format, experts, top, width, inner):
@@ -161,6 +170,15 @@ def recurrent_layer(caps, sequences, tokens, d, type="F32", heads=32, is_ragged=
     q, gates, state = contiguous(type, (*outer, heads, d)), floats(*outer, heads), floats(sequences, heads, d, d)
     options = delta_rule.Options(None, True, path)
     yield delta_rule.plan_delta_rule(caps, q, q, q, gates, gates, state, *bounds, None, False, options)
+
+
+def delta_backward(caps, tokens, d, heads=32):
+    """Its four scans."""
+    x, gates, state = floats(1, tokens, heads, d), floats(1, tokens, heads), floats(1, heads, d, d)
+    for named in ("bz", "abx", "abcz", "abcxz"):
+        yield plan_delta_scan(
+            caps, state, *(x if name in named else None for name in "abcxz"), gates, gates, None, False, None
+        )
 
 
 def whole_delta_layer(caps, tokens, d, type="F32", heads=32):

@@ -100,7 +100,7 @@ def scripted(tokenizer, access=None):
     """Gives the script, with OpenAI's own client as its `client`."""
     model = Model("./model.gguf", tokenizer, None, transformers.GenerationConfig(), len(tokenizer), CONTEXT)
     script = Script(prompts := Prompts(model, read_image))
-    app = app_for(prompts, Jobs(script, tokenizer), access or Access())
+    app = app_for([prompts], Jobs(script, tokenizer), access or Access())
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listening:
         thread = threading.Thread(target=server.run, args=[[listening]])

@@ -54,7 +54,11 @@ def size(word: str) -> int:
 
 def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a GGUF file, a Hugging Face name or folder, or OWNER/REPO:Q4_K_M")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a GGUF file, a Hugging Face name or folder, OWNER/REPO:Q4_K_M, or an adapter's folder",
+    )
     add("--format", help="quantize a dense model's weights, as in Q4_K")
     add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder (default: the model's own)")
     add("--kv-format", default="f16", metavar="FORMAT", help="of the KV cache, as in q8_0 (default: f16)")

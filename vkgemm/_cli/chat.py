@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     # With nargs="?", argparse before Python 3.13 would refuse a prompt that follows a flag.
     add("prompt", metavar="[PROMPT]", help="answer this and exit (default: stdin, if that is a pipe)").required = False
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to put on the model")
     add("--system", metavar="TEXT", help="a system message")
     add("--image", action="append", metavar="FILE", help="a picture to ask about, for a vision-language model")
     add("--reasoning", choices=["on", "off"], help="whether the model reasons first (default: its template's choice)")
@@ -126,6 +127,7 @@ def _open(options: argparse.Namespace) -> Conversation:
         from vkgemm.transformers import load
         from vkgemm.transformers._generation.conversation import Conversation
         from vkgemm.transformers._generation.reasoning import Reasoning
+        from vkgemm.transformers._loading.load import unwrapped
         from vkgemm.transformers._loading.processors import tokenizer_in
         from vkgemm.transformers._loading.tokenizers import tokenizer_of
     except ImportError as error:
@@ -138,7 +140,10 @@ def _open(options: argparse.Namespace) -> Conversation:
     picture = None if image is None else _picture(image, options)
     reasons = None if options.reasoning is None else options.reasoning == "on"
     if reasons:  # refused now, and not after the weights have loaded
-        Reasoning(tokenizer_of(options.tokenizer or options.model), reasons)
+        Reasoning(
+            tokenizer_of(options.tokenizer) if options.tokenizer else tokenizer_of(options.model, options.adapter),
+            reasons,
+        )
     model, codec = load(
         options.model,
         format=options.format,
@@ -146,6 +151,7 @@ def _open(options: argparse.Namespace) -> Conversation:
         kv_format=options.kv_format,
         max_memory=options.max_memory,
         draft=None if options.draft == "none" else options.draft,
+        adapter=options.adapter,
         activations=options.activations,
         device_map="auto" if spreads else None,
     )
@@ -158,7 +164,7 @@ def _open(options: argparse.Namespace) -> Conversation:
     torch.manual_seed(secrets.randbits(63) if options.seed is None else options.seed)
     context = options.context or own_context
     return Conversation(
-        model, tokenizer, options.system, context, options.max_tokens, picture, reasons, **_sampling(options)
+        unwrapped(model), tokenizer, options.system, context, options.max_tokens, picture, reasons, **_sampling(options)
     )
 
 

@@ -25,6 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="localhost", help="the address to listen on (default: localhost)")
     add("--port", type=number_in(int, 1, 65535), default=8000, help="(default: 8000)")
     add("--name", help="by which requests ask for the model (default: MODEL)")
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="[NAME=]FOLDER",
+        help="a LoRA adapter, served beside the model",
+    )
     add("--api-key", metavar="KEY", help=f"that requests must give (default: {KEY_VARIABLE}, or else none is needed)")
     add("--allow-host", action="append", default=[], metavar="NAME", help="by which clients may reach this server")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of web pages that may send requests")
@@ -39,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.json:
         raise argparse.ArgumentError(None, "serve writes no JSON document")
+    adapters = _adapters(options)
     if options.device not in (None, "auto"):
         os.environ["VKGEMM_DEVICE"] = options.device  # the model's process opens it
     try:  # now, and not after the model has loaded
@@ -57,12 +65,23 @@ def run(options: argparse.Namespace) -> int:
         process.start()
     try:
         print_message("note", "starting PyTorch and transformers")
-        _serve(options, key, process, inbox, reports)
+        _serve(options, adapters, key, process, inbox, reports)
     finally:
         inbox.close()  # which ends its wait. A process that is killed leaves a warning behind
         process.join(5)
         process.kill()
     return 0
+
+
+def _adapters(options: argparse.Namespace) -> dict[str, str]:
+    """Their folders, by their names."""
+    pairs = [
+        each.split("=", 1) if "=" in each and not os.path.isdir(each) else [each, each] for each in options.adapter
+    ]
+    names = [options.name or options.model, *(name for name, _ in pairs)]
+    if not all(map(all, pairs)) or len(set(map(os.path.normpath, names))) < len(names):
+        raise argparse.ArgumentError(None, "each --adapter needs a folder, and a name of its own")
+    return dict(pairs)
 
 
 @contextmanager
@@ -85,7 +104,12 @@ def _work(inbox: Connection, reports: Connection) -> None:
 
 
 def _serve(
-    options: argparse.Namespace, key: str | None, process: BaseProcess, inbox: Connection, reports: Connection
+    options: argparse.Namespace,
+    adapters: dict[str, str],
+    key: str | None,
+    process: BaseProcess,
+    inbox: Connection,
+    reports: Connection,
 ) -> None:
     try:
         with _importing():
@@ -111,4 +135,4 @@ def _serve(
     access = Access(key, [options.host, *options.allow_host], options.allow_origin)
     child, address = Child(process, inbox, reports), (options.host, options.port)
     with explained():
-        serve(child, loading, options.name or options.model, sizes, access, address, read_image)
+        serve(child, loading, options.name or options.model, adapters, sizes, access, address, read_image)

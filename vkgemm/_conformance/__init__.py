@@ -9,6 +9,7 @@ from vkgemm._conformance import (
     attention_options,
     attention_ranges,
     conv,
+    delta_backward,
     elementwise,
     embedding,
     experts,
@@ -51,7 +52,8 @@ _ATTENTION = (
     paged,
 )
 _SMALL = (rms_norm, gated_norm, rope, rotate, elementwise, embedding, selection, routers, sampling, adamw, windows)
-_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, attention_backward, recurrent, *_SMALL, chains, lines, indexing, arrays)
+_BACKWARD = (attention_backward, delta_backward)
+_FAMILIES = (limits, *_PRODUCTS, *_ATTENTION, *_BACKWARD, recurrent, *_SMALL, chains, lines, indexing, arrays)
 
 
 def all_cases() -> list[Case]:

@@ -100,13 +100,17 @@ def _problems() -> Iterator[_Backward]:
         yield _Backward(f"mask-of-{mask}", {"causal": True}, mask=mask)
     for name in ("misaligned", "transposed"):
         yield _Backward(name, layout=LAYOUTS[name])
-    for d, dv in ((8, 8), (64, 64), (80, 16), (16, 128), (20, 20), (136, 8)):
+    for d, dv in ((8, 8), (64, 64), (80, 16), (16, 128), (20, 20), (136, 8), (160, 160), (192, 128), (256, 256)):
         yield _Backward(f"d{d}-dv{dv}", {"causal": True}, 40, 50, d, dv, (3, 3))
+    sinks = np.array([-30, 0, 2, 5], np.float32)
+    yield _Backward("softcap", {"softcap": 2.0, "scale": 0.5, "causal": True}, rare=False)
+    yield _Backward("sinks", {"sinks": sinks, "window": (19, 0)}, rare=False)
+    yield _Backward("softcap-sinks-mask", {"softcap": 30.0, "sinks": sinks}, mask="booleans")
     single = functools.partial(_Backward, formats=("F32",))
     for k_format in ("F32", "F16"):
         yield single(f"spread-{k_format}-keys", {"scale": 20}, k_format=k_format, rare=False)
         yield single(f"offset-{k_format}-keys", {"causal": True}, k_offset=100, k_format=k_format, rare=False)
-    for d in (64, 128):
+    for d in (64, 128, 256):
         yield _Backward(f"long-d{d}", {"causal": True}, 700, 700, d, d, (8, 2), TOKENS_FIRST, large=True)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import vkgemm as vg
-from vkgemm._conformance.case import Case, Route, generator
+from vkgemm._conformance.case import AUTO, Case, Route, generator
 from vkgemm._conformance.expect import BF16, F16, F32, expect_close
 from vkgemm._conformance.layouts import ALIGNED, LAYOUTS, Layout, Output, Shape, upload
 from vkgemm._conformance.products import ROUTES, N, Weights, normal, tolerance, too_coarse, typical_weights
-from vkgemm._conformance.routes import following
+from vkgemm._conformance.routes import STRIDED_ROUTE, following
 from vkgemm._oracle import reference, small
 
 Rng = np.random.Generator
@@ -73,6 +73,7 @@ class _Experts:
     make_ids: Callable[[Rng, Shape, int], NDArray[Any]] = _random
     by_scores: bool = False  # the call is given scores, whose best are the ids
     x_for_each_pair: bool = False
+    is_transposed: bool = False  # w is quantized along n, as in a backward pass
     x_dtype: np.dtype[Any] = F32
     weights: np.dtype[Any] | None = None
     bias: np.dtype[Any] | None = None
@@ -92,7 +93,7 @@ class _Experts:
         self._operands: _Operands | None = None
 
     def cases(self) -> Iterator[Case]:
-        for route in ROUTES:
+        for route in (Route("plain"), STRIDED_ROUTE, AUTO) if self.is_transposed else ROUTES:
             run, excuse = functools.partial(self._run, route), too_coarse(route, self._tolerance)
             yield Case("moe_linear", self.format, self.name, run, route, excuse, self.large, self.rare)
 
@@ -101,8 +102,14 @@ class _Experts:
             if self._operands is None:
                 rng, pairs = generator(f"{self.format}/{self.name}"), (self.tokens, self.top)
                 x = normal(rng, (*pairs[: 1 + self.x_for_each_pair], self.k)).astype(self.x_dtype)
-                w = typical_weights(self.format, rng, (self.experts, self.n, self.k))
+                sides = (self.k, self.n) if self.is_transposed else (self.n, self.k)
+                w = typical_weights(self.format, rng, (self.experts, *sides))
                 chosen = w[self.chosen or slice(None)]
+                chosen = (
+                    vg.dequantize(chosen).swapaxes(1, 2)
+                    if self.is_transposed and isinstance(chosen, vg.Quantized)
+                    else chosen
+                )
                 ids = self.make_ids(rng, pairs, chosen.shape[0]).astype(np.int32)
                 further, given = {}, x
                 if self.by_scores:
@@ -129,6 +136,7 @@ class _Experts:
         host = self._shared_operands()
         out = Output(device, host.expected.shape, self.x_dtype, self.out_layout) if self.out_layout else None
         w = upload(device, host.w)
+        w = w.mT if self.is_transposed else w
         further = {name: upload(device, each) for name, each in host.further.items()}
         with following(route, self.splits):
             result = vg.moe_linear(
@@ -149,7 +157,7 @@ class _Experts:
 
 
 def cases() -> Iterator[Case]:
-    for group in (_large, _routings, _sorted_or_not, _edges):
+    for group in (_large, _routings, _sorted_or_not, _transposed, _edges):
         for problem in group():
             yield from problem.cases()
 
@@ -201,6 +209,18 @@ def _sorted_or_not() -> Iterator[_Experts]:
         yield down(f"{name}-gate-bias", "F16", gate_activation="sigmoid", bias=BF16, n=8, rare=True)
         yield problem(f"{name}-slice-of-experts", experts=experts + 3, chosen=slice(2, -1))
         yield problem(f"{name}-slice-of-experts", "BF16", experts=experts + 3, chosen=slice(2, -1))
+
+
+def _transposed() -> Iterator[_Experts]:
+    problem = functools.partial(_Experts, is_transposed=True, n=256, k=70, rare=True)
+    yield problem("transposed", "Q4_K", rare=False)
+    yield problem("transposed-x-for-each-pair-weighted", "MXFP4", n=96, x_for_each_pair=True, weights=F32, x_dtype=BF16)
+    yield problem("transposed-few", tokens=1, experts=64, x_dtype=F16)
+    yield problem("transposed-invalid-ids-split", k=768, make_ids=_partly_invalid, splits=2, bias=F32)
+    yield problem("transposed-slice-of-experts", "Q6_K", experts=9, chosen=slice(2, -1), has_norm=True)
+    yield problem("transposed-scores-x-misaligned", by_scores=True, x_layout=LAYOUTS["misaligned"])
+    yield problem("transposed-large", "Q4_K", tokens=1031, experts=16, n=1024, k=771, x_dtype=BF16, large=True)
+    yield problem("transposed-large", "MXFP4", tokens=512, experts=8, n=2880, k=512, x_for_each_pair=True, large=True)
 
 
 def _edges() -> Iterator[_Experts]:

@@ -81,9 +81,10 @@ def _check(inputs: list[Any], device: Any, path: str | None) -> None:
 
 
 def _gradients(options: Options, grad_out: Array, out: Array, lse: Array, *operands: Any) -> Any:
-    if all(each is None for each in operands[4:]):
+    *usual, lengths, slopes, sinks = operands
+    if lengths is None and slopes is None:
         with suppress(UnsupportedError):
-            return Call(OP, plan_backward, (grad_out, out, *operands[:4]), None, options).run()
+            return Call(OP, plan_backward, (grad_out, out, *usual, sinks), None, options).run()
     return _Backward(options, grad_out, lse, *operands).gradients()
 
 

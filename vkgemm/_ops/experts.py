@@ -75,6 +75,7 @@ def moe_linear(
     """`x[t] @ w[expert_ids[t, j]].T`, as `[t, top, n]`; with `weights` `[t, top]`, their weighted sum `[t, n]`.
 
     x is `[t, k]`, or `[t, top, k]` with a row for each of a token's experts. w is `[e, n, k]`, dense or quantized.
+    It may be the `mT` of quantized weights, as in a backward pass.
     `bias` is `[e, n]`, and `residual` is added to the weighted sum. `norm` and `gate` are as for `linear`.
     With `top`, `expert_ids` is instead a router's scores `[t, e]`, and each token takes that many of the best.
     """

@@ -51,6 +51,39 @@ def gated_delta_rule(
     return y * (q.shape[3] ** -0.5 if scale is None else scale), state
 
 
+def gated_delta_rule_backward(
+    dy: Floats, d_state: Floats, operands: Sequence[Floats], normalize_qk: bool
+) -> list[Wide]:
+    """The gradients of q, k, v, g, beta and the first state. It keeps every state, and undoes each step in turn."""
+    given_q, given_k, v, g, beta, state = (each.astype(np.float64) for each in operands)
+    group, scale = v.shape[2] // given_k.shape[2], given_k.shape[3] ** -0.5
+    norms = [np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) ** normalize_qk for x in (given_q, given_k)]
+    q, k = ((x / norm).repeat(group, 2) for x, norm in zip((given_q, given_k), norms, strict=True))
+    steps = []
+    for t in range(v.shape[1]):
+        decayed = state * np.exp(g[:, t, :, None, None])
+        residual = v[:, t] - np.einsum("bhk,bhkv->bhv", k[:, t], decayed)
+        state = decayed + np.einsum("bhk,bh,bhv->bhkv", k[:, t], beta[:, t], residual)
+        steps.append((t, decayed, residual, state))
+    (dq, dk, dv, dg, d_beta), gradient = map(np.zeros_like, (q, k, v, g, beta)), d_state.astype(np.float64)
+    for t, decayed, residual, state in reversed(steps):
+        answer = scale * dy[:, t].astype(np.float64)
+        dq[:, t] = np.einsum("bhkv,bhv->bhk", state, answer)
+        gradient = gradient + q[:, t, :, :, None] * answer[:, :, None]
+        d_change = np.einsum("bhk,bhkv->bhv", k[:, t], gradient)
+        dv[:, t], d_beta[:, t] = beta[:, t, :, None] * d_change, (d_change * residual).sum(-1)
+        dk[:, t] = np.einsum("bhkv,bh,bhv->bhk", gradient, beta[:, t], residual)
+        dk[:, t] -= np.einsum("bhkv,bhv->bhk", decayed, dv[:, t])
+        gradient = gradient - k[:, t, :, :, None] * dv[:, t, :, None]
+        dg[:, t], gradient = (gradient * decayed).sum((2, 3)), gradient * np.exp(g[:, t, :, None, None])
+
+    def of_given(found: Wide, x: Wide, norm: Wide) -> Wide:
+        found = found.reshape(*x.shape[:3], group, -1).sum(3)
+        return np.asarray(found / norm - normalize_qk * x * (found * x).sum(-1, keepdims=True) / norm**3)
+
+    return [*map(of_given, (dq, dk), (given_q, given_k), norms), dv, dg, d_beta, gradient]
+
+
 def causal_conv(
     x: NDArray[Any],
     weight: NDArray[Any],

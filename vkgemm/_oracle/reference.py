@@ -158,7 +158,7 @@ def attention(
 def attention_backward(
     grad_out: ArrayLike, q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any
 ) -> list[NDArray[Any]]:
-    """The gradients of q, k and v, with no soft cap. For v = I, `attention` gives its weights."""
+    """The gradients of q, k and v. For v = I, `attention` gives its weights."""
     dy, q, k, v = (np.asarray(each, np.float64) for each in (grad_out, q, k, v))
     (batch, heads, _, d), (_, kv_heads, lk, _) = q.shape, k.shape
     weights, _ = attention(q, k, np.broadcast_to(np.eye(lk), (batch, kv_heads, lk, lk)), **options)
@@ -166,6 +166,8 @@ def attention_backward(
     with np.errstate(all="ignore"):
         d_weights = dy @ values.swapaxes(2, 3)
         d_scores = weights * (d_weights - (weights * d_weights).sum(3, keepdims=True)) * options.get("scale", d**-0.5)
+        if cap := options.get("softcap"):
+            d_scores /= np.cosh(q @ keys.swapaxes(2, 3) * options.get("scale", d**-0.5) / cap) ** 2
         dk, dv = d_scores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ dy
         return [d_scores @ keys, *(each.reshape(batch, kv_heads, -1, *each.shape[2:]).sum(2) for each in (dk, dv))]
 

@@ -9,6 +9,7 @@ from vkgemm.torch._device.distributed import register_backend as _register_backe
 from vkgemm.torch._device.module import claim as _claim
 from vkgemm.torch._device.sharing import as_array, as_tensor
 from vkgemm.torch._dispatch.fallback import fallbacks
+from vkgemm.torch._quantization.adapters import serve_adapters as _serve_adapters
 from vkgemm.torch._quantization.quantize import quantize_
 
 __all__ = ["as_array", "as_tensor", "fallbacks", "quantize_"]
@@ -19,4 +20,5 @@ _eager.register_front_ends()
 _compiler.register_compiler()
 _register_casts()
 _register_backend()
+_serve_adapters()
 _compat.serve_safetensors()

@@ -2,9 +2,12 @@
 
 from functools import partial
 
+import numpy as np
+
 from vkgemm._engine.self_test_cases.question import ROWS, Question, Questions, Results, waves
 from vkgemm._oracle import recurrent, small
 from vkgemm._plan.recurrent.conv import plan_causal_conv
+from vkgemm._plan.recurrent.delta_backward import plan_delta_scan
 from vkgemm._plan.recurrent.delta_layer import Options as LayerOptions
 from vkgemm._plan.recurrent.delta_layer import plan_delta_layer
 from vkgemm._plan.recurrent.delta_rule import Options, plan_delta_rule
@@ -22,6 +25,20 @@ def delta_rule(scale: int) -> Question:
         return recurrent.gated_delta_rule(*operands, normalize_qk=True)
 
     return Question(plan_delta_rule, (*operands, None, None), Options(normalizes=True), answer, updated=(5,))
+
+
+def _delta_backward() -> Question:
+    """The scan that finds the state again. For queries that are the next keys, the rule tells what it will recall."""
+    outer = (1, ROWS // 4, 2)
+    k, v, beta, state = waves(*outer, 32) / 5, waves(*outer, 40), waves(*outer) ** 2, waves(1, 2, 32, 40)
+    g = -beta[:, ::-1] / 8
+
+    def answer() -> Results:
+        recalled, last = recurrent.gated_delta_rule(np.roll(k, -1, 1), k, v, g, beta, state, scale=1)
+        recalled = np.concatenate([np.einsum("bthk,bhkv->bthv", k[:, :1], state), recalled[:, :-1]], 1)
+        return last, v - np.exp(g)[..., None] * recalled
+
+    return Question(plan_delta_scan, (state, None, k, None, None, v, g, beta), None, answer)
 
 
 def _delta_layer(tokens: int) -> Question:
@@ -63,6 +80,7 @@ def _gated_norm() -> Question:
 QUESTIONS: Questions = {
     "delta_step": partial(_delta_layer, 1),
     "delta_gates": partial(_delta_layer, 5),
+    "delta_backward": _delta_backward,
     "causal_conv": _convolution,
     "selective_scan": _selective_scan,
     "gated_norm": _gated_norm,

@@ -73,8 +73,8 @@ def rejection(problem: Problem, caps: Caps, path: str) -> str | None:
         return "it has no kernel for convolution"
     if problem.taps and path == "packed" and problem.n < FEWEST_PACKED_CHANNELS:
         return f"its float16 sums are too rough for a pixel of under {FEWEST_PACKED_CHANNELS} channels"
-    if problem.w_transposed and path != "plain" and (path != "coopmat" or problem.batches > 1):
-        return "only the plain path sums across the rows of quantized weights, and the coopmat path for one batch"
+    if problem.w_transposed and path != "plain" and (path != "coopmat" or problem.has_plain_batches):
+        return "only the plain path sums across the rows of quantized weights, and the coopmat path without batches"
     return None
 
 

@@ -57,7 +57,7 @@ def plan_moe(
     y, staged = target_rows(builder, result, math.prod(shape[:-1]), n, overlapping)
     shares = weights and contiguous_as(builder, Operand(3, weights), weights.type)
     added = residual and epilogue_rows(builder, Operand(5, residual.broadcast(shape)), tokens, n)
-    problem = options.relaxed(Problem(1, n, k, x.type, w.type, tokens * top))
+    problem = options.relaxed(Problem(1, n, k, x.type, w.type, tokens * top, w_transposed=w.transposed))
     routing = Routing(Mode.BY_PAIR, tokens * top, top if len(x.shape) == 2 else 1, top=top)
     if scores:
         routing = routing._replace(scores=Operand(2, scores))
@@ -71,7 +71,8 @@ def plan_moe(
             source, prologue = prologue.applied(builder, source), None
             problem = problem._replace(x_type="F32")
         x_rows = _rows(builder, in_stored_order(builder, Operand(1, w), source), rows, 1)._replace(prologue=prologue)
-        w_rows = _rows(builder, Operand(1, w), experts, n)._replace(batches=experts)
+        stored = w.swapped() if w.transposed else w
+        w_rows = _rows(builder, Operand(1, stored), experts, stored.shape[1])._replace(batches=experts)
         biases = bias and contiguous_as(builder, Operand(4, bias), bias.type)
         if shared := _shared_problem(problem, experts, caps):
             problem, routing = shared, routing._replace(mode=Mode.SORTED)
@@ -111,8 +112,10 @@ def _check(x: Layout, w: Layout, ids: Layout, weights: Layout | None, options: O
             f"moe_linear: x {x.shape} must be [t, k] or [t, top, k], w {w.shape} [e, n, k] with e at least 1, and "
             f"expert_ids {ids.shape} [t, top]"
         )
-    if x.shape[-1] != w.shape[2] or w.transposed:
-        mend = "; w looks transposed: pass w.transpose(0, 2, 1)" * (x.shape[-1] == w.shape[1] or w.transposed)
+    if w.transposed and w.reordered:
+        raise UnsupportedError("moe_linear: weights whose columns are stored in another order cannot be transposed")
+    if x.shape[-1] != w.shape[2]:
+        mend = "; w looks transposed: pass w.transpose(0, 2, 1)" * (x.shape[-1] == w.shape[1])
         raise ValueError(f"moe_linear: x {x.shape} and w {w.shape} must end in the same k, with w as [e, n, k]{mend}")
     if weights and weights.shape != ids.shape:
         raise ValueError(f"moe_linear: weights {weights.shape} must have the shape of expert_ids, {ids.shape}")
@@ -137,7 +140,7 @@ def _shared_problem(by_pair: Problem, experts: int, caps: Caps) -> Problem | Non
     pairs = by_pair.batches
     used = round(experts * (1 - (1 - 1 / experts) ** pairs))
     expert_us = by_pair.n * by_pair.k * by_pair.bytes_per_weight / rates_of(caps).memory_bytes
-    if (pairs - used) * expert_us < SORTING_US and pairs <= 4 * experts:
+    if (pairs - used) * expert_us < SORTING_US and pairs <= 4 * experts and not by_pair.w_transposed:
         return None
     # A tile should hold most experts' rows, so it is chosen for a count somewhat above the mean.
     mean = pairs / used

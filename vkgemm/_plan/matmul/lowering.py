@@ -188,7 +188,7 @@ def _prepare_operands(
         arguments["wExponents"] = _weight_exponents(builder, w, problem, tiling.path == "packed")
     if form and (problem.w_transposed or problem.w_across) and problem.w_type != "F16":
         x, exponents = narrowing.narrow_weighed(
-            builder, x, w, arguments["wExponents"], round_up(x.k, tiling.k_multiple)
+            builder, x, w, arguments["wExponents"], round_up(x.k, tiling.k_multiple), routing
         )
         arguments["xExponents"] = exponents.read()
     elif form:

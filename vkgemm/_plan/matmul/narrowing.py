@@ -64,10 +64,12 @@ def narrow_sorted(
     return result, exponents
 
 
-def narrow_weighed(builder: Builder, x: Rows, w: Rows, w_exponents: Pointer, padded_k: int) -> tuple[Rows, Operand]:
-    """As `narrow`, for one batch of weights that are stored across k (shaders/matmul/narrow_weighed.comp)."""
-    caps = builder.caps
-    narrowed, shifts = builder.scratch("F16", (x.height, padded_k)), builder.scratch("I32", (x.height,))
+def narrow_weighed(
+    builder: Builder, x: Rows, w: Rows, w_exponents: Pointer, padded_k: int, routing: Routing
+) -> tuple[Rows, Operand]:
+    """As `narrow` or `narrow_sorted`, for weights that are stored across k (shaders/matmul/narrow_weighed.comp)."""
+    caps, rows, places = builder.caps, routing.pairs or x.height, routing.row_of_pair
+    narrowed, shifts = builder.scratch("F16", (rows, padded_k)), builder.scratch("I32", (rows,))
     threads = 64 if caps.kind == "cpu" else min(256, caps.max_threads)
     check_turns(builder, 2 * x.k // (8 * threads), f"k = {x.k:,}")
     arguments = {
@@ -75,17 +77,23 @@ def narrow_weighed(builder: Builder, x: Rows, w: Rows, w_exponents: Pointer, pad
         "wExponents": w_exponents,
         "narrowed": narrowed.write(),
         "shifts": shifts.write(),
+        "ids": routing.ids.read() if routing.ids else 0,
+        "rowOfPair": places.read() if places else 0,
     }
     sizes = {
-        "rows": x.height,
+        "rows": rows,
         "k": x.k,
         "paddedK": padded_k,
-        "xStride": x.stride,
+        "xStride": x.stride * x.batch_rows if places else x.stride,
         "wFirstRow": w.operand.layout.first_row,
+        "experts": w.batches,
+        "expertRows": w.batch_rows,
+        "pairsPerRow": routing.pairs_per_row,
     }
-    estimate = LAUNCH_US + 8 * x.height * x.k / rates_of(caps).memory_bytes
-    builder.dispatch("narrow_weighed", threads, x.height, {"X_TYPE": SHADER_TYPES[x.type]}, arguments | sizes, estimate)
-    return Rows(narrowed, x.height, x.k, padded_k), shifts
+    estimate = LAUNCH_US + 8 * rows * x.k / rates_of(caps).memory_bytes
+    constants = {"X_TYPE": SHADER_TYPES[x.type], "SORTED": bool(places)}
+    builder.dispatch("narrow_weighed", threads, rows, constants, arguments | sizes, estimate)
+    return Rows(narrowed, rows, x.k, padded_k), shifts
 
 
 def find_exponents(builder: Builder, w: Rows, marks_nan: bool = False) -> Operand:

@@ -71,6 +71,10 @@ class Problem(NamedTuple):
         return self.x_type == self.w_type == "F32" and not self.half_sums
 
     @property
+    def has_plain_batches(self) -> bool:
+        return self.batches > 1 and not self.gathered
+
+    @property
     def integer(self) -> bool:
         return self.x_type == "I8"
 

@@ -24,6 +24,7 @@ class Routing(NamedTuple):
     pairs: int = 0
     pairs_per_row: int = 1  # of x
     routes: Operand | None = None  # the ids or, once sorted, the tiles and then `pair_of_row`
+    ids: Operand | None = None  # once they are sorted
     pair_of_row: Operand | None = None
     row_of_pair: Operand | None = None
     most_tiles: int = 0
@@ -72,4 +73,6 @@ def sort_pairs(builder: Builder, routing: Routing, experts: int, tile_m: int, ro
         "rowMultiple": row_multiple,
     }
     builder.dispatch("route_experts", threads, 1, {}, arguments, 2 * LAUNCH_US)
-    return routing._replace(routes=tiles, pair_of_row=pair_of_row, row_of_pair=row_of_pair, most_tiles=most_tiles)
+    return routing._replace(
+        ids=routing.routes, routes=tiles, pair_of_row=pair_of_row, row_of_pair=row_of_pair, most_tiles=most_tiles
+    )

@@ -103,7 +103,9 @@ class Strided(_Sliced):
         is_across = problem.w_transposed or problem.w_across
         is_weighed = is_across and problem.w_type != "F16"
         narrows = problem.x_type != "F16" or is_weighed
-        if not (problem.dense or problem.w_transposed) or problem.gathered or (is_weighed and problem.batches > 1):
+        if not ((problem.dense and not problem.gathered) or problem.w_transposed) or (
+            is_weighed and problem.has_plain_batches
+        ):
             return
         if problem.half_sums and not (is_across or problem.x_across):
             return

@@ -32,7 +32,7 @@ class Scan:
 
     @property
     def shared_bytes(self) -> int:
-        """The most of either kernel."""
+        """The most of either forward kernel."""
         for_each_token = 2 * round_up(self.length, 4 * self.slices) + self.columns + THREADS + 2
         return 4 * (self.tile * for_each_token + max(4 * THREADS, 2 * self.tile * self.columns))
 

@@ -21,6 +21,7 @@ from vkgemm.torch._compat.compiler import (
 )
 from vkgemm.torch._compat.diffusers import is_of_diffusers, serve_diffusers
 from vkgemm.torch._compat.distributed import Receive, serve_receives, work_of
+from vkgemm.torch._compat.imports import after_import
 from vkgemm.torch._compat.modes import (
     DispatchMode,
     allows_fused_attention,
@@ -55,7 +56,9 @@ from vkgemm.torch._compat.operators import (
     promoted_dtype,
     schema_of,
     without_data,
+    wrap,
 )
+from vkgemm.torch._compat.peft import adapted_by, is_lora_linear, merged_count, plain_lora_of, serve_peft
 from vkgemm.torch._compat.safetensors import serve_safetensors
 from vkgemm.torch._compat.tensors import Wrapper, assert_later, blank_tensor, is_dense, storage_at
 from vkgemm.torch._compat.transformers import (
@@ -75,6 +78,8 @@ __all__ = [
     "OpOverload",
     "Receive",
     "Wrapper",
+    "adapted_by",
+    "after_import",
     "after_moves",
     "allows_fused_attention",
     "assert_later",
@@ -94,6 +99,7 @@ __all__ = [
     "is_bare",
     "is_dense",
     "is_in_backward",
+    "is_lora_linear",
     "is_of_diffusers",
     "is_same",
     "is_transformed",
@@ -101,14 +107,17 @@ __all__ = [
     "kernel_name_of",
     "leaves",
     "map_tree",
+    "merged_count",
     "offer_compiler",
     "operator",
     "override_call",
     "patch",
+    "plain_lora_of",
     "promoted_dtype",
     "schema_of",
     "serve_bare_storages",
     "serve_diffusers",
+    "serve_peft",
     "serve_receives",
     "serve_safetensors",
     "serve_stop_checks",
@@ -120,5 +129,6 @@ __all__ = [
     "without_data",
     "without_modes",
     "work_of",
+    "wrap",
     "written_inputs",
 ]

@@ -29,6 +29,12 @@ def patch(owner: object, name: str, replacement: object) -> None:
     setattr(owner, name, replacement)
 
 
+def wrap(owner: object, name: str, ours: Kernel) -> None:
+    """Replaces another library's function or method with `ours`, which is given the usual one before its arguments."""
+    usual = getattr(owner, name)
+    setattr(owner, name, functools.wraps(usual)(lambda *args, **kwargs: ours(usual, *args, **kwargs)))
+
+
 def operator(name: str) -> OpOverload:
     """ATen's operator of a name such as "add.Tensor"."""
     family, _, overload = name.partition(".")

@@ -102,12 +102,12 @@ def _join_earlier_steps(graph: Graph) -> None:
             and source.args[1]
             and is_same(tensor_of(source).shape[-1], tensor_of(x).shape[-1])
         )
-        # A product norms one row, or any that it must narrow, at no cost. So each of several may do so.
+        # A product norms or gates one row, or any that it must narrow, at no cost. So each of several may do so.
         is_free = is_same(tensor_of(x).numel(), tensor_of(x).shape[-1]) or tensor_of(x).dtype == torch.float32
         if is_norm and (is_only_user or is_free):
             product.update_arg(0, _shaped_like(x, source.args[0]))
             product.kwargs = {**product.kwargs, "norm": source.args[1], "eps": source.args[2]}
-        elif is_only_user and (found := _gate_of(source)):
+        elif (is_only_user or is_free) and (found := _gate_of(source)):
             gate, up, activation = found
             product.update_arg(0, _shaped_like(x, up))
             product.kwargs = {**product.kwargs, "gate": _shaped_like(x, gate), "gate_activation": activation}

@@ -1,5 +1,7 @@
 """Gives an addition to the fused step that makes one of its terms: a product, a layer's experts, or a norm."""
 
+from operator import getitem
+
 from torch.fx import Graph, Node
 
 from vkgemm.torch._compiler.graphs import (
@@ -10,6 +12,7 @@ from vkgemm.torch._compiler.graphs import (
     insert,
     is_like,
     only_user,
+    operand,
     replace,
     tensor_of,
     value_of,
@@ -38,13 +41,18 @@ def _reshaped(x: Node, like: Node, user: Node) -> Node:
     return insert(user, value_of(like), aten.reshape.default, x, list(tensor_of(like).shape))
 
 
-def _add_experts_last(graph: Graph) -> None:
-    """`x + (routed + shared)` becomes `routed + (shared + x)`, so that one step alone waits for the routed."""
-    for routed in filter(_is_weighed, calls_of(graph, experts.op)):
-        if (first := _sum_after(routed)) and (second := _sum_after(first[0])):
-            (total, x), shared = second, first[1]
-            rest = insert(total, value_of(shared), aten.add.Tensor, shared, _reshaped(x, shared, total))
-            replace(total, aten.add.Tensor, _reshaped(routed, total, total), _reshaped(rest, total, total))
+def _is_late(node: Node) -> bool:
+    """Whether it waits for a step that the term beside it does not: routed experts, or an adapter's second product."""
+    return _is_weighed(node) or (node.target is linear.op and operand(node).target in (linear.op, getitem))
+
+
+def _add_late_terms_last(graph: Graph) -> None:
+    """`x + (late + early)` becomes `late + (early + x)`, so that one step alone waits for the late term."""
+    for late in filter(_is_late, calls_of(graph, experts.op, linear.op)):
+        if (first := _sum_after(late)) and (second := _sum_after(first[0])):
+            (total, x), early = second, first[1]
+            rest = insert(total, value_of(early), aten.add.Tensor, early, _reshaped(x, early, total))
+            replace(total, aten.add.Tensor, _reshaped(late, total, total), _reshaped(rest, total, total))
             erase_unused(total)
 
 
@@ -56,4 +64,4 @@ def _join_residuals(graph: Graph) -> None:
             erase_unused(found[0])
 
 
-REWRITES = (_add_experts_last, _join_residuals)
+REWRITES = (_add_late_terms_last, _join_residuals)

@@ -16,12 +16,13 @@ from torch.fx import Proxy
 from torch.nn import Module
 
 import vkgemm as vg
-from vkgemm.torch._compat import NAME, Kernel, children_of, is_bare, kernel_name_of
+from vkgemm.torch._compat import NAME, Kernel, children_of, is_bare, is_lora_linear, kernel_name_of
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import is_ours, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched, run_cached
 from vkgemm.torch._eager.composites import WATCHED
 from vkgemm.torch._eager.library_code import has_library_forward, is_library_code
+from vkgemm.torch._eager.lora import adapted
 from vkgemm.torch._fused.linear import linear
 from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.torch._fused.rope import rope
@@ -36,6 +37,8 @@ def is_as_written(module: Module) -> bool:
 
 
 def way_of(module: Module) -> Kernel | None:
+    if is_lora_linear(module):
+        return adapted
     if ACTIVATION in children_of(module) and _is_gated(type(module)):
         return _gated_feed_forward
     return MARKED.get(kernel_name_of(module))
@@ -47,6 +50,19 @@ def _rms_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
     require(is_unwatched((args[0], weight)), WATCHED)
     require(args[0].dtype == torch.float32 or not torch.is_autocast_enabled(NAME), "autocast would widen its result")
     return rms_norm(args[0], weight, eps)
+
+
+def _zero_centred_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
+    weight, eps = cast("tuple[Tensor, float]", (getattr(layer, "weight", None), vars(layer).get("eps")))
+    require(len(args) == 1 and not kwargs and is_ours(args[0]) and is_ours(weight) and eps is not None, UNUSUAL)
+    require(is_unwatched((args[0], weight)), WATCHED)
+    return rms_norm(args[0], 1 + weight.float(), eps, args[0].dtype)
+
+
+def _gated_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
+    require(len(args) == 2 and vars(layer).get("activation") == "silu" and is_unwatched(args), UNUSUAL)
+    require_uniform(*args)
+    return _rms_norm(layer, args[0], **kwargs) * torch.nn.functional.silu(args[1])
 
 
 def _rope(_: Module, /, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
@@ -67,7 +83,12 @@ def _turn_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 
 
 # By transformers' mark. `vkgemm.transformers` adds those that need its caches.
-MARKED: dict[str | None, Kernel] = {"RMSNorm": _rms_norm, "rotary_pos_emb": _rope}
+MARKED: dict[str | None, Kernel] = {
+    "RMSNorm": _rms_norm,
+    "RMSNormZeroCentered": _zero_centred_norm,
+    "RMSNormGated": _gated_norm,
+    "rotary_pos_emb": _rope,
+}
 
 
 def _gated_feed_forward(layer: Module, *args: Tensor, **kwargs: object) -> Tensor:

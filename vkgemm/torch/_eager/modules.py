@@ -31,6 +31,7 @@ from vkgemm.torch._eager import diffusers
 from vkgemm.torch._eager.layers import is_as_written, way_of
 from vkgemm.torch._eager.stop_check import LateStopCheck
 
+_OWN_WAY = "_vkgemm_way"
 # Of the layers that have a way but no parameter of their own: a loader's new parameter is the only sign of their move.
 _owners = weakref.WeakKeyDictionary[Module, weakref.ref[Module]]()
 
@@ -62,8 +63,14 @@ def watch_modules() -> None:
     register_module_parameter_registration_hook(_on_new_parameter)
 
 
+def give_way(module: Module, way: Kernel) -> None:
+    """For one layer and its copies, where no class tells."""
+    vars(module)[_OWN_WAY] = way
+    _review(module)
+
+
 def _ways_in(module: Module) -> dict[Module, Kernel]:
-    if own := diffusers.way_of(module):
+    if own := vars(module).get(_OWN_WAY) or diffusers.way_of(module):
         return {module: own}
     return {each: way for each in (module, *kernel_functions_of(module)) if (way := way_of(each))}
 

@@ -1,6 +1,6 @@
 """Each fused kernel as one `vkgemm::` operator, with its fake and its backward pass."""
 
-from vkgemm.torch._fused import attention, cross_entropy, delta_rule, experts, linear, norms, rope
+from vkgemm.torch._fused import attention, cross_entropy, delta_rule, experts, linear, lora, norms, rope
 
 __all__ = [
     "attention",
@@ -8,6 +8,7 @@ __all__ = [
     "delta_rule",
     "experts",
     "linear",
+    "lora",
     "norms",
     "rope",
 ]  # importing one defines its operators

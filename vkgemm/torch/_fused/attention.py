@@ -39,8 +39,17 @@ def _blank(x: Tensor, size: int) -> Tensor:
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, is_exact: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    is_exact: bool,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """The sinks get no gradient."""
     out = _blank(q, v.shape[3])
     _, lse = vg.attention(
         as_array(q),
@@ -50,6 +59,8 @@ def _forward(
         causal="upper_left" if is_causal else False,
         scale=scale,
         qk_precision="float32" if is_exact else "float16",
+        softcap=softcap,
+        sinks=optional_array(sinks),
         path="plain" if is_exact else None,
         return_lse=True,
         out=as_array(out),
@@ -68,6 +79,8 @@ def _backward(
     is_causal: bool,
     scale: float | None,
     is_exact: bool,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> list[Tensor]:
     gradients = vg.attention_backward(
         as_array(dy),
@@ -80,13 +93,15 @@ def _backward(
         causal="upper_left" if is_causal else False,
         scale=scale,
         qk_precision="float32" if is_exact else "float16",
+        softcap=softcap,
+        sinks=optional_array(sinks),
     )
     return [as_tensor(each).transpose(1, 2).contiguous().transpose(1, 2) for each in gradients]
 
 
 attention = FusedOperator(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, bool is_exact)"
-    " -> (Tensor, Tensor)",
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, bool is_exact,"
+    " float? softcap=None, Tensor? sinks=None) -> (Tensor, Tensor)",
     _forward,
     lambda q, k, v, *_: (_blank(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)),
 )

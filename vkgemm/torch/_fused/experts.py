@@ -8,7 +8,11 @@ from torch import Tensor
 import vkgemm as vg
 from vkgemm.torch._device.handles import accumulate_of, is_handle, weights_of
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array
-from vkgemm.torch._fused.operator import FusedOperator
+from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
+from vkgemm.torch._fused.operator import Context, FusedOperator, Gradients, refuse_second_derivative
+from vkgemm.torch._ops.accumulate import summed_rows
+
+_scaled = vg.fuse(lambda x, factors: (x.astype(vg.float32) * factors).astype(x.dtype))
 
 
 def _route(
@@ -79,6 +83,50 @@ def _experts(
     return as_tensor(y if residual is None else y.reshape(residual.shape))
 
 
+def _save_experts(
+    context: Context,
+    _: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    ids: Tensor,
+    shares: Tensor | None,
+    *steps: object,
+) -> None:
+    if context.needs_input_grad[1] or any(isinstance(each, Tensor) for each in steps) or any(steps[7:]):
+        raise NotImplementedError("vkgemm::experts has gradients only for frozen weights, and with no further steps")
+    context.save_for_backward(x, weights, bias, ids, shares)
+
+
+def _experts_gradients(context: Context, dy: Tensor) -> Gradients:
+    saved = context.saved_tensors  # which a checkpoint gives only once
+    if not can_bypass_autograd((dy, *saved)):
+        refuse_second_derivative("experts")
+    return run_cached(_gradients_on_arrays, dy, *saved, context.needs_input_grad[2])
+
+
+def _gradients_on_arrays(
+    dy: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None, ids: Tensor, shares: Tensor | None, wants_bias: bool
+) -> Gradients:
+    """With shares, x has a row for each pair. Without, it has one for each token."""
+    back = (weights_of(weights) if is_handle(weights) else as_array(weights)).mT
+    rows, inputs, chosen, d_shares = as_array(dy), as_array(x), as_array(ids), None
+    if shares is None:
+        dx = vg.moe_linear(
+            rows, back, chosen, weights=vg.ones(chosen.shape, device=rows.device), out_dtype=inputs.dtype
+        )
+    else:
+        # A share's gradient is dy . (w @ x + bias), and so (dy @ w) . x + dy . bias.
+        unweighed, factors = vg.moe_linear(rows, back, chosen, out_dtype=inputs.dtype), as_array(shares)[..., None]
+        totals = vg.vecdot(unweighed, inputs, dtype=vg.float32)
+        if bias is not None:
+            totals += vg.vecdot(as_array(bias)[chosen], rows[:, None], dtype=vg.float32)
+        dx, d_shares = _scaled(unweighed, factors), as_tensor(vg.asarray(totals, factors.dtype))
+        rows = _scaled(rows[:, None], factors) if wants_bias else rows
+    d_bias = summed_rows(chosen.reshape(-1), rows.reshape(chosen.size, -1), len(back)) if wants_bias else None
+    return as_tensor(dx), None, None if d_bias is None else as_tensor(d_bias), None, d_shares
+
+
 def _fake_experts(
     x: Tensor,
     _: Tensor,
@@ -110,3 +158,4 @@ experts = FusedOperator(
     _experts,
     _fake_experts,
 )
+experts.set_backward(_save_experts, _experts_gradients)

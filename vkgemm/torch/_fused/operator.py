@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, ParamSpec, Protocol, TypeVar, cast
+from typing import Generic, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ class Context(Protocol):
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
     def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
     def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def refuse_second_derivative(name: str) -> NoReturn:
+    raise NotImplementedError(f"vkgemm's {name} has no second derivative; docs/pytorch.md has a way round")
 
 
 class FusedOperator(Generic[Arguments, Result]):
@@ -89,9 +93,7 @@ class FusedOperator(Generic[Arguments, Result]):
             )
 
         def refuse(*_: object) -> None:
-            raise NotImplementedError(
-                f"vkgemm's {self._name} has no second derivative; docs/pytorch.md has a way round"
-            )
+            refuse_second_derivative(self._name)
 
         self.set_backward(save, gradients)
         torch.library.register_autograd(backward.op, refuse, lib=_library)

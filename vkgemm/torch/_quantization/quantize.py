@@ -1,4 +1,4 @@
-"""`quantize_`, and the weights of a model that it encodes."""
+"""`quantize_`, the weights of a model that it encodes, and the way back."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
@@ -6,15 +6,17 @@ from typing import NamedTuple, TypeVar
 import torch
 
 import vkgemm as vg
-from vkgemm._backend import quantize_array
+from vkgemm._backend import SplitArray, quantize_array
 from vkgemm._checkpoints.formats import DENSE, checked_format, layer_format
 from vkgemm.torch._compat import NAME
+from vkgemm.torch._device.devices import device_at
 from vkgemm.torch._device.errors import with_torch_errors
-from vkgemm.torch._device.handles import stowed_handle
-from vkgemm.torch._device.tensors import as_array, is_ours
+from vkgemm.torch._device.handles import handle_on, stowed_handle, weights_of
+from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, is_ours
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+MOST_DECODED = 1 << 26  # weights at once
 
 
 class Matrix(NamedTuple):
@@ -96,6 +98,39 @@ def encode_matrices(model: torch.nn.Module, format: str, stows: bool = False) ->
             for _, each in tied:
                 setattr(each.module, each.name, parameter)
     return device
+
+
+def decode_matrices(
+    model: torch.nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> None:
+    """Makes its quantized weights ordinary parameters, one at a time. Tied ones stay tied."""
+    uses = dict[int, list[tuple[torch.nn.Module, str]]]()
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if isinstance(weight, QuantizedTensor):
+                uses.setdefault(id(weight), []).append((module, name))
+    for tied in uses.values():
+        weight = getattr(*tied[0])
+        dense = _dense_copy(weight, dtype or weight.dtype, device or weight.device)
+        parameter = torch.nn.Parameter(dense, weight.requires_grad)
+        for module, name in tied:
+            setattr(module, name, parameter)
+
+
+@with_torch_errors
+def _dense_copy(weight: QuantizedTensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """In pieces, since the weights' own device may have no room for the whole."""
+    dense = torch.empty(weight.shape, dtype=dtype, device=device)
+    stored = weights_of(handle_on(device_at(0), weight.handle) if weight.is_cpu else weight.handle)
+    target, step = (
+        dense.mT if weight.is_transposed else dense,
+        max(MOST_DECODED * len(stored) // max(stored.size, 1), 1),
+    )
+    for first, part in (stored.parts if isinstance(stored, SplitArray) else {0: stored}).items():
+        for start in range(0, len(part), step):
+            piece = part[start : start + step].astype(DTYPES[dtype])
+            target[first + start : first + start + len(piece)] = as_tensor(piece)
+    return dense
 
 
 def as_parameter(weights: QuantizedTensor, stows: bool) -> torch.nn.Parameter:

@@ -23,9 +23,7 @@ from vkgemm.torch._dispatch.signatures import Args, Kwargs, Signature
 from vkgemm.torch._fused.linear import linear, quantized_matmul
 from vkgemm.torch._fused.operator import FusedOperator
 
-READ_ONLY = (
-    "quantized weights are read-only. Train an adapter on top of them, or load the model with a dtype to change it"
-)
+READ_ONLY = "quantized weights are read-only. Train an adapter on top of them, or call a loaded model's dequantize()"
 _Facts = tuple[str, tuple[int, ...], bool, torch.dtype]  # all of a `QuantizedTensor` but its handle
 
 
@@ -201,6 +199,15 @@ def _selected(w: QuantizedTensor, axis: int, index: int) -> QuantizedTensor:
     return w.derived(weights_of(w.handle)[index], w.dtype)
 
 
+def _sliced(
+    w: QuantizedTensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> QuantizedTensor:
+    """Some rows, as when a loss goes through the output layer a part at a time."""
+    is_rows = w.ndim == 2 and axis % 2 == w.is_transposed and step == 1 and len(range(w.stored_shape[0])[start:end])
+    require(is_rows and type(w.handle) is Tensor and not w.is_cpu, "it picks no stored rows, or is being traced")
+    return w.derived(weights_of(w.handle)[start:end], w.dtype)
+
+
 def _embedding(w: QuantizedTensor, ids: Tensor, *_: object) -> Tensor:
     fits = w.ndim == 2 and not w.is_transposed and ids.device == w.device and ids.dtype in (torch.int32, torch.int64)
     require(fits and not w.is_cpu, "its ids do not pick stored rows")
@@ -213,6 +220,7 @@ _KEPT: dict[OpOverload, tuple[int, Kernel]] = {
     **{operator(name): (0, _transposed) for name in ("t", "transpose.int")},
     operator("_to_copy"): (0, _to_copy),
     operator("select.int"): (0, _selected),
+    operator("slice.Tensor"): (0, _sliced),
     operator("embedding"): (0, _embedding),
     operator("mm"): (1, _times),
     operator("addmm"): (2, _addmm),

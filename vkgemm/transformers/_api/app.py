@@ -31,27 +31,30 @@ Asked = TypeVar("Asked", bound=fields.Common)
 
 
 class _Endpoints:
-    def __init__(self, prompts: Prompts, jobs: Jobs) -> None:
-        self._prompts, self._jobs, self._bodies = prompts, jobs, Bodies()
+    def __init__(self, served: list[Prompts], jobs: Jobs) -> None:
+        self._served = {os.path.normpath(each.model.name): each for each in served}
+        self._jobs, self._bodies = jobs, Bodies()
         self._preparing = ThreadPoolExecutor(PREPARING_THREADS)
         self._watchers: set[asyncio.Task[None]] = set()  # the loop keeps no hold on a task
         self._started = int(time.time())
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, fields.Chat, self._prompts.chat, ChatReply)
+        return await self._answer(request, fields.Chat, Prompts.chat, ChatReply)
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(request, fields.Completion, self._prompts.completion, CompletionReply)
+        return await self._answer(request, fields.Completion, Prompts.completion, CompletionReply)
 
     async def responses(self, request: Request) -> Response:
-        def prepare(asked: Responding) -> list[Ask]:
-            return self._prompts.chat(asked.as_chat(), "input")
+        def prepare(prompts: Prompts, asked: Responding) -> list[Ask]:
+            return prompts.chat(asked.as_chat(), "input")
 
         return await self._answer(request, Responding, prepare, ResponseReply)
 
     async def models(self) -> Response:
-        model = {"id": self._prompts.model.name, "object": "model", "created": self._started, "owned_by": "vkgemm"}
-        return JSONResponse({"object": "list", "data": [model]})
+        facts = {"object": "model", "created": self._started, "owned_by": "vkgemm"}
+        return JSONResponse(
+            {"object": "list", "data": [{"id": each.model.name, **facts} for each in self._served.values()]}
+        )
 
     async def health(self) -> Response:
         if self._jobs.failure:
@@ -65,23 +68,24 @@ class _Endpoints:
         self,
         request: Request,
         kind: type[Asked],
-        prepare: Callable[[Asked], list[Ask]],
+        prepare: Callable[[Prompts, Asked], list[Ask]],
         reply_for: Callable[[Job, Prompts, Asked], Reply],
     ) -> Response:
-        def checked(body: bytes) -> tuple[Asked, list[Ask]]:
-            asked, name = fields.parsed(kind, body), self._prompts.model.name
-            if os.path.normpath(asked.model) != os.path.normpath(name):
-                raise ApiError(f"this server has only {name!r}", "model", 404, "model_not_found")
-            return asked, prepare(asked)
+        def checked(body: bytes) -> tuple[Prompts, Asked, list[Ask]]:
+            asked = fields.parsed(kind, body)
+            if not (prompts := self._served.get(os.path.normpath(asked.model))):
+                names = ", ".join(repr(each.model.name) for each in self._served.values())
+                raise ApiError(f"this server has only {names}", "model", 404, "model_not_found")
+            return prompts, asked, prepare(prompts, asked)
 
         self._jobs.check_room(1)
         async with self._bodies.of(request) as body:
-            asked, asks = await asyncio.get_running_loop().run_in_executor(self._preparing, checked, body)
+            prompts, asked, asks = await asyncio.get_running_loop().run_in_executor(self._preparing, checked, body)
         del body
         job = self._jobs.start(asks)
         self._watchers.add(watcher := asyncio.create_task(_close_when_gone(request, job)))
         watcher.add_done_callback(self._watchers.discard)
-        reply = reply_for(job, self._prompts, asked)
+        reply = reply_for(job, prompts, asked)
         if asked.stream:
             return StreamingResponse(
                 _stream(reply), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
@@ -121,7 +125,7 @@ async def _refusal(_: Request, error: Exception) -> Response:
     return JSONResponse(error.body, error.status)
 
 
-def app_for(prompts: Prompts, jobs: Jobs, access: Access) -> FastAPI:
+def app_for(served: list[Prompts], jobs: Jobs, access: Access) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         jobs.listen()
@@ -134,7 +138,7 @@ def app_for(prompts: Prompts, jobs: Jobs, access: Access) -> FastAPI:
         access.check_key(request)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, dependencies=[Depends(check_source)])
-    endpoints, keyed = _Endpoints(prompts, jobs), APIRouter(dependencies=[Depends(check_key)])
+    endpoints, keyed = _Endpoints(served, jobs), APIRouter(dependencies=[Depends(check_key)])
     keyed.post("/v1/chat/completions")(endpoints.chat)
     keyed.post("/v1/completions")(endpoints.completions)
     keyed.post("/v1/responses")(endpoints.responses)

@@ -43,6 +43,7 @@ class Model(NamedTuple):
     generation: GenerationConfig
     words: int
     context: int
+    place: int = 0  # among the engine's models
 
 
 class Ask(NamedTuple):
@@ -234,7 +235,7 @@ class Prompts:
         options |= {"top_k": max(options.get("top_k", NEUTRAL["top_k"]), 0)}
         most = min(most or own.max_new_tokens or generation.max_new_tokens or usual, model.context - len(tokens))
         bias |= dict.fromkeys(generation.suppress_tokens or (), -float("inf"))
-        return Request("", tokens, most, frozenset(self._ends), options, bias)
+        return Request("", tokens, most, frozenset(self._ends), options, bias, model=model.place)
 
     def _grammar(self, asked: fields.Chat, tools: Tools, reasoning: Reasoning, tokens: list[int]) -> str | None:
         format, schema = asked.response_format, None

@@ -23,25 +23,32 @@ def serve(
     child: Child,
     loading: Loading,
     name: str,
+    adapters: dict[str, str],
     sizes: Sizes,
     access: Access,
     address: tuple[str, int],
     read_image: Callable[[str, bytes], object],
 ) -> None:
+    """`adapters` are folders, by the names under which they are served."""
     config, generation = configs_of(loading.name_or_path)
     if config.is_encoder_decoder:
         raise ValueError("serve takes no encoder-decoder model")
     if (context := sizes.longest or context_of(config)) > context_of(config):
         raise ValueError(f"--context is {context:,}, and the model has {context_of(config):,} positions")
-    worker, processor = Worker(child, loading, sizes), None
+    worker, processor = Worker(child, loading, list(adapters.values()), sizes), None
     with suppress(vg.UnsupportedError):  # it cannot see
         processor = processor_of(loading.name_or_path, loading.tokenizer)
     tokenizer = tokenizer_in(processor) if processor else tokenizer_of(loading.tokenizer or loading.name_or_path)
     worker.wait_until_ready()
     try:
         words, context = config.get_text_config().vocab_size, min(context, worker.load.cache_tokens or context)
-        prompts = Prompts(Model(name, tokenizer, processor, generation, words, context), read_image)
-        app = app_for(prompts, Jobs(worker, tokenizer), access)
+        models = [base := Model(name, tokenizer, processor, generation, words, context)]
+        for own_name, folder in adapters.items():
+            own = tokenizer if loading.tokenizer else tokenizer_of(loading.name_or_path, folder)
+            if own.get_vocab() != tokenizer.get_vocab():
+                raise ValueError(f"the adapter {folder!r} has tokens of its own, so serve its folder as the model")
+            models.append(base._replace(name=own_name, tokenizer=own, place=len(models)))
+        app = app_for([Prompts(each, read_image) for each in models], Jobs(worker, tokenizer), access)
         for each in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once the last request has ended
             signal.signal(each, signal.SIG_IGN)
         uvicorn.run(app, host=address[0], port=address[1], access_log=False, server_header=False)

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 import vkgemm as vg
 from vkgemm.transformers._api.grammars import Vocabulary
 from vkgemm.transformers._generation.stopping import end_tokens
-from vkgemm.transformers._loading.load import load
+from vkgemm.transformers._loading.load import adapters_for, load, unwrapped
 from vkgemm.transformers._loading.processors import tokenizer_in
 from vkgemm.transformers._serving.engine import Engine, Message
 from vkgemm.transformers._serving.requests import Load, Report, Sizes
@@ -55,10 +55,12 @@ class _Inbox:
 def work(inbox: Connection, reports: Connection) -> None:
     """It is first told what to load. It sends a report once it is ready, and the cause as text if it fails."""
     try:
-        loading, sizes = cast(tuple[Loading, Sizes], inbox.recv())
+        loading, adapters, sizes = cast(tuple[Loading, list[str], Sizes], inbox.recv())
+        additions = adapters_for(loading.name_or_path, adapters)
         model, codec = load(**loading._asdict())
-        tokenizer = tokenizer_in(codec)
-        engine = Engine(model, sizes, Vocabulary(tokenizer, end_tokens(model.generation_config, tokenizer)))
+        model, tokenizer = unwrapped(model), tokenizer_in(codec)
+        vocabulary = Vocabulary(tokenizer, end_tokens(model.generation_config, tokenizer))
+        engine = Engine(model, sizes, vocabulary, [unwrapped(each.on_twin_of(model)) for each in additions])
         engine.warm_up(when_idle=True)
         for each in (signal.SIGINT, signal.SIGTERM):  # the server says when to stop, once its requests have ended
             signal.signal(each, signal.SIG_IGN)
@@ -72,11 +74,11 @@ def work(inbox: Connection, reports: Connection) -> None:
 
 
 class Worker:
-    def __init__(self, child: Child, loading: Loading, sizes: Sizes) -> None:
+    def __init__(self, child: Child, loading: Loading, adapters: list[str], sizes: Sizes) -> None:
         """The model starts to load."""
         self._process, self._inbox, self._reports = child
         with suppress(BrokenPipeError):  # the next read says that it has ended
-            self._inbox.send((loading, sizes))
+            self._inbox.send((loading, adapters, sizes))
         self._sender = ThreadPoolExecutor(1)  # a long prompt fills the pipe until the engine's step ends
         self.load = Load()
 

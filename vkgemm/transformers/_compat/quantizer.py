@@ -36,6 +36,14 @@ class WeightHook(HfQuantizer):
     def place(self, name: str, loaded: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         """What the model is to hold under `name`. `expected` has the shape and dtype that it was built with."""
 
+    @abstractmethod
+    def decode(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        """Makes all the model's weights ordinary ones."""
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+        self.decode(model, dtype)
+        return model
+
     @property
     def is_trainable(self) -> bool:
         return True

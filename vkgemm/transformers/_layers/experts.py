@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from vkgemm._backend import SplitArray, column_order
+from vkgemm.torch._device.handles import weights_of
 from vkgemm.torch._device.tensors import is_ours
+from vkgemm.torch._dispatch.dispatch_cache import is_unwatched
 from vkgemm.torch._fused.experts import experts
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.layers import Experts, gated, one_expert_at_a_time
@@ -11,12 +14,29 @@ from vkgemm.transformers._compat.layers import Experts, gated, one_expert_at_a_t
 
 def run_experts(module: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     """x is `[tokens, width]`, and ids and shares are `[tokens, chosen]`."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or module.has_post_expert_norm or not is_ours(x):
+    if module.has_post_expert_norm or not can_route(module, x):
         return one_expert_at_a_time(module, x, ids, shares)
     ids = ids.int()
     hidden = _routed(module, "gate_up_proj" if module.has_gate else "up_proj", x, ids, None)
     hidden = gated(module, hidden) if module.has_gate else module.act_fn(hidden)
     return _routed(module, "down_proj", hidden, ids, shares)
+
+
+def can_route(module: Experts, x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not is_ours(x):
+        return False
+    weights = (getattr(module, name, None) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"))
+    return not torch.is_grad_enabled() or (
+        is_unwatched([x]) and all(_has_backward(each) for each in weights if each is not None)
+    )
+
+
+def _has_backward(weights: Tensor) -> bool:
+    """The backward pass multiplies by their transpose, and gives them no gradient of their own."""
+    if not isinstance(weights, QuantizedTensor):
+        return not weights.requires_grad
+    stored = weights_of(weights.handle)
+    return not (weights.requires_grad or isinstance(stored, SplitArray) or column_order(stored) is not None)
 
 
 def _routed(module: Experts, name: str, x: Tensor, ids: Tensor, shares: Tensor | None) -> Tensor:

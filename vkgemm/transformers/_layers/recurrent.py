@@ -1,7 +1,6 @@
 """The short convolution, the gated delta rule and Mamba's scans, in the place of the functions that transformers marks.
 
-In a recorded step they work on the store. In a model's own way the delta rule works on its tensors, unless those need
-gradients.
+In a recorded step they work on the store. In a model's own way the delta rule works on its tensors.
 """
 
 from typing import cast
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import Conv1d, Module
 
+from vkgemm._backend import LONGEST_LINE
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import require_computable
-from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd
+from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched
 from vkgemm.torch._eager.composites import WATCHED
 from vkgemm.torch._eager.layers import MARKED
 from vkgemm.torch._fused.delta_rule import gated_delta_rule
@@ -113,6 +113,8 @@ def _delta_rule(
     if isinstance(initial_state, PendingState):
         y = delta_rule_step(initial_state.store, initial_state.layer, q, k, v, g, beta, use_qk_l2norm_in_kernel)
         return y, initial_state
-    require(can_bypass_autograd((q, k, v, g, beta, initial_state)), WATCHED)
+    operands = q, k, v, g, beta, initial_state
+    require(is_unwatched(operands), WATCHED)
+    require(can_bypass_autograd(operands) or v.shape[3] <= LONGEST_LINE, "its heads are too wide for the backward pass")
     y, state = gated_delta_rule(q, k, v, g, beta, initial_state, use_qk_l2norm_in_kernel)
     return y, state if output_final_state else None

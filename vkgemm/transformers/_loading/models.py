@@ -131,9 +131,15 @@ def load_model(
 def check_tensors(source: Source, config: PreTrainedConfig) -> None:
     """Refuse a GGUF file that has more tensors than the model, or fewer. None is read."""
     assert source.gguf is not None
-    empty = empty_model(config, None, trusts_code=False)
-    part_gate_and_up(empty, modules_of_two_formats(empty, source.gguf))
-    renamed_readers(empty, source.gguf, torch.device("meta"))
+    renamed_readers(outline_of(source, config), source.gguf, torch.device("meta"))
+
+
+def outline_of(source: Source, config: PreTrainedConfig) -> PreTrainedModel:
+    """The modules that the source's model will have, on the meta device."""
+    empty = empty_model(config, None, source.trusts_code)
+    if source.gguf is not None:
+        part_gate_and_up(empty, modules_of_two_formats(empty, source.gguf))
+    return empty
 
 
 def empty_model(config: PreTrainedConfig, dtype: torch.dtype | str | None, trusts_code: bool) -> PreTrainedModel:

@@ -1,18 +1,20 @@
 """Where a model comes from: a GGUF file, a folder or a repository on the hub."""
 
 import glob
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
 import huggingface_hub
 
 import vkgemm as vg
-from vkgemm._backend import GGUFModel, shard_names
+from vkgemm._backend import GGUFModel, quote, shard_names
 from vkgemm._checkpoints.gguf_tags import tagged_file
+from vkgemm.transformers._training.saving import ADAPTER_CONFIG
 
 T = TypeVar("T")
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
@@ -36,6 +38,7 @@ class Source:
     revision: str | None
     subfolder: str
     trusts_code: bool
+    adapter: str | None = None  # the folder that named it as its base
 
     @property
     def is_local(self) -> bool:
@@ -80,6 +83,8 @@ def open_source(
 ) -> Source:
     """The source that `load`'s arguments name. A GGUF file on the hub is fetched, with all its shards."""
     hub, subfolder = hub or {}, subfolder.strip("/")
+    if is_adapter(folder := Path(name, subfolder)) and not gguf_file:
+        return replace(_base_of(folder, hub, revision, trusts_code), adapter=str(folder))
     if (tagged := _TAGGED.fullmatch(name)) and not Path(name).exists():
         if gguf_file:
             raise ValueError(f"load: the tag in {name!r} and gguf_file both name a file; give one of them")
@@ -97,6 +102,26 @@ def open_source(
     elif gguf_file:
         name = _fetched_gguf(name, gguf_file, hub, revision, subfolder)
     return Source(name, vg.load_gguf(name) if is_gguf or gguf_file else None, hub, revision, subfolder, trusts_code)
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
+
+
+def _base_of(folder: Path, hub: HubOptions, revision: str | None, trusts_code: bool) -> Source:
+    remedy = "give the model, and this folder as its adapter"
+    try:
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        name, stated = config["base_model_name_or_path"], config.get("revision")
+    except (ValueError, LookupError, TypeError):
+        name = stated = None
+    if not (name and isinstance(name, str) and isinstance(stated, str | None)) or is_adapter(Path(name)):
+        raise ValueError(f"the {ADAPTER_CONFIG} in {str(folder)!r} names no base model; {remedy}")
+    if not Path(name).exists() and (
+        name.lower().endswith(".gguf") or not (re.fullmatch(_HUB_NAME, name) or _TAGGED.fullmatch(name))
+    ):
+        raise FileNotFoundError(f"the adapter {str(folder)!r} was made for {quote(name)}, which is not there; {remedy}")
+    return open_source(name, hub, revision=revision or stated, trusts_code=trusts_code)
 
 
 def _fetched_gguf(repository: str, file: str, hub: HubOptions, revision: str | None, subfolder: str) -> str:

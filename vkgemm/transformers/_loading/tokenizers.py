@@ -2,6 +2,8 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 import jinja2
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -21,12 +23,15 @@ _AS_PARTS = (
 Templates = str | dict[str, str] | None
 
 
-def tokenizer_of(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    """The tokenizer that `load` gives for this name, with no options."""
-    return read_tokenizer(open_source(os.fspath(name)))
+def tokenizer_of(name: str | os.PathLike[str], adapter: str | None = None) -> PreTrainedTokenizerBase:
+    """The tokenizer that `load` gives for these two, with no options."""
+    source = open_source(os.fspath(name))
+    return read_tokenizer(replace(source, adapter=adapter or source.adapter))
 
 
 def read_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    if source.adapter and Path(source.adapter, "tokenizer_config.json").is_file():  # it may have a new template
+        source = Source(source.adapter, None, source.hub, None, "", source.trusts_code)
     if source.gguf is not None:
         return build_tokenizer(source.gguf.metadata, REMEDY)
     try:

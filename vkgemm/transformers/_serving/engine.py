@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty
 from typing import Protocol
@@ -30,14 +30,22 @@ def context_of(config: PreTrainedConfig) -> int:
 
 class Engine:
     @with_torch_errors
-    def __init__(self, model: PreTrainedModel, sizes: Sizes, grammars: Grammars | None = None) -> None:
-        self._grammars, self._alone = grammars, Alone(model, self, Sampler(grammars))
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        sizes: Sizes,
+        grammars: Grammars | None = None,
+        adapted: Iterable[PreTrainedModel] = (),
+    ) -> None:
+        """`adapted` are the model's twins, each with an adapter."""
+        models = [model, *adapted]
+        self._grammars, self._alone = grammars, Alone(models, self, Sampler(grammars))
         self._sequences: dict[str, Sequence] = {}
         self._outputs: list[Output] = []
         self._batched: Batched | None = None
         self._warm_ups = deque[Callable[[], object]]()
         try:
-            self._batched = Batched(model, sizes, sizes.longest or context_of(model.config), self, Sampler(grammars))
+            self._batched = Batched(models, sizes, sizes.longest or context_of(model.config), self, Sampler(grammars))
         except vg.UnsupportedError as error:
             logging.getLogger("vkgemm").warning("This model takes one request at a time, since %s", error)
         self._lanes = [each for each in (self._batched, self._alone) if each]

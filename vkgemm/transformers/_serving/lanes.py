@@ -43,18 +43,22 @@ class Results(Protocol):
 class Batched:
     """A step is queued before the last one's tokens are read, and its draw after, so that grammars can see them."""
 
-    def __init__(self, model: PreTrainedModel, sizes: Sizes, longest: int, results: Results, sampler: Sampler) -> None:
-        """It raises `UnsupportedError` for a model whose steps cannot be batched."""
-        forward = forward_of(model)
+    def __init__(
+        self, models: list[PreTrainedModel], sizes: Sizes, longest: int, results: Results, sampler: Sampler
+    ) -> None:
+        """It raises `UnsupportedError` for a model whose steps cannot be batched. All of them use the same pages."""
+        forward = forward_of(model := models[0])
         require(forward, "it has no recorded steps")
         assert forward
         runner, tokens = forward.runner(), sizes.step_tokens or MOST_TOKENS
         require(not runner.refusal, runner.refusal or "")
         requests = min(sizes.requests or MOST_REQUESTS, tokens)
-        store = store_for(model, runner, sizes, tokens, requests, longest)
-        self._steps, self._longest = PagedSteps(model, store, tokens), longest
+        store = store_for(model, runner, sizes, tokens, requests, longest, len(models))
+        self._steps, self._longest = [PagedSteps(each, store, tokens) for each in models], longest
+        self._store = store
         self._most = min(store.rows or requests, requests)
-        try_step(self._steps, 1, 1)  # so that a model that cannot be batched says so now
+        for each in self._steps:
+            try_step(each, 1, 1)  # so that a model that cannot be batched says so now
         self._scheduler = Scheduler(store, tokens, self._most, sizes.shares_prefixes, results.fail)
         self._results, self._sampler = results, sampler
         self._drawing: tuple[Rows, Callable[[], dict[int, Drawn]]] | None = None
@@ -63,19 +67,22 @@ class Batched:
         self.remove = self._scheduler.remove
 
     def add(self, sequence: Sequence) -> None:
-        self._steps.may_have_changed = True
+        self._steps[sequence.request.model].may_have_changed = True
         self._scheduler.add(sequence)
 
     def warm_ups(self) -> list[Callable[[], object]]:
         """Trial runs, which record and compile what would otherwise hold up requests. None may run beside those."""
-        steps, store = self._steps, self._steps.store
-        general = steps.add_general_graphs(self._most, min(ceil_div(self._longest, store.page_size), store.pages))
-        fitted = [partial(try_step, steps, rows, min(rows, self._most)) for rows in padded_counts(self._most)]
+        width, counts = (
+            min(ceil_div(self._longest, self._store.page_size), self._store.pages),
+            padded_counts(self._most),
+        )
+        general = [run for steps in self._steps for run in steps.add_general_graphs(self._most, width)]
+        fitted = [partial(try_step, steps, rows, min(rows, self._most)) for steps in self._steps for rows in counts]
         return [*fitted, *general] * 2  # all compile before the first is captured
 
     @property
     def load(self) -> Load:
-        scheduler, page = self._scheduler, self._steps.store.page_size
+        scheduler, page = self._scheduler, self._store.page_size
         used = scheduler.pool.size - scheduler.pool.free
         return Load(len(scheduler.running), len(scheduler.waiting), used * page, scheduler.pool.size * page)
 
@@ -105,18 +112,18 @@ class Batched:
         return scheduler.running[0] if len(scheduler.running) == 1 and not scheduler.waiting else None
 
     def _drafts_due(self, guesses: Guesses) -> int:
-        lone, store, most = self._lone(), self._steps.store, self._steps.most_tokens
+        lone, store, most = self._lone(), self._store, self._steps[0].most_tokens
         if lone and store.rows:  # the states are saved where a page ends, so no step may pass that
             most = 0 if lone.row else min(most, store.rows, store.page_size - lone.computed % store.page_size)
         return guesses.count_for(lone, most - 1) if lone else 0
 
     def _check(self, sequence: Sequence, drafts: list[int]) -> None:
         """Each drafted place has a row of logits, and draws just as a plain step would."""
-        store, start, count = self._steps.store, sequence.computed, len(drafts)
+        steps, store, start, count = self._steps[sequence.request.model], self._store, sequence.computed, len(drafts)
         chunks = [Chunk([sequence.tokens[-1], *drafts], start, sequence.pages)]
         chunks += [Chunk((), start + 1 + place, (), count - place) for place in range(count)]
         store.copy_states(0, SPARE_ROW)
-        drawn = self._sampler.draw(dict.fromkeys(range(len(chunks)), sequence), *self._steps.logits_of(chunks))()
+        drawn = self._sampler.draw(dict.fromkeys(range(len(chunks)), sequence), *steps.logits_of(chunks))()
         for row, draft in zip([*range(1, len(chunks)), 0], [*drafts, None], strict=True):
             sequence.computed += 1
             self._scheduler.note_step(sequence, sequence.computed - 1)
@@ -129,10 +136,11 @@ class Batched:
             store.copy_states(SPARE_ROW, 0)
             sequence.computed = start
         elif self._guesses:
-            self._guesses.note_hidden(sequence, self._steps.hidden, sequence.computed - start)
+            self._guesses.note_hidden(sequence, steps.hidden, sequence.computed - start)
 
     def _plain_step(self) -> None:
-        step, steps = self._scheduler.next_step(), self._steps
+        step = self._scheduler.next_step()
+        steps = self._steps[self._scheduler.model]
         rows = {each.row if steps.store.rows else place: each for place, each in enumerate(step)}
         chunks = [step[rows[row]] if row in rows else _NO_CHUNK for row in range(max(rows, default=-1) + 1)]
         try:
@@ -161,8 +169,9 @@ class Batched:
 class Alone:
     """For a prompt with images, and for a model that cannot be batched. It keeps the last text's cache."""
 
-    def __init__(self, model: PreTrainedModel, results: Results, sampler: Sampler) -> None:
-        self._model, self._results, self._sampler = model, results, sampler
+    def __init__(self, models: list[PreTrainedModel], results: Results, sampler: Sampler) -> None:
+        self._models, self._results, self._sampler = models, results, sampler
+        self._model = models[0]  # that filled the cache
         self._queue = deque[Sequence]()
         self._cache: DynamicCache | None = None
         self._held: list[int] = []  # the tokens in the cache, if they are only text
@@ -184,7 +193,9 @@ class Alone:
     def step(self) -> None:
         if not self._queue:
             return
-        sequence, model = self._queue[0], self._model
+        sequence = self._queue[0]
+        if (model := self._models[sequence.request.model]) is not self._model:
+            self._model, self._held = model, []
         images = dict(sequence.request.image_inputs)
         inputs = {} if sequence.computed else self._start(sequence, images)
         ids = torch.tensor([sequence.tokens[sequence.computed :]], device=model.device)

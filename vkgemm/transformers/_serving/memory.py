@@ -22,9 +22,9 @@ SAVED_FOR_EACH = 3  # request in a step: where its prompt leaves others, where i
 
 
 def store_for(
-    model: PreTrainedModel, runner: Runner, sizes: Sizes, tokens: int, requests: int, longest: int
+    model: PreTrainedModel, runner: Runner, sizes: Sizes, tokens: int, requests: int, longest: int, models: int
 ) -> PagedStore:
-    """For steps of so many tokens and requests. It may have rows for fewer requests."""
+    """For steps of so many tokens and requests, of so many such models. It may have rows for fewer requests."""
     by_layer, page = [device_at(index_of(each)) for each in runner.layer_devices], sizes.page_size
     probe, rows, saved = PagedStore(by_layer, 1, page, int(runner.recurs)), 0, 0
     if runner.recurs or not sizes.pages:
@@ -41,7 +41,7 @@ def store_for(
         try_step(PagedSteps(model, PagedStore(by_layer, 1, page, rows), tokens), tokens, requests)
         for room, held in zip(rooms, before, strict=True):
             # A graph reuses a block only for its own size.
-            working = 2 * GRAPH_BUDGET * (most_in_use(room.device) - held)
+            working = 2 * models * GRAPH_BUDGET * (most_in_use(room.device) - held)
             pages = min(pages, room.fitting_pages(working, rows + saved)) if room.page_bytes else pages
             if pages < 1:
                 raise torch.OutOfMemoryError(

@@ -1,6 +1,6 @@
 """What sequences with the same start share: pages of keys and values, and saved recurrent states.
 
-A page's key stands for all the tokens up to its end. What no sequence uses stays until its room is needed.
+A page's key stands for its model and the tokens up to its end. What no sequence uses stays until its room is needed.
 """
 
 import hashlib
@@ -11,11 +11,11 @@ from itertools import takewhile
 FIRST_PAGE = 1  # padding and trial steps have the one before
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int) -> None:
-    """Adds the keys of any further whole pages."""
+def extend_keys(keys: list[bytes], tokens: Sequence[int], page_size: int, model: int) -> None:
+    """Adds the keys of any further whole pages. No two models share one."""
     for end in range((len(keys) + 1) * page_size, len(tokens) + 1, page_size):
         page = array("i", tokens[end - page_size : end]).tobytes()
-        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + page, digest_size=16).digest())
+        keys.append(hashlib.blake2b((keys[-1] if keys else model.to_bytes(16)) + page, digest_size=16).digest())
 
 
 class PagePool:

@@ -19,6 +19,7 @@ class Request(NamedTuple):
     logprobs: int | None = None  # how many of the likeliest tokens to report, beside the drawn one
     turn_end: int | None = None  # the tokens that the conversation's next prompt will start with
     image_inputs: Mapping[str, object] = {}
+    model: int = 0  # among the engine's. All but the first have an adapter
 
 
 class Cancel(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 
 from vkgemm._backend import ceil_div, next_power_of_two
 from vkgemm.transformers._generation.paged_steps import drawn_in_row
@@ -19,6 +20,7 @@ class Scheduler:
         self._page, self.pool = store.page_size, PagePool(store.pages - FIRST_PAGE)
         self._saved = SavedStates(range(store.rows, store.rows + store.saved_rows))
         self.waiting, self.running = deque[Sequence](), list[Sequence]()
+        self.model = 0  # of the last step
 
     def add(self, sequence: Sequence) -> None:
         if len(sequence.tokens) >= (room := self.pool.size * self._page):
@@ -44,12 +46,19 @@ class Scheduler:
         if self._store.rows:
             self._close_gaps()
         has_room, left, step = len(self.running) == running, self._step_tokens, {}
-        ready = deque(sorted(self.running, key=lambda each: each.unread > 1))
+        own = self._take_turn()
+        ready = deque(sorted(own, key=lambda each: each.unread > 1))
         while left and (sequence := ready.popleft() if ready else has_room and self._admit()):
             ahead = (stop - sequence.computed for stop in sequence.stops if stop > sequence.computed)
             if count := min(left, sequence.unread, *ahead):
                 step[sequence], left = self._chunk_of(sequence, count), left - count
         return step
+
+    def _take_turn(self) -> list[Sequence]:
+        """A step runs one model, so those that have work take turns. Gives the next one's running sequences."""
+        models = {each.request.model for each in (*self.running, *islice(self.waiting, 1))}
+        self.model = min(models, key=lambda each: (each <= self.model, each), default=self.model)
+        return [each for each in self.running if each.request.model == self.model]
 
     def _close_gaps(self) -> None:
         """A step is as large as its last row of states asks, so rows move down where that makes it smaller."""
@@ -83,10 +92,10 @@ class Scheduler:
                 self.remove(newest)
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) == self._most:
+        if not self.waiting or len(self.running) == self._most or self.waiting[0].request.model != self.model:
             return None
         sequence, page = self.waiting[0], self._page
-        extend_keys(keys := sequence.keys, sequence.tokens, page)
+        extend_keys(keys := sequence.keys, sequence.tokens, page, sequence.request.model)
         usable = keys[: (len(sequence.tokens) - 1) // page * self._shares]  # the last token's logits are needed
         shared = self.pool.find(usable)
         found = kept = len(shared)
@@ -122,7 +131,7 @@ class Scheduler:
         page, end = self._page, sequence.computed
         if not self._shares or end // page == start // page:
             return
-        extend_keys(keys := sequence.keys, sequence.tokens, page)
+        extend_keys(keys := sequence.keys, sequence.tokens, page, sequence.request.model)
         for place in range(start // page, end // page):
             self.pool.publish(keys[place], sequence.pages[place])
         sequence.published = end // page

@@ -1,0 +1,65 @@
+"""Where peft must change a weight that is quantized: to merge an adapter into it, or to train a copy of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.nn import Module, Parameter
+
+from vkgemm._backend import is_in_host, moved_to_host
+from vkgemm._checkpoints.formats import FORMATS, layer_format
+from vkgemm.torch._compat import Kernel, adapted_by, merged_count, serve_peft
+from vkgemm.torch._device.handles import weights_of
+from vkgemm.torch._quantization.quantize import decode_matrices, encoded
+from vkgemm.torch._quantization.tensor import QuantizedTensor
+
+_UNMERGED = "_weight_before_merging"
+FINEST_FORMAT = "Q8_0"  # for weights whose own format has no encoder
+
+
+def serve_adapters() -> None:
+    serve_peft(_merge, _unmerge, decode_matrices)
+
+
+def _merge(usual: Kernel, layer: Module, *args: object, **kwargs: object) -> object:
+    module, name = adapted_by(layer)
+    weight, count = getattr(module, name, None), merged_count(layer)
+    if not isinstance(weight, QuantizedTensor):
+        return usual(layer, *args, **kwargs)
+    with _decoded(module, name, weight) as dense:
+        usual(layer, *args, **kwargs)
+    if merged_count(layer) > count:
+        setattr(module, name, _encoded_like(weight, dense))
+        vars(layer).setdefault(_UNMERGED, weight)
+    return None
+
+
+def _unmerge(usual: Kernel, layer: Module, *args: object, **kwargs: object) -> object:
+    """The first weights come back, since a difference would be rounded once more."""
+    if (first := vars(layer).pop(_UNMERGED, None)) is None:
+        return usual(layer, *args, **kwargs)
+    module, name = adapted_by(layer)
+    now = getattr(module, name)
+    with _decoded(module, name, first):
+        usual(layer, *args, **kwargs)  # for the bias, and peft's own records
+    first = first.to(now.device, now.dtype)
+    setattr(module, name, Parameter(first if isinstance(now, QuantizedTensor) else first.decoded(), now.requires_grad))
+    return None
+
+
+@contextmanager
+def _decoded(module: Module, name: str, weight: QuantizedTensor) -> Iterator[Parameter]:
+    setattr(module, name, dense := Parameter(weight.changed(torch.float32).decoded(), requires_grad=False))
+    try:
+        yield dense
+    finally:
+        setattr(module, name, weight)
+
+
+def _encoded_like(old: QuantizedTensor, dense: torch.Tensor) -> Parameter:
+    format = old.format if old.format in FORMATS else layer_format(FINEST_FORMAT, *old.stored_shape[-2:], False)
+    if old.format == "F32" or format is None:
+        return Parameter(dense.to(old.dtype), requires_grad=False)
+    weights = weights_of(encoded(dense, format, old.is_transposed, old.device, old.dtype).handle)
+    weights = moved_to_host(weights) if is_in_host(weights_of(old.handle)) else weights
+    return Parameter(old.derived(weights, old.dtype), requires_grad=False)

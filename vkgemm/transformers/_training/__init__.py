@@ -1,0 +1,1 @@
+"""What fine-tuning needs of a loaded model: a loss that keeps no logits, and safe saving."""
