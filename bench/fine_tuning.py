@@ -39,7 +39,7 @@ class Training:
         self._held = VK.memory_allocated() + path.stat().st_size
         config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=LAYERS[layers], task_type="CAUSAL_LM")
         self.model = peft.get_peft_model(load(path, dtype=dtype, draft=None)[0], config).train()
-        self.model.gradient_checkpointing_enable()
+        self.model.activation_checkpointing_enable()
         self._optimizer = torch.optim.AdamW(
             [each for each in self.model.parameters() if each.requires_grad], 1e-5, fused=True
         )

@@ -3,10 +3,10 @@
 // contiguous float32, `[batch, tokens, HEADS, ...]`. a, b and c have an element for each of a line's, and x, z and the
 // results one for each line. For a line L of the state, a token does:
 //
-//     forwards:   L *= decay;  y = b . L;  L += c * z;  second = a . L
-//     REVERSED:   L += a * x;  y = b . L;  L += c * z;  L *= decay
+//     forwards:   L *= decay;  y = b . L;  second = a . L;  L += c * z
+//     REVERSED:   y = b . L;  L += c * z + a * x;  L *= decay
 //
-// With FEEDS_BACK, y is instead z - b . L, and L gains b * beta * y.
+// With FEEDS_BACK, b * beta * (z - y) takes the place of c * z.
 #include "lib/common.glsl"
 #include "lib/elements.glsl"
 #include "recurrent/gates.glsl"
@@ -23,7 +23,7 @@ layout(constant_id = 3) const uint HEADS = 1;
 layout(constant_id = 4) const bool REVERSED = false;
 layout(constant_id = 6) const uint LINES = 128;
 layout(constant_id = 10) const bool FEEDS_BACK = false;
-const bool HAS_A = REVERSED || !FEEDS_BACK, HAS_Z = !(REVERSED && FEEDS_BACK), HAS_SECOND = !REVERSED && !FEEDS_BACK;
+const bool HAS_A = REVERSED || !FEEDS_BACK, HAS_SECOND = !REVERSED && !FEEDS_BACK;
 
 // a and b are in scan.glsl's `queries` and `keys`.
 shared vec4 changes[TILE][FOURS];
@@ -54,7 +54,7 @@ void fetchTile(uint first) {
     UNROLL for (uint i = 0; i < VALUE_LOADS; i++) {
         uint at = head * LINES + min(firstLine + loadedPlace(i), LINES - 1);
         nextFactors[i].x = REVERSED ? loadOne(tokenIn(p.x, turn, LINES), at, F32) : 0;
-        nextFactors[i].y = HAS_Z ? loadOne(tokenIn(p.z, turn, LINES), at, F32) : 0;
+        nextFactors[i].y = loadOne(tokenIn(p.z, turn, LINES), at, F32);
     }
     nextGates = vec2(loadOne(tokenIn(p.g, turn, 1), head, F32), loadOne(tokenIn(p.beta, turn, 1), head, F32));
 }
@@ -79,30 +79,29 @@ void stageTile() {
 vec2 totalsOf(uint token) {
     vec2 totals = vec2(0);
     UNROLL for (uint i = 0; i < SLICES; i++) totals += sums[token][i][ownColumn()];
-    return FEEDS_BACK ? vec2(factors[token][ownColumn()].y - totals.x, 0) : totals;
+    return totals;
 }
 
 void advance(uint token) {
     uint slice = ownSlice();
     vec2 own = factors[token][ownColumn()], gate = gates[token];
-    vec4 read = vec4(0), readAfter = vec4(0);
+    vec4 read = vec4(0), readSecond = vec4(0);
     UNROLL for (uint i = 0; i < HELD; i++) {
         uint four = i * SLICES + slice;
-        state[i] = REVERSED ? fma(queries[token][four], own.xxxx, state[i]) : state[i] * gate.x;
+        if (!REVERSED) state[i] *= gate.x;
         read = fma(keys[token][four], state[i], read);
+        if (HAS_SECOND) readSecond = fma(queries[token][four], state[i], readSecond);
     }
+    sums[token][slice][ownColumn()] = vec2(sumOf(read), sumOf(readSecond));
     if (FEEDS_BACK) {
-        sums[token][slice][ownColumn()] = vec2(sumOf(read), 0);
         barrier();
-        own.y = gate.y * totalsOf(token).x;
+        own.y = gate.y * (own.y - totalsOf(token).x);
     }
     UNROLL for (uint i = 0; i < HELD; i++) {
         uint four = i * SLICES + slice;
         state[i] = fma(FEEDS_BACK ? keys[token][four] : changes[token][four], own.yyyy, state[i]);
-        if (REVERSED) state[i] *= gate.x;
-        if (HAS_SECOND) readAfter = fma(queries[token][four], state[i], readAfter);
+        if (REVERSED) state[i] = fma(queries[token][four], own.xxxx, state[i]) * gate.x;
     }
-    if (!FEEDS_BACK) sums[token][slice][ownColumn()] = vec2(sumOf(read), sumOf(readAfter));
 }
 
 void storeTile(uint first, uint count) {

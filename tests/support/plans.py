@@ -175,7 +175,7 @@ def recurrent_layer(caps, sequences, tokens, d, type="F32", heads=32, is_ragged=
 def delta_backward(caps, tokens, d, heads=32):
     """Its four scans."""
     x, gates, state = floats(1, tokens, heads, d), floats(1, tokens, heads), floats(1, heads, d, d)
-    for named in ("bz", "abx", "abcz", "abcxz"):
+    for named in ("bz", "abxz", "abcz", "abcxz"):
         yield plan_delta_scan(
             caps, state, *(x if name in named else None for name in "abcxz"), gates, gates, None, False, None
         )

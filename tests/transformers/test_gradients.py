@@ -69,7 +69,7 @@ def few_logits(monkeypatch):
 )
 def test_a_checkpointed_lora_has_the_cpus_gradients(tmp_path, name, few_logits):
     ours, cpu = pair_of(tmp_path, name, lora())
-    ours.gradient_checkpointing_enable()
+    ours.activation_checkpointing_enable()
     with vg.default_device().profile() as profile:
         found, wanted = losses_after_backward(ours, cpu)
     assert found == pytest.approx(wanted, rel=1e-3)

@@ -30,6 +30,7 @@ _PROBLEMS = {
     "one-token": _Problem(tokens=1),
     "odd-sizes": _Problem(sizes=(7, 5), layout="misaligned"),
     "forgetting": _Problem(log_decays=(-0.1, -200.0)),
+    "fast-decay": _Problem(log_decays=(-12.0, -20.0), has_d_state=False),
     "wide": _Problem(tokens=9, heads=(1, 1), sizes=(256, 512)),
     "large": _Problem(tokens=150, sizes=(128, 128)),
     "large-long": _Problem(tokens=4200, heads=(1, 2), sizes=(16, 16)),
@@ -48,7 +49,7 @@ def _run(problem: _Problem, format: str, device: vg.Device) -> float:
     q, k = (rng.standard_normal((2, *outer, hk, dk)) * (3 if problem.normalize_qk else dk**-0.5)).astype(FLOATS[format])
     v, dy = rng.standard_normal((2, *outer, hv, dv)).astype(FLOATS[format])
     g, beta = rng.choice(problem.log_decays, (*outer, hv)).astype(F32), rng.random((*outer, hv)).astype(F32)
-    g[:, 0] = -0.1  # or the first state may have no gradient that float32 can hold
+    g[:, 0] = max(problem.log_decays)  # or the first state may have no gradient that float32 can hold
     state, d_state = rng.standard_normal((2, 2, hv, dk, dv)).astype(F32)
     operands = q, k, v, g, beta, state
     wanted = recurrent.gated_delta_rule_backward(dy, d_state * problem.has_d_state, operands, problem.normalize_qk)

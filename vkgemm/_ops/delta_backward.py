@@ -3,6 +3,8 @@
 With S the state after a token's decay, the token adds `outer(k, beta * r)`, where `r = v - k @ S`. G is the gradient of
 the state. The columns of S and G never meet, and nor do their rows once r and v's gradient are known. So one scan along
 the columns of S finds r, one back along those of G finds v's gradient, and two along the rows find those of q and k.
+
+A scan leaves out each token's own term. Under a fast decay those would cancel in g's gradient, and take its digits.
 """
 
 from typing import NamedTuple
@@ -43,15 +45,20 @@ def gated_delta_rule_backward(dy: Array, d_state: Array | None, given: Operands,
         results: tuple[Array, ...] = Call(OP, plan_delta_scan, (start, *map(named.get, OPERANDS)), None, None).run()
         return results
 
-    last, residuals = scan(state, b=k, z=v)
-    d_first, minus_du = scan(d_last, a=q, b=k, x=dy)
-    d_beta = -vecdot(residuals, minus_du)
-    changes, minus_dv = residuals * beta[..., None], minus_du * beta[..., None]
-    del residuals, minus_du
+    rates, values = beta[..., None], asarray(v, np.float32)
+    last, recalled = scan(state, b=k, z=values)
+    minus_own = dy * -vecdot(q, k)[..., None]  # of the gradient of `beta * r`, through the token's own answer
+    d_first, later = scan(d_last, a=q, b=k, x=dy, z=minus_own)
+    residuals, minus_du = values - recalled, minus_own - later
+    d_beta, changes, minus_dv = -vecdot(residuals, minus_du), residuals * rates, minus_du * rates
+    # g's gradient is the sum of G * S, which each token changes by so much.
+    steps = (vecdot(minus_own, recalled) - vecdot(values, later)) * beta
+    del values, recalled, minus_own, later, residuals, minus_du
     _, dk, dq = scan(state.mT, a=dy, b=minus_dv, c=changes, z=k)
-    dk += scan(d_last.mT, a=dy, b=changes, c=minus_dv, x=q, z=k)[1]
-    # g's gradient is the sum of G * S, and a token changes that by q . dq - v . dv.
-    steps = vecdot(q, dq) + vecdot(minus_dv, v, dtype=np.float32)
+    steps += vecdot(q, dq)
+    own = defer(vecdot(changes, dy)[..., None])
+    dq = (own * k + dq).evaluate()
+    dk = (own * q + dk + scan(d_last.mT, a=dy, b=changes, c=minus_dv, x=q, z=k)[1]).evaluate()
     if d_state is not None:
         steps[:, -1] += (last * d_state).sum((2, 3))
     dg = cumulative_sum(steps[:, ::-1], axis=1)[:, ::-1]

@@ -36,7 +36,7 @@ def _delta_backward() -> Question:
     def answer() -> Results:
         recalled, last = recurrent.gated_delta_rule(np.roll(k, -1, 1), k, v, g, beta, state, scale=1)
         recalled = np.concatenate([np.einsum("bthk,bhkv->bthv", k[:, :1], state), recalled[:, :-1]], 1)
-        return last, v - np.exp(g)[..., None] * recalled
+        return last, np.exp(g)[..., None] * recalled
 
     return Question(plan_delta_scan, (state, None, k, None, None, v, g, beta), None, answer)
 

@@ -21,7 +21,7 @@ def plan_delta_scan(
     b: Layout,
     c: Layout | None,
     x: Layout | None,
-    z: Layout | None,
+    z: Layout,
     g: Layout,
     beta: Layout,
     _out: None,
