@@ -246,13 +246,13 @@ void main() {
     ownHead = takeDigit(index, OWNS_KEYS ? p.heads / p.group : p.heads);
     batch = takeDigit(index, p.batches);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
-    uint first = (OWNS_KEYS ? index : tiles - 1 - index) * OWN_ROWS;
+    // A spare workgroup gets rows past the end. An early exit would leave spilled values unset (docs/devices.md).
+    uint first = (index >= tiles ? tiles : OWNS_KEYS ? index : tiles - 1 - index) * OWN_ROWS;
     firstOwn = first + gl_SubgroupID * SHAPE_M;
-    if (index >= tiles) return;
 
     ivec2 reach = ivec2(max(int(first) - p.before, 0), min(int(first + OWN_ROWS) + p.after, int(otherCount)));
     uint firstOther = uint(reach.x), head = OWNS_KEYS ? ownHead * p.group : ownHead;
-    uint endHead = reach.x >= reach.y ? head : head + (OWNS_KEYS ? p.group : 1);
+    uint endHead = reach.x >= reach.y || index >= tiles ? head : head + (OWNS_KEYS ? p.group : 1);
     if (HAS_SOFTCAP) softcap = Table(p.table).softcap;
     if (DROPS) keptGain = Table(p.table).keptGain;
     if (KEEPS_SOURCES) findSources();

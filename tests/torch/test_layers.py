@@ -20,8 +20,8 @@ from transformers.models.llama import modeling_llama as llama
 from tests.support.beside_cpu import assert_close, assert_like_cpu, learnable, moved, with_gradients
 from tests.support.checkpoints import random_ids, random_model
 from tests.support.paths import ROOT
-from vkgemm.torch._eager import layers
 from vkgemm.torch._eager.library_code import is_library_code
+from vkgemm.torch._eager.spellings import spelling_of
 from vkgemm.torch._fused import operator
 
 
@@ -183,10 +183,10 @@ def test_a_class_that_is_patched_later_has_its_way(kind):
 
 def test_a_layer_that_does_more_than_gate_is_left_alone():
     kinds = llama.LlamaMLP, transformers.models.gemma3n.modeling_gemma3n.Gemma3nTextMLP
-    assert [layers._is_gated(kind) for kind in kinds] == [True, False]
+    assert [spelling_of(kind) for kind in kinds] == ["feed_forward", None]
     source = "def forward(self, x): return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x) * 2)"
     exec(source, scope := {"__name__": llama.__name__})
-    assert not layers._does_no_more(scope["forward"])
+    assert not spelling_of(type("Layer", (), {"forward": scope["forward"]}))
 
 
 def test_a_users_function_is_known_through_any_wrapping():

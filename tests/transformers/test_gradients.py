@@ -74,7 +74,7 @@ def test_a_checkpointed_lora_has_the_cpus_gradients(tmp_path, name, few_logits):
         found, wanted = losses_after_backward(ours, cpu)
     assert found == pytest.approx(wanted, rel=1e-3)
     assert_same_gradients(ours, cpu, 0.01)
-    assert name not in KERNELS or KERNELS[name] in {each.kernel for each in profile.events}
+    assert {"norm_backward", KERNELS.get(name, "norm_backward")} <= {each.kernel for each in profile.events}
 
 
 @pytest.mark.rare

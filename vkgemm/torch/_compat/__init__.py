@@ -58,7 +58,7 @@ from vkgemm.torch._compat.operators import (
     without_data,
     wrap,
 )
-from vkgemm.torch._compat.peft import adapted_by, is_lora_linear, merged_count, plain_lora_of, serve_peft
+from vkgemm.torch._compat.peft import Lora, adapted_by, is_lora_linear, merged_count, plain_lora_of, serve_peft
 from vkgemm.torch._compat.safetensors import serve_safetensors
 from vkgemm.torch._compat.tensors import Wrapper, assert_later, blank_tensor, is_dense, storage_at
 from vkgemm.torch._compat.transformers import (
@@ -75,6 +75,7 @@ __all__ = [
     "DispatchMode",
     "GraphRunner",
     "Kernel",
+    "Lora",
     "OpOverload",
     "Receive",
     "Wrapper",

@@ -4,30 +4,26 @@ Eager steps cost the host far more than the GPU. The compiler finds the same lay
 Each way here takes the layer and its arguments, and raises `UnsupportedError` to leave a call to the layer.
 """
 
-import functools
-from collections.abc import Callable
-from operator import methodcaller
-from types import FunctionType, SimpleNamespace
 from typing import cast
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 from torch.nn import Module
 
-import vkgemm as vg
 from vkgemm.torch._compat import NAME, Kernel, children_of, is_bare, is_lora_linear, kernel_name_of
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import is_ours, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched, run_cached
 from vkgemm.torch._eager.composites import WATCHED
-from vkgemm.torch._eager.library_code import has_library_forward, is_library_code
+from vkgemm.torch._eager.library_code import has_library_forward
 from vkgemm.torch._eager.lora import adapted
+from vkgemm.torch._eager.spellings import ACTIVATION, PRODUCTS, is_rope_of_halves, spelling_of
 from vkgemm.torch._fused.linear import linear
 from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.torch._fused.rope import rope
+from vkgemm.torch._fused.swiglu import swiglu
 
-PRODUCTS, ACTIVATION = ("gate_proj", "up_proj", "down_proj"), "act_fn"
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 UNUSUAL = "its arguments are not the usual ones"
 
 
@@ -39,16 +35,28 @@ def is_as_written(module: Module) -> bool:
 def way_of(module: Module) -> Kernel | None:
     if is_lora_linear(module):
         return adapted
-    if ACTIVATION in children_of(module) and _is_gated(type(module)):
-        return _gated_feed_forward
-    return MARKED.get(kernel_name_of(module))
+    is_small = ACTIVATION in children_of(module) or not vars(module).keys().isdisjoint(("eps", "variance_epsilon"))
+    spelling = spelling_of(type(module)) if is_small and type(module).__module__.startswith("transformers.") else None
+    return _SPELLED.get(spelling) or MARKED.get(kernel_name_of(module))
+
+
+def is_silu(activation: object) -> bool:
+    is_known = isinstance(activation, Module) and (
+        type(activation) is torch.nn.SiLU or kernel_name_of(activation) == "SiLU"
+    )
+    return is_known and is_as_written(cast(Module, activation))
+
+
+def _marked_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
+    is_wide = all(getattr(each, "dtype", None) == torch.float32 for each in args)
+    require(is_wide or not torch.is_autocast_enabled(NAME), "autocast would widen its result")
+    return _rms_norm(layer, *args, **kwargs)
 
 
 def _rms_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
     weight, eps = cast("tuple[Tensor, float]", (getattr(layer, "weight", None), vars(layer).get("variance_epsilon")))
     require(len(args) == 1 and not kwargs and is_ours(args[0]) and weight is not None and eps is not None, UNUSUAL)
     require(is_unwatched((args[0], weight)), WATCHED)
-    require(args[0].dtype == torch.float32 or not torch.is_autocast_enabled(NAME), "autocast would widen its result")
     return rms_norm(args[0], weight, eps)
 
 
@@ -65,8 +73,10 @@ def _gated_norm(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
     return _rms_norm(layer, args[0], **kwargs) * torch.nn.functional.silu(args[1])
 
 
-def _rope(_: Module, /, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
+def _rope(layer: Module, /, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
     require(len(args) == 4 and not kwargs and is_ours(args[0]), UNUSUAL)
+    has_half_tables = args[0].shape[-1:] != args[2].shape[-1:]
+    require(not has_half_tables or is_rope_of_halves(type(layer)), "it turns only a part of each head")
     if can_bypass_autograd(args):
         return run_cached(_turn_both, *args)
     require(is_unwatched(args) and can_bypass_autograd(args[2:]), WATCHED)
@@ -74,36 +84,36 @@ def _rope(_: Module, /, *args: Tensor, **kwargs: object) -> tuple[Tensor, Tensor
 
 
 def _turn_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """q and k are `[b, heads, tokens, d]`, and cos and sin `[b or 1, tokens, d]`."""
-    require(q.ndim == k.ndim == 4 and cos.shape == sin.shape and q.shape[2:] == k.shape[2:] == cos.shape[1:], UNUSUAL)
+    """q and k are `[b, heads, tokens, d]`, and cos and sin `[b or 1, tokens, d or d / 2]`."""
+    require(q.ndim == k.ndim == 4 and cos.shape == sin.shape and q.shape[2:] == k.shape[2:], UNUSUAL)
+    require(cos.shape[1:] in (q.shape[2:], (q.shape[2], q.shape[3] // 2)), UNUSUAL)
     require(len(q) == len(k) and len(cos) in (1, len(q)) and q.shape[3] % 2 == 0, UNUSUAL)
     require_uniform(q, k, cos, sin)
     cos, sin = cos[:, None], sin[:, None]
     return rope(q, cos, sin, False), rope(k, cos, sin, False)
 
 
-# By transformers' mark. `vkgemm.transformers` adds those that need its caches.
-MARKED: dict[str | None, Kernel] = {
-    "RMSNorm": _rms_norm,
-    "RMSNormZeroCentered": _zero_centred_norm,
-    "RMSNormGated": _gated_norm,
-    "rotary_pos_emb": _rope,
-}
-
-
 def _gated_feed_forward(layer: Module, *args: Tensor, **kwargs: object) -> Tensor:
-    """Llama's, as one cached call where it would be five."""
-    require(len(args) == 1 and not kwargs and is_ours(args[0]) and not torch.is_autocast_enabled(NAME), UNUSUAL)
-    parts, operands = children_of(layer), list[Tensor | None](args)
-    for part in map(parts.get, PRODUCTS):
-        if type(part) is not torch.nn.Linear or not is_as_written(part):
-            raise vg.UnsupportedError("one of its parts has been replaced, or has a hook")
-        operands += part.weight, part.bias
-    activation = parts.get(ACTIVATION)
-    is_silu = activation and (type(activation) is torch.nn.SiLU or kernel_name_of(activation) == "SiLU")
-    require(activation and is_silu and is_as_written(activation), "its activation is no plain SiLU")
-    require(can_bypass_autograd(operands), WATCHED)
-    return run_cached(_feed_forward, *operands)
+    """Llama's, as one cached call where it would be five. With gradients or adapters, only its gate is fused."""
+    require(len(args) == 1 and not kwargs and is_ours(args[0]) and is_unwatched(args), UNUSUAL)
+    require(is_silu(children_of(layer).get(ACTIVATION)), "its activation is no plain SiLU")
+    parts = gate, up, down = [getattr(layer, name) for name in PRODUCTS]
+    if all(type(each) is torch.nn.Linear and is_as_written(each) for each in parts) and not torch.is_autocast_enabled(
+        NAME
+    ):
+        operands = [*args, *(each for part in parts for each in (part.weight, part.bias))]
+        if can_bypass_autograd(operands):
+            return run_cached(_feed_forward, *operands)
+    gates, values = gate(args[0]), up(args[0])
+    are_alike = is_unwatched((gates, values)) and (gates.shape, gates.dtype, gates.device) == (
+        values.shape,
+        values.dtype,
+        values.device,
+    )
+    is_fused = are_alike and is_ours(gates) and gates.dtype in FLOATS and gates.numel()
+    return cast(
+        Tensor, down(swiglu(gates, values, 1.0, None) if is_fused else torch.nn.functional.silu(gates) * values)
+    )
 
 
 def _feed_forward(
@@ -119,24 +129,10 @@ def _feed_forward(
     return linear(linear(x, up, up_bias), down, down_bias, 0, None, linear(x, gate, gate_bias))
 
 
-def _is_gated(kind: type[Module]) -> bool:
-    return kind.__module__.startswith("transformers.") and _does_no_more(kind.forward)
-
-
-@functools.cache
-def _does_no_more(forward: Kernel) -> bool:
-    """transformers has no mark for the gated layer, so its `forward` is traced on one that has only the four parts."""
-    names = (*PRODUCTS, ACTIVATION)
-    if not isinstance(forward, FunctionType) or not is_library_code(forward):
-        return False  # a user's may do anything when it is called
-    if set(forward.__code__.co_names) != set(names) or forward.__code__.co_argcount != 2:
-        return False  # it needs something else of the layer
-    parts = SimpleNamespace(**{name: methodcaller(name) for name in names})
-
-    def steps_of(function: Callable[[Proxy], object]) -> list[tuple[object, list[object]]]:
-        graph = torch.fx.Graph()
-        graph.output(cast(Proxy, function(Proxy(graph.placeholder("x")))).node)
-        return [(each.target, [getattr(arg, "target", arg) for arg in each.args]) for each in graph.nodes]
-
-    wanted = steps_of(lambda x: parts.down_proj(parts.act_fn(parts.gate_proj(x)) * parts.up_proj(x)))
-    return steps_of(lambda x: forward(parts, x)) == wanted
+_SPELLED: dict[str | None, Kernel] = {
+    "rms_norm": _rms_norm,
+    "zero_centred_norm": _zero_centred_norm,
+    "feed_forward": _gated_feed_forward,
+}
+# By transformers' mark. `vkgemm.transformers` adds those that need its caches.
+MARKED: dict[str | None, Kernel] = {"RMSNorm": _marked_norm, "RMSNormGated": _gated_norm, "rotary_pos_emb": _rope}

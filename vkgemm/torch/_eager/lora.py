@@ -4,15 +4,16 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module
+from torch.nn import Identity, Linear, Module, Parameter
 
 import vkgemm as vg
-from vkgemm.torch._compat import is_bare, plain_lora_of
+from vkgemm.torch._compat import NAME, Lora, is_bare, plain_lora_of
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import require_computable
 from vkgemm.torch._dispatch.dispatch_cache import is_unwatched
 from vkgemm.torch._fused.linear import linear
 from vkgemm.torch._fused.lora import lora
+from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 
 def adapted(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
@@ -22,14 +23,28 @@ def adapted(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
     require(are_plain, "its products have been replaced, or have a hook or a bias")
     x, a, b = args[0], cast(Tensor, found.a.weight), cast(Tensor, found.b.weight)
     require_computable(x, a, b)
-    is_plain = is_unwatched((x, a, b))
-    is_recorded = not torch.is_grad_enabled() and type(a) is type(b) is torch.nn.Parameter
-    require(x.is_floating_point() and x.device == a.device and (is_plain or is_recorded), "it must be seen in steps")
-    y: Tensor = found.base(x)
-    x = found.dropout(x)
-    if is_plain:
-        return lora(y, x, a, b, float(found.scale))[0]
+    require(x.is_floating_point() and x.shape[-1:] == a.shape[1:] and x.device == a.device, "its operands do not match")
+    if is_unwatched((x, a, b)):
+        return _fused(found, x, a, b)
+    require(not torch.is_grad_enabled() and type(a) is type(b) is Parameter, "it must be seen in steps")
     # A recording joins each product with its neighbours, and scales the weights only once.
-    low = linear.op(x.reshape(-1, x.shape[-1]), a, None, dtype=torch.float32)
+    y: Tensor = found.base(x)
+    low = linear.op(found.dropout(x).reshape(-1, x.shape[-1]), a, None, dtype=torch.float32)
     change = cast(Tensor, linear.op(low, b if found.scale == 1 else b.float() * found.scale, None, dtype=y.dtype))
     return change.view(y.shape) + y
+
+
+def _fused(found: Lora, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    base = found.base
+    require(type(base) is Linear and is_bare(base), "its base is no plain linear layer")
+    weight, bias, format = cast(Tensor, base.weight), cast(Tensor | None, base.bias), None
+    require(not (weight.requires_grad or (bias is not None and bias.requires_grad)), "its base is trained too")
+    if torch.is_autocast_enabled(NAME):
+        x = x.to(torch.get_autocast_dtype(NAME))
+    else:
+        require(x.dtype == weight.dtype, "its operands differ in dtype")
+    if type(weight) is QuantizedTensor and not weight.is_transposed:
+        weight, format = weight.handle, weight.format
+    require(is_unwatched((weight, bias)) and weight.device == x.device, "its weights are of another kind, or elsewhere")
+    dropped = None if type(found.dropout) is Identity and is_bare(found.dropout) else found.dropout(x)
+    return lora(x, None if dropped is x else dropped, a, b, weight, bias, float(found.scale), format)[0]

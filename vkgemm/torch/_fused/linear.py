@@ -13,7 +13,7 @@ from vkgemm.torch._compat import NAME
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.handles import accumulate_of, weights_of
 from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, optional_array, require_uniform
-from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
+from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched, run_cached
 from vkgemm.torch._fused.operator import Context, FusedOperator, Gradients
 
 
@@ -76,13 +76,18 @@ def _save(
     if any(isinstance(each, Tensor | str) for each in steps[:5]):  # the compiler adds them once autograd is done
         raise NotImplementedError("vkgemm::linear has no gradient with the steps on either side of its product")
     wants_x, wants_weight = context.needs_input_grad[:2]
-    context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-    context.numbers = (x.shape[-1], format)
+    # A checkpoint runs again only as far as the last tensor that was saved, and a handle's weights never change.
+    is_kept = format and is_unwatched((x, weight))
+    context.save_for_backward(x if wants_weight else None, weight if wants_x and not is_kept else None)
+    context.numbers = (x.shape[-1], format, weight if wants_x and is_kept else None)
 
 
 def _gradients(context: Context, dy: Tensor) -> Gradients:
-    x, weight = context.saved_tensors
-    args = dy, x, weight, context.needs_input_grad[2], *cast(tuple[int, str | None], context.numbers)
+    (x, weight), (depth, format, kept) = (
+        context.saved_tensors,
+        cast(tuple[int, str | None, Tensor | None], context.numbers),
+    )
+    args = dy, x, weight if kept is None else kept, context.needs_input_grad[2], depth, format
     is_plain = can_bypass_autograd(args) and not torch.is_autocast_enabled(NAME)
     return run_cached(_gradients_of, *args) if is_plain else _gradients_of(*args)
 

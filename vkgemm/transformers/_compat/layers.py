@@ -18,6 +18,7 @@ from transformers.masking_utils import (
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 __all__ = [
+    "GATE",
     "Experts",
     "LatentAttention",
     "Mamba2Mixer",
@@ -90,6 +91,9 @@ def is_latent_attention(module: Module) -> bool:
 
     usual = DeepseekV3Attention.expand_kv.__code__
     return (code.co_code, code.co_names, code.co_consts[1:]) == (usual.co_code, usual.co_names, usual.co_consts[1:])
+
+
+GATE = "_apply_gate"
 
 
 def gated(experts: Experts, gates_and_values: Tensor) -> Tensor:

@@ -7,9 +7,12 @@ from vkgemm._backend import SplitArray, column_order
 from vkgemm.torch._device.handles import weights_of
 from vkgemm.torch._device.tensors import is_ours
 from vkgemm.torch._dispatch.dispatch_cache import is_unwatched
+from vkgemm.torch._eager.layers import is_silu
+from vkgemm.torch._eager.spellings import spelling_of
 from vkgemm.torch._fused.experts import experts
+from vkgemm.torch._fused.swiglu import swiglu
 from vkgemm.torch._quantization.tensor import QuantizedTensor
-from vkgemm.transformers._compat.layers import Experts, gated, one_expert_at_a_time
+from vkgemm.transformers._compat.layers import GATE, Experts, gated, one_expert_at_a_time
 
 
 def run_experts(module: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
@@ -18,8 +21,20 @@ def run_experts(module: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tens
         return one_expert_at_a_time(module, x, ids, shares)
     ids = ids.int()
     hidden = _routed(module, "gate_up_proj" if module.has_gate else "up_proj", x, ids, None)
-    hidden = gated(module, hidden) if module.has_gate else module.act_fn(hidden)
+    hidden = _gated(module, hidden) if module.has_gate else module.act_fn(hidden)
     return _routed(module, "down_proj", hidden, ids, shares)
+
+
+def _gated(module: Experts, x: Tensor) -> Tensor:
+    is_plain = is_unwatched([x]) and x.numel() and GATE not in vars(module)
+    spelling = spelling_of(type(module), GATE) if is_plain else None
+    if spelling == "gate_of_halves" and is_silu(module.act_fn):
+        return swiglu(x, None, 1.0, None)
+    if spelling == "limited_gate" and all(
+        isinstance(vars(module).get(name), int | float) for name in ("alpha", "limit")
+    ):
+        return swiglu(x, None, float(vars(module)["alpha"]), float(vars(module)["limit"]))
+    return gated(module, x)
 
 
 def can_route(module: Experts, x: Tensor) -> bool:

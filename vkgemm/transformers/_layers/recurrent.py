@@ -1,6 +1,7 @@
 """The short convolution, the gated delta rule and Mamba's scans, in the place of the functions that transformers marks.
 
-In a recorded step they work on the store. In a model's own way the delta rule works on its tensors.
+In a recorded step they work on the store. In a model's own way the delta rule works on its tensors, and so
+does the convolution where there is no cache.
 """
 
 from typing import cast
@@ -15,6 +16,7 @@ from vkgemm.torch._device.tensors import require_computable
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched
 from vkgemm.torch._eager.composites import WATCHED
 from vkgemm.torch._eager.layers import MARKED
+from vkgemm.torch._fused.causal_conv import causal_conv
 from vkgemm.torch._fused.delta_rule import gated_delta_rule
 from vkgemm.transformers._compat.layers import Mamba2Mixer, MambaMixer
 from vkgemm.transformers._state.recorded_states import (
@@ -54,12 +56,16 @@ def _convolve(
     **others: object,
 ) -> Tensor:
     """The states are `[b, channels, tokens]`."""
-    states = _recorded(cache)
     require(not state_idx, "a layer has several convolutions")
     require(activation in (None, "silu", "swish") and others.get("dilation", 1) == 1, "its convolution is unusual")
     _require_unpacked(others)
-    states.served.add(layer_idx)
     weight = conv1d.weight.squeeze(1)
+    if cache is None:
+        require(activation and is_unwatched([hidden_states]) and can_bypass_autograd((weight, conv1d.bias)), WATCHED)
+        require_computable(hidden_states, weight, conv1d.bias)
+        return causal_conv(hidden_states.mT, weight, conv1d.bias).mT
+    states = _recorded(cache)
+    states.served.add(layer_idx)
     return convolution_step(states.store, layer_idx, hidden_states.mT, weight, conv1d.bias, activation and "silu").mT
 
 
