@@ -183,6 +183,7 @@ KERNELS: tuple[Kernel, ...] = (
     Kernel("adamw"),
     *(Kernel("chain", ("FLOAT8", f"MOST_STEPS={steps}"), suffix=str(steps)) for steps in (1, 4, 16)),
     *(Kernel("chain", ("SIMPLE", f"MOST_STEPS={steps}"), suffix=f"simple{steps}") for steps in (1, 4, 16)),
+    *(Kernel("chain", ("SIMPLE", "GATES", f"MOST_STEPS={steps}"), suffix=f"gates{steps}") for steps in (8, 16)),
     Kernel("indexed"),
     Kernel("reduce"),
     Kernel("reduce", ("PRODUCTS",), suffix="products"),

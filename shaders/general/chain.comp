@@ -53,7 +53,10 @@ Four resultsOf(uint turn) {
         RUN(1) RUN(2) RUN(3)
 #endif
 #if MOST_STEPS > 4
-        RUN(4) RUN(5) RUN(6) RUN(7) RUN(8) RUN(9) RUN(10) RUN(11) RUN(12) RUN(13) RUN(14) RUN(15)
+        RUN(4) RUN(5) RUN(6) RUN(7)
+#endif
+#if MOST_STEPS > 8
+        RUN(8) RUN(9) RUN(10) RUN(11) RUN(12) RUN(13) RUN(14) RUN(15)
 #endif
         setBits(results, i, storedBits(values[7 + STEP_COUNT], Y_TYPE));
     }

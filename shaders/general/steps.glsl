@@ -1,5 +1,6 @@
 // One step of a chain: any elementwise operation, with NumPy's results.
 // A SIMPLE module lacks the long ones, since a compiler spends its time on code that it then drops.
+// With GATES it has the three that gates and losses need.
 #include "general/combine.glsl"
 #include "general/functions.glsl"
 
@@ -23,7 +24,9 @@ float onReals(uint operation, float a, float b) {
     if (operation == TRUNC) return trunc(a);
     if (operation == SQRT) return squareRoot(a);
     if (operation == RSQRT || operation == RECIPROCAL) return quotient(1, operation == RSQRT ? squareRoot(a) : a);
-#ifdef SIMPLE
+#ifdef GATES
+    return operation == EXP ? exponential(a) : timesSigmoid(operation == SIGMOID ? 1 : a, a);
+#elif defined(SIMPLE)
     return a;
 #else
     if (operation == FLOOR_DIVIDE || operation == REMAINDER)

@@ -47,7 +47,7 @@ WANTED = (
     r"moe_linear/Q4_0/(few|many)-(norm-bias|gate-residual)/auto|linear/F32/router-norm/matvec",
     r"(rms_norm|swiglu|add|argmax|embedding|topk_softmax)/B?F16/ragged/",
     r"rope/F16/neox-ragged/|embedding/Q4_K/k768/|astype/F32/to-float16/|adamw_step/BF16/aligned-f32-grads/",
-    r"astype/F32/turned-to-float16/|elementwise/(F32/(divide|gelu)|F16/exp|I64/multiply)/|index/F16/rows/",
+    r"astype/F32/turned-to-float16/|elementwise/(F32/(divide|gelu)|F16/exp|BF16/fused-gates|I64/multiply)/|index/F16/rows/",
     r"conv/(F16|BF16|F32)/3x3-first/(coopmat|packed|plain)|conv/F16/(3x3-last|depthwise-first)/auto",
     r"(max_pool/F16/3x3|resize/F16/doubled|group_norm/F16/silu)-first/|vecdot/F32/broadcast-rows/|copy/F16/turned-",
     r"(reduce|cumsum)/F32/sum-(rows|columns)/|(sort|softmax)/F32/\w+-rows/|layer_norm/F32/both-rows/|norm_backward/F32/\w+-rows/",

@@ -230,6 +230,8 @@ def general_operations(caps, rows, width, type="F32"):
     yield plan_chain(caps, x, x, None, False, tuple(steps))
     for count in (1, 16):  # the simple modules
         yield plan_chain(caps, x, x, None, False, (Step(signature("divide", (type, type)), (0, 1)),) * count)
+    for count in (8, 16):
+        yield plan_chain(caps, x, None, False, (Step(signature("sigmoid", (type,)), (0,)),) * count)
     yield plan_gather(caps, x, integers(7), None, False, Indexing((0,), 0))
     for axis in (0, 1):
         yield plan_reduce(caps, x, None, False, Total("mean", (axis,)))

@@ -1,6 +1,7 @@
 """The elementwise functions, their conversions and views, `fuse`, and random numbers."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from vkgemm._conformance.expect import F16, F32, expect, expect_each_close, expe
 from vkgemm._conformance.general.samples import DTYPES, hard_operands, on_device, ordinary
 from vkgemm._conformance.layouts import LAYOUTS, Output
 from vkgemm._core.dtypes import FLOAT_TYPES
+from vkgemm._ops.general.expression import defer
 from vkgemm._oracle import general, tolerances
 from vkgemm._plan.general.operations import COMPARISONS, OPERATIONS, signature
 
@@ -45,6 +47,7 @@ def cases() -> Iterator[Case]:
             yield Case("elementwise", format, f"where-{name}", functools.partial(_views, format, name), rare=rare)
     for format in FLOAT_TYPES:
         yield Case("elementwise", format, "fused", functools.partial(_fused, format), rare=format != "F16")
+        yield Case("elementwise", format, "fused-gates", functools.partial(_gates, format), rare=format != "BF16")
     yield Case("elementwise", "F32", "shifted-overlap", _shifted_overlap)
     for rows, width in ((67, 1000), (1, 70003), (9000, 4100)):
         yield Case("elementwise", "F16", f"{rows}x{width}", functools.partial(_large, rows, width), large=rows > 100)
@@ -106,6 +109,17 @@ def _fused(format: str, device: vg.Device) -> float:
     rng = generator("fused")
     x, y = (on_device(device, ordinary(rng, format, shape)) for shape in ((7, 33), (33,)))
     return expect_equal(vg.fuse(_long_formula)(x, y).numpy(), _long_formula(x, y).numpy())
+
+
+def _gates(format: str, device: vg.Device) -> float:
+    """The modules that have only the functions of gates give the bits of the whole one, at both of their lengths."""
+    x = on_device(device, next(hard_operands(generator("gates"), format, 1)))
+    for function, count in itertools.product((vg.exp, vg.sigmoid, vg.silu), (4, 12)):
+        chain = defer(x)
+        for _ in range(count):
+            chain = -chain
+        expect_equal(function(chain).evaluate().numpy(), function(x).numpy())
+    return 0.0
 
 
 def _shifted_overlap(device: vg.Device) -> float:

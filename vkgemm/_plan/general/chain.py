@@ -9,7 +9,9 @@ from vkgemm._plan.general.walk import MOST_INPUTS, TYPE_NUMBERS, Walk
 from vkgemm._plan.plan import Builder, Operand
 
 MODULE_STEPS = (1, 4, 16)  # a module with room for more takes longer to compile
+GATE_STEPS = (8, 16)
 MOST_STEPS = MODULE_STEPS[-1]
+_OF_GATES = {"exp", "sigmoid", "silu"}
 _NOT_SIMPLE = {"floor_divide", "remainder", "pow", "atan2", *OPERATIONS[OPERATIONS.index("exp") :], *FLOAT8_TYPES}
 
 
@@ -33,8 +35,14 @@ def run_chain(builder: Builder, steps: Sequence[Step], inputs: Sequence[Operand]
     if y.layout.size:
         constants = {f"STEP_{number}": step.packed() for number, step in enumerate(steps)} | {"STEP_COUNT": len(steps)}
         needs = [*(part for step in steps for part in step.signature), *(each.layout.type for each in inputs)]
-        room = min(each for each in MODULE_STEPS if each >= len(steps))
-        Walk(inputs, y).dispatch(builder, f"chain.{'simple' * _NOT_SIMPLE.isdisjoint(needs)}{room}", constants)
+        Walk(inputs, y).dispatch(builder, _module_for(len(steps), _NOT_SIMPLE.intersection(needs)), constants)
+
+
+def _module_for(count: int, long_ones: set[str]) -> str:
+    """The one that compiles soonest."""
+    if long_ones and long_ones <= _OF_GATES and count > MODULE_STEPS[1]:
+        return f"chain.gates{min(each for each in GATE_STEPS if each >= count)}"
+    return f"chain.{'' if long_ones else 'simple'}{min(each for each in MODULE_STEPS if each >= count)}"
 
 
 def convert(builder: Builder, source: Operand, target: Operand) -> None:

@@ -30,7 +30,9 @@ def adapted(layer: Module, /, *args: Tensor, **kwargs: object) -> Tensor:
     # A recording joins each product with its neighbours, and scales the weights only once.
     y: Tensor = found.base(x)
     low = linear.op(found.dropout(x).reshape(-1, x.shape[-1]), a, None, dtype=torch.float32)
-    change = cast(Tensor, linear.op(low, b if found.scale == 1 else b.float() * found.scale, None, dtype=y.dtype))
+    scaled = b if found.scale == 1 else b.float() * found.scale
+    is_rounded = isinstance(getattr(found.base, "weight", None), QuantizedTensor)  # its own product is in float16 too
+    change = cast(Tensor, linear.op(low, scaled.half() if is_rounded else scaled, None, dtype=y.dtype))
     return change.view(y.shape) + y
 
 

@@ -33,7 +33,9 @@ def _limited(gate: vg.Array, up: vg.Array, limit: float | None) -> tuple[Deferre
 def _forward(x: Tensor, up: Tensor | None, slope: float, limit: float | None) -> Tensor:
     gate, values = _parts([as_array(each) for each in (x, up) if each is not None], limit)
     gates, factors = _limited(gate, values, limit)
-    return as_tensor((gates * vg.sigmoid(gates * slope) * factors).astype(gate.dtype).evaluate())
+    return as_tensor(
+        (gates * vg.sigmoid(gates if slope == 1 else gates * slope) * factors).astype(gate.dtype).evaluate()
+    )
 
 
 def _save(context: Context, _: Tensor, x: Tensor, up: Tensor | None, *numbers: object) -> None:
@@ -57,7 +59,7 @@ def _gradients_on_arrays(dy: Tensor, given: Sequence[Tensor], slope: float, limi
     results = [blank_like(each) for each in arrays]
     (gate, up), targets = _parts(arrays, limit), _parts(results, limit)
     gates, factors = _limited(gate, up, limit)
-    shares = vg.sigmoid(scaled := gates * slope)
+    shares = vg.sigmoid(scaled := gates if slope == 1 else gates * slope)
     common = shares * as_array(dy)
     d_gate, d_up = common * factors * (1 + scaled * (1 - shares)), common * gates
     if limit is not None:
