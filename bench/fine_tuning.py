@@ -71,6 +71,8 @@ def _measure(path: Path, layers: str, is_small: bool) -> Iterator[Figures]:
     yield training.steps(1, long, prefix="long_")
     training.model.save_pretrained(str(adapter := path.with_name(f"{path.stem}-{layers}")))
     del training
+    if layers == "q_v":
+        yield Training(path, layers, torch.float32).steps(BATCH, tokens, prefix="float32_")
     for prefix, folder in ("base_", None), ("adapted_", adapter):
         gc.collect()
         running = Workloads(path, long, new, adapter=folder)

@@ -146,9 +146,11 @@ Eight factorsOf(uint turn, uint firstOther, uint head, out Eight weights) {
 }
 
 // A piece that is not finite spoils its own row, and must not shrink the others.
+// With `subgroupMax`, NVIDIA's driver leaves some lanes out (docs/devices.md).
 uint largerExponent(uint exponent, Eight factors[TURNS]) {
     UNROLL for (uint turn = 0; turn < TURNS; turn++) exponent = max(exponent, exponentOf(peakOf(factors[turn])) % 255);
-    return subgroupMax(exponent);
+    UNROLL for (uint reach = 1; reach < LANES; reach *= 2) exponent = max(exponent, subgroupShuffleXor(exponent, reach));
+    return exponent;
 }
 
 // Adds the factors times the tile's lines, from their piece `first` on, to `count` matrices of sums.
@@ -246,7 +248,7 @@ void main() {
     ownHead = takeDigit(index, OWNS_KEYS ? p.heads / p.group : p.heads);
     batch = takeDigit(index, p.batches);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
-    // A spare workgroup gets rows past the end. An early exit would leave spilled values unset (docs/devices.md).
+    // A spare workgroup gets rows past the end, since an early exit would leave values unset.
     uint first = (index >= tiles ? tiles : OWNS_KEYS ? index : tiles - 1 - index) * OWN_ROWS;
     firstOwn = first + gl_SubgroupID * SHAPE_M;
 

@@ -139,3 +139,8 @@ def assert_same_model(ours, cpu, most_divergence=1e-4):
     for place in range(8, 12):
         outputs.append(ours(ids[:, place : place + 1].to("vk"), cache=outputs[-1].cache))
     assert_same_logits(torch.cat([each.logits for each in outputs], 1), cpu(ids).logits, most_divergence)
+
+
+def assert_within_rounding(merged, exact):
+    """For Q8_0: a step of stochastic rounding, and half a step of encoding."""
+    assert (merged.detach().cpu() - exact).abs().max() <= exact.abs().max() * 1.5 / 127

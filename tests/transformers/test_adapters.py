@@ -18,16 +18,22 @@ from tests.support.checkpoints import (
     STATEFUL,
     assert_same_logits,
     assert_same_model,
+    assert_within_rounding,
     random_ids,
     random_model,
+    with_weights_of,
     write_folder,
     write_gguf,
+    write_tokenizer,
 )
 from tests.support.served import NAME, serving
 from tests.transformers.test_converted_files import FILES, assert_near_the_source, ids_of
 from tests.transformers.test_manual import add_vocabulary
 from tests.transformers.test_serve import FLAGS, assert_greedy, prompt, text_of, write_endless
+from vkgemm._checkpoints.formats import FORMATS, levels_of
 from vkgemm._cli import main
+from vkgemm.torch import quantize_
+from vkgemm.torch._quantization.quantize import matrices_of
 from vkgemm.transformers import load
 
 IDS = random_ids(1, 7)
@@ -88,6 +94,26 @@ def test_other_kinds_load_and_merge(cpu, kind):
     model = load("model.gguf", adapter="adapter")[0]
     assert_same_model(model, wanted)
     assert_same_model(model.merge_and_unload(), wanted, 2e-3)
+
+
+@pytest.mark.rare
+@pytest.mark.filterwarnings("error:vkgemm.*an operator at a time")
+@pytest.mark.parametrize("name", ["deepseek2-v3", "qwen35moe", "gpt-oss", "gemma3", "gpt2", "phi3"])
+def test_an_adapter_stays_on_the_fast_path_in_any_kind_of_layer(name, tmp_path):
+    words = write_tokenizer(tmp_path)
+    base = load(FILES[name], tokenizer=words)[0]
+    config = copy.deepcopy(base.config)
+    cpu = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
+    linear = [each for each, matrix in matrices_of(cpu) if each.endswith(".weight") and not matrix.is_table]
+    pattern = "|".join(each.removesuffix(".weight") for each in linear)
+    wanted = write_adapter(tmp_path / "adapter", with_weights_of(base, cpu), target_modules=pattern, lora_alpha=1)
+    model, ids = load(FILES[name], tokenizer=words, adapter=tmp_path / "adapter")[0], ids_of(name)[:, :8]
+    with torch.no_grad():
+        outputs = [model(ids[:, :5].to("vk"))]
+        outputs += [model(ids[:, place, None].to("vk"), cache=outputs[0].cache) for place in range(5, 8)]
+        assert_same_logits(torch.cat([each.logits for each in outputs], 1), wanted(ids).logits, 2e-3)
 
 
 @pytest.mark.rare
@@ -153,9 +179,21 @@ def test_merging_encodes_the_sum_again_and_can_be_undone(cpu):
     merged = model.merge_and_unload(safe_merge=True).get_parameter(f"{name}.weight")
     exact = wanted.merge_and_unload().get_parameter(f"{name}.weight")
     assert merged.format == "Q8_0"
-    assert (merged.detach().cpu() - exact).abs().max() <= exact.abs().max() * (
-        0.5 / 127 + 2**-11
-    )  # half a step, and its scale's rounding
+    assert_within_rounding(merged, exact)
+
+
+@pytest.mark.parametrize(
+    "format", [each if each == "Q4_K" else pytest.param(each, marks=pytest.mark.rare) for each in FORMATS[2:]]
+)
+def test_merging_keeps_a_change_that_is_far_under_a_step(format):
+    torch.manual_seed(0)
+    base = quantize_(torch.nn.Sequential(torch.nn.Linear(512, 512)), format)
+    before = base[0].weight.detach().cpu()
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+    base[0].scaling["default"] = 2.0 ** -(levels_of(format).codes.bit_length() + 3)
+    wanted = base[0].get_delta_weight("default").detach().cpu()
+    found = model.merge_and_unload()[0].weight.detach().cpu() - before
+    assert (found * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.25)
 
 
 @pytest.mark.parametrize("room", [None, pytest.param(300_000, marks=pytest.mark.rare)])
@@ -178,7 +216,7 @@ def test_dequantized_and_merged_it_saves_as_an_ordinary_checkpoint(cpu, room, mo
 @pytest.mark.rare
 @pytest.mark.parametrize("name", [each for each in FILES if each != "qwen3vl" and each != "qwen3vlmoe"])
 def test_each_converted_file_saves_as_its_source(name, tmp_path):
-    model = load(FILES[name], tokenizer=write_folder(tmp_path / "words", random_model()))[0]
+    model = load(FILES[name], tokenizer=write_tokenizer(tmp_path))[0]
     model.dequantize().save_pretrained(tmp_path / "saved")
     saved, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "saved", attn_implementation="eager", experts_implementation="eager", output_loading_info=True

@@ -5,9 +5,19 @@ import copy
 import peft
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vkgemm as vg
-from tests.support.checkpoints import EXPERTS, STATEFUL, WORDS, random_ids, random_model, with_weights_of, write_folder
+from tests.support.checkpoints import (
+    EXPERTS,
+    STATEFUL,
+    WORDS,
+    assert_within_rounding,
+    random_ids,
+    random_model,
+    with_weights_of,
+    write_folder,
+)
 from vkgemm.transformers import load
 from vkgemm.transformers._training import logits as lazy
 
@@ -95,6 +105,28 @@ def test_in_float16_caps_and_sinks_take_the_fused_kernel(tmp_path, name, autocas
         losses_after_backward(ours, cpu)
     assert_same_gradients(ours, cpu, 0.03)
     assert ("attention_backward" in {each.kernel for each in profile.events}) == bool(device.caps.matrix_shapes)
+
+
+@pytest.mark.rare
+def test_the_experts_themselves_take_an_adapter(tmp_path):
+    ours, cpu = pair_of(tmp_path, "qwen3_moe", lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"]))
+    losses_after_backward(ours, cpu)
+    assert_same_gradients(ours, cpu, 0.01)
+    merged, exact = (each.merge_and_unload().state_dict() for each in (ours, cpu))
+    for name, each in exact.items():
+        assert_within_rounding(merged[name], each)
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+@sdpa_kernel(SDPBackend.MATH)
+def test_without_fused_attention_there_are_second_derivatives(tmp_path, name):
+    pair = pair_of(tmp_path, name, lora())
+    for model, device in zip(pair, ("vk", "cpu"), strict=True):
+        weights = [each for each in model.parameters() if each.requires_grad]
+        result = model(IDS.to(device), use_cache=False).logits.square().mean()
+        sum(each.square().sum() for each in torch.autograd.grad(result, weights, create_graph=True)).backward()
+    assert_same_gradients(*pair, 0.02)
 
 
 @pytest.mark.rare

@@ -49,8 +49,13 @@ model, inputs = {ON_CPU}.to("vk"), dict(input_ids=torch.tensor([[5, 6, 7]], devi
         ).replace('inputs["input_ids"].cpu()', '**inputs.to("cpu")'),
     ),
     "Trainer(": (
-        f"{IMPORTS}dataset = [dict.fromkeys(('input_ids', 'labels'), [5, 6, 7, 8])] * 2",
+        "import datasets\ndataset = datasets.Dataset.from_dict({'text': ['abcd'] * 2})",
         "assert any(each.any() for name, each in peft.load_peft_weights('adapter', 'cpu').items() if 'lora_B' in name)",
+    ),
+    "dequantize(": (
+        f"{IMPORTS}import peft\nbase = load({GGUF_NAME!r})[0]\n"
+        "peft.get_peft_model(base, peft.LoraConfig()).save_pretrained('adapter')",
+        "from transformers import AutoModel\nassert AutoModel.from_pretrained('merged').dtype == torch.bfloat16",
     ),
     "generate_batch(": (
         f"{IMPORTS}texts, (model, tokenizer) = ['ab', 'cde'], load({GGUF_NAME!r})",

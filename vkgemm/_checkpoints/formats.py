@@ -1,5 +1,7 @@
 """Which format each layer of a dense model gets, when the user names one for the whole."""
 
+from typing import NamedTuple
+
 import ml_dtypes
 import numpy as np
 
@@ -31,6 +33,20 @@ def layer_format(asked: str, rows: int, width: int, is_table: bool) -> str | Non
     if is_table and asked != "Q8_0":
         asked = "Q6_K"  # errors in the output table reach the logits directly
     return _NARROWER.get(asked, asked) if width % 256 else asked
+
+
+class Levels(NamedTuple):
+    """The values that a weight can take beside the others that share its scale."""
+
+    weights: int  # that share a scale
+    codes: int
+    has_minimum: bool  # they span those weights' range, and not both sides of zero
+
+
+def levels_of(format: str) -> Levels:
+    """For a block format of `FORMATS`."""
+    has_minimum = format in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
+    return Levels(16 if format in ("Q2_K", "Q3_K", "Q6_K") else 32, 2 ** layouts.FORMATS[format].bits, has_minimum)
 
 
 def encoded_bytes(format: str, weights: int) -> int:

@@ -77,5 +77,6 @@ def serve_peft(merge: Kernel, unmerge: Kernel, make_trainable: Callable[[Module]
 
 
 def _subclasses(kind: type) -> Iterator[type]:
+    each: type
     for each in kind.__subclasses__():
         yield from (each, *_subclasses(each))

@@ -46,7 +46,7 @@ def _fused(found: Lora, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     else:
         require(x.dtype == weight.dtype, "its operands differ in dtype")
     if type(weight) is QuantizedTensor and not weight.is_transposed:
-        weight, format = weight.handle, weight.format
+        format, weight = weight.format, weight.handle
     require(is_unwatched((weight, bias)) and weight.device == x.device, "its weights are of another kind, or elsewhere")
     dropped = None if type(found.dropout) is Identity and is_bare(found.dropout) else found.dropout(x)
     return lora(x, None if dropped is x else dropped, a, b, weight, bias, float(found.scale), format)[0]

@@ -9,6 +9,7 @@ from operator import methodcaller
 from types import FunctionType, MethodType, SimpleNamespace
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_arg
 
@@ -21,40 +22,40 @@ _HELPERS = ("_norm",)
 Spelling = Callable[..., object]
 
 
-def _inverse_size(x: Proxy, eps: Proxy) -> Proxy:
-    return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)  # type: ignore[return-value]
+def _inverse_size(x: Tensor, eps: Tensor) -> Tensor:
+    return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
 
 
-def _norm_in_float32(layer: SimpleNamespace, x: Proxy) -> object:
+def _norm_in_float32(layer: SimpleNamespace, x: Tensor) -> object:
     wide = x.to(torch.float32)
     return (layer.weight * (wide * _inverse_size(wide, layer.variance_epsilon))).to(x.dtype)
 
 
-def _norm_then_weight(layer: SimpleNamespace, x: Proxy) -> object:
+def _norm_then_weight(layer: SimpleNamespace, x: Tensor) -> object:
     wide = x.to(torch.float32)
     return layer.weight * (wide * _inverse_size(wide, layer.variance_epsilon)).to(x.dtype)
 
 
-def _zero_centred_norm(layer: SimpleNamespace, x: Proxy) -> object:
+def _zero_centred_norm(layer: SimpleNamespace, x: Tensor) -> object:
     return (x.float() * _inverse_size(x.float(), layer.eps) * (1.0 + layer.weight.float())).type_as(x)
 
 
-def _feed_forward(layer: SimpleNamespace, x: Proxy) -> object:
+def _feed_forward(layer: SimpleNamespace, x: Tensor) -> object:
     return layer.down_proj(layer.act_fn(layer.gate_proj(x)) * layer.up_proj(x))
 
 
-def _gate_of_halves(layer: SimpleNamespace, x: Proxy) -> object:
+def _gate_of_halves(layer: SimpleNamespace, x: Tensor) -> object:
     halves = x.chunk(2, dim=-1)
     return layer.act_fn(halves[0]) * halves[1]
 
 
-def _limited_gate(layer: SimpleNamespace, x: Proxy) -> object:
+def _limited_gate(layer: SimpleNamespace, x: Tensor) -> object:
     gate = x[..., ::2].clamp(min=None, max=layer.limit)
     return (x[..., 1::2].clamp(min=-layer.limit, max=layer.limit) + 1) * (gate * torch.sigmoid(gate * layer.alpha))
 
 
-def _rope_of_halves(_: SimpleNamespace, q: Proxy, k: Proxy, cos: Proxy, sin: Proxy) -> object:
-    c, s, parts = cos.unsqueeze(1), sin.unsqueeze(1), (torch.chunk(each, 2, dim=-1) for each in (q, k))  # type: ignore[arg-type]
+def _rope_of_halves(_: SimpleNamespace, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> object:
+    c, s, parts = cos.unsqueeze(1), sin.unsqueeze(1), (torch.chunk(each, 2, dim=-1) for each in (q, k))
     return tuple(torch.cat((x[0] * c - x[1] * s, x[1] * c + x[0] * s), dim=-1) for x in parts)
 
 

@@ -7,10 +7,10 @@ import torch
 from torch.nn import Module, Parameter
 
 from vkgemm._backend import is_in_host, moved_to_host
-from vkgemm._checkpoints.formats import FORMATS, layer_format
+from vkgemm._checkpoints.formats import DENSE, FORMATS, layer_format, levels_of
 from vkgemm.torch._compat import Kernel, adapted_by, merged_count, serve_peft
 from vkgemm.torch._device.handles import weights_of
-from vkgemm.torch._quantization.quantize import decode_matrices, encoded
+from vkgemm.torch._quantization.quantize import decode_matrices, decoded_pieces, encoded
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 _UNMERGED = "_weight_before_merging"
@@ -57,9 +57,29 @@ def _decoded(module: Module, name: str, weight: QuantizedTensor) -> Iterator[Par
 
 
 def _encoded_like(old: QuantizedTensor, dense: torch.Tensor) -> Parameter:
-    format = old.format if old.format in FORMATS else layer_format(FINEST_FORMAT, *old.stored_shape[-2:], False)
+    *_, rows, width = old.stored_shape
+    format = old.format if old.format in FORMATS else layer_format(FINEST_FORMAT, rows, width, False)
     if old.format == "F32" or format is None:
         return Parameter(dense.to(old.dtype), requires_grad=False)
+    if format == old.format and format not in DENSE:
+        _round_stochastically(dense.detach().mT if old.is_transposed else dense.detach(), old)
     weights = weights_of(encoded(dense, format, old.is_transposed, old.device, old.dtype).handle)
     weights = moved_to_host(weights) if is_in_host(weights_of(old.handle)) else weights
     return Parameter(old.derived(weights, old.dtype), requires_grad=False)
+
+
+def _round_stochastically(stored: torch.Tensor, old: QuantizedTensor) -> None:
+    """Makes each change from `old` a whole number of steps, which is right on average.
+
+    An adapter moves most weights by a small part of a step, so the nearest level would be the old one.
+    """
+    levels, generator = levels_of(old.format), torch.Generator().manual_seed(0)
+    for rows, piece in decoded_pieces(old, torch.float32):
+        before = piece.to(stored.device).reshape(-1, levels.weights)
+        if levels.has_minimum:
+            step = (before.amax(1, keepdim=True) - before.amin(1, keepdim=True)) / (levels.codes - 1)
+        else:
+            step = before.abs().amax(1, keepdim=True) * (2 / levels.codes)
+        after = stored[rows].reshape(before.shape)
+        steps = ((after - before) / step + torch.rand(before.shape, generator=generator, device=stored.device)).floor()
+        stored[rows] = torch.where(steps.isfinite(), before + steps * step, after).view(piece.shape)

@@ -119,18 +119,20 @@ def decode_matrices(
 
 @with_torch_errors
 def _dense_copy(weight: QuantizedTensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """In pieces, since the weights' own device may have no room for the whole."""
     dense = torch.empty(weight.shape, dtype=dtype, device=device)
+    for rows, piece in decoded_pieces(weight, dtype):
+        (dense.mT if weight.is_transposed else dense)[rows] = piece
+    return dense
+
+
+def decoded_pieces(weight: QuantizedTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Its rows or experts as they are stored, some at a time, since the device may have no room for all."""
     stored = weights_of(handle_on(device_at(0), weight.handle) if weight.is_cpu else weight.handle)
-    target, step = (
-        dense.mT if weight.is_transposed else dense,
-        max(MOST_DECODED * len(stored) // max(stored.size, 1), 1),
-    )
+    step = max(MOST_DECODED * len(stored) // max(stored.size, 1), 1)
     for first, part in (stored.parts if isinstance(stored, SplitArray) else {0: stored}).items():
         for start in range(0, len(part), step):
             piece = part[start : start + step].astype(DTYPES[dtype])
-            target[first + start : first + start + len(piece)] = as_tensor(piece)
-    return dense
+            yield slice(first + start, first + start + len(piece)), as_tensor(piece)
 
 
 def as_parameter(weights: QuantizedTensor, stows: bool) -> torch.nn.Parameter:

@@ -40,8 +40,8 @@ class WeightHook(HfQuantizer):
     def decode(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         """Makes all the model's weights ordinary ones."""
 
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-        self.decode(model, dtype)
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        self.decode(model, dtype or model.dtype)
         return model
 
     @property

@@ -55,9 +55,9 @@ def _patch_trainer(module: ModuleType) -> None:
         _follow(trainer, model := usual(trainer, *args, **kwargs))
         return model
 
-    def tokenizer_named(usual: Kernel, name: str | Path, *args: object, **kwargs: object) -> object:
-        is_ours = str(name) in _tokenizers and not args and not any(kwargs.values())
-        return _tokenizers[str(name)]() if is_ours else usual(name, *args, **kwargs)
+    def tokenizer_named(usual: Kernel, /, *args: object, **kwargs: object) -> object:
+        is_ours = len(args) == 1 and str(args[0]) in _tokenizers and not any(kwargs.values())
+        return _tokenizers[str(args[0])]() if is_ours else usual(*args, **kwargs)
 
     wrap(module.Trainer, "create_accelerator_and_postprocess", create_accelerator)
     wrap(module.Trainer, "call_model_init", call_model_init)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vkgemm._backend import SplitArray, column_order
+from vkgemm.torch._compat import allows_fused_attention
 from vkgemm.torch._device.handles import weights_of
 from vkgemm.torch._device.tensors import is_ours
 from vkgemm.torch._dispatch.dispatch_cache import is_unwatched
@@ -38,11 +39,14 @@ def _gated(module: Experts, x: Tensor) -> Tensor:
 
 
 def can_route(module: Experts, x: Tensor) -> bool:
+    """Whoever turns off fused attention for a second derivative needs the steps here too."""
     if torch.compiler.is_compiling() or not is_ours(x):
         return False
     weights = (getattr(module, name, None) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"))
     return not torch.is_grad_enabled() or (
-        is_unwatched([x]) and all(_has_backward(each) for each in weights if each is not None)
+        is_unwatched([x])
+        and allows_fused_attention()
+        and all(_has_backward(each) for each in weights if each is not None)
     )
 
 

@@ -4,6 +4,7 @@ In a recorded step they work on the store. In a model's own way the delta rule w
 does the convolution where there is no cache.
 """
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import Conv1d, Module
 
 from vkgemm._backend import LONGEST_LINE
+from vkgemm.torch._compat import allows_fused_attention
 from vkgemm.torch._device.errors import require
 from vkgemm.torch._device.tensors import require_computable
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched
@@ -40,6 +42,11 @@ def _require_unpacked(options: dict[str, object]) -> None:
     require(all(options.get(name) is None for name in _PACKING), "its sequences are packed into one row")
 
 
+def _may_fuse(operands: Sequence[object]) -> bool:
+    """Whoever turns off fused attention for a second derivative needs the steps here too."""
+    return can_bypass_autograd(operands) or (is_unwatched(operands) and allows_fused_attention())
+
+
 def _recorded(cache: object) -> RecordedStates:
     require(isinstance(cache, RecordedStates), "its cache is its own")
     return cast(RecordedStates, cache)
@@ -61,7 +68,7 @@ def _convolve(
     _require_unpacked(others)
     weight = conv1d.weight.squeeze(1)
     if cache is None:
-        require(activation and is_unwatched([hidden_states]) and can_bypass_autograd((weight, conv1d.bias)), WATCHED)
+        require(activation and _may_fuse([hidden_states]) and can_bypass_autograd((weight, conv1d.bias)), WATCHED)
         require_computable(hidden_states, weight, conv1d.bias)
         return causal_conv(hidden_states.mT, weight, conv1d.bias).mT
     states = _recorded(cache)
@@ -120,7 +127,7 @@ def _delta_rule(
         y = delta_rule_step(initial_state.store, initial_state.layer, q, k, v, g, beta, use_qk_l2norm_in_kernel)
         return y, initial_state
     operands = q, k, v, g, beta, initial_state
-    require(is_unwatched(operands), WATCHED)
+    require(_may_fuse(operands), WATCHED)
     require(can_bypass_autograd(operands) or v.shape[3] <= LONGEST_LINE, "its heads are too wide for the backward pass")
     y, state = gated_delta_rule(q, k, v, g, beta, initial_state, use_qk_l2norm_in_kernel)
     return y, state if output_final_state else None

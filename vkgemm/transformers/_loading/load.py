@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from torch.nn import Module
@@ -129,7 +128,7 @@ def _make_ready_to_train(model: PreTrainedModel, source: Source, tokenizer: str 
     name = model.name_or_path = model.config.name_or_path = (
         os.path.abspath(source.name) if source.is_local else source.name
     )
-    protect_base(model, Path(name) if source.gguf is not None else source.fetch(["config.json"]))
+    protect_base(model, source.place())
     if source.gguf is not None or tokenizer is not None:
         offer_tokenizer(name, partial(tokenizer_of, name if tokenizer is None else tokenizer))
     mark_quantized(model, getattr(model, "is_quantized", False))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
-from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
+from accelerate.utils import convert_file_size_to_int
 from transformers import PreTrainedConfig
 
 import vkgemm as vg

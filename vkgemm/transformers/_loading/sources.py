@@ -63,6 +63,11 @@ class Source:
         )
         return Path(root, self.subfolder)
 
+    def place(self) -> Path:
+        """Its file or folder on this machine, once it has been fetched."""
+        cached = replace(self, hub={"cache_dir": self.hub.get("cache_dir"), "local_files_only": True})
+        return cached.fetch([]) if self.gguf is None else Path(self.name)
+
     def holds(self, name: str) -> Path | None:
         """The path of one of the model's files, if it has that one."""
         path = self.fetch([name, "config.json"]) / name  # the second, since the hub warns if nothing matches

@@ -30,6 +30,8 @@ def causal_loss(
     **others: object,
 ) -> Tensor:
     """The arguments and the result are those of transformers' own."""
+    if torch.compiler.is_compiling():
+        return usual_loss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others)
     targets = (
         torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     )
