@@ -138,7 +138,18 @@ def test_the_readmes_tables_repeat_measured_figures():
 
 @pytest.mark.parametrize(
     "name",
-    ["whole-models", "offloading", "drafts", "serving", "images", "torch-models", "checkpoints", "paged", "adamw"],
+    [
+        "whole-models",
+        "offloading",
+        "drafts",
+        "serving",
+        "images",
+        "torch-models",
+        "checkpoints",
+        "fine-tuning",
+        "paged",
+        "adamw",
+    ],
 )
 def test_a_sections_tables_have_the_figures_of_its_transcribed_file(name):
     path = f"bench/results/h100-{name}.json"
