@@ -142,6 +142,11 @@ def test_a_lora_file_loads_onto_quantized_weights(folder_of, tmp_path, max_memor
         each.load_lora_weights(tmp_path / "pytorch_lora_weights.safetensors")
     expected = picture(reference, "flux")
     assert (picture(pipeline, "flux") - expected).norm() < 0.2 * (plain - expected).norm()
+    pipeline.fuse_lora()
+    pipeline.unfuse_lora()
+    pipeline.fuse_lora()
+    pipeline.unload_lora_weights()
+    assert (picture(pipeline, "flux") - expected).norm() < 0.2 * (plain - expected).norm()
 
 
 def test_diffusers_own_gguf_layers_decode_on_the_device(folder_of):

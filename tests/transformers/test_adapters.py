@@ -63,7 +63,7 @@ def dispatches_of(model):
         for _ in range(4):
             with vg.default_device().profile() as profile:
                 output = model(IDS[:, :1].to("vk"), cache=output.cache)
-    return [each.kernel for each in profile.events]
+    return [each.kernel for each in profile.events if "narrow" not in each.kernel]  # which is part of a product
 
 
 @pytest.mark.thorough
@@ -139,7 +139,7 @@ OTHER_MODELS = {
 @pytest.mark.parametrize("fault", OTHER_MODELS)
 def test_an_adapter_of_another_model_is_refused_before_any_weights_load(cpu, fault):
     other = random_model(**OTHER_MODELS[fault])
-    write_adapter("adapter", other, target_modules=["c_attn", "q_proj", "gate_proj"])
+    write_adapter("adapter", other, target_modules=["c_attn"] if "c_attn" in fault else ["q_proj", "gate_proj"])
     with vg.default_device().profile() as profile, pytest.raises(vg.UnsupportedError, match=f"another model.*{fault}"):
         load("model.gguf", adapter="adapter")
     assert not profile.events

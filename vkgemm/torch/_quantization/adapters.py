@@ -8,9 +8,9 @@ from torch.nn import Module, Parameter
 
 from vkgemm._backend import is_in_host, moved_to_host
 from vkgemm._checkpoints.formats import DENSE, FORMATS, layer_format, levels_of
-from vkgemm.torch._compat import Kernel, adapted_by, merged_count, serve_peft
+from vkgemm.torch._compat import NAME, Kernel, adapted_by, merged_count, serve_peft
 from vkgemm.torch._device.handles import weights_of
-from vkgemm.torch._quantization.quantize import decode_matrices, decoded_pieces, encoded
+from vkgemm.torch._quantization.quantize import as_parameter, decode_matrices, decoded_pieces, encoded
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 _UNMERGED = "_weight_before_merging"
@@ -63,9 +63,10 @@ def _encoded_like(old: QuantizedTensor, dense: torch.Tensor) -> Parameter:
         return Parameter(dense.to(old.dtype), requires_grad=False)
     if format == old.format and format not in DENSE:
         _round_stochastically(dense.detach().mT if old.is_transposed else dense.detach(), old)
-    weights = weights_of(encoded(dense, format, old.is_transposed, old.device, old.dtype).handle)
-    weights = moved_to_host(weights) if is_in_host(weights_of(old.handle)) else weights
-    return Parameter(old.derived(weights, old.dtype), requires_grad=False)
+    device = torch.device(NAME) if old.is_cpu else old.device  # a pipeline's part may be waiting on the CPU
+    weights = weights_of(encoded(dense, format, old.is_transposed, device, old.dtype).handle)
+    weights = moved_to_host(weights) if not old.is_cpu and is_in_host(weights_of(old.handle)) else weights
+    return as_parameter(old.derived(weights, old.dtype), stows=old.is_cpu)
 
 
 def _round_stochastically(stored: torch.Tensor, old: QuantizedTensor) -> None:
