@@ -24,6 +24,7 @@ DTYPES: dict[torch.dtype, type[np.generic]] = {
     **{torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16},
     **{torch.int64: np.int64, torch.int32: np.int32, torch.int8: np.int8, torch.uint8: np.uint8, torch.bool: np.bool_},
 }
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 TORCH_DTYPES = {np.dtype(each): dtype for dtype, each in DTYPES.items()}
 _FORMATS = {dtype: named_type("as_array", each) for dtype, each in DTYPES.items()}
 _DTYPES_BY_FORMAT = {format: dtype for dtype, format in _FORMATS.items()}

@@ -11,7 +11,7 @@ from vkgemm import UnsupportedError, gelu
 from vkgemm._backend import defer
 from vkgemm.torch._compat import NAME, Kernel, allows_fused_attention, children_of, is_of_diffusers
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.tensors import as_array, as_tensor, is_ours
+from vkgemm.torch._device.tensors import FLOATS, as_array, as_tensor, is_ours
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, run_cached
 from vkgemm.torch._eager.composites import WATCHED, checked_attention, is_exact_attention
 from vkgemm.torch._eager.layers import UNUSUAL, is_as_written
@@ -27,7 +27,7 @@ def rope(theirs: Kernel, x: Tensor, tables: object, *args: object, **kwargs: obj
     if is_usual and not torch.compiler.is_compiling() and is_ours(x) and x.ndim == 4 and x.numel():
         cos, sin = cast(tuple[Tensor, Tensor], tables)
         like = (x.shape[cast(int, axis)], x.shape[3] // 2 * 2), torch.float32, x.device
-        fits = x.dtype in (torch.float32, torch.float16, torch.bfloat16) and x.shape[3] % 2 == 0
+        fits = x.dtype in FLOATS and x.shape[3] % 2 == 0
         if (
             fits
             and all((each.shape, each.dtype, each.device) == like for each in (cos, sin))

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from vkgemm.torch._compat import NAME, Kernel, children_of, is_bare, is_lora_linear, kernel_name_of
 from vkgemm.torch._device.errors import require
-from vkgemm.torch._device.tensors import is_ours, require_uniform
+from vkgemm.torch._device.tensors import FLOATS, is_ours, require_uniform
 from vkgemm.torch._dispatch.dispatch_cache import can_bypass_autograd, is_unwatched, run_cached
 from vkgemm.torch._eager.composites import WATCHED
 from vkgemm.torch._eager.library_code import has_library_forward
@@ -23,7 +23,6 @@ from vkgemm.torch._fused.norms import rms_norm
 from vkgemm.torch._fused.rope import rope
 from vkgemm.torch._fused.swiglu import swiglu
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 UNUSUAL = "its arguments are not the usual ones"
 
 
@@ -98,22 +97,20 @@ def _gated_feed_forward(layer: Module, *args: Tensor, **kwargs: object) -> Tenso
     require(len(args) == 1 and not kwargs and is_ours(args[0]) and is_unwatched(args), UNUSUAL)
     require(is_silu(children_of(layer).get(ACTIVATION)), "its activation is no plain SiLU")
     parts = gate, up, down = [getattr(layer, name) for name in PRODUCTS]
-    if all(type(each) is torch.nn.Linear and is_as_written(each) for each in parts) and not torch.is_autocast_enabled(
-        NAME
-    ):
+    are_plain = all(type(each) is torch.nn.Linear and is_as_written(each) for each in parts)
+    if are_plain and not torch.is_autocast_enabled(NAME):
         operands = [*args, *(each for part in parts for each in (part.weight, part.bias))]
         if can_bypass_autograd(operands):
             return run_cached(_feed_forward, *operands)
-    gates, values = gate(args[0]), up(args[0])
-    are_alike = is_unwatched((gates, values)) and (gates.shape, gates.dtype, gates.device) == (
-        values.shape,
-        values.dtype,
-        values.device,
-    )
-    is_fused = are_alike and is_ours(gates) and gates.dtype in FLOATS and gates.numel()
-    return cast(
-        Tensor, down(swiglu(gates, values, 1.0, None) if is_fused else torch.nn.functional.silu(gates) * values)
-    )
+    return cast(Tensor, down(_gated(gate(args[0]), up(args[0]))))
+
+
+def _gated(gates: Tensor, values: Tensor) -> Tensor:
+    if is_unwatched((gates, values)) and is_ours(gates) and gates.dtype in FLOATS and gates.numel():
+        are_alike = (gates.shape, gates.dtype, gates.device) == (values.shape, values.dtype, values.device)
+        if are_alike:
+            return swiglu(gates, values, 1.0, None)
+    return torch.nn.functional.silu(gates) * values
 
 
 def _feed_forward(

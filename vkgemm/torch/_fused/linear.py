@@ -83,10 +83,8 @@ def _save(
 
 
 def _gradients(context: Context, dy: Tensor) -> Gradients:
-    (x, weight), (depth, format, kept) = (
-        context.saved_tensors,
-        cast(tuple[int, str | None, Tensor | None], context.numbers),
-    )
+    x, weight = context.saved_tensors
+    depth, format, kept = cast(tuple[int, str | None, Tensor | None], context.numbers)
     args = dy, x, weight if kept is None else kept, context.needs_input_grad[2], depth, format
     is_plain = can_bypass_autograd(args) and not torch.is_autocast_enabled(NAME)
     return run_cached(_gradients_of, *args) if is_plain else _gradients_of(*args)

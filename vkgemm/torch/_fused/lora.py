@@ -60,10 +60,8 @@ def _save(context: Context, results: tuple[Tensor, Tensor], x: Tensor, dropped: 
 def _gradients(context: Context, dy: Tensor | None, _: None) -> Gradients:
     if dy is None:
         return ()
-    (x, a, b, weight, low), (scale, format, drops) = (
-        context.saved_tensors,
-        cast(tuple[float, str | None, bool], context.numbers),
-    )
+    x, a, b, weight, low = context.saved_tensors
+    scale, format, drops = cast(tuple[float, str | None, bool], context.numbers)
     if can_bypass_autograd((dy, x, a, b)):
         return run_cached(
             _gradients_on_arrays, dy, x, a, b, weight, low, scale, format, drops, context.needs_input_grad[0]

@@ -16,6 +16,7 @@ from vkgemm.torch._device.tensors import DTYPES, as_array, as_tensor, is_ours
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+EXPERT_MATRICES = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")  # a layer has some of them
 MOST_DECODED = 1 << 26  # weights at once
 
 
@@ -44,8 +45,7 @@ def matrices_of(model: torch.nn.Module) -> Iterator[tuple[str, Matrix]]:
         elif isinstance(module, torch.nn.Embedding) and module.max_norm is None:
             found = [Matrix(module, "weight", is_table=True)]
         elif hasattr(module, "has_gate") and hasattr(module, "is_transposed"):  # the experts of a layer
-            names = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
-            found = [Matrix(module, name, bool(module.is_transposed)) for name in names]
+            found = [Matrix(module, name, bool(module.is_transposed)) for name in EXPERT_MATRICES]
         for each in found:
             if each.name in dict(module.named_parameters(recurse=False)):
                 yield f"{path}.{each.name}".lstrip("."), each

@@ -12,6 +12,7 @@ from vkgemm.torch._eager.layers import is_silu
 from vkgemm.torch._eager.spellings import spelling_of
 from vkgemm.torch._fused.experts import experts
 from vkgemm.torch._fused.swiglu import swiglu
+from vkgemm.torch._quantization.quantize import EXPERT_MATRICES
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.layers import GATE, Experts, gated, one_expert_at_a_time
 
@@ -42,7 +43,7 @@ def can_route(module: Experts, x: Tensor) -> bool:
     """Whoever turns off fused attention for a second derivative needs the steps here too."""
     if torch.compiler.is_compiling() or not is_ours(x):
         return False
-    weights = (getattr(module, name, None) for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"))
+    weights = (getattr(module, name, None) for name in EXPERT_MATRICES)
     return not torch.is_grad_enabled() or (
         is_unwatched([x])
         and allows_fused_attention()

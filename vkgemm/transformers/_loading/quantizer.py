@@ -10,6 +10,7 @@ from vkgemm._backend import warn
 from vkgemm._checkpoints.errors import UnsupportedCheckpointError
 from vkgemm._checkpoints.formats import DENSE
 from vkgemm.torch._device.devices import device_at, index_of
+from vkgemm.torch._device.tensors import FLOATS
 from vkgemm.torch._quantization.quantize import Matrix, decode_matrices, encoded, matrices_of
 from vkgemm.torch._quantization.tensor import QuantizedTensor
 from vkgemm.transformers._compat.llama4 import route_experts
@@ -47,7 +48,7 @@ class Quantizer(WeightHook):
         return placed
 
     def decode(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if dtype not in FLOATS:
             raise ValueError(f"dequantize: dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
         own, fits = model.dtype, _has_room(model, dtype)
         decode_matrices(model, dtype, None if fits else torch.device("cpu"))

@@ -72,10 +72,8 @@ class Batched:
 
     def warm_ups(self) -> list[Callable[[], object]]:
         """Trial runs, which record and compile what would otherwise hold up requests. None may run beside those."""
-        width, counts = (
-            min(ceil_div(self._longest, self._store.page_size), self._store.pages),
-            padded_counts(self._most),
-        )
+        width = min(ceil_div(self._longest, self._store.page_size), self._store.pages)
+        counts = padded_counts(self._most)
         general = [run for steps in self._steps for run in steps.add_general_graphs(self._most, width)]
         fitted = [partial(try_step, steps, rows, min(rows, self._most)) for steps in self._steps for rows in counts]
         return [*fitted, *general] * 2  # all compile before the first is captured
